@@ -1,0 +1,34 @@
+"""The `embodia` command. Each command imports its stage when it runs, so that --help is instant."""
+
+import os
+import signal
+import sys
+
+import typer
+
+from embodia.cli import ingest
+from embodia.errors import InputError
+
+app = typer.Typer(
+    help="From robot recordings to a fine-tuned, evaluated Cosmos3 policy.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+)
+app.callback()(lambda: None)
+app.command("ingest")(ingest.command)
+
+
+def main() -> None:
+    from embodia.platform import cluster, progress
+
+    os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
+    try:
+        app(prog_name="embodia")
+    except InputError as error:
+        progress.say(f"error: {error}")
+        sys.exit(2)
+    finally:
+        signal.signal(signal.SIGINT, signal.SIG_IGN)  # a second Ctrl-C must not leave Ray half stopped
+        cluster.disconnect()

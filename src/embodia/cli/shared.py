@@ -1,0 +1,24 @@
+"""The options and the output that the commands have in common."""
+
+import json
+from typing import Annotated, Any
+
+import typer
+
+Json = Annotated[bool, typer.Option("--json", help="Print the result as one JSON object.")]
+Set = Annotated[
+    list[str] | None, typer.Option("--set", metavar="KEY=VALUE", help="Override a key; may be repeated.")
+]
+
+
+def overrides(assignments: list[str] | None, **flags: Any) -> dict[str, Any]:
+    """The keys given with --set, and those that have flags of their own."""
+    from embodia.platform.settings import parse_overrides
+
+    return parse_overrides(assignments or []) | {
+        key: value for key, value in flags.items() if value is not None
+    }
+
+
+def print_json(value: dict[str, Any]) -> None:
+    print(json.dumps(value, default=str))

@@ -1,0 +1,1 @@
+"""Recordings in, LeRobot v3 out, and windows of it for training."""

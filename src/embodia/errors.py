@@ -1,0 +1,20 @@
+"""The error that users can mend themselves."""
+
+import difflib
+from collections.abc import Iterable
+
+
+class InputError(Exception):
+    """Bad input. The message names the file, the cause and the fix, and the command exits 2."""
+
+
+def suggestion(name: str, known: Iterable[str]) -> str:
+    """A sentence that offers the nearest known name, or else all of them."""
+    names = sorted(known)
+    if close := difflib.get_close_matches(name, names, n=1):
+        return f"Did you mean '{close[0]}'?"
+    return f"Choose from: {', '.join(names)}." if names else "There is none to choose from."
+
+
+def unknown_name(kind: str, name: str, known: Iterable[str]) -> InputError:
+    return InputError(f"There is no {kind} '{name}'. {suggestion(name, known)}")

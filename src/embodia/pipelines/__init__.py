@@ -1,0 +1,1 @@
+"""The stages, and whole jobs made of them."""

@@ -1,0 +1,85 @@
+"""A stage's output folder. Repeating a command resumes it or finds it done, and never overwrites other work."""
+
+import hashlib
+import json
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from filelock import FileLock, Timeout
+
+from embodia.errors import InputError
+from embodia.platform.files import read_stored, write_json
+from embodia.platform.tracking import flatten
+from embodia.schema import Schema
+
+BOOKKEEPING = ".embodia"
+
+
+class Job(Schema):
+    version: int = 1
+    stage: str
+    request: dict[str, Any]  # all that decides what the stage makes
+
+
+@dataclass(frozen=True)
+class StageResult:
+    out: Path
+    reused: bool
+    summary: dict[str, Any] = field(default_factory=dict)  # what --json prints
+
+
+def fingerprint(files: Iterable[Path]) -> str:
+    """Changes when a file does, without a pass over their contents."""
+    facts = [(file.name, file.stat().st_size, file.stat().st_mtime_ns) for file in sorted(set(files))]
+    return hashlib.sha256(json.dumps(facts).encode()).hexdigest()[:16]
+
+
+@contextmanager
+def claim(out: str | Path, stage: str, request: Mapping[str, Any]) -> Iterator[Path]:
+    """Holds `out` for one request, and yields its absolute path."""
+    out = Path(out).expanduser().resolve()
+    job = Job(stage=stage, request=json.loads(json.dumps(request, default=str)))
+    job_file = out / BOOKKEEPING / "job.json"
+    if out.exists() and not job_file.exists() and (not out.is_dir() or _holds_work(out)):
+        raise InputError(
+            f"{out} exists, and `embodia {stage}` did not make it. Choose a new or empty folder."
+        )
+    try:
+        job_file.parent.mkdir(parents=True, exist_ok=True)
+        lock = FileLock(job_file.with_name("lock"), timeout=0).acquire()
+    except Timeout as error:
+        raise InputError(
+            f"Another command is writing to {out}. Wait for it, or choose another folder."
+        ) from error
+    except OSError as error:
+        raise InputError(f"{out} cannot be written ({error.strerror}). Choose another folder.") from error
+    with lock:
+        # An attempt that was refused before it made anything does not bind the folder.
+        if job_file.exists() and (_holds_work(out) or scratch(out).exists()):
+            _refuse_other_work(out, read_stored(job_file, Job), job)
+        write_json(job_file, job)
+        yield out
+
+
+def scratch(out: Path) -> Path:
+    """Where a stage keeps unfinished pieces."""
+    return out / BOOKKEEPING / "scratch"
+
+
+def _holds_work(out: Path) -> bool:
+    return any(entry.name != BOOKKEEPING for entry in out.iterdir())
+
+
+def _refuse_other_work(out: Path, old: Job, new: Job) -> None:
+    if old.stage != new.stage:
+        raise InputError(f"{out} holds the output of `embodia {old.stage}`. Choose another folder.")
+    before, now = flatten(old.request), flatten(new.request)
+    for key in before | now:
+        if before.get(key) != now.get(key):
+            raise InputError(
+                f"{out} holds other work: its {key} was {before.get(key)}, and is now {now.get(key)}. "
+                "Choose another folder, or delete this one to start again."
+            )

@@ -1,0 +1,1 @@
+"""What the stages run on: Ray, MLflow, devices, files and the terminal."""

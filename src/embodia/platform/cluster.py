@@ -1,0 +1,191 @@
+"""Ray: the cluster at RAY_ADDRESS, or else a private one that stays on loopback."""
+
+import contextlib
+import logging
+import os
+import secrets
+import shutil
+import sys
+import tempfile
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import psutil
+
+from embodia.errors import InputError
+from embodia.platform.files import home
+
+_EVERYWHERE = {
+    "RAY_USAGE_STATS_ENABLED": "0",
+    "RAY_USAGE_STATS_REPORT_URL": "disabled",  # not a URL, so the "reporting is off" report opens no socket
+    "RAY_ENABLE_UV_RUN_RUNTIME_ENV": "0",  # under `uv run`, Ray would upload the folder and build a new venv
+}
+_ON_ONE_MACHINE = {
+    "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # despite its name: bind 127.0.0.1 and look up no address
+    "RAY_worker_niceness": "0",
+    "GLOO_SOCKET_IFNAME": "lo",
+    "NCCL_SOCKET_IFNAME": "lo",
+}
+_LONGEST_SOCKET_FOLDER = 40  # a socket's path has 107 bytes, and Ray adds up to 64
+
+_cleanup = contextlib.ExitStack()
+
+
+def is_private() -> bool:
+    return os.environ.get("RAY_ADDRESS", "local") in ("", "local")
+
+
+def connect() -> Any:
+    """Returns the `ray` module, connected. Every use of Ray starts here, as it reads its switches on import."""
+    os.environ.update(_EVERYWHERE)
+    if is_private():
+        os.environ.update(_ON_ONE_MACHINE)
+        os.environ.setdefault("RAY_AUTH_TOKEN", secrets.token_hex(32))
+    import ray
+
+    if not ray.is_initialized():
+        quiet = {"logging_level": logging.ERROR, "log_to_driver": False}
+        if is_private():
+            _start_private(ray, quiet)
+        else:
+            _cleanup.callback(ray.shutdown)
+            try:
+                ray.init(**quiet)
+            except ConnectionError as error:
+                raise InputError(
+                    f"No Ray cluster answers at RAY_ADDRESS={os.environ['RAY_ADDRESS']}. "
+                    "Start it, or unset the variable to run on this machine."
+                ) from error
+    return ray
+
+
+def _start_private(ray: Any, options: dict[str, Any]) -> None:
+    short = len(tempfile.gettempdir()) + len("/embodia-12345678") <= _LONGEST_SOCKET_FOLDER
+    scratch = Path(tempfile.mkdtemp(prefix="embodia-", dir=None if short else "/tmp"))
+    _cleanup.callback(_remove_keeping_logs, scratch)
+    _cleanup.callback(_end_processes, scratch)
+    _cleanup.callback(ray.shutdown)
+    # Ray asks three clouds' metadata servers where it runs unless its home holds this file. So its
+    # daemons get a home of their own, and workers get the user's back, with its tokens and caches.
+    (scratch / "ray_bootstrap_config.yaml").write_text("{}")
+    user_home = str(Path.home())
+    os.environ.update(HOME=str(scratch), EMBODIA_CLUSTER=str(scratch))
+    try:
+        ray.init(
+            address="local",
+            include_dashboard=False,
+            runtime_env={"env_vars": {"HOME": user_home}},
+            _temp_dir=str(scratch),
+            **options,
+        )
+    finally:
+        os.environ["HOME"] = user_home
+        del os.environ["EMBODIA_CLUSTER"]
+
+
+def _end_processes(scratch: Path) -> None:
+    """Ends what `ray.shutdown` missed: workers that were still starting, and a worker's own children."""
+    ours = []
+    for process in psutil.process_iter():
+        with contextlib.suppress(psutil.Error):
+            if process.environ().get("EMBODIA_CLUSTER") == str(scratch):
+                process.kill()
+                ours.append(process)
+    psutil.wait_procs(ours, timeout=5)
+
+
+def log_folder() -> Path:
+    """Where the logs of the latest private cluster are kept."""
+    return home() / "ray-logs"
+
+
+def _remove_keeping_logs(scratch: Path) -> None:
+    shutil.rmtree(log_folder(), ignore_errors=True)
+    with contextlib.suppress(OSError):
+        shutil.copytree(scratch / "session_latest/logs", log_folder())
+    shutil.rmtree(scratch, ignore_errors=True)
+
+
+def disconnect() -> None:
+    """Leaves the cluster, and ends it if it is private."""
+    with contextlib.redirect_stdout(sys.stderr):
+        _cleanup.close()
+
+
+def count(resource: str) -> int:
+    """How many of "CPU" or "GPU" the cluster has."""
+    return int(connect().cluster_resources().get(resource, 0))
+
+
+@contextlib.contextmanager
+def _input_errors_unwrapped(ray: Any) -> Iterator[None]:
+    try:
+        yield
+    except ray.exceptions.RayTaskError as error:
+        cause: BaseException | None = error
+        while cause is not None:
+            if type(cause) is InputError:
+                raise cause from None
+            cause = getattr(cause, "cause", None) or cause.__cause__
+        raise
+
+
+class _Host:
+    """Builds its worker on first use, so that a failure to build comes back as an ordinary error."""
+
+    def __init__(self, build: Callable[[], Callable[[Any], Any]]) -> None:
+        self._build = build
+        self._worker: Callable[[Any], Any] | None = None
+
+    def work(self, item: Any) -> Any:
+        self._worker = self._worker or self._build()
+        return self._worker(item)
+
+
+def fan_out[Item, Result](
+    build: Callable[[], Callable[[Item], Result]], items: Sequence[Item], workers: int | None = None
+) -> Iterator[Result]:
+    """Gives `items` to long-lived workers, each made by `build`, and yields results as they finish.
+
+    By default there is a worker for each GPU, or else for each core.
+    """
+    ray = connect()
+    cores, gpus = count("CPU"), count("GPU")
+    workers = min(workers or gpus or cores, len(items))
+    per_gpu = -(-workers // gpus) if gpus else 0
+    host = ray.remote(_Host).options(
+        num_cpus=_share(cores, workers), num_gpus=_share(1, per_gpu) if gpus else 0
+    )
+    actors = [host.remote(build) for _ in range(workers)]
+    try:
+        with _input_errors_unwrapped(ray):
+            yield from ray.util.ActorPool(actors).map_unordered(lambda actor, x: actor.work.remote(x), items)
+    finally:
+        for actor in actors:
+            ray.kill(actor)
+
+
+def _share(available: int, workers: int) -> float:
+    """Each worker's claim on a resource: one, or less where asking for one would wait for ever."""
+    return 1 if workers <= available else (100 // -(-workers // available)) / 100
+
+
+def map_stream[Item, Result](function: Callable[[Item], Result], items: Sequence[Item]) -> Iterator[Result]:
+    """Applies `function` to `items` with Ray Data, and yields results as they finish."""
+    ray = connect()
+    from ray import cloudpickle, data
+
+    context = data.DataContext.get_current()
+    context.enable_progress_bars = context.print_on_execution_start = False
+    logging.getLogger("ray.data").setLevel(logging.CRITICAL)
+
+    def apply(row: dict[str, bytes]) -> dict[str, bytes]:
+        return {"result": cloudpickle.dumps(function(cloudpickle.loads(row["item"])))}
+
+    # A block costs tens of milliseconds, so there are just enough of them to keep every core busy.
+    blocks = min(len(items), max(4 * count("CPU"), len(items) // 32))
+    rows = data.from_items([{"item": cloudpickle.dumps(item)} for item in items], override_num_blocks=blocks)
+    with _input_errors_unwrapped(ray):
+        for row in rows.map(apply).iter_rows():
+            yield cloudpickle.loads(row["result"])

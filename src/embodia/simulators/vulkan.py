@@ -1,0 +1,87 @@
+"""Finds a Vulkan driver that SAPIEN accepts. Run as a module, it installs one where there is none."""
+
+import contextlib
+import os
+import shlex
+import shutil
+import subprocess
+import sys
+from functools import cache
+from pathlib import Path
+
+from embodia.errors import InputError
+
+_DRIVER_VARIABLE = "VK_ICD_FILENAMES"
+# In a process of its own, because a process settles on a driver once, and a bad one can crash it.
+_PROBE = "import sapien; sapien.render.RenderSystem()"
+_RENDER = """
+import sapien
+camera = (scene := sapien.Scene()).add_camera("probe", 8, 8, 1.0, 0.1, 10.0)
+scene.update_render(); camera.take_picture(); camera.get_picture("Color")
+"""
+_CONDA_ARGUMENTS = ("create", "-y", "-q", "--override-channels", "-c", "conda-forge", "mesa-lavapipe", "-p")
+_DISTRIBUTION_PACKAGES = {
+    "apt-get": "apt-get update && apt-get install -y mesa-vulkan-drivers libvulkan1",
+    "dnf": "dnf install -y mesa-vulkan-drivers vulkan-loader",
+    "zypper": "zypper --non-interactive install libvulkan_lvp libvulkan1",
+    "pacman": "pacman -S --noconfirm vulkan-swrast vulkan-icd-loader",
+}
+
+
+def _prefixes() -> tuple[Path, Path]:
+    """Where lavapipe is installed for all of a user's environments, and this environment's link to it."""
+    user_cache = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache").expanduser()
+    return user_cache / "embodia/lavapipe", Path(sys.prefix) / "lavapipe"
+
+
+def _working_driver(probe: str) -> dict[str, str] | None:
+    """The variables that select a driver which passes `probe`: none for the system's own."""
+    software = [file for prefix in _prefixes() for file in prefix.glob("share/vulkan/icd.d/lvp_icd*.json")]
+    for variables in [{}, *({_DRIVER_VARIABLE: str(file)} for file in software)]:
+        with contextlib.suppress(subprocess.SubprocessError):
+            command = [sys.executable, "-c", probe]
+            subprocess.run(command, env=os.environ | variables, capture_output=True, check=True, timeout=180)
+            return variables
+    return None
+
+
+@cache
+def select() -> None:
+    """Points this process at a working driver. It must run before SAPIEN is imported."""
+    variables = _working_driver(_PROBE)
+    if variables is None:
+        raise InputError(
+            "The simulator needs a Vulkan driver, and none here works. "
+            f"To install one, run: {shlex.quote(sys.executable)} -m embodia.simulators.vulkan"
+        )
+    os.environ.update(variables)
+
+
+def _installers(prefix: Path) -> list[list[str]]:
+    conda = [[tool, *_CONDA_ARGUMENTS, str(prefix)] for tool in ("micromamba", "mamba", "conda")]
+    as_root = [] if os.geteuid() == 0 else ["sudo"]
+    system = [
+        [*as_root, "sh", "-c", line] for tool, line in _DISTRIBUTION_PACKAGES.items() if shutil.which(tool)
+    ]
+    return [command for command in conda + system if shutil.which(command[0])]
+
+
+def install() -> None:
+    prefix, link = _prefixes()
+    installers = iter(_installers(prefix))
+    while _working_driver(_RENDER) is None:
+        command = next(installers, None)
+        if command is None:
+            sys.exit(
+                "No Vulkan driver here renders, and none could be installed. With micromamba, run: "
+                + shlex.join(["micromamba", *_CONDA_ARGUMENTS, str(prefix)])
+            )
+        print(f"Installing a software Vulkan driver: {shlex.join(command)}", file=sys.stderr)
+        subprocess.run(command, check=False)
+    if prefix.exists() and not link.exists():
+        with contextlib.suppress(OSError):  # the environment may be read-only
+            link.symlink_to(prefix)
+
+
+if __name__ == "__main__":
+    install()
