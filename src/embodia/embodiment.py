@@ -1,5 +1,6 @@
 """What a robot's pictures and numbers mean. It travels with data sets, checkpoints and simulators."""
 
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Literal, Self
 
@@ -124,3 +125,21 @@ def gripper_conversion(source: Parts, target: Parts) -> Affine:
         scale[where] = (new.open - new.closed) / (old.open - old.closed)
         offset[where] = new.closed - old.closed * scale[where]
     return Affine(scale, offset)
+
+
+@dataclass(frozen=True)
+class Observation:
+    """What a robot senses at one instant."""
+
+    pictures: Mapping[str, np.ndarray]  # RGB uint8 [height, width, 3], by camera
+    state: np.ndarray
+
+
+@dataclass(frozen=True)
+class Situation:
+    """What a policy is told about one episode when it is asked for actions."""
+
+    task: str
+    history: Sequence[Observation]  # oldest first; the last is now
+    seed: int  # of the episode
+    step: int  # with the seed, it fixes the policy's noise

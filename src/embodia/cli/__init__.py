@@ -6,7 +6,7 @@ import sys
 
 import typer
 
-from embodia.cli import ingest
+from embodia.cli import evaluate, ingest, record, run, train
 from embodia.errors import InputError
 
 app = typer.Typer(
@@ -16,8 +16,11 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
-app.callback()(lambda: None)
+app.command("run")(run.command)
+app.command("record")(record.command)
 app.command("ingest")(ingest.command)
+app.command("train")(train.command)
+app.command("eval")(evaluate.command)
 
 
 def main() -> None:

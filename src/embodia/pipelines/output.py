@@ -1,4 +1,4 @@
-"""A stage's output folder. Repeating a command resumes it or finds it done, and never overwrites other work."""
+"""A stage's output folder. Repeating a command resumes it or finds it done, and overwrites nothing."""
 
 import hashlib
 import json

@@ -37,7 +37,7 @@ def is_private() -> bool:
 
 
 def connect() -> Any:
-    """Returns the `ray` module, connected. Every use of Ray starts here, as it reads its switches on import."""
+    """The `ray` module, connected. Every use of Ray starts here: it reads its switches on import."""
     os.environ.update(_EVERYWHERE)
     if is_private():
         os.environ.update(_ON_ONE_MACHINE)
@@ -155,7 +155,7 @@ def fan_out[Item, Result](
     workers = min(workers or gpus or cores, len(items))
     per_gpu = -(-workers // gpus) if gpus else 0
     host = ray.remote(_Host).options(
-        num_cpus=_share(cores, workers), num_gpus=_share(1, per_gpu) if gpus else 0
+        num_cpus=share(cores, workers), num_gpus=share(1, per_gpu) if gpus else 0
     )
     actors = [host.remote(build) for _ in range(workers)]
     try:
@@ -166,7 +166,7 @@ def fan_out[Item, Result](
             ray.kill(actor)
 
 
-def _share(available: int, workers: int) -> float:
+def share(available: int, workers: int) -> float:
     """Each worker's claim on a resource: one, or less where asking for one would wait for ever."""
     return 1 if workers <= available else (100 // -(-workers // available)) / 100
 

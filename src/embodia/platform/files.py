@@ -63,8 +63,11 @@ def read_json(path: Path) -> dict[str, Any]:
 
 
 def read_stored[T: BaseModel](path: Path, schema: type[T]) -> T:
-    """Reads a file of one of our formats, whose schema has the current `version` as a default."""
-    value = read_json(path)
+    return parse_stored(path, read_json(path), schema)
+
+
+def parse_stored[T: BaseModel](path: Path, value: dict[str, Any], schema: type[T]) -> T:
+    """Checks a value in one of our formats, whose schema has the current `version` as a default."""
     version, newest = value.get("version"), schema.model_fields["version"].default
     if isinstance(version, int) and version > newest:
         raise InputError(

@@ -3,6 +3,7 @@
 import json
 import logging
 import os
+import re
 import time
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
@@ -34,7 +35,11 @@ class Run:
         from mlflow.entities import Metric
 
         now = int(time.time() * 1000)
-        metrics = (Metric(key, value, now, step) for step, values in points for key, value in values.items())
+        metrics = (
+            Metric(re.sub(r"[^\w/-]", "-", name), value, now, step)  # MLflow refuses most punctuation
+            for step, values in points
+            for name, value in values.items()
+        )
         for batch in batched(metrics, 1000):
             self.client.log_batch(self.id, metrics=list(batch))
 

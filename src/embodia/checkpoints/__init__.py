@@ -1,0 +1,132 @@
+"""The stored form of a trained policy: safetensors and JSON, with checksums.
+
+step-00002000/
+  checkpoint.json   the step, the policy's spec, and the checksums of policy/
+  policy/weights/   the trained tensors, whole, in the precision that they compute in
+  policy/ema/       their moving average, if the recipe keeps one
+  resume/           each rank's rows of the master weights and the optimizer's state; pruned when old
+"""
+
+import hashlib
+import json
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Literal, Self
+
+from embodia.errors import InputError
+from embodia.platform.files import existing, inside, read_stored
+from embodia.policies import PolicySpec
+from embodia.policies.base_model import Overlay
+from embodia.schema import Schema
+
+FOLDER = "checkpoints"  # in a run
+MANIFEST = "checkpoint.json"
+RESUME_MANIFEST = "resume/resume.json"
+WEIGHTS, EMA = "policy/weights", "policy/ema"
+
+Precision = Literal["float32", "bfloat16"]
+
+
+class Manifest(Schema):
+    version: int = 1
+    step: int
+    precision: Precision
+    policy: PolicySpec
+    sha256: dict[str, str]
+
+
+class ResumeManifest(Schema):
+    version: int = 1
+    sha256: dict[str, str]
+
+
+def checksum(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    path: Path
+    manifest: Manifest
+
+    @classmethod
+    def open(cls, path: Path) -> Self:
+        return cls(path, read_stored(path / MANIFEST, Manifest))
+
+    @property
+    def step(self) -> int:
+        return self.manifest.step
+
+    @property
+    def identity(self) -> str:
+        """The same for every copy of this checkpoint, and for no other."""
+        about = self.manifest.model_dump(mode="json", exclude={"policy": {"base": {"location"}}})
+        return hashlib.sha256(json.dumps(about, sort_keys=True).encode()).hexdigest()[:16]
+
+    @property
+    def spec(self) -> PolicySpec:
+        """A base model that was made inside the run has moved with it."""
+        spec = self.manifest.policy
+        beside = self.path.parent.parent / Path(spec.base.location).name
+        if spec.base.revision or not spec.base.lies_in(beside):
+            return spec
+        return spec.model_copy(update={"base": spec.base.model_copy(update={"location": str(beside)})})
+
+    @property
+    def trained(self) -> Path:
+        """The folder of the tensors to act with."""
+        return self.path / (EMA if any(name.startswith(EMA) for name in self.manifest.sha256) else WEIGHTS)
+
+    def as_base(self) -> PolicySpec:
+        """The spec of a policy that starts where this one ended."""
+        self.verify()
+        base = self.spec.base
+        overlays = (*base.overlays, Overlay.at(self.trained))
+        return self.spec.model_copy(update={"base": base.model_copy(update={"overlays": overlays})})
+
+    def verify(self) -> None:
+        self._verify(
+            {n: s for n, s in self.manifest.sha256.items() if (self.path / n).parent == self.trained}
+        )
+
+    @property
+    def can_resume(self) -> bool:
+        return (self.path / RESUME_MANIFEST).exists()
+
+    def resume_files(self, rank: int = 0, ranks: int = 1) -> list[Path]:
+        """All of them. The ranks share out the checking."""
+        expected = read_stored(self.path / RESUME_MANIFEST, ResumeManifest).sha256
+        self._verify(dict(list(expected.items())[rank::ranks]))
+        return [inside(self.path, name) for name in expected]
+
+    def _verify(self, expected: Mapping[str, str]) -> None:
+        for name, sha256 in expected.items():
+            file = inside(self.path, name)
+            if not file.is_file() or checksum(file) != sha256:
+                raise InputError(
+                    f"{file} is missing or fails its checksum. Copy it again, or move {self.path.name} out of "
+                    "the run to go on with the other checkpoints."
+                )
+
+
+def of_run(run: Path) -> list[Checkpoint]:
+    """Oldest first."""
+    return [Checkpoint.open(manifest.parent) for manifest in sorted(run.glob(f"{FOLDER}/*/{MANIFEST}"))]
+
+
+def holds_checkpoints(path: Path) -> bool:
+    return (path / MANIFEST).exists() or (path / FOLDER).is_dir() or any(path.glob(f"*/{MANIFEST}"))
+
+
+def find(name: str | Path) -> list[Checkpoint]:
+    """One checkpoint, or all of a run's."""
+    path = existing(name, "a checkpoint or a training run")
+    if (path / MANIFEST).exists():
+        return [Checkpoint.open(path)]
+    if found := of_run(path.parent if path.name == FOLDER else path):
+        return found
+    raise InputError(
+        f"{path} holds no checkpoint. Give the --out folder of `embodia train`, or one of its checkpoints."
+    )

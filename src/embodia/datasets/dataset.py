@@ -1,0 +1,156 @@
+"""A LeRobot v3 data set, opened where it lies. Opening reads the tables and no video."""
+
+import hashlib
+import json
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+import pyarrow.parquet as pq
+
+from embodia.datasets import decoding, layout
+from embodia.datasets.card import Card
+from embodia.datasets.episode import ACTION, IMAGES, STATE, BadEpisode
+from embodia.errors import InputError, suggestion
+from embodia.platform.files import existing, inside, read_json, read_stored
+
+
+class Dataset:
+    """One that `ingest` made describes itself. Any other needs a card, whose sources are its features."""
+
+    def __init__(self, root: str | Path, card: Card | None = None) -> None:
+        self.root = existing(root, "a data set that `embodia ingest` made")
+        self._info = self._read_info()
+        if (self.root / layout.SIDE_FILE).exists():
+            self._card = None
+            self.embodiment = read_stored(self.root / layout.SIDE_FILE, layout.SideFile).embodiment
+            self._video_keys = {camera.name: IMAGES + camera.name for camera in self.embodiment.cameras}
+            self._sources = [ACTION, STATE] if self.embodiment.state else [ACTION]
+        elif card is not None:
+            self._card, self.embodiment = card, card.embodiment
+            self._video_keys = {camera.name: camera.source for camera in card.cameras}
+            self._sources = list(dict.fromkeys(part.source for part in card.action + card.state))
+            self._check_card()
+        else:
+            raise InputError(f"{self.root} does not say what its numbers mean. Describe them with --card.")
+        with self._reading(self.root / "meta"):
+            self._episode_files = sorted((self.root / "meta/episodes").glob("*/*.parquet"))
+            self.episodes = pa.concat_tables(map(_without_statistics, self._episode_files))
+            self.episodes = self.episodes.sort_by("episode_index").combine_chunks()
+            self.lengths: np.ndarray = self.episodes["length"].to_numpy()
+            self.first_rows = np.cumsum(self.lengths) - self.lengths
+            self.tasks = _read_tasks(self.root / layout.TASKS)
+
+    @property
+    def name(self) -> str:
+        return self.root.name
+
+    @cached_property
+    def fingerprint(self) -> str:
+        """Changes when the data set does, and not when it is moved."""
+        digest = hashlib.sha256(json.dumps(self._card.model_dump() if self._card else None).encode())
+        for file in [self.root / layout.INFO, *sorted(self.root.glob("meta/*.*")), *self._episode_files]:
+            digest.update(file.read_bytes())
+        return digest.hexdigest()[:16]
+
+    def picture_size(self, camera: str) -> tuple[int, int]:
+        """Height and width."""
+        shape = self._info["features"][self._video_keys[camera]]["shape"]
+        return (shape[0], shape[1]) if shape[2] == 3 else (shape[1], shape[2])
+
+    @cached_property
+    def rows(self) -> dict[str, np.ndarray]:
+        """ACTION, STATE and "task_index" for every frame, in the order of the episodes."""
+        places = self.episodes.select(["data/chunk_index", "data/file_index"]).to_pandas().drop_duplicates()
+        files = [self._path("data_path", chunk, file) for chunk, file in places.itertuples(index=False)]
+        pieces = [self._read_rows(file) for file in files]
+        rows = {key: np.concatenate([piece[key] for piece in pieces]) for key in pieces[0]}
+        episodes = np.repeat(self.episodes["episode_index"].to_numpy(), self.lengths)
+        if not np.array_equal(rows.pop("episode_index"), episodes):
+            raise InputError(
+                f"{self.root}: the tables disagree with meta/episodes. Run `embodia ingest` on it."
+            )
+        rows.setdefault(STATE, np.zeros((len(episodes), 0), np.float32))
+        return rows
+
+    def decode(self, camera: str, episode: int, first: int, out: np.ndarray) -> None:
+        """Fills `out` with an episode's pictures from frame `first` on."""
+        key, fps = self._video_keys[camera], self._info["fps"]
+        chunk, file, offset = (
+            self.episodes[f"videos/{key}/{column}"][episode].as_py()
+            for column in ("chunk_index", "file_index", "from_timestamp")
+        )
+        decoding.decode(self._path("video_path", chunk, file, video_key=key), offset + first / fps, fps, out)
+
+    def _path(self, template: str, chunk: int, file: int, **names: str) -> Path:
+        with self._reading(self.root / layout.INFO):
+            relative = self._info[template].format(chunk_index=int(chunk), file_index=int(file), **names)
+        return inside(self.root, relative)
+
+    def _read_rows(self, file: Path) -> dict[str, np.ndarray]:
+        with self._reading(file):
+            table = pq.read_table(file, columns=[*self._sources, "task_index", "episode_index"])
+            numbers = {key: _as_matrix(table[key]) for key in self._sources}
+            vectors = self._card.columns(numbers) if self._card else numbers
+        for key, values in vectors.items():
+            if not np.isfinite(values).all():
+                raise InputError(f"{file}: {key} has NaNs. `embodia ingest` sets such episodes aside.")
+        return vectors | {
+            key: table[key].to_numpy().astype(np.int32) for key in ("task_index", "episode_index")
+        }
+
+    def _read_info(self) -> dict[str, Any]:
+        if not (self.root / layout.INFO).is_file():
+            raise InputError(
+                f"{self.root} is not a finished LeRobot data set: it has no {layout.INFO}. "
+                "Make one from recordings with `embodia ingest`."
+            )
+        info = read_json(self.root / layout.INFO)
+        if (version := info.get("codebase_version")) != "v3.0":
+            raise InputError(f"{self.root} is LeRobot {version}, not v3.0. Convert it with `embodia ingest`.")
+        return info
+
+    def _check_card(self) -> None:
+        features = self._info.get("features", {})
+        for source in [*self._sources, *self._video_keys.values()]:
+            if source not in features:
+                hint = suggestion(source, features)
+                raise InputError(f"{self.root} has no feature '{source}', which the card names. {hint}")
+        for key in self._video_keys.values():
+            if features[key]["dtype"] != "video":
+                raise InputError(
+                    f"{self.root} does not store {key} as video. Convert it with `embodia ingest`."
+                )
+        if not np.isclose(self._info["fps"], self.embodiment.fps, rtol=1e-3):
+            rates = f"{self._info['fps']:g} Hz, and the card says {self.embodiment.fps:g}"
+            raise InputError(f"{self.root} was recorded at {rates}. Mend the card's `fps`.")
+
+    @contextmanager
+    def _reading(self, path: Path) -> Iterator[None]:
+        try:
+            yield
+        except (OSError, KeyError, ValueError, pa.ArrowException, BadEpisode) as error:
+            cause = str(error).partition("\n")[0]
+            raise InputError(
+                f"{path} is damaged or not LeRobot v3 ({cause}). Run `embodia inspect`."
+            ) from error
+
+
+def _without_statistics(file: Path) -> pa.Table:
+    return pq.read_table(file, columns=[n for n in pq.read_schema(file).names if not n.startswith("stats/")])
+
+
+def _read_tasks(file: Path) -> dict[int, str]:
+    table = pq.read_table(file)
+    text = "task" if "task" in table.column_names else "__index_level_0__"  # older LeRobot's unnamed index
+    return dict(zip(table["task_index"].to_pylist(), table[text].to_pylist(), strict=True))
+
+
+def _as_matrix(column: pa.ChunkedArray) -> np.ndarray:
+    values = pc.list_flatten(column, recursive=True) if pa.types.is_nested(column.type) else column
+    return values.to_numpy().astype(np.float32, copy=False).reshape(len(column), -1)

@@ -1,0 +1,73 @@
+"""The record stage: a simulator's scripted expert makes demonstrations."""
+
+from collections.abc import Callable
+from functools import partial
+from itertools import batched
+from pathlib import Path
+from typing import cast
+
+from embodia import simulators
+from embodia.errors import InputError
+from embodia.pipelines.output import BOOKKEEPING, StageResult, claim
+from embodia.platform import cluster, progress, tracking
+from embodia.platform.files import Journal
+from embodia.simulators import Demonstrator
+
+_SEEDS_PER_FILE = 10
+_TRIES_PER_EPISODE = 5
+
+
+def demonstrator(task: str) -> Demonstrator:
+    simulator = simulators.create(task)
+    if not hasattr(simulator, "record"):
+        raise InputError(f"The simulator of {task} has no scripted experts. Ingest recordings of it instead.")
+    expert = cast(Demonstrator, simulator)
+    expert.check_expert()
+    return expert
+
+
+def seeds_within_reach(episodes: int, seed: int) -> range:
+    """Seeds count up from `seed`, and one that the expert fails is replaced by the next."""
+    return range(seed, seed + _TRIES_PER_EPISODE * episodes + _SEEDS_PER_FILE)
+
+
+def record(task: str, out: str | Path, *, episodes: int, seed: int) -> StageResult:
+    demonstrator(task)
+    request = {"task": task, "episodes": episodes, "seed": seed}
+    with claim(out, "record", request) as out:
+        journal = Journal(out / BOOKKEEPING / "blocks.jsonl")
+        journal.rewrite(rows := journal.unread())
+        done = {row["first_seed"]: row["episodes"] for row in rows}
+        reused = sum(done.values()) == episodes
+        if not reused:
+            with tracking.run("record", request | {"out": out}) as run:
+                tried = _record_missing(task, out, episodes, seed, done, journal)
+                run.log_metrics([(0, {"episodes": episodes, "expert_success": episodes / tried})])
+        return StageResult(out, reused, {"episodes": episodes})
+
+
+def _record_missing(
+    task: str, out: Path, episodes: int, seed: int, done: dict[int, int], journal: Journal
+) -> int:
+    """Returns how many seeds it took. Blocks of seeds are fixed, so workers and kills change nothing."""
+    untried, missing = seeds_within_reach(episodes, seed), episodes
+    with progress.bar("record", episodes) as report:
+        while missing:
+            if missing > len(untried):
+                raise RuntimeError(
+                    f"The expert of {task} fails on most seeds. Check the simulator's version."
+                )
+            blocks, untried = list(batched(untried[:missing], _SEEDS_PER_FILE)), untried[missing:]
+            todo = [block for block in blocks if block[0] not in done]
+            for first_seed, successes in cluster.fan_out(partial(recorder, task, out), todo) if todo else ():
+                journal.append({"first_seed": first_seed, "episodes": successes})
+                done[first_seed] = successes
+                report(sum(done.values()))
+            missing -= sum(done[block[0]] for block in blocks)
+    return untried.start - seed
+
+
+def recorder(task: str, out: Path) -> Callable[[tuple[int, ...]], tuple[int, int]]:
+    """What a worker runs."""
+    expert = demonstrator(task)
+    return lambda seeds: (seeds[0], expert.record(seeds, out, f"trajectory_{seeds[0]}"))

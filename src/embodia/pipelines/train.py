@@ -1,0 +1,135 @@
+"""The train stage: it checks the job, launches the ranks, and relays what they report."""
+
+import time
+from collections.abc import Mapping, Sequence
+from concurrent.futures import Future, wait
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from embodia import checkpoints
+from embodia.datasets.card import Card
+from embodia.datasets.dataset import Dataset
+from embodia.datasets.mix import Mix, split
+from embodia.errors import InputError
+from embodia.pipelines.output import BOOKKEEPING, StageResult, claim
+from embodia.platform import progress, ranks, settings, tracking
+from embodia.platform.files import Journal
+from embodia.policies import PolicySpec
+from embodia.training.job import METRICS, Job
+from embodia.training.recipe import Recipe
+
+_SECONDS_BETWEEN_RELAYS = 2
+
+
+def train(
+    recipe_name: str | Path,
+    data: Sequence[str | Path],
+    out: str | Path,
+    *,
+    card: str | None = None,
+    workers: int | None = None,
+    overrides: Mapping[str, Any] | None = None,
+) -> StageResult:
+    recipe = settings.load("recipe", recipe_name, Recipe, overrides)
+    described = settings.load("card", card, Card) if card else None
+    datasets = [Dataset(path, described) for path in data]
+    _check_workers(recipe, workers or 1)
+    request = recipe.essentials() | {"data fingerprints": [dataset.fingerprint for dataset in datasets]}
+    with claim(out, "train", request) as out:
+        reused = any(checkpoint.step >= recipe.steps for checkpoint in checkpoints.of_run(out))
+        if not reused:
+            job = plan_job(recipe, datasets, described, out)
+            parameters = recipe.model_dump(mode="json") | {"datasets": [d.root for d in datasets], "out": out}
+            with tracking.run("train", parameters) as run:
+                _check_workers(recipe, workers := workers or ranks.default_count())
+                _relay(
+                    job,
+                    run,
+                    partial(ranks.launch, partial(_on_rank, job), workers, out / BOOKKEEPING / "ray"),
+                )
+        saved = checkpoints.of_run(out)
+        last = next((row for row in Journal(out / METRICS).unread() if row["step"] == saved[-1].step), {})
+        summary = {
+            "step": saved[-1].step,
+            "loss": last.get("loss"),
+            "checkpoints": [str(c.path) for c in saved],
+        }
+        return StageResult(out, reused, summary)
+
+
+def plan_job(recipe: Recipe, datasets: Sequence[Dataset], card: Card | None, out: Path) -> Job:
+    """Whatever can be refused before a rank starts is refused here."""
+    asked_at = time.time()
+    training = [split(dataset, recipe.data, recipe.policy.window)[0] for dataset in datasets]
+    Mix(training, recipe.data, recipe.seed)
+    saved = checkpoints.of_run(out)
+    if saved and not saved[-1].can_resume:
+        raise InputError(f"{saved[-1].path} has no resume part. Give it as --model to a run in a new folder.")
+    spec = saved[-1].spec if saved else recipe.policy.define(_starting_point(recipe), training, out)
+    job = Job(
+        recipe, spec, tuple(d.root for d in datasets), card, out, saved[-1] if saved else None, asked_at
+    )
+    # The steps after the last checkpoint are about to be taken again.
+    job.metrics.rewrite(
+        [row for row in job.metrics.unread() if job.resume and row["step"] <= job.resume.step]
+    )
+    job.events.rewrite(job.events.unread())
+    return job
+
+
+def _starting_point(recipe: Recipe) -> str | PolicySpec:
+    if not checkpoints.holds_checkpoints(Path(recipe.model).expanduser()):
+        return recipe.model
+    checkpoint = checkpoints.find(recipe.model)[-1]
+    if (kind := checkpoint.manifest.policy.type) != recipe.policy.type:
+        raise InputError(f"{checkpoint.path} is a {kind} policy, and the recipe trains {recipe.policy.type}.")
+    return checkpoint.as_base()
+
+
+def _check_workers(recipe: Recipe, workers: int) -> None:
+    if workers > recipe.batch:
+        raise InputError(
+            f"A batch of {recipe.batch} cannot keep {workers} workers busy. Raise `batch`, or lower --workers."
+        )
+
+
+def _on_rank(job: Job) -> None:
+    from embodia.training import loop
+
+    loop.train(job)
+
+
+def _relay(job: Job, run: tracking.Run, launch: "partial[Future[None]]") -> None:
+    """The ranks write to files. Only this process talks to the terminal and to MLflow."""
+    metrics, events = job.metrics, job.events
+    events.unread()
+    training = launch()
+    with progress.bar("train", job.recipe.steps) as report:
+        finished = False
+        while not finished:
+            finished = bool(wait([training], _SECONDS_BETWEEN_RELAYS).done)
+            for event in events.unread():
+                _announce(event, run)
+            if rows := metrics.unread():
+                latest = rows[-1]
+                report(
+                    latest["step"], f"loss {latest['loss']:.3f}, {latest['samples_per_second']:.3g} samples/s"
+                )
+                run.log_metrics((row.pop("step"), row) for row in rows)
+    training.result()
+
+
+def _announce(event: dict[str, Any], run: tracking.Run) -> None:
+    if event["event"] == "first_step":
+        run.log_metrics([(0, {"seconds_to_first_step": event["seconds_to_first_step"]})])
+    elif event["event"] == "started":
+        if event["missing_compiler"]:
+            progress.say(
+                f"No {event['missing_compiler']} was found, so training runs eagerly, without torch.compile."
+            )
+        progress.say(
+            f"Training {event['trainable_parameters']:,} parameters from step {event['step']}, sharded with FSDP2 over "
+            f"{event['ranks']} {event['device']} rank{'s' * (event['ranks'] > 1)}, "
+            + ("compiled; the first step compiles." if event["compiled"] else "not compiled.")
+        )

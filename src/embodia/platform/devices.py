@@ -1,0 +1,88 @@
+"""The accelerator, whoever made it, or else the CPU."""
+
+import os
+import resource
+import shutil
+import time
+
+import torch
+
+# Dense bf16 operations a second, from the makers' data sheets. The first match wins.
+_PUBLISHED_PEAKS = {
+    "H100 NVL": 835e12,
+    "H100 PCIe": 756e12,
+    "H100": 989e12,
+    "H200 NVL": 835e12,
+    "H200": 989e12,
+    "A100": 312e12,
+    "A800": 312e12,
+}
+
+
+def current() -> torch.device:
+    accelerator = torch.accelerator.current_accelerator(check_available=True)
+    if accelerator is None:
+        return torch.device("cpu")
+    return torch.device(accelerator.type, torch.accelerator.current_device_index())
+
+
+def pinned(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
+    """A host tensor in memory that `device` can copy from without the host waiting."""
+    return tensor if device.type == "cpu" or tensor.is_pinned() else tensor.pin_memory()
+
+
+def upload(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
+    return pinned(tensor, device).to(device, non_blocking=True)
+
+
+def has_ragged_attention(device: torch.device, dtype: torch.dtype) -> bool:
+    """Whether there is a flash kernel for sequences of different lengths."""
+    half = dtype in (torch.bfloat16, torch.float16)
+    return half and device.type == "cuda" and torch.cuda.get_device_capability(device) >= (8, 0)
+
+
+def missing_compiler(device: torch.device) -> str | None:
+    """The compiler that torch.compile needs for `device`, if it is not installed."""
+    if device.type == "cpu":
+        return None if shutil.which(os.environ.get("CXX", "g++")) else "C++ compiler"
+    return None if any(map(shutil.which, (os.environ.get("CC", "gcc"), "clang"))) else "C compiler"
+
+
+def synchronize(device: torch.device) -> None:
+    if device.type != "cpu":
+        torch.accelerator.synchronize(device)
+
+
+def memory(device: torch.device) -> int | None:
+    """An accelerator's bytes of memory."""
+    return None if device.type == "cpu" else torch.accelerator.get_memory_info(device)[1]
+
+
+def peak_memory(device: torch.device) -> int:
+    """The most bytes held so far: in tensors on an accelerator, by the whole process on the CPU."""
+    if device.type == "cpu":
+        return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
+    return torch.accelerator.max_memory_allocated(device)
+
+
+def peak_flops(device: torch.device, dtype: torch.dtype) -> float:
+    """What MFU is a share of: the published peak where we know it, and otherwise a measured one."""
+    name = torch.cuda.get_device_name(device) if device.type == "cuda" and dtype == torch.bfloat16 else ""
+    published = next((peak for model, peak in _PUBLISHED_PEAKS.items() if model in name), None)
+    return published or measure_flops(device, dtype)
+
+
+def measure_flops(device: torch.device, dtype: torch.dtype, seconds: float = 0.2) -> float:
+    """The best rate of a large matrix product."""
+    size = 1024 if device.type == "cpu" else 8192
+    matrix = torch.randn(size, size, device=device, dtype=dtype)
+    best, end = float("inf"), time.perf_counter() + seconds
+    for attempt in range(1000):
+        synchronize(device)
+        start = time.perf_counter()
+        matrix @ matrix.T.contiguous()
+        synchronize(device)
+        best = min(best, time.perf_counter() - start)
+        if attempt and time.perf_counter() > end:
+            break
+    return 2 * size**3 / best

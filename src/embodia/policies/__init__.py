@@ -1,0 +1,119 @@
+"""What the trainer and the evaluator ask of a policy. Its settings class registers under `embodia.policies`."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Protocol
+
+from embodia.embodiment import Embodiment, Situation
+from embodia.platform import plugins
+from embodia.policies.base_model import BaseModel
+from embodia.schema import Schema
+
+if TYPE_CHECKING:
+    import numpy as np
+    import torch
+    from torch import Tensor, nn
+
+    from embodia.datasets.windows import Window, Windows, WindowShape
+
+
+class Robot(Schema):
+    """An embodiment that a policy was trained for."""
+
+    name: str
+    embodiment: Embodiment
+    convention: dict[str, Any]  # how the policy sees it: normalisation, prompt form and the like
+
+
+class PolicySpec(Schema):
+    """Everything about a policy but its trained tensors."""
+
+    type: str
+    settings: dict[str, Any]
+    base: BaseModel
+    robots: tuple[Robot, ...]
+
+    def build(self, dtype: torch.dtype) -> Policy:
+        return plugins.load("policies", self.type)(**self.settings).build(self, dtype)
+
+    def robot_for(self, embodiment: Embodiment) -> int:
+        return [robot.embodiment for robot in self.robots].index(embodiment)
+
+
+class PolicySettings(Schema):
+    """The `policy` section of a recipe. A kind of policy subclasses it."""
+
+    type: str
+
+    @property
+    def window(self) -> WindowShape:
+        raise NotImplementedError
+
+    def define(self, model: str | PolicySpec, data: Sequence[Windows], run: Path) -> PolicySpec:
+        """Fits the settings to a model, or an earlier policy, and to the data. Refuses what cannot train."""
+        raise NotImplementedError
+
+    def build(self, spec: PolicySpec, dtype: torch.dtype) -> Policy:
+        """The policy on the meta device, computing in `dtype`."""
+        raise NotImplementedError
+
+
+@dataclass(frozen=True)
+class Unit:
+    """A module that is sharded on its own, block by block."""
+
+    root: nn.Module
+    blocks: Sequence[nn.Module]
+    trains: bool
+    in_full_precision: Sequence[nn.Module] = ()
+
+
+@dataclass(frozen=True)
+class Footprint:
+    """Estimated bytes on one device, beside the sharded parameters and their optimizer state."""
+
+    fixed: int  # caches, unsharded modules, a load's inputs
+    kept: int  # what a block keeps for backward, for one micro-batch, if nothing is recomputed
+    products: int  # if only matrix products and attention are kept
+    inputs: int  # if the whole block is recomputed
+
+
+class Policy(Protocol):
+    window: WindowShape
+
+    def units(self) -> list[Unit]: ...
+
+    def load_for_training(
+        self, device: torch.device, data: Sequence[Windows], seed: int, compiled: bool
+    ) -> None:
+        """Fills this rank's shards from the base model. Every rank calls it."""
+
+    def parameter_groups(self) -> list[tuple[float, dict[str, nn.Parameter]]]:
+        """The trainable parameters by name, in groups with a factor on the learning rate."""
+
+    def footprint(self, micro_batch: int, load: int) -> Footprint: ...
+
+    def prepare(self, robot: int, window: Window, rng: np.random.Generator) -> Any:
+        """A sample, on the host. It runs in the loader's threads, and takes all randomness from `rng`."""
+
+    def encode(self, samples: Sequence[Any]) -> list[Any]:
+        """Puts a load of samples on the device and through the frozen parts. Every rank calls it."""
+
+    def loss(self, encoded: Sequence[Any]) -> dict[str, Tensor]:
+        """One value per sample under "loss", and under any other name that is worth a curve."""
+
+    def flops(self, samples: Sequence[Any]) -> float:
+        """What training on `samples` must compute, not counting recomputation."""
+
+    def load_for_acting(self, device: torch.device, trained: Path) -> None:
+        """Loads a folder of trained tensors. Called again, it replaces only those."""
+
+    def act(self, robot: int, situations: Sequence[Situation]) -> np.ndarray:
+        """The actions to execute next, [episodes, steps, width], as the robot's embodiment has them."""
+
+
+def parse_settings(values: Mapping[str, Any]) -> PolicySettings:
+    return plugins.load("policies", values.get("type", "cosmos3"))(**values)

@@ -1,0 +1,80 @@
+"""Attention over packed samples: each sees its own prompt and its own tokens, and no padding is computed."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torch.nn.attention.varlen import varlen_attn
+
+from embodia.platform import devices
+
+
+class Packing(NamedTuple):
+    """Who attends to whom. Keys are numbered through the distinct prompts first, then through the tokens."""
+
+    key_table: Tensor  # [samples, most keys], padded
+    key_mask: Tensor
+    query_table: Tensor  # [samples, most tokens], padded
+    query_places: Tensor  # [tokens]: where each is in the flattened query table
+    ragged: tuple[Tensor, Tensor, Tensor] | None  # the unpadded key table; where queries and keys start
+
+
+def of_any_length(tensor: Tensor, dim: int) -> Tensor:
+    """Tells torch.compile not to specialise on a size that follows the prompts."""
+    torch._dynamo.maybe_mark_dynamic(tensor, dim)
+    return tensor
+
+
+def pack(text: Sequence[range], tokens: Sequence[int], device: torch.device, dtype: torch.dtype) -> Packing:
+    """For samples with so many `tokens` each, whose prompts' keys are at `text`. It is made on the host."""
+    counts, lengths = np.array(tokens)[:, None], np.array([len(keys) for keys in text])[:, None]
+    token_starts, text_starts = (
+        np.cumsum(counts)[:, None] - counts,
+        np.array([k.start for k in text])[:, None],
+    )
+    slot = np.arange((counts + lengths).max())
+    own_keys = max(keys.stop for keys in text) + token_starts + slot - lengths
+    key_mask = slot < counts + lengths
+    key_table = np.where(slot < lengths, text_starts + slot, own_keys) * key_mask
+    query_mask = slot[: counts.max()] < counts
+
+    def upload(values: np.ndarray) -> Tensor:
+        return devices.upload(torch.from_numpy(values), device)
+
+    ragged = None
+    if devices.has_ragged_attention(device, dtype):
+        query_starts, key_starts = (
+            np.cumsum([0, *n[:, 0]], dtype=np.int32) for n in (counts, counts + lengths)
+        )
+        ragged = (of_any_length(upload(key_table[key_mask]), 0), upload(query_starts), upload(key_starts))
+    return Packing(
+        key_table=of_any_length(upload(key_table), 1),
+        key_mask=of_any_length(upload(key_mask), 1),
+        query_table=upload((token_starts + slot[: counts.max()]) * query_mask),
+        query_places=upload(np.flatnonzero(query_mask)),
+        ragged=ragged,
+    )
+
+
+def attend(q: Tensor, k: Tensor, v: Tensor, packing: Packing) -> Tensor:
+    """Takes and returns [tokens, heads, head_dim]."""
+    samples, most_tokens = packing.query_table.shape
+    if packing.ragged is not None:  # CUDA's flash kernel takes lengths, and refuses a padding mask
+        keys, query_starts, key_starts = packing.ragged
+        most_keys = packing.key_table.shape[1]
+        out = varlen_attn(
+            q, k[keys], v[keys], query_starts, key_starts, most_tokens, most_keys, enable_gqa=True
+        )
+        assert isinstance(out, Tensor)
+        return out
+    uniform = len(q) == samples * most_tokens
+    q = q.unflatten(0, (samples, most_tokens)) if uniform else q[packing.query_table]
+    heads_first = [t.transpose(1, 2) for t in (q, k[packing.key_table], v[packing.key_table])]
+    out = F.scaled_dot_product_attention(
+        *heads_first, attn_mask=packing.key_mask[:, None, None], enable_gqa=True
+    )
+    out = out.transpose(1, 2).flatten(0, 1)
+    return out if uniform else out[packing.query_places]

@@ -1,0 +1,53 @@
+"""Operations and activation memory, computed from the sizes."""
+
+import copy
+import math
+
+import torch
+from torch.utils.flop_counter import FlopCounterMode
+
+from embodia.policies.cosmos3.architecture import Architecture
+from embodia.policies.cosmos3.convention import Adapter
+from embodia.policies.cosmos3.vae import VideoEncoder
+
+
+def tokens(arch: Architecture, adapter: Adapter) -> int:
+    frames, *sides = adapter.latent_shape
+    return frames * math.prod(-(-side // arch.latent_patch_size) for side in sides) + adapter.row_count
+
+
+def _layer_flops(arch: Architecture, queries: int, keys: float) -> tuple[float, float]:
+    """Of the forward pass of all layers: in the projections, and in attention."""
+    widths = 2 * arch.query_size + 2 * arch.key_size + (2 + arch.gated) * arch.intermediate_size
+    each = 2 * arch.num_hidden_layers * queries
+    return each * arch.hidden_size * widths, each * 2 * keys * arch.query_size
+
+
+def generator_flops(arch: Architecture, tokens: int, prompt: int, lora: bool) -> float:
+    """Forward and backward. A frozen matrix needs no gradient of its own."""
+    projections, attention = _layer_flops(arch, tokens, tokens + prompt)
+    return (2 if lora else 3) * projections + 3 * attention
+
+
+def reasoner_flops(arch: Architecture, prompt: int) -> float:
+    return sum(_layer_flops(arch, prompt, prompt / 2))
+
+
+def encoder_flops(encoder: VideoEncoder, adapter: Adapter) -> float:
+    clip = torch.empty(1, adapter.chunk + 1, 3, *adapter.canvas.size, dtype=torch.uint8, device="meta")
+    with FlopCounterMode(display=False) as counter:
+        copy.deepcopy(encoder).to("meta")(clip)
+    return counter.get_total_flops()
+
+
+def values_kept(arch: Architecture, compiled: bool) -> tuple[int, int, int]:
+    """What a block keeps for backward, for each token: all of it, the products only, and its input only."""
+    hidden, mlp = arch.hidden_size, (1 + arch.gated) * arch.intermediate_size
+    attention = 2 * arch.query_size + 2 * arch.key_size
+    products = 2 * hidden + attention + mlp
+    # The inputs of the products, which are cheap to make again. Eager mode also keeps the steps between.
+    cheap = 2 * hidden + arch.query_size + 2 * arch.key_size + arch.intermediate_size
+    if not compiled:
+        products += hidden
+        cheap += hidden + arch.query_size + arch.key_size + arch.intermediate_size
+    return products + cheap, products, hidden

@@ -1,0 +1,181 @@
+"""Settles a Cosmos3 policy before training: its base model, and a convention for each embodiment."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+import numpy as np
+import torch
+
+from embodia.datasets.episode import ACTION, STATE
+from embodia.datasets.windows import Windows
+from embodia.embodiment import Embodiment
+from embodia.errors import InputError, suggestion
+from embodia.policies import PolicySpec, Robot
+from embodia.policies.actions import ActionSpace, Range, poses
+from embodia.policies.base_model import BaseModel
+from embodia.policies.cosmos3 import prompt, tiny
+from embodia.policies.cosmos3.architecture import Architecture
+from embodia.policies.cosmos3.canvas import composite_size, nearest_canvas
+from embodia.policies.cosmos3.convention import Adapter, Convention
+from embodia.policies.cosmos3.generator import Generator
+from embodia.policies.cosmos3.reasoner import Reasoner
+from embodia.policies.cosmos3.settings import Cosmos3Settings, RobotSettings
+from embodia.policies.cosmos3.weights import Weights
+
+MODEL_FILES = (
+    "transformer/*.json",
+    "transformer/*.safetensors",
+    "vae/*.json",
+    "vae/*.safetensors",
+    "text_tokenizer/*",
+)
+HAND_HELD = ("umi", "realomni")  # robots that are a person holding grippers
+
+_UMI, _BRIDGE, _DROID = 6, 7, 8
+_UNUSED_DOMAINS = (31, 29, 28, 27, 26, 25, 24, 19, 18, 14, 11, 10)  # by NVIDIA and by LeRobot
+_WINDOWS_FOR_RANGES = 4096
+_BLANK_VIEW = (32, 32)
+
+
+def define(
+    settings: Cosmos3Settings, model: str | PolicySpec, data: Sequence[Windows], run: Path
+) -> PolicySpec:
+    parent = model if isinstance(model, PolicySpec) else None
+    reset = parent is None if settings.reset_action_heads is None else settings.reset_action_heads
+    robots = _robots(settings, data, parent.robots if parent and not reset else ())
+    adapters = {
+        r.embodiment: Adapter(r.embodiment, Convention(**r.convention), settings.chunk) for r in robots
+    }
+    if isinstance(model, PolicySpec):
+        base = model.base
+    elif model == tiny.NAME:
+        base = BaseModel.find(str(tiny.make(run / "base", data, adapters)), MODEL_FILES)
+    else:
+        base = BaseModel.find(model, MODEL_FILES)
+    arch = check_model(base.folder())
+    for robot in robots:
+        _check_fit(robot.name, adapters[robot.embodiment], arch)
+    resolved = settings.model_copy(update={"reset_action_heads": reset})
+    return PolicySpec(type=settings.type, settings=resolved.model_dump(mode="json"), base=base, robots=robots)
+
+
+def check_model(folder: Path) -> Architecture:
+    arch = Architecture.read(folder)
+    weights = Weights(folder)
+    with torch.device("meta"):
+        weights.check(Reasoner(arch))
+        weights.check(Generator(arch))
+    for part in ("vae/config.json", "text_tokenizer/tokenizer_config.json"):
+        if not (folder / part).is_file():
+            raise InputError(f"{folder} has no {part}. Download the whole model.")
+    return arch
+
+
+def _check_fit(name: str, adapter: Adapter, arch: Architecture) -> None:
+    if adapter.width > arch.action_dim:
+        raise InputError(
+            f"The actions of {name} have {adapter.width} values, and the model takes {arch.action_dim}. "
+            "Name fewer in the data set's card."
+        )
+    if adapter.channels_needed > arch.action_dim:
+        raise InputError(
+            f"The state of {name} has {adapter.channels_needed} values, and the model takes {arch.action_dim}. "
+            "Name fewer in the data set's card, or set policy.robot.state_row=false."
+        )
+    if adapter.convention.domain >= arch.num_embodiment_domains:
+        raise InputError(f"The domain of {name} must be below the model's {arch.num_embodiment_domains}.")
+
+
+def _robots(
+    settings: Cosmos3Settings, data: Sequence[Windows], inherited: Sequence[Robot]
+) -> tuple[Robot, ...]:
+    """Data sets with one embodiment share a robot, which takes the name of the first."""
+    names = {name for windows in data for name in (windows.dataset.name, windows.dataset.embodiment.robot)}
+    if unknown := sorted(settings.robots.keys() - names):
+        hint = suggestion(unknown[0], names)
+        raise InputError(f"policy.robots.{unknown[0]} is neither a data set's folder nor its robot. {hint}")
+    earlier = {robot.embodiment: Convention(**robot.convention) for robot in inherited}
+    robots: list[Robot] = []
+    for embodiment in dict.fromkeys(windows.dataset.embodiment for windows in data):
+        its_data = [windows for windows in data if windows.dataset.embodiment == embodiment]
+        name = its_data[0].dataset.name
+        keys = [windows.dataset.name for windows in its_data] + [embodiment.robot]
+        wanted = next((settings.robots[key] for key in keys if key in settings.robots), settings.robot)
+        taken = {robot.convention["domain"]: robot.name for robot in robots}
+        if wanted.domain in taken:
+            raise InputError(
+                f"{name} and {taken[wanted.domain]} are different embodiments, and the recipe gives both the "
+                f"domain {wanted.domain}. Give one its own settings, as in --set 'policy.robots.{name}={{}}'."
+            )
+        free = _free_domain(embodiment, {*taken, *(convention.domain for convention in earlier.values())})
+        convention = _convention(wanted, its_data, free, earlier.get(embodiment))
+        name += f"-{len(robots) + 1}" if name in taken.values() else ""
+        robots.append(Robot(name=name, embodiment=embodiment, convention=convention.model_dump(mode="json")))
+    return tuple(robots)
+
+
+def _free_domain(embodiment: Embodiment, taken: set[int]) -> int:
+    known = {"widowx": _BRIDGE} | dict.fromkeys(HAND_HELD, _UMI)
+    if embodiment.action[0].meaning == "joint_position":
+        known["panda"] = _DROID
+    liked = [known[embodiment.robot]] if embodiment.robot in known else []
+    return next((domain for domain in (*liked, *_UNUSED_DOMAINS, *range(1, 32)) if domain not in taken), 32)
+
+
+def _convention(
+    wanted: RobotSettings, data: Sequence[Windows], domain: int, earlier: Convention | None
+) -> Convention:
+    dataset = data[0].dataset
+    embodiment = dataset.embodiment
+    views = {camera.name: camera.view for camera in embodiment.cameras}
+    cameras = wanted.cameras if wanted.cameras is not None else _camera_order(views)
+    if unknown := [camera for camera in cameras if camera not in views]:
+        raise InputError(f"{dataset.root} has no camera '{unknown[0]}'. {suggestion(unknown[0], views)}")
+    view_size = wanted.view_size or (dataset.picture_size(cameras[0]) if cameras else _BLANK_VIEW)
+
+    relative = embodiment.robot in HAND_HELD if wanted.relative_poses is None else wanted.relative_poses
+    rot6d = relative if wanted.rot6d is None else wanted.rot6d
+    if relative and not 0 < len(poses(embodiment.action)) == len(poses(embodiment.state)):
+        raise InputError(
+            f"{dataset.root}: relative poses need a position followed by a rotation for each hand, in both the "
+            "state and the action. Mend the card, or set policy.robot.relative_poses=false."
+        )
+    if earlier and (earlier.rot6d, earlier.relative_poses) == (rot6d, relative):
+        # The action heads that are kept learnt these.
+        domain, ranges = earlier.domain, (earlier.action_range, earlier.state_range)
+    else:
+        space = ActionSpace(embodiment, rot6d=rot6d, relative=relative)
+        ranges = _ranges(space, data, relative) if wanted.normalise else (None, None)
+    return Convention(
+        domain=domain if wanted.domain is None else wanted.domain,
+        cameras=cameras,
+        view_size=view_size,
+        canvas=wanted.canvas or nearest_canvas(composite_size(len(cameras), view_size)),
+        framing=wanted.framing or prompt.framing([views[camera] for camera in cameras]),
+        prompt=wanted.prompt,
+        state_row=wanted.state_row and bool(embodiment.state),
+        rot6d=rot6d,
+        relative_poses=relative,
+        action_range=ranges[0],
+        state_range=ranges[1],
+    )
+
+
+def _camera_order[View](views: dict[str, View]) -> tuple[str, ...]:
+    """Of three cameras, the odd one out goes on top. Otherwise wrist cameras come last."""
+    kinds = list(views.values())
+    if len(views) == 3:
+        return tuple(sorted(views, key=lambda name: kinds.count(views[name])))
+    return tuple(sorted(views, key=lambda name: views[name] == "wrist"))
+
+
+def _ranges(space: ActionSpace, data: Sequence[Windows], relative: bool) -> tuple[Range, Range]:
+    if relative:  # the values depend on the window, so they come from an even sample of windows
+        windows = [window for source in data for window in source.spread(_WINDOWS_FOR_RANGES)]
+        pieces = [(window.actions, window.states) for window in windows]
+    else:
+        pieces = [(source.dataset.rows[ACTION], source.dataset.rows[STATE]) for source in data]
+    actions = Range.of(np.concatenate([space.actions(rows, states[-1]) for rows, states in pieces]))
+    if space.state_is_an_action:
+        return actions, actions
+    return actions, Range.of(np.concatenate([space.states(states, states[-1]) for _, states in pieces]))

@@ -1,0 +1,242 @@
+"""Cosmos3 behind the policy protocol."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from embodia.datasets.windows import Window, Windows
+from embodia.embodiment import Situation
+from embodia.platform import devices
+from embodia.policies import Footprint, PolicySpec, Unit
+from embodia.policies.base_model import Overlay
+from embodia.policies.cosmos3 import cost, flow, samples
+from embodia.policies.cosmos3.architecture import Architecture
+from embodia.policies.cosmos3.augment import Augmentation
+from embodia.policies.cosmos3.canvas import tier_of
+from embodia.policies.cosmos3.convention import Adapter, Convention
+from embodia.policies.cosmos3.generator import ACTION_HEADS, Generator
+from embodia.policies.cosmos3.latents import LatentCache
+from embodia.policies.cosmos3.prompt import Tokenizer, captions
+from embodia.policies.cosmos3.prompt_reader import PromptReader, bytes_per_token
+from embodia.policies.cosmos3.reasoner import Prompt, Reasoner
+from embodia.policies.cosmos3.samples import Sample
+from embodia.policies.cosmos3.settings import Cosmos3Settings
+from embodia.policies.cosmos3.vae import VideoEncoder
+from embodia.policies.cosmos3.weights import Weights, fill, fresh
+
+
+class Cosmos3Policy:
+    def __init__(self, settings: Cosmos3Settings, spec: PolicySpec, dtype: torch.dtype) -> None:
+        self.settings, self.spec, self.dtype, self.window = settings, spec, dtype, settings.window
+        self.folder = spec.base.folder()
+        self.arch = Architecture.read(self.folder)
+        self.tokenizer = Tokenizer(self.folder)
+        self.adapters = [
+            Adapter(r.embodiment, Convention(**r.convention), settings.chunk) for r in spec.robots
+        ]
+        self.latent_caches: dict[Adapter, LatentCache] = {}
+        self.device = torch.device("meta")
+        with self.device:
+            self.prompts = PromptReader(Reasoner(self.arch).to(dtype))
+            self.generator = Generator(self.arch, settings.lora_rank)
+        for name, parameter in self.generator.named_parameters():
+            if not parameter.requires_grad and not name.startswith("time_embedder."):
+                parameter.data = parameter.data.to(dtype)  # only what trains needs fp32 master weights
+
+    def units(self) -> list[Unit]:
+        generator, reasoner = self.generator, self.prompts.reasoner
+        trained = Unit(
+            generator, list(generator.layers), trains=True, in_full_precision=[generator.time_embedder]
+        )
+        return (
+            [trained] if reasoner is None else [trained, Unit(reasoner, list(reasoner.layers), trains=False)]
+        )
+
+    def parameter_groups(self) -> list[tuple[float, dict[str, nn.Parameter]]]:
+        trained = {name: p for name, p in self.generator.named_parameters() if p.requires_grad}
+        heads = {name: trained.pop(name) for name in list(trained) if name.startswith(ACTION_HEADS)}
+        return [(1.0, trained), (self.settings.action_lr_factor, heads)]
+
+    def load_for_training(
+        self, device: torch.device, data: Sequence[Windows], seed: int, compiled: bool
+    ) -> None:
+        self._load_frozen(device)
+        if prompts := self._prompts_within_budget(data):
+            self.prompts.keep_all(prompts)  # before the generator takes up its memory
+        weights = Weights(self.folder, self.spec.base.overlays)
+
+        def read(name: str, rows: slice) -> Tensor:
+            if ".lora_" in name or (self.settings.reset_action_heads and name.startswith(ACTION_HEADS)):
+                return fresh(name, self.generator.get_parameter(name).shape, self.arch.hidden_size, seed)[
+                    rows
+                ]
+            return weights.read(name, rows)
+
+        fill(self.generator, device, read)
+        self._compiled = compiled
+        self._encoder_flops = {adapter: cost.encoder_flops(self.vae, adapter) for adapter in self.adapters}
+        self._open_latent_caches(data)
+        if compiled and not self.latent_caches:
+            self.vae.compile(dynamic=False)
+
+    def load_for_acting(self, device: torch.device, trained: Path) -> None:
+        if self.device != device:
+            self._load_frozen(device)
+            self.prompts.remembers = True
+            with torch.device("meta"):
+                self.generator = Generator(self.arch).to(self.dtype)  # reading merges any LoRA
+            self.generator.time_embedder.float()
+        fill(
+            self.generator, device, Weights(self.folder, [*self.spec.base.overlays, Overlay.at(trained)]).read
+        )
+
+    def _load_frozen(self, device: torch.device) -> None:
+        assert self.prompts.reasoner is not None
+        self.device = device
+        fill(self.prompts.reasoner, device, Weights(self.folder).read)
+        self.vae = VideoEncoder.load(self.folder).to(device, self.dtype)
+
+    def _prompts_within_budget(self, data: Sequence[Windows]) -> list[Prompt] | None:
+        tokens_left = self.settings.prompt_cache_gib * 2**30 / bytes_per_token(self.arch, self.dtype)
+        prompts: dict[Prompt, None] = {}
+        for windows in data:
+            adapter = self.adapters[self.spec.robot_for(windows.dataset.embodiment)]
+            for text in samples.possible_prompts(adapter, windows, list(self.settings.modes)):
+                if (prompt := self.tokenizer.encode(text)) not in prompts:
+                    prompts[prompt], tokens_left = None, tokens_left - len(prompt)
+                if tokens_left < 0:
+                    return None
+        return list(prompts | {self.tokenizer.encode(""): None})
+
+    def _open_latent_caches(self, data: Sequence[Windows]) -> None:
+        if self.settings.augment or not self.settings.cache_latents:
+            return
+        size, caches = 0, {}
+        for windows in data:
+            adapter = self.adapters[self.spec.robot_for(windows.dataset.embodiment)]
+            size += (
+                len(windows)
+                * self.arch.latent_channel
+                * int(np.prod(adapter.latent_shape))
+                * self.dtype.itemsize
+            )
+            identity = (
+                self.spec.base.fingerprint,
+                self.dtype,
+                adapter.convention.cameras,
+                adapter.canvas,
+                adapter.chunk,
+            )
+            caches[adapter] = LatentCache(identity)
+        self.latent_caches = caches if all(cache.has_room(size) for cache in caches.values()) else {}
+
+    def footprint(self, micro_batch: int, load: int) -> Footprint:
+        tokens = micro_batch * max(cost.tokens(self.arch, adapter) for adapter in self.adapters)
+        kept, products, inputs = (
+            n * tokens * self.dtype.itemsize for n in cost.values_kept(self.arch, self._compiled)
+        )
+        typical_prompt = len(self.tokenizer.encode(self.adapters[0].prompt("A task of some six words", 0)))
+        text = (micro_batch + load * (self.prompts.reasoner is not None)) * typical_prompt
+        fixed = self.prompts.bytes_kept + text * bytes_per_token(self.arch, self.dtype)
+        return Footprint(fixed + sum(p.nbytes for p in self.vae.parameters()), kept, products, inputs)
+
+    def prepare(self, robot: int, window: Window, rng: np.random.Generator) -> Sample:
+        adapter, settings = self.adapters[robot], self.settings
+        modes, ends = list(settings.modes), np.cumsum(list(settings.modes.values()))
+        mode = modes[np.searchsorted(ends, rng.random() * ends[-1])]
+        clean_frames, row_count, clean_rows = samples.conditioning(mode, adapter, rng)
+        rows, idle = adapter.rows(window.states[-1], window.actions, self.arch.action_dim)
+        wordings = captions(window.task)
+        caption = "" if rng.random() < settings.prompt_dropout else wordings[rng.integers(len(wordings))]
+        prompt = self.tokenizer.encode(samples.prompt_text(adapter, mode, caption, idle))
+        noise = samples.draw_noise(adapter, self.arch.latent_channel, rows[:row_count], rng)
+        sigma = flow.draw_sigma(rng, tier_of(adapter.canvas.size).noise_shift)
+        sample = Sample(adapter, prompt, rows[:row_count], clean_frames, clean_rows, *noise, sigma)
+
+        cache = self.latent_caches.get(adapter)
+        path = cache.path(window) if cache else None
+        if cache and path and (latents := cache.get(path)) is not None:
+            return replace(sample, latents=latents)
+        pictures = [torch.from_numpy(window.pictures(camera)) for camera in adapter.convention.cameras]
+        return replace(
+            sample,
+            pictures=pictures or adapter.blank(adapter.chunk + 1),
+            augmentation=Augmentation.draw(rng) if settings.augment else None,
+            cache_path=path,
+        )
+
+    @torch.no_grad()
+    def encode(self, samples: Sequence[Sample]) -> list[Sample]:
+        text = self.prompts(sample.prompt for sample in samples)
+        return [replace(s, latents=self._latents(s), text=text[s.prompt], pictures=()) for s in samples]
+
+    def _latents(self, sample: Sample) -> Tensor:
+        if sample.latents is not None:
+            return devices.upload(sample.latents, self.device)
+        adapter, pictures = sample.adapter, [devices.upload(view, self.device) for view in sample.pictures]
+        latents = adapter.crop(self.vae(adapter.draw(pictures, sample.augmentation)[None])[0])
+        if sample.cache_path:
+            self.latent_caches[adapter].put(sample.cache_path, latents)
+        # When acting there is only the present frame. The rest start as noise.
+        return F.pad(latents, (0, 0, 0, 0, 0, adapter.latent_shape[0] - latents.shape[1]))
+
+    def loss(self, encoded: Sequence[Sample]) -> dict[str, Tensor]:
+        shapes: dict[tuple[Adapter, int], list[int]] = defaultdict(list)
+        for i, sample in enumerate(encoded):
+            shapes[sample.adapter, len(sample.rows)].append(i)
+        groups = [samples.stack([encoded[i] for i in members], self.device) for members in shapes.values()]
+        video, action = flow.losses(
+            self.generator, [group for group, _ in groups], [sigma for _, sigma in groups]
+        )
+        order = devices.upload(
+            torch.from_numpy(np.argsort(np.concatenate(list(shapes.values())))), self.device
+        )
+        video, action = video[order], action[order]
+        return {"loss": flow.LOSS_WEIGHT * (video + action), "video_loss": video, "action_loss": action}
+
+    def flops(self, samples: Sequence[Sample]) -> float:
+        lora, total = bool(self.settings.lora_rank), 0.0
+        for sample in samples:
+            tokens = cost.tokens(self.arch, sample.adapter) - sample.adapter.row_count + len(sample.rows)
+            total += cost.generator_flops(self.arch, tokens, len(sample.prompt), lora)
+            total += self._encoder_flops[sample.adapter] if sample.latents is None else 0
+        read = {sample.prompt for sample in samples} if self.prompts.reasoner is not None else set()
+        return total + sum(cost.reasoner_flops(self.arch, len(prompt)) for prompt in read)
+
+    @torch.no_grad()
+    def act(self, robot: int, situations: Sequence[Situation]) -> np.ndarray:
+        adapter, settings = self.adapters[robot], self.settings
+        asked = [self._question(adapter, situation) for situation in situations]
+        unprompted = [self.tokenizer.encode("")] if settings.guidance != 1 else []
+        text = self.prompts([sample.prompt for sample in asked] + unprompted)
+        encoded = [
+            replace(sample, latents=self._latents(sample), text=text[sample.prompt]) for sample in asked
+        ]
+        start, _ = samples.stack(encoded, self.device)
+        no_text = text[unprompted[0]] if unprompted else None
+        clips = flow.sample(
+            self.generator, start, settings.sampling_steps, settings.guidance, settings.guide_above, no_text
+        )
+        chunks = zip(clips.rows.cpu().numpy(), situations, strict=True)
+        return np.stack(
+            [adapter.commands(rows, s.history[-1].state)[: settings.execute] for rows, s in chunks]
+        )
+
+    def _question(self, adapter: Adapter, situation: Situation) -> Sample:
+        now, rng = situation.history[-1], np.random.default_rng([situation.seed, situation.step])
+        clean_frames, _, clean_rows = samples.conditioning("policy", adapter, rng)
+        rows, idle = adapter.rows(now.state, None, self.arch.action_dim)
+        prompt = self.tokenizer.encode(
+            samples.prompt_text(adapter, "policy", captions(situation.task)[0], idle)
+        )
+        noise = samples.draw_noise(adapter, self.arch.latent_channel, rows, rng)
+        pictures = [torch.tensor(now.pictures[camera])[None] for camera in adapter.convention.cameras]
+        return Sample(
+            adapter, prompt, rows, clean_frames, clean_rows, *noise, 1.0, pictures or adapter.blank(1)
+        )

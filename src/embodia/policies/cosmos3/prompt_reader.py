@@ -1,0 +1,50 @@
+"""Gives prompts their keys and values, with as few passes of the reasoner as the budget allows."""
+
+import gc
+from collections.abc import Iterable
+from itertools import batched
+
+import torch
+from torch import Tensor
+
+from embodia.policies.cosmos3.architecture import Architecture
+from embodia.policies.cosmos3.reasoner import Prompt, Reasoner
+
+_PROMPTS_PER_PASS = 32
+_REMEMBERED_WHEN_ACTING = 64
+
+
+def bytes_per_token(arch: Architecture, dtype: torch.dtype) -> int:
+    return arch.num_hidden_layers * 2 * arch.key_size * dtype.itemsize
+
+
+class PromptReader:
+    """A sharded reasoner's pass is a collective, so whether it runs never depends on what one rank holds."""
+
+    def __init__(self, reasoner: Reasoner) -> None:
+        self.reasoner: Reasoner | None = reasoner
+        self.remembers = False  # only for a reasoner that is not sharded
+        self._kept: dict[Prompt, Tensor] = {}
+
+    @property
+    def bytes_kept(self) -> int:
+        return sum(text.nbytes for text in self._kept.values())
+
+    def keep_all(self, prompts: Iterable[Prompt]) -> None:
+        """Reads every prompt that will ever be asked for, then frees the reasoner. All ranks give the same."""
+        assert self.reasoner is not None
+        for some in batched(prompts, _PROMPTS_PER_PASS):
+            self._kept.update(zip(some, self.reasoner(some), strict=True))
+        self.reasoner = None
+        gc.collect()  # FSDP2's hooks form cycles
+
+    def __call__(self, prompts: Iterable[Prompt]) -> dict[Prompt, Tensor]:
+        if self.reasoner is None:
+            return self._kept
+        distinct = list(dict.fromkeys(prompts))
+        if len(self._kept) > _REMEMBERED_WHEN_ACTING:
+            self._kept = {}
+        known = self._kept if self.remembers else {}
+        if new := [prompt for prompt in distinct if prompt not in known]:
+            known.update(zip(new, self.reasoner(new), strict=True))
+        return known

@@ -1,0 +1,77 @@
+"""The `policy` section of a Cosmos3 recipe. The defaults are NVIDIA's, where its recipes agree."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Literal, Self
+
+from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
+
+from embodia.datasets.windows import Windows, WindowShape
+from embodia.policies import Policy, PolicySettings, PolicySpec
+from embodia.schema import Schema
+
+if TYPE_CHECKING:
+    import torch
+
+Mode = Literal["policy", "forward_dynamics", "inverse_dynamics", "video"]
+Side = Annotated[int, Field(gt=0, multiple_of=16)]
+
+
+class RobotSettings(Schema):
+    """How the model sees one embodiment. What is left out is worked out from the data."""
+
+    domain: NonNegativeInt | None = None  # which action heads it uses
+    cameras: tuple[str, ...] | None = None  # in the order of the layout
+    view_size: tuple[PositiveInt, PositiveInt] | None = None  # height and width of each camera's picture
+    canvas: tuple[Side, Side] | None = None  # height and width
+    framing: str | None = None  # the prompt's sentences on the layout
+    prompt: Literal["json", "plain"] = "json"
+    state_row: bool = True
+    normalise: bool = True
+    rot6d: bool | None = None
+    relative_poses: bool | None = None
+
+
+class Cosmos3Settings(PolicySettings):
+    type: str = "cosmos3"
+    chunk: int = Field(16, gt=0, multiple_of=4)
+    pad_windows: bool = False
+    robot: RobotSettings = RobotSettings()
+    robots: dict[str, RobotSettings] = Field(default_factory=dict)  # in place of `robot`, by name
+
+    modes: dict[Mode, PositiveFloat] = Field({"policy": 1}, min_length=1)  # with their weights
+    augment: bool = False
+    prompt_dropout: float = Field(0.1, ge=0, le=1)
+    action_lr_factor: PositiveFloat = 5
+    reset_action_heads: bool | None = None  # by default, unless the model is a checkpoint of ours
+    lora_rank: PositiveInt | None = None
+
+    prompt_cache_gib: NonNegativeFloat = 8
+    cache_latents: bool = True
+
+    sampling_steps: PositiveInt = 30
+    guidance: PositiveFloat = 1
+    guide_above: NonNegativeInt = 0  # a timestep, from 0 to 1000
+    execute: PositiveInt | None = None  # actions of each chunk; by default, all
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        if self.execute and self.execute > self.chunk:
+            raise ValueError(f"`execute` is {self.execute}, and a chunk has only {self.chunk} actions")
+        return self
+
+    @property
+    def window(self) -> WindowShape:
+        return WindowShape(past=0, future=self.chunk, actions=self.chunk, padded=self.pad_windows)
+
+    def define(self, model: str | PolicySpec, data: Sequence[Windows], run: Path) -> PolicySpec:
+        from embodia.policies.cosmos3.define import define
+
+        return define(self, model, data, run)
+
+    def build(self, spec: PolicySpec, dtype: torch.dtype) -> Policy:
+        from embodia.policies.cosmos3.policy import Cosmos3Policy
+
+        return Cosmos3Policy(self, spec, dtype)

@@ -1,0 +1,122 @@
+"""A Cosmos3 small enough for a laptop: a diffusers folder like NVIDIA's, with random weights."""
+
+import copy
+import shutil
+from collections.abc import Iterable, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from embodia.datasets.windows import Windows
+from embodia.embodiment import Embodiment
+from embodia.policies.cosmos3.convention import Adapter
+from embodia.policies.cosmos3.prompt import START_OF_GENERATION, captions
+from embodia.policies.cosmos3.vae import VideoEncoder
+
+NAME = "tiny"
+TRANSFORMER: dict[str, Any] = {
+    "hidden_size": 128,
+    "intermediate_size": 256,
+    "num_hidden_layers": 4,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "head_dim": 32,
+    "rope_axes_dim": [6, 5, 5],
+    "rope_theta": 100.0,  # a canvas of a few patches needs short wavelengths to tell them apart
+    "action_gen": True,
+    "action_dim": 64,
+}
+VAE: dict[str, Any] = {
+    "base_dim": 8,
+    "decoder_base_dim": 8,
+    "z_dim": 48,
+    "num_res_blocks": 1,
+    "is_residual": True,
+    "in_channels": 12,
+    "out_channels": 12,
+    "patch_size": 2,
+    "scale_factor_spatial": 16,
+    "latents_mean": [0.0] * 48,
+    "latents_std": [1.0] * 48,
+}
+_CHAT_TEMPLATE = (
+    "{% for turn in messages %}<|im_start|>{{ turn.role }}\n"
+    "{% if turn.content is string %}{{ turn.content }}{% else %}{{ turn.content[0].text }}{% endif %}<|im_end|>\n"
+    "{% endfor %}{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
+)
+_CLIPS_FOR_STATISTICS = 64
+_TASKS_FOR_VOCABULARY = 1000
+
+
+def make(folder: Path, data: Sequence[Windows], adapters: Mapping[Embodiment, Adapter]) -> Path:
+    """Its vocabulary is fitted to the data's prompts, and its latents are normalised on the data's pictures."""
+    if folder.exists():
+        return folder
+    prompts, clips = [], []
+    for windows in data:
+        adapter = adapters[windows.dataset.embodiment]
+        tasks = list(windows.dataset.tasks.values())[:_TASKS_FOR_VOCABULARY]
+        prompts += [adapter.prompt(caption, 0) for task in tasks for caption in captions(task)]
+        for window in windows.spread(_CLIPS_FOR_STATISTICS):
+            pictures = [torch.from_numpy(window.pictures(camera)) for camera in adapter.convention.cameras]
+            clips.append(adapter.draw(pictures or adapter.blank(adapter.chunk + 1)))
+    channels = max(TRANSFORMER["action_dim"], *(adapter.channels_needed for adapter in adapters.values()))
+    scratch = folder.with_name(f".{folder.name}.partial")
+    shutil.rmtree(scratch, ignore_errors=True)
+    write(scratch, make_tokenizer(prompts), clips, transformer={"action_dim": channels})
+    return scratch.rename(folder)
+
+
+def write(
+    folder: Path,
+    tokenizer: Any,
+    clips: Sequence[Tensor] = (),
+    transformer: Mapping[str, Any] | None = None,
+    vae: Mapping[str, Any] | None = None,
+) -> None:
+    """`transformer` and `vae` override the tiny sizes."""
+    from diffusers import (
+        AutoencoderKLWan,
+        Cosmos3OmniPipeline,
+        Cosmos3OmniTransformer,
+        UniPCMultistepScheduler,
+    )
+
+    with torch.random.fork_rng(devices=[]):
+        torch.manual_seed(0)
+        network = Cosmos3OmniTransformer(
+            **{"vocab_size": len(tokenizer), **TRANSFORMER, **(transformer or {})}
+        )
+        autoencoder = AutoencoderKLWan(**{**VAE, **(vae or {})})
+    if clips:
+        encoder = VideoEncoder(copy.deepcopy(autoencoder))
+        latents = torch.cat([encoder(clip[None])[0].flatten(1) for clip in clips], dim=1)
+        mean, std = latents.mean(dim=1), latents.std(dim=1).clamp(min=1e-3)
+        autoencoder.register_to_config(latents_mean=mean.tolist(), latents_std=std.tolist())
+    scheduler = UniPCMultistepScheduler(prediction_type="flow_prediction", use_flow_sigmas=True)
+    Cosmos3OmniPipeline(
+        network, tokenizer, autoencoder, scheduler, enable_safety_checker=False
+    ).save_pretrained(folder)
+
+
+def make_tokenizer(texts: Iterable[str], longest_token: int = 16) -> Any:
+    """A byte-level BPE, so any text has tokens and those like `texts` have few."""
+    from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
+    from transformers import PreTrainedTokenizerFast
+
+    bpe = Tokenizer(models.BPE())
+    bpe.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
+    bpe.decoder = decoders.ByteLevel()
+    trainer = trainers.BpeTrainer(
+        vocab_size=1024,
+        max_token_length=longest_token,
+        initial_alphabet=pre_tokenizers.ByteLevel.alphabet(),
+        special_tokens=["<|endoftext|>", "<|im_start|>", "<|im_end|>", START_OF_GENERATION],
+        show_progress=False,
+    )
+    bpe.train_from_iterator(["user\n", "assistant\n", *texts], trainer)
+    return PreTrainedTokenizerFast(
+        tokenizer_object=bpe, eos_token="<|im_end|>", pad_token="<|endoftext|>", chat_template=_CHAT_TEMPLATE
+    )

@@ -1,0 +1,50 @@
+"""The encoder of diffusers' Wan VAE, run on a whole clip at once."""
+
+from pathlib import Path
+from typing import Any, Self
+
+import torch
+from torch import Tensor, nn
+
+from embodia.errors import InputError
+
+PIXELS_PER_LATENT = 16
+
+
+class VideoEncoder(nn.Module):
+    def __init__(self, vae: Any) -> None:
+        super().__init__()
+        self.patch_size = vae.config.patch_size or 1
+        self.encoder, self.quant_conv = vae.encoder, vae.quant_conv
+        self.mean = nn.Buffer(torch.tensor(vae.config.latents_mean).view(-1, 1, 1, 1))
+        self.std = nn.Buffer(torch.tensor(vae.config.latents_std).view(-1, 1, 1, 1))
+        for module in self.encoder.modules():
+            if getattr(module, "mode", None) == "downsample3d":
+                module.register_forward_hook(_halve_time)
+        self.requires_grad_(False).eval()
+
+    @classmethod
+    def load(cls, folder: Path) -> Self:
+        from diffusers import AutoencoderKLWan
+
+        try:
+            vae = AutoencoderKLWan.from_pretrained(
+                folder / "vae", use_safetensors=True, low_cpu_mem_usage=False
+            )
+        except (OSError, ValueError, RuntimeError) as error:
+            raise InputError(f"{folder / 'vae'} cannot be loaded ({error}). Download it again.") from error
+        return cls(vae)
+
+    @torch.no_grad()
+    def forward(self, canvas: Tensor) -> Tensor:
+        """Normalised latents [clips, channels, 1 + n, ...] of uint8 [clips, 1 + 4n, 3, height, width]."""
+        from diffusers.models.autoencoders.autoencoder_kl_wan import patchify
+
+        x = (canvas.transpose(1, 2) / 127.5 - 1).to(self.mean.dtype)
+        posterior = self.quant_conv(self.encoder(patchify(x, self.patch_size)))
+        return (posterior[:, : len(self.mean)] - self.mean) / self.std
+
+
+def _halve_time(module: Any, _: Any, x: Tensor) -> Tensor:
+    """diffusers feeds four frames at a time with a cache, and skips this step when it has none."""
+    return x if x.shape[2] == 1 else torch.cat([x[:, :, :1], module.time_conv(x)], dim=2)

@@ -1,0 +1,1 @@
+"""The training loop. It knows the policy protocol, and no model."""

@@ -1,0 +1,70 @@
+"""A training recipe: the files in configs/."""
+
+from typing import Any, Literal
+
+from pydantic import (
+    Field,
+    NonNegativeFloat,
+    NonNegativeInt,
+    PositiveFloat,
+    PositiveInt,
+    SerializeAsAny,
+    field_validator,
+)
+
+from embodia.checkpoints import Precision
+from embodia.datasets.mix import DataSettings
+from embodia.policies import PolicySettings, parse_settings
+from embodia.schema import Schema
+
+
+class OptimizerSettings(Schema):
+    """AdamW. Steps are optimizer steps, whatever the accumulation and the number of ranks."""
+
+    lr: PositiveFloat
+    warmup_steps: NonNegativeInt = 0
+    decay_steps: PositiveInt | None = None  # where the linear decay reaches 0; by default, the run's end
+    betas: tuple[NonNegativeFloat, NonNegativeFloat] = (0.9, 0.99)
+    eps: PositiveFloat = 1e-8
+    weight_decay: NonNegativeFloat = 0.05
+    clip_norm: PositiveFloat = 1
+    ema: bool = True
+
+    @field_validator("betas")
+    @classmethod
+    def _below_one(cls, betas: tuple[float, float]) -> tuple[float, float]:
+        if max(betas) >= 1:
+            raise ValueError("both must be below 1")
+        return betas
+
+
+class Recipe(Schema):
+    model: str
+    policy: SerializeAsAny[PolicySettings] = Field({}, validate_default=True)  # type: ignore[assignment]
+    data: DataSettings = DataSettings()
+    optimizer: OptimizerSettings
+    batch: PositiveInt  # windows in an optimizer step, over all ranks
+    precision: Precision = "bfloat16"
+    seed: NonNegativeInt = 0
+
+    steps: PositiveInt
+    save_every: PositiveInt = 1000
+    save_untrained: bool = False
+    held_out_windows: PositiveInt = 256  # of each data set, at each checkpoint
+
+    micro_batch: PositiveInt | None = None  # windows in one pass of one rank; by default, its whole share
+    compile: bool = True
+    recompute: Literal["auto", "none", "cheap", "all"] = "auto"
+    memory_gib: PositiveFloat | None = None  # what `auto` may use; by default, the device's memory
+    loader_threads: PositiveInt = 4
+
+    @field_validator("policy", mode="before")
+    @classmethod
+    def _by_type(cls, values: Any) -> Any:
+        return parse_settings(values) if isinstance(values, dict) else values
+
+    def essentials(self) -> dict[str, Any]:
+        """The keys that a resumed run must keep. The rest decide only how far it goes, and how fast."""
+        return self.model_dump(
+            mode="json", include={"model", "policy", "data", "optimizer", "batch", "precision", "seed"}
+        )
