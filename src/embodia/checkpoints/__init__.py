@@ -106,8 +106,8 @@ class Checkpoint:
             file = inside(self.path, name)
             if not file.is_file() or checksum(file) != sha256:
                 raise InputError(
-                    f"{file} is missing or fails its checksum. Copy it again, or move {self.path.name} out of "
-                    "the run to go on with the other checkpoints."
+                    f"{file} is missing or fails its checksum. Copy it again, or move {self.path.name} "
+                    "out of the run to go on with the other checkpoints."
                 )
 
 

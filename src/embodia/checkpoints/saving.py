@@ -28,7 +28,7 @@ def save(
     parameters: Mapping[str, Tensor],
     state: Mapping[str, Mapping[str, Tensor]],
 ) -> None:
-    """`state` has this rank's rows of each parameter by kind: "weights", "ema" if any, and the optimizer's."""
+    """`state` has this rank's rows of each parameter by kind: "weights", "ema" and the optimizer's."""
     rank, scratch = dist.get_rank(), run / ".checkpoint.partial"
     if rank == 0:
         shutil.rmtree(scratch, ignore_errors=True)
@@ -67,7 +67,7 @@ def save(
 def _save_whole(
     folder: Path, parameters: Mapping[str, Tensor], rows: Mapping[str, Tensor], dtype: torch.dtype
 ) -> list[Path]:
-    """The ranks take turns to own a file, and write only when all is gathered, so that none waits on a disk."""
+    """The ranks take turns to own a file, and write after gathering, so that none waits on a disk."""
     mine: dict[Path, dict[str, Tensor]] = {}
     for number, names in enumerate(_files(parameters, dtype)):
         for name in names:

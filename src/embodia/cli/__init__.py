@@ -6,7 +6,7 @@ import sys
 
 import typer
 
-from embodia.cli import evaluate, ingest, record, run, train
+from embodia.cli import doctor, evaluate, export, ingest, record, run, train
 from embodia.errors import InputError
 
 app = typer.Typer(
@@ -21,6 +21,8 @@ app.command("record")(record.command)
 app.command("ingest")(ingest.command)
 app.command("train")(train.command)
 app.command("eval")(evaluate.command)
+app.command("export")(export.command)
+app.command("doctor")(doctor.command)
 
 
 def main() -> None:

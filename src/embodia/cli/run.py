@@ -19,9 +19,8 @@ def command(
 
     stages = run(pipeline, out, dry_run=dry_run, overrides=shared.overrides(assignments))
     for name, stage in stages.items():
-        say(
-            f"{name:<7} {'would write' if dry_run else 'was already in' if stage.reused else 'wrote'} {stage.out}"
-        )
+        verb = "would write" if dry_run else "was already in" if stage.reused else "wrote"
+        say(f"{name:<7} {verb} {stage.out}")
     if "eval" in stages and not dry_run:
         evaluate.show_scores(stages["eval"].summary, stages["eval"].out, as_json)
     if as_json:

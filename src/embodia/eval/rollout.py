@@ -12,7 +12,7 @@ from embodia import simulators
 from embodia.checkpoints import Checkpoint
 from embodia.datasets import video
 from embodia.embodiment import Embodiment, Situation, gripper_conversion
-from embodia.errors import InputError, unknown_name
+from embodia.errors import InputError
 from embodia.eval.results import Row
 from embodia.platform.files import replacing
 from embodia.policies import Policy
@@ -31,10 +31,8 @@ def choose_robot(checkpoint: Checkpoint, task: str, simulated: Embodiment, name:
     """The checkpoint's embodiment that can drive the simulator's robot."""
     robots = dict(enumerate(checkpoint.manifest.policy.robots))
     if name is not None:
-        names = [robot.name for robot in robots.values()]
-        if name not in names:
-            raise unknown_name(f"embodiment in {checkpoint.path} called", name, names)
-        robots = {names.index(name): robots[names.index(name)]}
+        chosen = checkpoint.manifest.policy.robot_named(name)
+        robots = {chosen: robots[chosen]}
     misfits = {number: robot.embodiment.misfits(simulated) for number, robot in robots.items()}
     nearest = min(misfits, key=lambda number: len(misfits[number]))
     if misfits[nearest]:
@@ -60,7 +58,7 @@ def converting(policy: Policy, robot: int, trained: Embodiment, simulated: Embod
 
 
 class Evaluator:
-    """It keeps its simulators and its base model. Between checkpoints of a run, only trained tensors change."""
+    """It keeps its simulators and base model. Between a run's checkpoints, only trained tensors change."""
 
     def __init__(self, out: Path) -> None:
         self.out = out

@@ -71,8 +71,11 @@ def _missing(wanted: Sequence[Block], out: Path) -> list[Block]:
 def _roll_out(todo: Sequence[Block], out: Path, workers: int | None) -> None:
     journal, done = Journal(out / results.ROWS), 0
     journal.rewrite(journal.unread())
-    with progress.bar("eval", sum(len(block.seeds) for block in todo)) as report_progress:
-        for rows in cluster.fan_out(partial(Evaluator, out), todo, workers):
+    with (
+        cluster.pool(partial(Evaluator, out), workers, most=len(todo)) as work,
+        progress.bar("eval", sum(len(block.seeds) for block in todo)) as report_progress,
+    ):
+        for rows in work(todo):
             journal.append(*(row.model_dump() for row in rows))
             report_progress(done := done + len(rows))
 

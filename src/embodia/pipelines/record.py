@@ -51,15 +51,15 @@ def _record_missing(
 ) -> int:
     """Returns how many seeds it took. Blocks of seeds are fixed, so workers and kills change nothing."""
     untried, missing = seeds_within_reach(episodes, seed), episodes
-    with progress.bar("record", episodes) as report:
+    workers = cluster.pool(partial(recorder, task, out), None, most=-(-episodes // _SEEDS_PER_FILE))
+    with workers as work, progress.bar("record", episodes) as report:
         while missing:
             if missing > len(untried):
                 raise RuntimeError(
                     f"The expert of {task} fails on most seeds. Check the simulator's version."
                 )
             blocks, untried = list(batched(untried[:missing], _SEEDS_PER_FILE)), untried[missing:]
-            todo = [block for block in blocks if block[0] not in done]
-            for first_seed, successes in cluster.fan_out(partial(recorder, task, out), todo) if todo else ():
+            for first_seed, successes in work([block for block in blocks if block[0] not in done]):
                 journal.append({"first_seed": first_seed, "episodes": successes})
                 done[first_seed] = successes
                 report(sum(done.values()))

@@ -90,7 +90,7 @@ def _starting_point(recipe: Recipe) -> str | PolicySpec:
 def _check_workers(recipe: Recipe, workers: int) -> None:
     if workers > recipe.batch:
         raise InputError(
-            f"A batch of {recipe.batch} cannot keep {workers} workers busy. Raise `batch`, or lower --workers."
+            f"A batch of {recipe.batch} is too small for {workers} workers. Raise `batch` or lower --workers."
         )
 
 
@@ -129,7 +129,7 @@ def _announce(event: dict[str, Any], run: tracking.Run) -> None:
                 f"No {event['missing_compiler']} was found, so training runs eagerly, without torch.compile."
             )
         progress.say(
-            f"Training {event['trainable_parameters']:,} parameters from step {event['step']}, sharded with FSDP2 over "
-            f"{event['ranks']} {event['device']} rank{'s' * (event['ranks'] > 1)}, "
+            f"Training {event['trainable_parameters']:,} parameters from step {event['step']}, "
+            f"sharded with FSDP2 over {event['ranks']} {event['device']} rank{'s' * (event['ranks'] > 1)}, "
             + ("compiled; the first step compiles." if event["compiled"] else "not compiled.")
         )

@@ -5,8 +5,10 @@ import logging
 import os
 import secrets
 import shutil
+import signal
 import sys
 import tempfile
+import threading
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
@@ -57,6 +59,8 @@ def connect() -> Any:
                     f"No Ray cluster answers at RAY_ADDRESS={os.environ['RAY_ADDRESS']}. "
                     "Start it, or unset the variable to run on this machine."
                 ) from error
+        if threading.current_thread() is threading.main_thread():
+            signal.signal(signal.SIGTERM, signal.default_int_handler)  # Ray's own prints a stack dump
     return ray
 
 
@@ -143,24 +147,26 @@ class _Host:
         return self._worker(item)
 
 
-def fan_out[Item, Result](
-    build: Callable[[], Callable[[Item], Result]], items: Sequence[Item], workers: int | None = None
-) -> Iterator[Result]:
-    """Gives `items` to long-lived workers, each made by `build`, and yields results as they finish.
+@contextlib.contextmanager
+def pool[Item, Result](
+    build: Callable[[], Callable[[Item], Result]], workers: int | None, most: int
+) -> Iterator[Callable[[Sequence[Item]], Iterator[Result]]]:
+    """Long-lived workers, each made by `build`: by default one for each GPU, or else for each core.
 
-    By default there is a worker for each GPU, or else for each core.
+    It yields a function that hands them items, and yields their results as they finish.
     """
     ray = connect()
     cores, gpus = count("CPU"), count("GPU")
-    workers = min(workers or gpus or cores, len(items))
-    per_gpu = -(-workers // gpus) if gpus else 0
-    host = ray.remote(_Host).options(
-        num_cpus=share(cores, workers), num_gpus=share(1, per_gpu) if gpus else 0
-    )
+    workers = min(workers or gpus or cores, most)
+    host = ray.remote(_Host).options(num_cpus=share(cores, workers), num_gpus=gpus and share(gpus, workers))
     actors = [host.remote(build) for _ in range(workers)]
-    try:
+
+    def work(items: Sequence[Item]) -> Iterator[Result]:
         with _input_errors_unwrapped(ray):
             yield from ray.util.ActorPool(actors).map_unordered(lambda actor, x: actor.work.remote(x), items)
+
+    try:
+        yield work
     finally:
         for actor in actors:
             ray.kill(actor)

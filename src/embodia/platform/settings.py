@@ -78,7 +78,7 @@ def _read(path: Path) -> tuple[dict[str, Any], yaml.Node]:
         raise InputError(f"{path}, line {line}: this is not valid YAML ({error.problem}).") from error
     except yaml.YAMLError as error:
         raise InputError(f"{path} is not text that YAML can read. Save it as UTF-8.") from error
-    if not isinstance(values, dict):
+    if not isinstance(values, dict) or tree is None:
         raise InputError(f"{path} must hold `key: value` lines.")
     return values, tree
 

@@ -1,4 +1,4 @@
-"""What the trainer and the evaluator ask of a policy. Its settings class registers under `embodia.policies`."""
+"""What the trainer and the evaluator ask of a policy. Its settings register under `embodia.policies`."""
 
 from __future__ import annotations
 
@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, Protocol
 
 from embodia.embodiment import Embodiment, Situation
+from embodia.errors import InputError, unknown_name
 from embodia.platform import plugins
 from embodia.policies.base_model import BaseModel
 from embodia.schema import Schema
@@ -36,8 +37,18 @@ class PolicySpec(Schema):
     base: BaseModel
     robots: tuple[Robot, ...]
 
+    @property
+    def kind(self) -> PolicySettings:
+        return parse_settings(self.settings)
+
     def build(self, dtype: torch.dtype) -> Policy:
-        return plugins.load("policies", self.type)(**self.settings).build(self, dtype)
+        return self.kind.build(self, dtype)
+
+    def robot_named(self, name: str) -> int:
+        names = [robot.name for robot in self.robots]
+        if name not in names:
+            raise unknown_name("embodiment", name, names)
+        return names.index(name)
 
     def robot_for(self, embodiment: Embodiment) -> int:
         return [robot.embodiment for robot in self.robots].index(embodiment)
@@ -59,6 +70,10 @@ class PolicySettings(Schema):
     def build(self, spec: PolicySpec, dtype: torch.dtype) -> Policy:
         """The policy on the meta device, computing in `dtype`."""
         raise NotImplementedError
+
+    def export(self, spec: PolicySpec, robot: int, library: str, out: Path) -> None:
+        """Writes a folder that `library` loads. The last of `spec.base.overlays` has the trained tensors."""
+        raise InputError(f"A {self.type} policy cannot be exported.")
 
 
 @dataclass(frozen=True)

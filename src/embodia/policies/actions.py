@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import pairwise
 
 import numpy as np
 from scipy.spatial.transform import Rotation
@@ -36,10 +37,9 @@ def from_rotation(rotation: Rotation, form: str) -> np.ndarray:
 
 def poses(parts: Parts) -> list[tuple[slice, slice, str]]:
     """Each absolute position that a rotation follows: the columns of both, and the rotation's form."""
-    placed = columns(parts)
     return [
         (position, rotation, str(second.rotation))
-        for (first, position), (second, rotation) in zip(placed, placed[1:], strict=False)
+        for (first, position), (second, rotation) in pairwise(columns(parts))
         if (first.meaning, first.size, second.meaning) == ("position", 3, "rotation")
     ]
 

@@ -89,7 +89,7 @@ def _download(name: str, revision: str | None, files: Sequence[str] | None) -> P
     from huggingface_hub import snapshot_download
 
     try:
-        return Path(snapshot_download(name, revision=revision, allow_patterns=files and list(files)))
+        return Path(snapshot_download(name, revision=revision, allow_patterns=list(files) if files else None))
     except Exception as error:  # the hub's errors share no base with its HTTP client's
         cause = (
             os.strerror(error.errno) if isinstance(error, OSError) and error.errno else type(error).__name__

@@ -36,7 +36,7 @@ def accelerate(blocks: Sequence[nn.Module], recompute: Sequence[Recompute], comp
         if level != "none":
             options: dict[str, Any] = {"context_fn": _keeping_products} if level == "cheap" else {}
             forward = partial(_recomputed, forward, options)
-        block.forward = torch.compile(forward, fullgraph=True) if compiled else forward  # type: ignore[method-assign]
+        block.forward = torch.compile(forward, fullgraph=True) if compiled else forward
 
 
 def _recomputed(forward: Any, options: dict[str, Any], *inputs: Any) -> Any:

@@ -40,7 +40,7 @@ class OptimizerSettings(Schema):
 
 class Recipe(Schema):
     model: str
-    policy: SerializeAsAny[PolicySettings] = Field({}, validate_default=True)  # type: ignore[assignment]
+    policy: SerializeAsAny[PolicySettings] = Field({}, validate_default=True)
     data: DataSettings = DataSettings()
     optimizer: OptimizerSettings
     batch: PositiveInt  # windows in an optimizer step, over all ranks

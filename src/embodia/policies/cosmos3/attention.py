@@ -72,9 +72,7 @@ def attend(q: Tensor, k: Tensor, v: Tensor, packing: Packing) -> Tensor:
         return out
     uniform = len(q) == samples * most_tokens
     q = q.unflatten(0, (samples, most_tokens)) if uniform else q[packing.query_table]
-    heads_first = [t.transpose(1, 2) for t in (q, k[packing.key_table], v[packing.key_table])]
-    out = F.scaled_dot_product_attention(
-        *heads_first, attn_mask=packing.key_mask[:, None, None], enable_gqa=True
-    )
+    q, k, v = (t.transpose(1, 2) for t in (q, k[packing.key_table], v[packing.key_table]))
+    out = F.scaled_dot_product_attention(q, k, v, attn_mask=packing.key_mask[:, None, None], enable_gqa=True)
     out = out.transpose(1, 2).flatten(0, 1)
     return out if uniform else out[packing.query_places]

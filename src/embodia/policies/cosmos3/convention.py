@@ -15,6 +15,8 @@ from embodia.policies.cosmos3.generator import FRAMES_PER_LATENT
 from embodia.policies.cosmos3.prompt import PromptForm, idle_rows
 from embodia.schema import Schema
 
+_PIXELS_PER_PASS = 2**23
+
 
 class Convention(Schema):
     domain: int
@@ -31,7 +33,7 @@ class Convention(Schema):
 
 
 class Adapter:
-    """Turns one embodiment's pictures, numbers and task into model input, for training and inference alike."""
+    """Turns one embodiment's pictures, numbers and task into model input, in training and in inference."""
 
     def __init__(self, embodiment: Embodiment, convention: Convention, chunk: int) -> None:
         self.convention, self.fps, self.chunk = convention, embodiment.fps, chunk
@@ -49,6 +51,11 @@ class Adapter:
         self.prompt = PromptForm(
             convention.prompt, convention.framing, convention.canvas, self.fps, chunk, self.row_count
         )
+
+    @property
+    def clips_per_pass(self) -> int:
+        """Of the VAE. Small clips go together, and one of DROID's fills a device by itself."""
+        return max(_PIXELS_PER_PASS // ((self.chunk + 1) * self.canvas.size[0] * self.canvas.size[1]), 1)
 
     @property
     def channels_needed(self) -> int:

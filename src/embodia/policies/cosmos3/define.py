@@ -79,7 +79,7 @@ def _check_fit(name: str, adapter: Adapter, arch: Architecture) -> None:
         )
     if adapter.channels_needed > arch.action_dim:
         raise InputError(
-            f"The state of {name} has {adapter.channels_needed} values, and the model takes {arch.action_dim}. "
+            f"The state of {name} has {adapter.channels_needed} values; the model takes {arch.action_dim}. "
             "Name fewer in the data set's card, or set policy.robot.state_row=false."
         )
     if adapter.convention.domain >= arch.num_embodiment_domains:
@@ -137,8 +137,8 @@ def _convention(
     rot6d = relative if wanted.rot6d is None else wanted.rot6d
     if relative and not 0 < len(poses(embodiment.action)) == len(poses(embodiment.state)):
         raise InputError(
-            f"{dataset.root}: relative poses need a position followed by a rotation for each hand, in both the "
-            "state and the action. Mend the card, or set policy.robot.relative_poses=false."
+            f"{dataset.root}: relative poses need a position followed by a rotation for each hand, in "
+            "both the state and the action. Mend the card, or set policy.robot.relative_poses=false."
         )
     if earlier and (earlier.rot6d, earlier.relative_poses) == (rot6d, relative):
         # The action heads that are kept learnt these.

@@ -1,8 +1,9 @@
 """Cosmos3 behind the policy protocol."""
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from itertools import batched
 from pathlib import Path
 
 import numpy as np
@@ -27,7 +28,7 @@ from embodia.policies.cosmos3.prompt_reader import PromptReader, bytes_per_token
 from embodia.policies.cosmos3.reasoner import Prompt, Reasoner
 from embodia.policies.cosmos3.samples import Sample
 from embodia.policies.cosmos3.settings import Cosmos3Settings
-from embodia.policies.cosmos3.vae import VideoEncoder
+from embodia.policies.cosmos3.vae import VideoEncoder, load_autoencoder
 from embodia.policies.cosmos3.weights import Weights, fill, fresh
 
 
@@ -83,7 +84,7 @@ class Cosmos3Policy:
         self._encoder_flops = {adapter: cost.encoder_flops(self.vae, adapter) for adapter in self.adapters}
         self._open_latent_caches(data)
         if compiled and not self.latent_caches:
-            self.vae.compile(dynamic=False)
+            self.vae.compile()
 
     def load_for_acting(self, device: torch.device, trained: Path) -> None:
         if self.device != device:
@@ -100,7 +101,7 @@ class Cosmos3Policy:
         assert self.prompts.reasoner is not None
         self.device = device
         fill(self.prompts.reasoner, device, Weights(self.folder).read)
-        self.vae = VideoEncoder.load(self.folder).to(device, self.dtype)
+        self.vae = VideoEncoder(load_autoencoder(self.folder)).to(device, self.dtype)
 
     def _prompts_within_budget(self, data: Sequence[Windows]) -> list[Prompt] | None:
         tokens_left = self.settings.prompt_cache_gib * 2**30 / bytes_per_token(self.arch, self.dtype)
@@ -173,18 +174,33 @@ class Cosmos3Policy:
 
     @torch.no_grad()
     def encode(self, samples: Sequence[Sample]) -> list[Sample]:
-        text = self.prompts(sample.prompt for sample in samples)
-        return [replace(s, latents=self._latents(s), text=text[s.prompt], pictures=()) for s in samples]
+        return self._encoded(samples, self.prompts(sample.prompt for sample in samples))
 
-    def _latents(self, sample: Sample) -> Tensor:
-        if sample.latents is not None:
-            return devices.upload(sample.latents, self.device)
-        adapter, pictures = sample.adapter, [devices.upload(view, self.device) for view in sample.pictures]
-        latents = adapter.crop(self.vae(adapter.draw(pictures, sample.augmentation)[None])[0])
-        if sample.cache_path:
-            self.latent_caches[adapter].put(sample.cache_path, latents)
+    def _encoded(self, samples: Sequence[Sample], text: Mapping[Prompt, Tensor]) -> list[Sample]:
+        latents = {
+            i: devices.upload(s.latents, self.device) for i, s in enumerate(samples) if s.latents is not None
+        }
+        for adapter in self.adapters:
+            todo = [i for i, sample in enumerate(samples) if sample.adapter is adapter and i not in latents]
+            for some in batched(todo, adapter.clips_per_pass):
+                latents.update(
+                    zip(some, self._encode_pictures(adapter, [samples[i] for i in some]), strict=True)
+                )
+        return [
+            replace(s, latents=latents[i], text=text[s.prompt], pictures=()) for i, s in enumerate(samples)
+        ]
+
+    def _encode_pictures(self, adapter: Adapter, samples: Sequence[Sample]) -> Tensor:
+        canvases = [
+            adapter.draw([devices.upload(p, self.device) for p in s.pictures], s.augmentation)
+            for s in samples
+        ]
+        latents = adapter.crop(self.vae(torch.stack(canvases)))
+        for sample, its_latents in zip(samples, latents, strict=True):
+            if sample.cache_path:
+                self.latent_caches[adapter].put(sample.cache_path, its_latents)
         # When acting there is only the present frame. The rest start as noise.
-        return F.pad(latents, (0, 0, 0, 0, 0, adapter.latent_shape[0] - latents.shape[1]))
+        return F.pad(latents, (0, 0, 0, 0, 0, adapter.latent_shape[0] - latents.shape[2]))
 
     def loss(self, encoded: Sequence[Sample]) -> dict[str, Tensor]:
         shapes: dict[tuple[Adapter, int], list[int]] = defaultdict(list)
@@ -215,10 +231,7 @@ class Cosmos3Policy:
         asked = [self._question(adapter, situation) for situation in situations]
         unprompted = [self.tokenizer.encode("")] if settings.guidance != 1 else []
         text = self.prompts([sample.prompt for sample in asked] + unprompted)
-        encoded = [
-            replace(sample, latents=self._latents(sample), text=text[sample.prompt]) for sample in asked
-        ]
-        start, _ = samples.stack(encoded, self.device)
+        start, _ = samples.stack(self._encoded(asked, text), self.device)
         no_text = text[unprompted[0]] if unprompted else None
         clips = flow.sample(
             self.generator, start, settings.sampling_steps, settings.guidance, settings.guide_above, no_text

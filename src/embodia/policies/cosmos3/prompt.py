@@ -21,10 +21,12 @@ START_OF_GENERATION = "<|vision_start|>"
 
 _ONE_VIEW = {
     "head": "This video is captured from a first-person perspective looking at the scene.",
-    "exterior": "This video is captured from a third-person perspective looking towards the agent from the front.",
+    "exterior": (
+        "This video is captured from a third-person perspective looking towards the agent from the front."
+    ),
     "wrist": "This video is captured from a wrist-mounted camera.",
 }
-_SEVERAL_VIEWS = "This video contains concatenated views from multiple camera perspectives."
+SEVERAL_VIEWS = "This video contains concatenated views from multiple camera perspectives."
 _LAYOUTS: dict[tuple[str, ...], str] = {
     (
         "exterior",
@@ -44,7 +46,7 @@ _SHORTEST_IDLE_RUN = 3
 def framing(views: Sequence[str]) -> str:
     if len(views) < 2:
         return _ONE_VIEW[views[0]] if views else ""
-    return f"{_SEVERAL_VIEWS} {_LAYOUTS.get(tuple(views), '')}".strip()
+    return f"{SEVERAL_VIEWS} {_LAYOUTS.get(tuple(views), '')}".strip()
 
 
 def captions(task: str) -> list[str]:

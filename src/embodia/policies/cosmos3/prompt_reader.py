@@ -31,7 +31,7 @@ class PromptReader:
         return sum(text.nbytes for text in self._kept.values())
 
     def keep_all(self, prompts: Iterable[Prompt]) -> None:
-        """Reads every prompt that will ever be asked for, then frees the reasoner. All ranks give the same."""
+        """Reads every prompt that will be asked for, then frees the reasoner. All ranks give the same."""
         assert self.reasoner is not None
         for some in batched(prompts, _PROMPTS_PER_PASS):
             self._kept.update(zip(some, self.reasoner(some), strict=True))

@@ -27,9 +27,9 @@ class CausalAttention(nn.Module):
     def forward(self, x: Tensor, rotation: Tensor) -> tuple[Tensor, Tensor]:
         q, k, v = (proj(x).unflatten(-1, (-1, self.head_dim)) for proj in (self.to_q, self.to_k, self.to_v))
         q, k = self.norm_q(q), self.norm_k(k)
-        heads_first = [t.transpose(1, 2) for t in (rotate(q, rotation), rotate(k, rotation), v)]
+        queries, keys, values = (t.transpose(1, 2) for t in (rotate(q, rotation), rotate(k, rotation), v))
         # Padding is on the right, where no real token looks, so it needs no mask.
-        attended = F.scaled_dot_product_attention(*heads_first, is_causal=True, enable_gqa=True)
+        attended = F.scaled_dot_product_attention(queries, keys, values, is_causal=True, enable_gqa=True)
         # The keys leave unrotated: on Edge, a norm that trains comes first.
         return self.to_out(attended.transpose(1, 2).flatten(2)), torch.stack([k, v], dim=1)
 

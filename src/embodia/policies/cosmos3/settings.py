@@ -75,3 +75,11 @@ class Cosmos3Settings(PolicySettings):
         from embodia.policies.cosmos3.policy import Cosmos3Policy
 
         return Cosmos3Policy(self, spec, dtype)
+
+    def export(self, spec: PolicySpec, robot: int, library: str, out: Path) -> None:
+        from embodia.policies.cosmos3 import to_diffusers, to_lerobot
+
+        if library == "lerobot":
+            to_lerobot.export(self, spec, spec.robots[robot], out)
+        else:
+            to_diffusers.export(spec, out)

@@ -43,15 +43,15 @@ VAE: dict[str, Any] = {
 }
 _CHAT_TEMPLATE = (
     "{% for turn in messages %}<|im_start|>{{ turn.role }}\n"
-    "{% if turn.content is string %}{{ turn.content }}{% else %}{{ turn.content[0].text }}{% endif %}<|im_end|>\n"
-    "{% endfor %}{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
+    "{% if turn.content is string %}{{ turn.content }}{% else %}{{ turn.content[0].text }}{% endif %}"
+    "<|im_end|>\n{% endfor %}{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
 )
 _CLIPS_FOR_STATISTICS = 64
 _TASKS_FOR_VOCABULARY = 1000
 
 
 def make(folder: Path, data: Sequence[Windows], adapters: Mapping[Embodiment, Adapter]) -> Path:
-    """Its vocabulary is fitted to the data's prompts, and its latents are normalised on the data's pictures."""
+    """Its vocabulary is fitted to the data's prompts, and its latents are normalised on its pictures."""
     if folder.exists():
         return folder
     prompts, clips = [], []

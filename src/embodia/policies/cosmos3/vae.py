@@ -1,7 +1,7 @@
 """The encoder of diffusers' Wan VAE, run on a whole clip at once."""
 
 from pathlib import Path
-from typing import Any, Self
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -11,7 +11,18 @@ from embodia.errors import InputError
 PIXELS_PER_LATENT = 16
 
 
+def load_autoencoder(folder: Path) -> Any:
+    from diffusers import AutoencoderKLWan
+
+    try:
+        return AutoencoderKLWan.from_pretrained(folder / "vae", use_safetensors=True)
+    except (OSError, ValueError, RuntimeError) as error:
+        raise InputError(f"{folder / 'vae'} cannot be loaded ({error}). Download it again.") from error
+
+
 class VideoEncoder(nn.Module):
+    """It takes over `vae`, whose own `encode` no longer works afterwards."""
+
     def __init__(self, vae: Any) -> None:
         super().__init__()
         self.patch_size = vae.config.patch_size or 1
@@ -22,18 +33,6 @@ class VideoEncoder(nn.Module):
             if getattr(module, "mode", None) == "downsample3d":
                 module.register_forward_hook(_halve_time)
         self.requires_grad_(False).eval()
-
-    @classmethod
-    def load(cls, folder: Path) -> Self:
-        from diffusers import AutoencoderKLWan
-
-        try:
-            vae = AutoencoderKLWan.from_pretrained(
-                folder / "vae", use_safetensors=True, low_cpu_mem_usage=False
-            )
-        except (OSError, ValueError, RuntimeError) as error:
-            raise InputError(f"{folder / 'vae'} cannot be loaded ({error}). Download it again.") from error
-        return cls(vae)
 
     @torch.no_grad()
     def forward(self, canvas: Tensor) -> Tensor:

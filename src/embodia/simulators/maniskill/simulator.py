@@ -28,6 +28,10 @@ class ManiSkill:
     def _env(self) -> Any:
         return scene.make(self.task, obs_mode="none")
 
+    @cached_property
+    def _filming_env(self) -> Any:
+        return scene.make(self.task, obs_mode="rgb")
+
     def run(self, seeds: Sequence[int], act: Act, past: int, filmed: Collection[int]) -> Iterator[Outcome]:
         return (self._episode(seed, act, past, seed in filmed) for seed in seeds)
 
@@ -54,7 +58,8 @@ class ManiSkill:
             raise InputError(f"{self.task} has no scripted expert. These have one: {', '.join(EXPERTS)}.")
 
     def record(self, seeds: Sequence[int], folder: Path, name: str) -> int:
-        env = scene.make(self.task, obs_mode="rgb")
+        env = self._filming_env
+        from gymnasium import Env
         from mani_skill.utils.wrappers.record import RecordEpisode
 
         scratch = folder / f".{name}.partial"
@@ -68,13 +73,14 @@ class ManiSkill:
         )
         successes = 0
         for seed in seeds:
-            recorder.reset(seed=seed)
+            recorder.reset(seed=seed, options={"reconfigure": seed == seeds[0]})
             for action in EXPERTS[self.task](env.unwrapped):
                 _, _, _, truncated, info = recorder.step(action)
                 if info["success"] or truncated:
                     break
             recorder.flush_trajectory(save=bool(info["success"]))
             successes += bool(info["success"])
+        recorder.env = Env()  # or closing the file closes the renderer too, whose shaders take long to build
         recorder.close()
         if successes:
             for suffix in (".h5", ".json"):  # a reader looks for the second

@@ -1,0 +1,30 @@
+"""LeRobot's reader, set up as its own trainer sets it up for Cosmos3."""
+
+import sys
+
+
+def open_dataset(root, chunk, fps, cameras, image_transforms=None):
+    from lerobot.datasets.lerobot_dataset import LeRobotDataset
+
+    try:
+        from torchcodec.decoders import VideoDecoder
+
+        VideoDecoder(next(root.rglob("*.mp4")))
+    except Exception:
+        sys.exit("LeRobot's fast decoder, torchcodec, needs FFmpeg's libraries. Install the package ffmpeg.")
+    deltas = {f"observation.images.{camera.name}": [i / fps for i in range(chunk + 1)] for camera in cameras}
+    return LeRobotDataset(
+        "local/benchmark",
+        root=root,
+        delta_timestamps=deltas | {"action": [i / fps for i in range(chunk)]},
+        image_transforms=image_transforms,
+        video_backend="torchcodec",
+        return_uint8=True,
+    )
+
+
+def whole_windows(dataset, chunk):
+    """The frames that start a window inside their episode."""
+    episodes = dataset.meta.episodes
+    ends = zip(episodes["dataset_from_index"], episodes["dataset_to_index"], strict=True)
+    return [index for start, end in ends for index in range(start, end - chunk)]

@@ -1,0 +1,27 @@
+from pathlib import Path
+from typing import Annotated
+
+from typer import Argument, Option
+
+from embodia.cli import shared
+
+
+def command(
+    policy: Annotated[str, Argument(help="A checkpoint, or a run for its last one.")],
+    out: Annotated[Path, Argument(help="The folder to make.")],
+    to: Annotated[
+        str, Option(metavar="diffusers|lerobot", help="The library that will load it.")
+    ] = "diffusers",
+    embodiment: Annotated[
+        str | None, Option(help="Which of the checkpoint's embodiments, for LeRobot.")
+    ] = None,
+    as_json: shared.Json = False,
+) -> None:
+    """Write a checkpoint as a folder that diffusers or LeRobot loads."""
+    from embodia.pipelines.export import export
+    from embodia.platform.progress import say
+
+    result = export(policy, out, to=to, embodiment=embodiment)
+    say(f"{result.summary['checkpoint']} is in {result.out}, for {to}")
+    if as_json:
+        shared.print_json(result.summary)

@@ -1,0 +1,51 @@
+"""The export stage: a checkpoint becomes a folder that another library loads."""
+
+import shutil
+from pathlib import Path
+
+from embodia import checkpoints
+from embodia.errors import InputError, unknown_name
+from embodia.pipelines.output import StageResult, claim, scratch
+from embodia.platform.files import write_json
+from embodia.policies import Robot
+from embodia.schema import Schema
+
+LIBRARIES = ("diffusers", "lerobot")
+SIDE_FILE = "embodia.json"  # written last
+
+
+class SideFile(Schema):
+    """What a program needs besides the weights to drive a robot with them."""
+
+    version: int = 1
+    step: int
+    settings: dict[str, object]
+    robots: tuple[Robot, ...]
+
+
+def export(policy: str | Path, out: str | Path, *, to: str, embodiment: str | None = None) -> StageResult:
+    """Of a run, the last checkpoint is exported."""
+    if to not in LIBRARIES:
+        raise unknown_name("library to export to called", to, LIBRARIES)
+    checkpoint = checkpoints.find(policy)[-1]
+    spec = checkpoint.as_base()
+    if to == "lerobot" and embodiment is None and len(spec.robots) > 1:
+        names = ", ".join(robot.name for robot in spec.robots)
+        raise InputError(
+            f"LeRobot takes one embodiment, and {checkpoint.path} has {names}. Add --embodiment."
+        )
+    robot = 0 if embodiment is None else spec.robot_named(embodiment)
+    with claim(out, "export", {"checkpoint": checkpoint.identity, "to": to, "embodiment": embodiment}) as out:
+        reused = (out / SIDE_FILE).exists()
+        if not reused:
+            shutil.rmtree(scratch(out), ignore_errors=True)
+            spec.kind.export(spec, robot, to, scratch(out))
+            (scratch(out) / SIDE_FILE).unlink(missing_ok=True)  # the base model may itself be an export
+            for entry in scratch(out).iterdir():
+                shutil.rmtree(out / entry.name, ignore_errors=True)
+                entry.replace(out / entry.name)
+            scratch(out).rmdir()
+            write_json(
+                out / SIDE_FILE, SideFile(step=checkpoint.step, settings=spec.settings, robots=spec.robots)
+            )
+        return StageResult(out, reused, {"checkpoint": str(checkpoint.path), "out": str(out)})

@@ -1,0 +1,61 @@
+import os
+
+import pytest
+
+from tests import support
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _own_home(tmp_path_factory):
+    """No test touches the user's store, caches or cluster."""
+    os.environ.update(EMBODIA_HOME=str(tmp_path_factory.mktemp("home")), GLOO_SOCKET_IFNAME="lo")
+    for name in ("RAY_ADDRESS", "MLFLOW_TRACKING_URI"):
+        os.environ.pop(name, None)
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu"):
+        import torch
+
+        if not torch.accelerator.is_available():
+            pytest.skip("there is no accelerator")
+
+
+@pytest.fixture(scope="session")
+def models(tmp_path_factory):
+    """A diffusers folder for each backbone."""
+    return {name: support.write_model(tmp_path_factory.mktemp(name), name) for name in support.BACKBONES}
+
+
+@pytest.fixture(scope="session")
+def droid(tmp_path_factory):
+    from benchmarks import robots
+
+    return robots.make_dataset(tmp_path_factory.mktemp("data") / "droid", robots.DROID, 4, 24, (54, 96))
+
+
+@pytest.fixture(scope="session")
+def libero(tmp_path_factory):
+    from benchmarks import robots
+
+    return robots.make_dataset(tmp_path_factory.mktemp("data") / "libero", robots.LIBERO, 4, 24, (48, 48))
+
+
+@pytest.fixture(scope="session")
+def one_rank():
+    import torch.distributed as dist
+
+    from embodia.platform import devices
+
+    backend = dist.get_default_backend_for_device(devices.current())
+    dist.init_process_group(backend, store=dist.HashStore(), rank=0, world_size=1)
+    yield
+    dist.destroy_process_group()
+
+
+@pytest.fixture(scope="session")
+def trained(one_rank, models, droid, tmp_path_factory):
+    """A run of four steps, with a checkpoint after every two."""
+    run = tmp_path_factory.mktemp("trained")
+    support.train(support.job(run, models["qwen"], [droid], steps=4, save_every=2))
+    return run

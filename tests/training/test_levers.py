@@ -1,0 +1,165 @@
+"""Nothing that makes training faster or leaner changes a loss or a gradient."""
+
+import numpy as np
+import pytest
+import torch
+
+from embodia.datasets import decoding
+from embodia.platform.tensors import local
+from embodia.policies.cosmos3.reasoner import Reasoner
+from embodia.training.trainer import Trainer
+from tests import support
+
+PLAIN = {
+    "policy__prompt_cache_gib": 0,
+    "policy__cache_latents": False,
+    "recompute": "none",
+    "loader_threads": 1,
+}
+
+
+def two_steps(job):
+    """The trainer, its losses, and the gradients of its second step."""
+    trainer, gradients = Trainer(job), {}
+    step = trainer.optimizer.step
+
+    def spy():
+        gradients.update({name: local(p.grad).clone() for name, p in trainer.optimizer.parameters.items()})
+        return step()
+
+    trainer.optimizer.step = spy
+    losses = [trainer.step()["loss"] for _ in range(2)]
+    return trainer, losses, gradients
+
+
+@pytest.fixture(scope="module")
+def make_job(one_rank, models, droid, tmp_path_factory):
+    return lambda **keys: support.job(tmp_path_factory.mktemp("run"), models["edge"], [droid], **PLAIN | keys)
+
+
+@pytest.fixture(scope="module")
+def plain(make_job):
+    return two_steps(make_job())[1:]
+
+
+def assert_same(job, plain):
+    trainer, losses, gradients = two_steps(job)
+    np.testing.assert_allclose(losses, plain[0], atol=1e-4)
+    torch.testing.assert_close(gradients, plain[1], atol=1e-4, rtol=0)
+    return trainer
+
+
+@pytest.mark.parametrize(
+    "keys",
+    [
+        {"recompute": "cheap"},
+        {"recompute": "all"},
+        {"micro_batch": 1},
+        {"micro_batch": 3},
+        {"loader_threads": 3},
+    ],
+    ids=str,
+)
+def test_levers_of_the_trainer(make_job, plain, keys):
+    assert_same(make_job(**keys), plain)
+
+
+def test_recomputing_within_a_budget(make_job, plain):
+    assert assert_same(make_job(recompute="auto", memory_gib=1e-3), plain).recompute == ["all", "all", "none"]
+    assert Trainer(make_job(recompute="auto", memory_gib=1)).recompute == ["none"] * 3
+
+
+def test_kept_prompts_free_the_reasoner(make_job, plain):
+    assert assert_same(make_job(policy__prompt_cache_gib=1), plain).policy.prompts.reasoner is None
+
+
+def test_without_them_the_reasoner_makes_one_pass_a_step_over_distinct_prompts(make_job, monkeypatch):
+    trainer, passes, forward = Trainer(make_job(batch=16, micro_batch=2)), [], Reasoner.forward
+    monkeypatch.setattr(
+        Reasoner, "forward", lambda self, prompts: passes.append(prompts) or forward(self, prompts)
+    )
+    trainer.step()
+    assert len(passes) == 1
+    assert len(set(passes[0])) == len(passes[0]) < 16
+
+
+def test_cached_latents_spare_the_decoder_and_survive_damage(make_job, plain, monkeypatch, tmp_path):
+    monkeypatch.setenv("EMBODIA_HOME", str(tmp_path))
+
+    def cached_run():
+        trainer = assert_same(make_job(policy__cache_latents=True), plain)
+        trainer.loads.close()
+        for cache in trainer.policy.latent_caches.values():
+            cache.flush()
+
+    cached_run()
+    next(tmp_path.rglob("*.safetensors")).write_bytes(b"cut short")
+    cached_run()
+    monkeypatch.setattr(decoding, "decode", lambda *_: pytest.fail("a cached window was decoded"))
+    cached_run()
+
+
+@pytest.mark.parametrize(
+    "recompute",
+    ["none", pytest.param("cheap", marks=pytest.mark.slow), pytest.param("all", marks=pytest.mark.slow)],
+)
+def test_compiled_blocks_share_one_graph_whatever_the_prompts(make_job, plain, recompute):
+    torch.compiler.reset()
+    with torch._dynamo.config.patch(error_on_recompile=True):
+        trainer = assert_same(make_job(compile=True, recompute=recompute, policy__cache_latents=True), plain)
+        for _ in range(6):
+            trainer.step()
+    assert trainer.compiled
+
+
+@pytest.mark.slow
+def test_the_compiled_vae_and_augmentation(make_job):
+    torch.compiler.reset()
+    _, losses, gradients = two_steps(make_job(policy__augment=True))
+    _, compiled_losses, compiled_gradients = two_steps(make_job(policy__augment=True, compile=True))
+    np.testing.assert_allclose(compiled_losses, losses, rtol=1e-4)
+    torch.testing.assert_close(
+        compiled_gradients, gradients, atol=1e-3, rtol=0
+    )  # a pixel may round the other way
+
+
+def test_without_a_compiler_it_says_so_and_runs_eagerly(make_job, plain, monkeypatch):
+    monkeypatch.setenv("PATH", "")
+    job = make_job(compile=True)
+    assert not assert_same(job, plain).compiled
+    support.train(job)
+    assert "compiler" in job.events.unread()[0]["missing_compiler"]
+
+
+def test_bf16_keeps_fp32_masters_and_stays_near_fp32(make_job, plain):
+    trainer, losses, gradients = two_steps(make_job(precision="bfloat16"))
+    assert {p.dtype for p in trainer.optimizer.parameters.values()} == {torch.float32}
+    assert {p.dtype for p in trainer.policy.prompts.reasoner.parameters()} == {torch.bfloat16}
+    np.testing.assert_allclose(losses, plain[0], rtol=0.01)
+    ours, exact = (torch.cat([g.flatten() for g in found.values()]) for found in (gradients, plain[1]))
+    assert torch.cosine_similarity(ours, exact, dim=0) > 0.99
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("recompute", ["none", "cheap", "all"])
+def test_on_a_gpu_compiled_bf16_with_flash_attention_stays_near_eager_fp32(make_job, plain, recompute):
+    torch.compiler.reset()
+    _, losses, gradients = two_steps(make_job(precision="bfloat16", compile=True, recompute=recompute))
+    np.testing.assert_allclose(losses, plain[0], rtol=0.01)
+    ours, exact = (torch.cat([g.flatten() for g in found.values()]) for found in (gradients, plain[1]))
+    assert torch.cosine_similarity(ours, exact, dim=0) > 0.99
+
+
+@pytest.mark.gpu
+def test_on_a_gpu_the_host_waits_for_nothing_inside_a_step(make_job):
+    if not torch.cuda.is_available():
+        pytest.skip("only CUDA reports synchronisation")
+    trainer = two_steps(make_job(precision="bfloat16", policy__augment=True))[0]
+    samples = next(trainer.loads)
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        trainer.policy.loss(trainer.policy.encode(samples))["loss"].mean().backward()
+        norm = trainer.optimizer.step()
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+    assert norm.isfinite()
