@@ -1,4 +1,4 @@
-"""Reading DROID windows (33 frames of three 640x360 cameras, and 32 actions) beside LeRobot's shuffled reader.
+"""Reading DROID windows (33 frames of three 640x360 cameras, 32 actions) beside LeRobot's shuffled reader.
 
 The cost is CPU time for each window, over all threads, from the files to uint8 pictures in memory.
 """

@@ -73,8 +73,8 @@ def write_model(folder, layers, width):
     tokenizer = min(tokenizers, key=lambda t: abs(len(t.encode(texts[0])) + 10 - DROID_PROMPT_TOKENS))
     tiny.write(folder, tokenizer, transformer=sizes, vae=vae)
     print(
-        f"{layers} layers of width {width}; a DROID prompt has {len(tokenizer.encode(texts[0])) + 10} tokens; the VAE "
-        f"costs {vae_share(vae):.0%} of the generator's FLOPs (Nano: {DROID_VAE_FLOPS / nano:.0%})"
+        f"{layers} layers of width {width}; a prompt has {len(tokenizer.encode(texts[0])) + 10} tokens; "
+        f"the VAE costs {vae_share(vae):.0%} of the generator's FLOPs (Nano: {DROID_VAE_FLOPS / nano:.0%})"
     )
 
 
@@ -199,9 +199,8 @@ def main():
         os.environ["EMBODIA_HOME"] = str(scratch / "home")
         write_model(scratch / "model", options.layers, options.width)
         peak = devices.measure_flops(device, getattr(torch, precision), seconds=2)
-        print(
-            f"{device.type}, {precision}, {torch.get_num_threads()} threads; matrix products peak at {peak / 1e9:.0f} GFLOP/s"
-        )
+        threads = torch.get_num_threads()
+        print(f"{device.type}, {precision}, {threads} threads; products peak at {peak / 1e9:.0f} GFLOP/s")
         libero = prepare(scratch, "libero", options.libero_batch, precision)
         droid = prepare(scratch, "droid", options.droid_batch, precision)
         ratios = dict(compare(Bench(options.repeats, peak), set(options.cases), libero, droid))

@@ -80,7 +80,25 @@ def _read(path: Path) -> tuple[dict[str, Any], yaml.Node]:
         raise InputError(f"{path} is not text that YAML can read. Save it as UTF-8.") from error
     if not isinstance(values, dict) or tree is None:
         raise InputError(f"{path} must hold `key: value` lines.")
+    _refuse_repeated_keys(path, tree, set())
     return values, tree
+
+
+def _refuse_repeated_keys(path: Path, node: yaml.Node, visited: set[int]) -> None:
+    """YAML's loader would silently keep the last."""
+    if id(node) in visited or isinstance(node, yaml.ScalarNode):
+        return
+    visited.add(id(node))
+    children, keys = node.value, []
+    if isinstance(node, yaml.MappingNode):
+        keys, children = [key for key, _ in node.value], [child for _, child in node.value]
+    for i, key in enumerate(keys):
+        if any(key.value == earlier.value for earlier in keys[:i]):
+            raise InputError(
+                f"{path}, line {key.start_mark.line + 1}: '{key.value}' is given twice. Remove one."
+            )
+    for child in children:
+        _refuse_repeated_keys(path, child, visited)
 
 
 def _assign(values: dict[str, Any], dotted: str, value: Any) -> None:

@@ -51,7 +51,7 @@ class Run:
 def run(name: str, parameters: Mapping[str, Any]) -> Iterator[Run]:
     """An MLflow run, which becomes a child of the one that encloses it."""
     parent = _enclosing.get()
-    client, experiment = (parent.client, parent.experiment) if parent else _open_store()
+    client, experiment = (parent.client, parent.experiment) if parent else open_store()
     tags = {"mlflow.parentRunId": parent.id} if parent else {}
     current = Run(client, experiment, client.create_run(experiment, run_name=name, tags=tags).info.run_id)
     from mlflow.entities import Param
@@ -70,7 +70,8 @@ def run(name: str, parameters: Mapping[str, Any]) -> Iterator[Run]:
         client.set_terminated(current.id, status)
 
 
-def _open_store() -> tuple[Any, str]:
+def open_store() -> tuple[Any, str]:
+    """A client, and the id of our experiment."""
     # MLflow reads these on import.
     os.environ.update(MLFLOW_DISABLE_TELEMETRY="true", MLFLOW_MODEL_CATALOG_URI="")
     os.environ.setdefault("MLFLOW_SUPPRESS_PRINTING_URL_TO_STDOUT", "true")

@@ -131,4 +131,4 @@ class Policy(Protocol):
 
 
 def parse_settings(values: Mapping[str, Any]) -> PolicySettings:
-    return plugins.load("policies", values.get("type", "cosmos3"))(**values)
+    return plugins.load("policies", str(values.get("type", "cosmos3"))).model_validate(values)

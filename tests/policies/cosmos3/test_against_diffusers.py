@@ -98,7 +98,7 @@ def assert_same_loss_and_gradients(policy, transformer, encoded, modes):
 
 @pytest.fixture(scope="module", params=support.BACKBONES)
 def mixed(request, models, droid, libero, tmp_path_factory):
-    """Two embodiments, with and without a state row. DROID's latents are 5 high, so its patches are padded."""
+    """Two embodiments, with and without a state row. DROID's latents are 5 high, so patches are padded."""
     model, keys = models[request.param], {"policy__reset_action_heads": False, "policy__prompt_cache_gib": 0}
     return model, *support.unsharded_policy(
         support.job(tmp_path_factory.mktemp("run"), model, [droid, libero], **keys)

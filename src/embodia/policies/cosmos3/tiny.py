@@ -90,6 +90,9 @@ def write(
             **{"vocab_size": len(tokenizer), **TRANSFORMER, **(transformer or {})}
         )
         autoencoder = AutoencoderKLWan(**{**VAE, **(vae or {})})
+    for module in autoencoder.modules():
+        if isinstance(module, torch.nn.Conv2d | torch.nn.Conv3d) and module.bias is not None:
+            torch.nn.init.zeros_(module.bias)  # in so narrow a network, random biases drown the picture
     if clips:
         encoder = VideoEncoder(copy.deepcopy(autoencoder))
         latents = torch.cat([encoder(clip[None])[0].flatten(1) for clip in clips], dim=1)

@@ -1,0 +1,270 @@
+"""The installed command, with Ray, FSDP2, ManiSkill and MLflow, and nothing mocked."""
+
+import contextlib
+import ipaddress
+import json
+import os
+import re
+import shutil
+import signal
+import subprocess
+import sys
+import time
+import uuid
+from types import SimpleNamespace
+
+import numpy as np
+import psutil
+import pytest
+
+from tests import support
+
+SHORT = [
+    "record.episodes=3",
+    "train.set.steps=6",
+    "train.set.save_every=3",
+    "train.set.compile=false",
+    "eval.set.episodes=2",
+    "eval.set.videos=1",
+]
+# The only host: loopback, and a second address with a default route to nowhere, which a program could pick.
+NAMESPACE = """
+ip link set lo up
+ip link add inside type veth peer name nowhere
+ip address add 192.0.2.2/24 dev inside
+ip link set inside up && ip link set nowhere up
+ip route add default via 192.0.2.1
+exec "$@"
+"""
+
+
+def isolation(trace):
+    """A prefix that traces a command's sockets in a network namespace, or None where that cannot be done."""
+    unshare = [
+        "unshare",
+        "--net",
+        *(["--map-root-user"] if os.geteuid() else []),
+        "sh",
+        "-ec",
+        NAMESPACE,
+        "sh",
+    ]
+    prefix = [
+        *unshare,
+        "strace",
+        "-f",
+        "--seccomp-bpf",
+        "-yy",
+        "-o",
+        trace,
+        "-e",
+        "trace=bind,listen,connect,sendto,sendmsg,sendmmsg",
+    ]
+    if (
+        all(map(shutil.which, ("unshare", "ip", "strace")))
+        and subprocess.run([*prefix, "true"], check=False).returncode == 0
+    ):
+        return prefix
+    return None
+
+
+@pytest.fixture(scope="module")
+def short(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("a short run [1]")
+    arguments = ["run", "demo", "--out", folder / "out", *(word for key in SHORT for word in ("--set", key))]
+    environment, prefix = os.environ | {"EMBODIA_HOME": str(folder / "my home")}, isolation(folder / "trace")
+    command = [*(prefix or []), support.EMBODIA, *arguments, "--json"]
+    finished = subprocess.run(
+        command, env=environment, cwd=folder, capture_output=True, text=True, timeout=900, check=False
+    )
+    assert finished.returncode == 0, finished.stderr
+    return SimpleNamespace(
+        out=folder / "out",
+        home=folder / "my home",
+        trace=prefix and (folder / "trace").read_text(),
+        stages=json.loads(finished.stdout)["stages"],
+        messages=finished.stderr,
+        again=lambda: support.embodia_json(*arguments, env=environment),
+    )
+
+
+def test_every_stage_leaves_its_output(short):
+    names = ["record", "ingest", "train", "eval"]
+    assert short.stages == [{"name": name, "out": str(short.out / name), "reused": False} for name in names]
+    assert "over 2 " in short.messages
+    assert support.metrics(short.out / "train", "step") == [1, 2, 3, 4, 5, 6]
+    summary = json.loads((short.out / "eval/results.json").read_text())
+    assert [(score["step"], score["episodes"]) for score in summary["scores"]] == [(0, 2), (3, 2), (6, 2)]
+    page = (short.out / "eval/report.html").read_text()
+    assert (page.count("data:video/mp4"), page.count("data:image/svg+xml")) == (3, 2)
+
+
+def test_mlflow_holds_one_linked_run(short, monkeypatch):
+    from embodia.platform import tracking
+
+    monkeypatch.setenv("EMBODIA_HOME", str(short.home))
+    client, experiment = tracking.open_store()
+    assert (short.home / "mlflow.db").exists()
+    runs = {run.info.run_name: run for run in client.search_runs([experiment])}
+    parent = runs.pop("demo").info.run_id
+    assert {name: run.data.tags["mlflow.parentRunId"] for name, run in runs.items()} == dict.fromkeys(
+        ["record", "ingest", "train", "eval"], parent
+    )
+    assert runs["train"].data.params["policy.chunk"] == "8"
+    curve = client.get_metric_history(runs["train"].info.run_id, "loss")
+    assert [point.value for point in sorted(curve, key=lambda p: p.step)] == support.metrics(
+        short.out / "train"
+    )
+    assert len(client.get_metric_history(runs["eval"].info.run_id, "success/maniskill-PushCube-v1")) == 3
+
+
+def test_it_listens_on_loopback_and_contacts_nothing_else(short):
+    if not short.trace:
+        pytest.skip("this needs strace, ip and the right to make a network namespace")
+
+    def outside(address):
+        parsed = ipaddress.ip_address(address)
+        return not (getattr(parsed, "ipv4_mapped", None) or parsed).is_loopback
+
+    listening = re.findall(r"listen\(\d+<TCP(?:v6)?:\[\[?([\da-f.:]+?)\]?:\d+\]>", short.trace)
+    contacts = re.findall(
+        r'(?:connect|send\w+)\(.*?port=htons\((\d+)\).*?(?:inet_addr\(|AF_INET6, )"([^"]+)"', short.trace
+    )
+    assert len(listening) == len(re.findall(r"listen\(\d+<TCP", short.trace)) > 5
+    assert len(contacts) > 5
+    assert list(filter(outside, listening)) == []
+    assert [(address, port) for port, address in contacts if outside(address) or port == "53"] == []
+
+
+def test_a_second_run_finds_everything_done(short):
+    assert [stage["reused"] for stage in short.again()["stages"]] == [True] * 4
+
+
+def test_workers_find_the_users_hub_token_and_cache(tmp_path):
+    program = """
+from embodia.platform import cluster
+def look(_):
+    import huggingface_hub
+    return huggingface_hub.get_token(), huggingface_hub.constants.HF_HUB_CACHE
+with cluster.pool(lambda: look, 1, most=1) as work:
+    print(*next(work([0])))
+cluster.disconnect()
+"""
+    (tmp_path / ".cache/huggingface").mkdir(parents=True)
+    (tmp_path / ".cache/huggingface/token").write_text("not-a-real-token")
+    environment = {k: v for k, v in os.environ.items() if not k.startswith(("HF_", "XDG_"))} | {
+        "HOME": str(tmp_path)
+    }
+    printed = subprocess.check_output([sys.executable, "-c", program], env=environment, text=True)
+    assert printed.split() == ["not-a-real-token", str(tmp_path / ".cache/huggingface/hub")]
+
+
+def interrupt(arguments, when):
+    """Sends Ctrl-C as a terminal does. Returns the exit status, stderr and the processes that are left."""
+    mark = uuid.uuid4().hex
+    command = subprocess.Popen(
+        [support.EMBODIA, *map(str, arguments)],
+        env=os.environ | {"EMBODIA_TEST": mark},
+        stderr=subprocess.PIPE,
+        text=True,
+        start_new_session=True,
+        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),  # a background job ignores it
+    )
+    seen, deadline = set(), time.monotonic() + 300
+    while not when(seen):
+        assert command.poll() is None and time.monotonic() < deadline
+        time.sleep(0.2)
+        seen.update(psutil.Process(command.pid).children(recursive=True))
+    os.killpg(command.pid, signal.SIGINT)
+    messages, left = command.communicate(timeout=60)[1], []
+    for process in psutil.process_iter():
+        with contextlib.suppress(psutil.Error):
+            if process.status() != "zombie" and (
+                process in seen or process.environ().get("EMBODIA_TEST") == mark
+            ):
+                left.append(process.cmdline())
+                process.kill()
+    return command.returncode, messages, left
+
+
+@pytest.mark.parametrize("moment", ["training", pytest.param("starting", marks=pytest.mark.slow)])
+def test_ctrl_c_leaves_no_process_behind(droid, tmp_path, moment):
+    def now(seen):
+        metrics = tmp_path / "metrics.jsonl"
+        return len(seen) > 2 if moment == "starting" else metrics.exists() and metrics.stat().st_size > 0
+
+    arguments = [
+        "train",
+        "tiny",
+        "--data",
+        droid,
+        "--out",
+        tmp_path,
+        "--workers",
+        2,
+        "--set",
+        "compile=false",
+    ]
+    status, messages, left = interrupt(arguments, now)
+    assert (status, left) == (130, [])
+    assert "Traceback" not in messages
+
+
+@pytest.mark.slow
+def test_an_interrupted_evaluation_resumes_to_the_same_rows(short, tmp_path):
+    def rows(folder):
+        return sorted((folder / "episodes.jsonl").read_text().splitlines())
+
+    arguments = [
+        "eval",
+        short.out / "train",
+        "--suite",
+        "pushcube",
+        "--out",
+        tmp_path,
+        "--episodes",
+        2,
+        "--set",
+        "videos=1",
+        "--workers",
+        1,
+    ]
+    status, _, left = interrupt(
+        arguments, lambda _: (tmp_path / "episodes.jsonl").exists() and rows(tmp_path)
+    )
+    assert (status, left) == (130, [])
+    assert len(rows(tmp_path)) < 6
+    support.embodia_json(*arguments)
+    assert rows(tmp_path) == rows(short.out / "eval")
+    for video in tmp_path.rglob("*.mp4"):
+        assert video.read_bytes() == (short.out / "eval" / video.relative_to(tmp_path)).read_bytes()
+
+
+@pytest.mark.slow
+def test_real_recordings_train_compiled_and_sharded(tmp_path):
+    support.embodia_json("ingest", support.sample("rlds-bridge"), tmp_path / "data", "--card", "bridge")
+    support.embodia_json(
+        "train",
+        "tiny",
+        "--data",
+        tmp_path / "data",
+        "--out",
+        tmp_path / "run",
+        "--workers",
+        2,
+        "--steps",
+        200,
+    )
+    started = json.loads((tmp_path / "run/events.jsonl").read_text().splitlines()[0])
+    assert (started["ranks"], started["compiled"]) == (2, True)
+    losses = support.metrics(tmp_path / "run")
+    assert np.mean(losses[-20:]) < 0.5 * np.mean(losses[:5])
+
+
+@pytest.mark.slow
+def test_the_demo_learns_to_push_the_cube(tmp_path):
+    support.embodia_json("run", "demo", "--out", tmp_path)
+    untrained, *_, last = json.loads((tmp_path / "eval/results.json").read_text())["scores"]
+    assert (untrained["step"], untrained["episodes"], last["episodes"]) == (0, 50, 50)
+    assert untrained["successes"] <= 0.4 * 50
+    assert last["successes"] >= 0.85 * 50

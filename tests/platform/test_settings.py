@@ -1,0 +1,44 @@
+import pytest
+
+from embodia.errors import InputError
+from embodia.platform import settings
+from embodia.training.recipe import Recipe
+
+RECIPE = "model: tiny\nbatch: 4\nsteps: 2\noptimizer:\n  lr: 1e-4\npolicy:\n  chunk: 8\n"
+
+
+def load(tmp_path, text, *assignments):
+    (tmp_path / "recipe.yaml").write_bytes(text.encode())
+    return settings.load("recipe", tmp_path / "recipe.yaml", Recipe, settings.parse_overrides(assignments))
+
+
+def test_a_file_from_windows_means_what_its_writer_meant(tmp_path):
+    assert load(tmp_path, "\ufeff" + RECIPE.replace("\n", "\r\n")).optimizer.lr == 0.0001
+
+
+def test_overrides_reach_nested_keys(tmp_path):
+    recipe = load(tmp_path, RECIPE, "policy.robot.canvas=[32, 48]", "optimizer.lr=3e-4")
+    assert (recipe.policy.robot.canvas, recipe.policy.chunk, recipe.optimizer.lr) == ((32, 48), 8, 0.0003)
+
+
+@pytest.mark.parametrize(
+    ("text", "assignments", "message"),
+    [
+        (RECIPE + "  chnuk: 4\n", [], r"recipe.yaml, line 8: policy.chnuk: .*Did you mean 'chunk'"),
+        (RECIPE.replace("4\ns", "many\ns"), [], r"line 2: batch: .*integer"),
+        (RECIPE.replace("chunk: 8", "chunk: 6"), [], r"line 7: policy.chunk: .*multiple of 4"),
+        (RECIPE.replace("steps: 2\n", ""), [], r"steps: this key is required"),
+        (RECIPE + "  type: cosmos\n", [], r"Did you mean 'cosmos3'"),
+        (RECIPE + "  type: [1]\n", [], r"no policy type"),
+        (RECIPE + "  3: 4\n", [], r"policy.3: there is no such key"),
+        (RECIPE + "batch: 8\n", [], r"line 8: 'batch' is given twice"),
+        ("a: [1\nb: 2", [], r"line 2: this is not valid YAML"),
+        ("", [], r"key: value"),
+        (RECIPE, ["optimiser.lr=1"], r"overridden: optimiser: .*Did you mean 'optimizer'"),
+        (RECIPE, ["batch.size=1"], r"'batch' has no keys"),
+        (RECIPE, ["batch"], r"key=value"),
+    ],
+)
+def test_a_mistake_is_named_with_its_place(tmp_path, text, assignments, message):
+    with pytest.raises(InputError, match=message):
+        load(tmp_path, text, *assignments)

@@ -1,0 +1,34 @@
+import subprocess
+import sys
+
+import pytest
+
+from embodia.eval.suite import Suite
+from embodia.pipelines.pipeline import Pipeline
+from embodia.platform import settings
+from embodia.training.recipe import Recipe
+from tests.support import ROOT
+
+
+def test_the_folders_that_users_edit_hold_no_package():
+    """It would shadow Python's `platform` or Hugging Face's `datasets`."""
+    folders = ("datasets", "configs", "eval", "pipelines", "platform")
+    assert [path for folder in folders for path in (ROOT / folder).glob("__init__.py")] == []
+
+
+@pytest.mark.parametrize(("kind", "schema"), [("recipe", Recipe), ("suite", Suite), ("pipeline", Pipeline)])
+def test_every_built_in_file_loads(kind, schema):
+    assert [settings.load(kind, name, schema) for name in settings.builtins(kind)]
+
+
+@pytest.mark.parametrize("command", [[], ["train"]])
+def test_help_imports_nothing_heavy(command):
+    found = subprocess.run(
+        [sys.executable, "-X", "importtime", "-m", "embodia", *command, "--help"],
+        capture_output=True,
+        text=True,
+        check=True,
+    )
+    imported = {line.rpartition("|")[2].strip() for line in found.stderr.splitlines()}
+    assert "typer" in imported
+    assert imported.isdisjoint({"torch", "ray", "mlflow", "numpy"})
