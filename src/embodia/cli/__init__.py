@@ -6,7 +6,7 @@ import sys
 
 import typer
 
-from embodia.cli import evaluate, ingest, record, run, train
+from embodia.cli import evaluate, ingest, inspect, record, run, train
 from embodia.errors import InputError
 
 app = typer.Typer(
@@ -19,6 +19,7 @@ app = typer.Typer(
 app.command("run")(run.command)
 app.command("record")(record.command)
 app.command("ingest")(ingest.command)
+app.command("inspect")(inspect.command)
 app.command("train")(train.command)
 app.command("eval")(evaluate.command)
 

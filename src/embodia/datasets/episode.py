@@ -1,26 +1,58 @@
-"""What every reader yields and the writer takes."""
+"""What the writer takes, whatever the source."""
 
-from collections.abc import Iterable
+import errno
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
+from typing import TYPE_CHECKING
 
 import numpy as np
+
+from embodia.embodiment import Embodiment
+from embodia.errors import InputError
+
+if TYPE_CHECKING:
+    import av
 
 ACTION = "action"
 STATE = "observation.state"
 IMAGES = "observation.images."
+EXTRA = "extra."  # not `observation.`, which LeRobot's policies would take for an input
 CAPTION_SEPARATOR = " | "  # between several wordings of one task, as in NVIDIA's DROID
+
+# RGB uint8 [height, width, 3], or a decoded frame, which is encoded again with no trip through RGB.
+type Picture = np.ndarray | av.VideoFrame
 
 
 class BadEpisode(Exception):
     """An episode that cannot be used. It is set aside with this reason, and the rest go on."""
 
 
+@contextmanager
+def reading(what: str = "it") -> Iterator[None]:
+    """A damaged file can make a parser raise anything. Each becomes a reason to set the episode aside."""
+    try:
+        yield
+    except (BadEpisode, InputError):
+        raise
+    except Exception as error:
+        if getattr(error, "errno", None) in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
+            raise  # our disk is at fault
+        cause = f"{type(error).__name__}: {getattr(error, 'strerror', None) or error}".split("\n")[0]
+        raise BadEpisode(f"{what} is truncated or damaged ({cause[:200]}). Copy it again.") from error
+
+
 @dataclass(frozen=True)
 class Episode:
     task: str
     columns: dict[str, np.ndarray]  # each [frames, width]; ACTION is always there
-    cameras: dict[str, Iterable[np.ndarray]]  # RGB uint8 [height, width, 3], decoded as they are asked for
+    cameras: dict[str, Iterable[Picture]]  # decoded as they are asked for
     success: bool | None = None
+    embodiment: Embodiment | None = None  # without it, a jump cannot be told from a gripper that closes
+    episode_id: str | None = None
+    keep_ranges: list[tuple[int, int]] | None = None
+    skew: float | None = None  # seconds between a frame and the farthest sample that stands for it
+    notes: tuple[str, ...] = ()
 
     def __len__(self) -> int:
         return len(self.columns[ACTION])

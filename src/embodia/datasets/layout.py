@@ -1,5 +1,8 @@
 """Where things lie in a LeRobot v3 data set, and the one side file that we add to it."""
 
+from pydantic import Field
+
+from embodia.datasets.card import Card
 from embodia.embodiment import Embodiment
 from embodia.schema import Schema
 
@@ -22,3 +25,5 @@ class SideFile(Schema):
     version: int = 1
     embodiment: Embodiment
     rejected: tuple[Rejection, ...] = ()
+    card: Card | None = None  # as it was applied, with what it assumes
+    notes: dict[str, int] = Field(default_factory=dict)  # what ingest said, and of how many episodes

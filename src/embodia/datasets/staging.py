@@ -1,55 +1,82 @@
 """The parallel half of writing a data set: each episode is checked and encoded into a folder of its own."""
 
 import shutil
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-from safetensors.numpy import save_file
+from safetensors.numpy import save
 
-from embodia.datasets import video
-from embodia.datasets.episode import BadEpisode, Episode
-from embodia.platform.files import read_json, write_json
+from embodia.datasets import findings, limits, video
+from embodia.datasets.card import Encoding
+from embodia.datasets.clip import Clip
+from embodia.datasets.episode import EXTRA, IMAGES, BadEpisode, Episode, Picture
+from embodia.datasets.sampling import Sample
+from embodia.platform.files import read_stored, write_json
 from embodia.schema import Schema
 
-COLUMNS = "columns.safetensors"
+ARRAYS = "arrays.safetensors"  # the columns, and a histogram of each camera's sample
 _SUMMARY = "episode.json"  # written last
-_FRAMES_SAMPLED = 8  # per episode and camera, for the image statistics
 
 
 class StagedCamera(Schema):
     info: dict[str, Any]
-    histogram: list[list[int]]  # of the sampled frames: [3, 256]
+    sampled: int
+    copied: bool
 
 
 class Staged(Schema):
+    version: int = 1
     source: str
     task: str
     length: int
     success: bool | None
+    columns: dict[str, tuple[str, int]]  # type and width
     cameras: dict[str, StagedCamera]
+    findings: tuple[str, ...]
+    digest: str
+    episode_id: str | None
+    keep_ranges: list[tuple[int, int]] | None
+    skew: float | None
+    notes: tuple[str, ...]
+
+
+def is_staged(folder: Path) -> bool:
+    return (folder / _SUMMARY).exists()
 
 
 def staged(folder: Path) -> Staged | None:
     """The summary of an episode, if it was staged to the end."""
-    return Staged(**read_json(folder / _SUMMARY)) if (folder / _SUMMARY).exists() else None
+    return read_stored(folder / _SUMMARY, Staged) if is_staged(folder) else None
 
 
-def stage(episode: Episode, source: str, fps: float, folder: Path) -> None:
+def stage(episode: Episode, source: str, fps: float, folder: Path, encoding: Encoding | None = None) -> None:
     _check_numbers(episode)
     shutil.rmtree(folder, ignore_errors=True)
     folder.mkdir(parents=True)
-    cameras = {}
-    for name, pictures in episode.cameras.items():
-        histogram = np.zeros((3, 256), np.int64)
-        info = video.encode(folder / f"{name}.mp4", _checked(name, pictures, len(episode), histogram), fps)
-        cameras[name] = StagedCamera(info=info, histogram=histogram.tolist())
-    save_file(
-        {key: np.ascontiguousarray(values) for key, values in episode.columns.items()}, folder / COLUMNS
-    )
+    samples = {name: Sample(name, len(episode), fps) for name in episode.cameras}
+    cameras = {
+        name: _write_video(folder / f"{name}.mp4", footage, samples[name], len(episode), fps, encoding)
+        for name, footage in episode.cameras.items()
+    }
+    columns = {key: _storable(values) for key, values in episode.columns.items()}
+    histograms = {IMAGES + name: sample.histogram for name, sample in samples.items()}
+    (folder / ARRAYS).write_bytes(save(columns | histograms))
+    thumbnails = {name: sample.thumbnails for name, sample in samples.items()}
     summary = Staged(
-        source=source, task=episode.task, length=len(episode), success=episode.success, cameras=cameras
+        source=source,
+        task=episode.task,
+        length=len(episode),
+        success=episode.success,
+        columns={key: (values.dtype.name, values.shape[1]) for key, values in columns.items()},
+        cameras=cameras,
+        findings=tuple(findings.find(episode, thumbnails, fps)),
+        digest=findings.digest(episode),
+        episode_id=episode.episode_id,
+        keep_ranges=episode.keep_ranges,
+        skew=episode.skew,
+        notes=episode.notes,
     )
     write_json(folder / _SUMMARY, summary)
 
@@ -57,25 +84,31 @@ def stage(episode: Episode, source: str, fps: float, folder: Path) -> None:
 def _check_numbers(episode: Episode) -> None:
     if not len(episode):
         raise BadEpisode("it has no steps.")
+    limits.check_length(len(episode))
     for key, values in episode.columns.items():
         if len(values) != len(episode):
             raise BadEpisode(f"it has {len(episode)} actions and {len(values)} rows of {key}.")
-        if not np.isfinite(values).all():
+        if not key.startswith(EXTRA) and not np.isfinite(values).all():
             raise BadEpisode(f"{key} is NaN or infinite at step {np.argwhere(~np.isfinite(values))[0, 0]}.")
 
 
-def _checked(
-    name: str, pictures: Iterable[np.ndarray], length: int, histogram: np.ndarray
-) -> Iterator[np.ndarray]:
-    """Passes pictures on, checks their size and number, and adds a sample of them to `histogram`."""
-    count, shape = 0, None
-    for count, picture in enumerate(pictures, start=1):
-        shape = shape or picture.shape
-        if picture.shape != shape:
-            raise BadEpisode(f"camera {name} changes its size at step {count - 1}.")
-        if (count - 1) % -(-length // _FRAMES_SAMPLED) == 0:
-            for channel in range(3):
-                histogram[channel] += np.bincount(picture[::2, ::2, channel].ravel(), minlength=256)
-        yield picture
-    if count != length:
-        raise BadEpisode(f"it has {length} actions and {count} pictures from camera {name}.")
+def _storable(values: np.ndarray) -> np.ndarray:
+    """As one of four types, none of which loses a digit."""
+    floating = np.float64 if values.itemsize > 4 else np.float32
+    return np.ascontiguousarray(values, {"b": np.bool_, "f": floating}.get(values.dtype.kind, np.int64))
+
+
+def _write_video(
+    path: Path, footage: Iterable[Picture], sample: Sample, frames: int, fps: float, encoding: Encoding | None
+) -> StagedCamera:
+    if not (isinstance(footage, Clip) and len(footage) == frames and footage.can_be_copied):
+        info = video.encode(path, sample.watch(footage), fps, encoding or Encoding())
+        return StagedCamera(info=info, sampled=len(sample.thumbnails), copied=False)
+    # A keyframe decodes by itself, so those nearest to the sample's steps take their place.
+    keyframes = footage.keyframes
+    chosen = {int(keyframes[np.abs(keyframes - step).argmin()]) for step in sample.steps}
+    if len(chosen) < len(sample.steps) / 2:
+        chosen = set()
+        sample.take(footage)
+    info = footage.copy(path, fps, chosen, sample.add)
+    return StagedCamera(info=info, sampled=len(sample.thumbnails), copied=True)

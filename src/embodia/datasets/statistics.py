@@ -1,5 +1,6 @@
 """The statistics of LeRobot's `meta/stats.json`, exact over the whole data set."""
 
+from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
@@ -7,16 +8,26 @@ import numpy as np
 QUANTILES = {"q01": 0.01, "q10": 0.1, "q50": 0.5, "q90": 0.9, "q99": 0.99}
 
 
-def of_numbers(values: np.ndarray) -> dict[str, Any]:
-    """For [rows, width] values."""
-    found = {
-        "min": values.min(axis=0),
-        "max": values.max(axis=0),
-        "mean": values.mean(axis=0, dtype=np.float64),
-        "std": values.std(axis=0, dtype=np.float64),
-        **dict(zip(QUANTILES, np.quantile(values, list(QUANTILES.values()), axis=0), strict=True)),
-    }
-    return {name: value.tolist() for name, value in found.items()} | {"count": [len(values)]}
+def of_numbers(blocks: Iterable[np.ndarray]) -> dict[str, Any]:
+    """For [rows, some columns] blocks that lie side by side. NaN marks a gap, and is left out."""
+    found, rows = [], 0
+    for block in blocks:
+        rows = len(block)
+        whole = block.dtype.kind != "f" or np.isfinite(block).all()
+        found += [_summarise(block)] if whole else [_summarise(_finite(column)) for column in block.T]
+    names = ("min", "max", "mean", "std", *QUANTILES)
+    return dict(zip(names, np.hstack(found).tolist(), strict=True)) | {"count": [rows]}
+
+
+def _finite(column: np.ndarray) -> np.ndarray:
+    kept = column[np.isfinite(column)]
+    return kept[:, None] if len(kept) else np.zeros((1, 1))
+
+
+def _summarise(block: np.ndarray) -> np.ndarray:
+    values = np.ascontiguousarray(block.T, np.float64)
+    moments = [values.min(axis=1), values.max(axis=1), values.mean(axis=1), values.std(axis=1)]
+    return np.vstack([*moments, np.quantile(values, list(QUANTILES.values()), axis=1)])
 
 
 def of_pictures(histogram: np.ndarray, frames: int) -> dict[str, Any]:

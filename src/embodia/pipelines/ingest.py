@@ -1,21 +1,38 @@
 """The ingest stage: recordings become a LeRobot v3 data set."""
 
 import shutil
-from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from embodia.datasets import layout, staging, writer
+import pyarrow.parquet as pq
+
+from embodia.datasets import draft, layout, mapping, staging, writer
 from embodia.datasets.card import Card
 from embodia.datasets.episode import BadEpisode
 from embodia.datasets.layout import Rejection, SideFile
-from embodia.datasets.readers import Entry, Reader, open_source
+from embodia.datasets.sources import Recordings, open_source
 from embodia.datasets.staging import Staged
 from embodia.errors import InputError
-from embodia.pipelines.output import StageResult, claim, fingerprint, scratch
-from embodia.platform import cluster, progress, settings, tracking
-from embodia.platform.files import existing, read_json, read_stored
+from embodia.pipelines.ingest_ledger import (
+    LEDGER,
+    Job,
+    Ledger,
+    Refusal,
+    list_jobs,
+    remove_unused,
+    staged_folder,
+)
+from embodia.pipelines.output import StageResult, claim, scratch
+from embodia.platform import cluster, progress, tracking
+from embodia.platform.files import read_json, read_stored
+from embodia.platform.storage import Source
+
+# So little is done here before Ray would have started.
+_FEW_EPISODES, _FEW_BYTES = 8, 64 << 20
 
 
 def ingest(
@@ -27,83 +44,163 @@ def ingest(
     fps: float | None = None,
     limit: int | None = None,
     strict: bool = False,
+    append: bool = False,
+    workers: int | None = None,
     overrides: Mapping[str, Any] | None = None,
 ) -> StageResult:
-    source = existing(source, "a folder or file of recordings")
-    if Path(out).expanduser().resolve().is_relative_to(source):
+    folder, out = finished_source(source), Path(out).expanduser().resolve()
+    if folder.holds(out):
         raise InputError(f"{out} lies inside the source, which is never written. Choose a folder outside it.")
-    if overrides and not card:
-        raise InputError("--set changes the keys of a card. Name the card with --card.")
-    reader = open_source(source, settings.load("card", card, Card, overrides) if card else None)
-    if fps is not None:
-        reader.card = reader.card.model_copy(update={"fps": fps})
-    entries = reader.episodes()[:limit]
-    if not entries:
-        raise InputError(f"{source} holds no episode. Check that its files were copied whole.")
-    request = {
-        "source": source,
-        "source fingerprint": fingerprint(entry.file for entry in entries),
-        "episodes": len(entries),
-        "card": reader.card.model_dump(),
-        "task": task,
-    }
-    with claim(out, "ingest", request) as out:
-        reused = (out / layout.INFO).exists()
-        if not reused:
-            with tracking.run("ingest", request | {"out": out}) as run:
-                _convert(EpisodeConverter(reader, task, scratch(out)), entries, out, strict)
-                summary = _summary(out)
-                run.log_metrics([(0, summary | {"rejected": len(summary["rejected"])})])
-        return StageResult(out, reused, _summary(out))
+    with _writing(out):
+        recordings = open_source(folder, card, {**(overrides or {}), **({"fps": fps} if fps else {})}, task)
+        if recordings.card is None:
+            raise draft.ask_for_card(recordings, out.with_name(f"{out.name}.card.yaml"), fps)
+        jobs = list_jobs(recordings, limit)
+        if not jobs:
+            raise InputError(f"{folder} holds no episode. Check that its files were copied whole.")
+        request = {"card": recordings.card.model_dump(exclude={"assumed", "droid_labels"})}
+        with claim(out, "ingest", request) as out:
+            ledger = _continued(Ledger.read(out), recordings, out, append, limit)
+            todo = [job for job in jobs if not ledger.settles(job)]
+            reused = not todo and (out / layout.INFO).exists()
+            if strict:
+                settled = {job.name for job in jobs if ledger.settles(job)}
+                _refuse_any({name: why for name, why in ledger.rejected.items() if name in settled})
+            if not reused:
+                with tracking.run(
+                    "ingest", request | {"source": str(folder), "task": task, "out": out}
+                ) as run:
+                    convert(Converter(recordings, recordings.card, out), todo, ledger, strict, workers)
+                    summary = _summary(out)
+                    counts = {key: summary[key] for key in ("episodes", "frames")}
+                    run.log_metrics([(0, counts | {"rejected": len(summary["rejected"])})])
+            return StageResult(out, reused, _summary(out))
+
+
+def finished_source(location: str | Path) -> Source:
+    source = Source(location)
+    if not source.remote and source.exists(LEDGER) and not source.exists(layout.INFO):
+        raise InputError(f"{source} is an unfinished data set. Repeat its `embodia ingest` to finish it.")
+    return source
 
 
 @dataclass(frozen=True)
-class EpisodeConverter:
+class Converter:
     """What a worker runs: it stages one episode, or says why not."""
 
-    reader: Reader
-    task: str | None
-    folder: Path
+    recordings: Recordings
+    card: Card
+    out: Path
 
-    def __call__(self, numbered: tuple[int, Entry]) -> tuple[int, Rejection | None]:
-        number, entry = numbered
-        source = f"{entry.file}: {entry.label}"
+    def __call__(self, job: Job) -> tuple[str, Refusal | None]:
+        folder = staged_folder(self.out, job.version)
         try:
-            episode = self.reader.open(entry)
-            episode = replace(episode, task=episode.task or self.task or "")
-            staging.stage(episode, source, self.reader.card.fps, self.folder / str(number))
+            with _writing(self.out), self.recordings.open(job.entry) as recording:
+                episode = mapping.to_episode(recording, self.card)
+                staging.stage(episode, job.name, self.card.fps, folder, self.card.encoding)
         except BadEpisode as error:
-            return number, Rejection(source=source, reason=str(error))
-        return number, None
+            shutil.rmtree(folder, ignore_errors=True)
+            return job.name, Refusal(version=job.version, reason=str(error))
+        return job.name, None
 
 
-def _convert(converter: EpisodeConverter, entries: list[Entry], out: Path, strict: bool) -> None:
-    folders = [converter.folder / str(number) for number in range(len(entries))]
-    todo = [(n, entry) for n, entry in enumerate(entries) if staging.staged(folders[n]) is None]
-    rejected: dict[int, Rejection] = {}
-    with progress.bar("ingest", len(entries)) as report:
-        results = cluster.map_stream(converter, todo) if todo else ()
-        for done, (number, rejection) in enumerate(results, start=len(entries) - len(todo) + 1):
-            if rejection:
-                rejected[number] = rejection
+def convert(
+    converter: Converter, jobs: Sequence[Job], ledger: Ledger, strict: bool, workers: int | None
+) -> None:
+    """Adds `jobs` to the episodes in `ledger`. One that is there already keeps its place."""
+    out, card = converter.out, converter.card
+    scratch(out).mkdir(parents=True, exist_ok=True)  # from now on the folder is bound to this card
+    ledger.write(out)
+    refused = _stage_all(converter, jobs, strict, workers)
+    added = {job.name: job.version for job in jobs if job.name not in refused}
+    summaries = {v: _summary_of(out, v) for v in [*ledger.episodes.values(), *added.values()]}
+    sizes = Counter(_sizes(summaries[version]) for version in (ledger.episodes or added).values())
+    for name, version in list(added.items()):
+        if (own := _sizes(summaries[version])) != (usual := sizes.most_common(1)[0][0]):
+            refused[name] = Refusal(version=added.pop(name), reason=f"its pictures are {own}, not {usual}.")
+    refused = {job.name: refused[job.name] for job in jobs if job.name in refused}
+    if strict:
+        _refuse_any(refused)
+    if not added and not ledger.episodes:
+        shutil.rmtree(scratch(out))  # nothing was made, so the folder is free for another attempt
+        Ledger().write(out)
+        name, refusal = next(iter(refused.items()))
+        raise InputError(f"No episode can be used. The first, {name}: {refusal.reason}")
+
+    rejected = {name: refusal for name, refusal in ledger.rejected.items() if name not in added} | refused
+    ledger = ledger.model_copy(update={"episodes": ledger.episodes | added, "rejected": rejected})
+    episodes = [(staged_folder(out, version), summaries[version]) for version in ledger.episodes.values()]
+    side_file = SideFile(
+        embodiment=card.embodiment,
+        card=card,
+        rejected=tuple(Rejection(source=name, reason=refusal.reason) for name, refusal in rejected.items()),
+        notes=Counter(note for _, episode in episodes for note in dict.fromkeys(episode.notes)),
+    )
+    (out / layout.INFO).unlink(missing_ok=True)  # unfinished from here on, so a kill is followed by a rebuild
+    ledger.write(out)
+    remove_unused(out, ledger)
+    writer.assemble(out, episodes, side_file)
+
+
+def _stage_all(
+    converter: Converter, jobs: Sequence[Job], strict: bool, workers: int | None
+) -> dict[str, Refusal]:
+    todo = [job for job in jobs if not staging.is_staged(staged_folder(converter.out, job.version))]
+    few = len(todo) <= _FEW_EPISODES and sum(job.size for job in todo) <= _FEW_BYTES
+    here = not todo or (few and workers is None and cluster.is_private())
+    refused = {}
+    with progress.bar("ingest", len(jobs)) as report:
+        results = map(converter, todo) if here else cluster.map_stream(converter, todo, workers)
+        for done, (name, refusal) in enumerate(results, start=len(jobs) - len(todo) + 1):
+            if refusal:
+                refused[name] = refusal
+            if strict:
+                _refuse_any(refused)
             report(done)
+    return refused
 
-    kept: list[tuple[Path, Staged]] = []
-    for number, folder in enumerate(folders):
-        if episode := staging.staged(folder):
-            if kept and _sizes(episode) != _sizes(kept[0][1]):
-                reason = f"its pictures are {_sizes(episode)}, and the first episode's {_sizes(kept[0][1])}."
-                rejected[number] = Rejection(source=episode.source, reason=reason)
-            else:
-                kept.append((folder, episode))
-    rejections = tuple(rejected[number] for number in sorted(rejected))
-    if not kept:
-        shutil.rmtree(converter.folder, ignore_errors=True)
-        raise InputError(f"No episode can be used. The first, {rejections[0].source}: {rejections[0].reason}")
-    if strict and rejections:
-        raise InputError(f"{rejections[0].source}: {rejections[0].reason} Without --strict it is set aside.")
-    writer.assemble(out, kept, SideFile(embodiment=converter.reader.card.embodiment, rejected=rejections))
-    shutil.rmtree(converter.folder)
+
+def _continued(ledger: Ledger, recordings: Recordings, out: Path, append: bool, limit: int | None) -> Ledger:
+    source = str(recordings.reader.source)
+    if ledger.sources and source not in ledger.sources and not append:
+        raise InputError(
+            f"{out} holds other work: the episodes of {next(iter(ledger.sources))}. "
+            "Add --append to put these after them, or choose another folder."
+        )
+    if limit and list(ledger.sources) == [source] and len(ledger.episodes) > limit:
+        raise InputError(
+            f"{out} holds {len(ledger.episodes)} episodes already. Choose another folder for fewer."
+        )
+    if (task := ledger.sources.get(source)) and task != recordings.task:
+        raise InputError(
+            f"{out} holds other work: its --task was '{task}'. Repeat that, or choose another folder."
+        )
+    return ledger.model_copy(update={"sources": ledger.sources | {source: recordings.task}})
+
+
+def _refuse_any(refused: Mapping[str, Refusal]) -> None:
+    for name, refusal in refused.items():
+        raise InputError(f"{name}: {refusal.reason} Without --strict it is set aside.")
+
+
+@contextmanager
+def _writing(out: Path) -> Iterator[None]:
+    """Faults in reading have been named by now, so what is left is the output's disk."""
+    try:
+        yield
+    except OSError as error:
+        raise InputError(
+            f"Writing {error.filename or out} failed ({error.strerror or error}). "
+            "Free some space or mend the cause, then run the same command: it goes on from here."
+        ) from error
+
+
+def _summary_of(out: Path, version: str) -> Staged:
+    if episode := staging.staged(staged_folder(out, version)):
+        return episode
+    raise InputError(
+        f"{staged_folder(out, version)} is gone, so {out} cannot be changed. Choose another folder."
+    )
 
 
 def _sizes(episode: Staged) -> str:
@@ -112,5 +209,17 @@ def _sizes(episode: Staged) -> str:
 
 def _summary(out: Path) -> dict[str, Any]:
     info, side_file = read_json(out / layout.INFO), read_stored(out / layout.SIDE_FILE, SideFile)
-    rejected = [rejection.model_dump() for rejection in side_file.rejected]
-    return {"episodes": info["total_episodes"], "frames": info["total_frames"], "rejected": rejected}
+    episodes = pq.read_table(
+        out / layout.EPISODES.format(chunk_index=0, file_index=0), columns=["findings", "skew"]
+    )
+    total = info["total_episodes"]
+    notes = side_file.card.doubts() if side_file.card else []
+    return {
+        "episodes": total,
+        "frames": info["total_frames"],
+        "rejected": [rejection.model_dump() for rejection in side_file.rejected],
+        "findings": dict(Counter(name for names in episodes["findings"].to_pylist() for name in names)),
+        "worst_skew": max(episodes["skew"].drop_null().to_pylist(), default=None),
+        "notes": notes
+        + [f"In {count} of {total} episodes: {note}" for note, count in side_file.notes.items()],
+    }

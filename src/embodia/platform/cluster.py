@@ -171,7 +171,9 @@ def share(available: int, workers: int) -> float:
     return 1 if workers <= available else (100 // -(-workers // available)) / 100
 
 
-def map_stream[Item, Result](function: Callable[[Item], Result], items: Sequence[Item]) -> Iterator[Result]:
+def map_stream[Item, Result](
+    function: Callable[[Item], Result], items: Sequence[Item], workers: int | None = None
+) -> Iterator[Result]:
     """Applies `function` to `items` with Ray Data, and yields results as they finish."""
     ray = connect()
     from ray import cloudpickle, data
@@ -187,5 +189,5 @@ def map_stream[Item, Result](function: Callable[[Item], Result], items: Sequence
     blocks = min(len(items), max(4 * count("CPU"), len(items) // 32))
     rows = data.from_items([{"item": cloudpickle.dumps(item)} for item in items], override_num_blocks=blocks)
     with _input_errors_unwrapped(ray):
-        for row in rows.map(apply).iter_rows():
+        for row in rows.map(apply, compute=data.TaskPoolStrategy(workers)).iter_rows():
             yield cloudpickle.loads(row["result"])

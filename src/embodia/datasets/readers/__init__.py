@@ -1,49 +1,51 @@
 """A reader lists a source's episodes and opens one. Readers register under `embodia.readers`."""
 
+from collections.abc import Iterator
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
-from pathlib import Path
-from typing import Any, Protocol
+from typing import Any
 
 from embodia.datasets.card import Card
-from embodia.datasets.episode import Episode
-from embodia.errors import InputError
-from embodia.platform import plugins
+from embodia.datasets.recording import Recording
+from embodia.platform.storage import Source
 
 
 @dataclass(frozen=True)
 class Entry:
     """Where one episode lies."""
 
-    file: Path
-    label: str  # tells people which episode of the file this is
-    key: Any = None  # tells the reader
+    files: tuple[str, ...]  # all that it is read from; it is named after the first
+    label: str = ""  # tells people which episode of the file this is
+    key: Any = None  # tells the reader; plain values, as a change of them counts as a change of the episode
+    damage: str | None = None  # what listing it already showed
+
+    @property
+    def file(self) -> str:
+        return self.files[0]
 
 
-class Reader(Protocol):
-    """It is sent to workers, so it holds no open file."""
+class Reader:
+    """It is sent to workers, so it holds no open file and no list of episodes."""
 
-    card: Card  # the one given, or else the format's usual layout
-
-    def __init__(self, source: Path, card: Card | None) -> None: ...
+    def __init__(self, source: Source) -> None:
+        self.source = source
 
     @staticmethod
-    def recognises(source: Path) -> bool: ...
+    def recognises(source: Source) -> bool:
+        raise NotImplementedError
 
-    def episodes(self) -> list[Entry]:
-        """In the source's natural order."""
+    def episodes(self) -> Iterator[Entry]:
+        """In the source's natural order, reading no further than it is asked."""
+        raise NotImplementedError
 
-    def open(self, entry: Entry) -> Episode:
-        """Raises BadEpisode, now or while the pictures are read, if the episode cannot be used."""
+    def open(self, entry: Entry) -> AbstractContextManager[Recording]:
+        """Whatever this raises, or the pictures raise inside the block, sets the episode aside."""
+        raise NotImplementedError
 
+    def usual_card(self, first: Recording) -> Card | None:
+        """The format's usual layout, if it has one and the first episode has it."""
+        return None
 
-def open_source(source: Path, card: Card | None) -> Reader:
-    formats = plugins.available("readers")
-    for name in [card.format] if card else formats:
-        reader: type[Reader] = plugins.load("readers", name)
-        if reader.recognises(source):
-            return reader(source, card)
-    if card:
-        raise InputError(f"{source} holds no {card.format} recordings, which the card is for. Check both.")
-    raise InputError(
-        f"{source} holds no recordings in a known format. The formats are: {', '.join(formats)}."
-    )
+    def problems(self) -> list[str]:
+        """Where the source's metadata disagrees with its files."""
+        return []

@@ -1,74 +1,112 @@
 """RLDS as TensorFlow Datasets stores it: one TFRecord record for each episode."""
 
-import io
+import math
+import re
 import zlib
 from collections.abc import Iterator, Sequence
-from pathlib import Path
+from contextlib import contextmanager
+from functools import lru_cache, partial
+from itertools import islice
 from typing import Any
 
 import numpy as np
-from PIL import Image
 
-from embodia.datasets.card import Card
-from embodia.datasets.episode import BadEpisode, Episode
-from embodia.datasets.readers import Entry, tfrecord
+from embodia.datasets.card import Card, load_card
+from embodia.datasets.episode import BadEpisode
+from embodia.datasets.pictures import Stills
+from embodia.datasets.readers import Entry, Reader, droid_labels, tfrecord
+from embodia.datasets.recording import Recording
 from embodia.errors import InputError
-from embodia.platform import settings
-from embodia.platform.files import read_json
+from embodia.platform.storage import Source, beside
 
 
-class RldsReader:
-    def __init__(self, source: Path, card: Card | None) -> None:
-        folders = _version_folders(source)
-        if len(folders) > 1:
-            raise InputError(
-                f"{source} holds several data sets. Give one of: {', '.join(map(str, folders))}."
-            )
-        if card is None:
-            raise InputError(
-                f"{source} is RLDS, which does not say which streams are the action and the state. "
-                f"Add --card with a YAML file or one of: {', '.join(settings.builtins('card'))}."
-            )
-        self.card = card
-        self._folder = folders[0]
-        self._info = read_json(self._folder / "dataset_info.json")
-        if self._info.get("fileFormat", "tfrecord") != "tfrecord":
-            raise InputError(f"{self._folder} is stored as {self._info['fileFormat']}. Get it as tfrecord.")
-        self._features = dict(_leaves(read_json(self._folder / "features.json")))
+class RldsReader(Reader):
+    def __init__(self, source: Source) -> None:
+        super().__init__(source)
+        self._info_file, *others = _info_files(source)
+        if others:
+            folders = (source.locate(beside(name, "")) for name in [self._info_file, *others][:10])
+            raise InputError(f"{source} holds several data sets. Give one of: {', '.join(folders)}.")
+        info = source.read_json(self._info_file)
+        if info.get("fileFormat", "tfrecord") != "tfrecord":
+            raise InputError(f"{source} is stored as {info['fileFormat']}. Get it as tfrecord.")
+        self._splits = {s["name"]: list(map(int, s.get("shardLengths", []))) for s in info.get("splits", [])}
+        self._features = dict(_leaves(source.read_json(beside(self._info_file, "features.json"))))
 
     @staticmethod
-    def recognises(source: Path) -> bool:
-        return bool(_version_folders(source))
+    def recognises(source: Source) -> bool:
+        return bool(_info_files(source))
 
-    def episodes(self) -> list[Entry]:
-        # Users often hold a few of the listed shards, so the folder says which there are.
-        splits = [f"-{split.get('name')}.tfrecord" for split in self._info.get("splits", [])]
-        files = sorted(self._folder.iterdir())
-        shards = [file for split in splits for file in files if split in file.name and file.name[0] != "."]
-        return [
-            Entry(shard, f"record {number}", offset)
-            for shard in shards
-            for number, offset in enumerate(tfrecord.record_offsets(shard))
-        ]
+    def episodes(self) -> Iterator[Entry]:
+        for shard, listed in self._shards():
+            if self.source.remote and listed is not None:  # finding each record would take a request
+                yield from (Entry((shard,), f"record {n}", (n, None)) for n in range(listed))
+                continue
+            with self.source.open(shard, read_ahead=False) as file:
+                offsets = list(tfrecord.record_offsets(file))
+            yield from (Entry((shard,), f"record {n}", (n, at)) for n, at in enumerate(offsets))
+            if len(offsets) < (listed or 0):
+                damage = f"the file is truncated: it holds {len(offsets)} of {listed} records. Copy it again."
+                yield Entry((shard,), f"records from {len(offsets)}", damage=damage)
 
-    def open(self, entry: Entry) -> Episode:
-        numbers, pictures, texts = {}, {}, {}
-        wanted = {part.source for part in self.card.state + self.card.action}
-        for name, values in tfrecord.read_example(entry.file, entry.key).items():
+    @contextmanager
+    def open(self, entry: Entry) -> Iterator[Recording]:
+        number, offset = entry.key
+        with self.source.open(entry.file, read_ahead=False) as file:
+            if offset is None:
+                offset = _find_record(file, _known_offsets(self.source.locate(entry.file)), number)
+            example = tfrecord.read_example(file, offset)
+        recording = Recording()
+        for name, values in sorted(example.items()):  # a record lists them in any order
             feature = self._features.get(name, {})
-            if "image" in feature:
-                pictures[name] = _decode_pictures(name, values)
+            if feature.get("image", {}).get("dtype", "uint8") != "uint8":
+                recording.unusable[name] = "it is a depth image"
+            elif "image" in feature:
+                recording.pictures[name] = Stills(len(values), partial(iter, values))
             elif "text" in feature or feature.get("tensor", {}).get("dtype") == "string":
-                texts[name] = next((value for value in values if value), b"").decode(errors="replace")
-            elif "tensor" in feature and name in wanted:
-                numbers[name] = _decode_tensor(name, values, feature["tensor"])
-        return self.card.episode(numbers, pictures, texts)
+                recording.texts[name] = next((value for value in values if value), b"").decode(
+                    errors="replace"
+                )
+            elif "tensor" in feature:
+                _add_tensor(recording, name, values, feature["tensor"])
+        recording.episode_id = droid_labels.episode_id(recording.texts.get("episode_metadata/file_path", ""))
+        yield recording
+
+    def usual_card(self, first: Recording) -> Card | None:
+        is_droid = "steps/action_dict/joint_position" in first.numbers
+        return load_card("droid") if is_droid else None
+
+    def problems(self) -> list[str]:
+        held, listed = len(list(self._shards())), sum(map(len, self._splits.values()))
+        return [f"dataset_info.json lists {listed} shards, and {held} are here."] if held != listed else []
+
+    def _shards(self) -> Iterator[tuple[str, int | None]]:
+        """With the number of records listed for each. Users often hold only a few of the shards."""
+        folder = re.escape(beside(self._info_file, ""))
+        for split, lengths in self._splits.items():
+            pattern = re.compile(rf"{folder}[^/]*-{re.escape(split)}\.tfrecord-(\d+)(?:-of-\d+)?")
+            for match in filter(None, map(pattern.fullmatch, self.source.names)):
+                yield match[0], lengths[int(match[1])] if int(match[1]) < len(lengths) else None
 
 
-def _version_folders(source: Path) -> list[Path]:
+def _info_files(source: Source) -> list[str]:
     """TFDS lays a data set out as <name>/<version>/, and users give any level of that."""
-    found = (info.parent for depth in ("", "*/", "*/*/") for info in source.glob(f"{depth}dataset_info.json"))
-    return sorted(folder for folder in found if (folder / "features.json").exists())
+    return [
+        name for name in source.called("dataset_info.json") if source.exists(beside(name, "features.json"))
+    ]
+
+
+@lru_cache(maxsize=2)
+def _known_offsets(shard: str) -> list[int]:
+    """A worker takes a shard's records in turn, and goes on from the last one that it found."""
+    return [0]
+
+
+def _find_record(file: Any, known: list[int], number: int) -> int:
+    known += islice(tfrecord.record_offsets(file, known[-1]), 1, max(number + 2 - len(known), 1))
+    if number >= len(known):
+        raise BadEpisode("the file is truncated before this record. Copy it again.")
+    return known[number]
 
 
 def _leaves(node: dict[str, Any], name: str = "") -> Iterator[tuple[str, dict[str, Any]]]:
@@ -81,21 +119,22 @@ def _leaves(node: dict[str, Any], name: str = "") -> Iterator[tuple[str, dict[st
         yield name, node
 
 
-def _decode_tensor(name: str, values: Sequence[Any], spec: dict[str, Any]) -> np.ndarray:
+def _add_tensor(recording: Recording, name: str, values: Sequence[Any], spec: dict[str, Any]) -> None:
     shape = [int(size) for size in spec.get("shape", {}).get("dimensions", [])]
+    if min(shape, default=1) < 1 or not recording.admits(name, math.prod(shape)):
+        recording.unusable.setdefault(name, "its size varies")
+        return
+    dtype = np.dtype(spec["dtype"])
     encoding = spec.get("encoding", "none")
     try:
         if encoding == "none":
-            return np.array(values, np.float64).reshape(-1, *shape)
-        raw = b"".join(map(zlib.decompress, values) if encoding == "zlib" else values)
-        return np.frombuffer(raw, np.dtype(spec["dtype"]).newbyteorder("<")).reshape(-1, *shape)
-    except (ValueError, zlib.error) as error:
-        raise BadEpisode(f"'{name}' does not have the shape {shape} that features.json gives.") from error
-
-
-def _decode_pictures(name: str, encoded: Sequence[bytes]) -> Iterator[np.ndarray]:
-    for step, data in enumerate(encoded):
-        try:
-            yield np.asarray(Image.open(io.BytesIO(data), formats=["JPEG", "PNG"]).convert("RGB"))
-        except (OSError, Image.DecompressionBombError) as error:
-            raise BadEpisode(f"picture {step} of '{name}' cannot be decoded.") from error
+            flat = np.array(values, np.float32 if dtype.kind == "f" else dtype)  # all that a float list holds
+        else:
+            most = math.prod(shape) * dtype.itemsize + 1
+            rows = (
+                zlib.decompressobj().decompress(row, most) if encoding == "zlib" else row for row in values
+            )
+            flat = np.frombuffer(b"".join(rows), dtype.newbyteorder("<"))
+        recording.add_numbers(name, flat.reshape(-1, *shape))
+    except (ValueError, zlib.error):
+        recording.unusable[name] = f"it does not have the shape {shape} that features.json gives"

@@ -1,14 +1,16 @@
 """TFRecord files of `tf.train.Example` messages, without TensorFlow."""
 
+import io
 import struct
+from collections.abc import Iterator
 from functools import cache
-from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 import google_crc32c
 from google.protobuf import descriptor_pb2, descriptor_pool, message_factory
 from google.protobuf.message import DecodeError
 
+from embodia.datasets import limits
 from embodia.datasets.episode import BadEpisode
 
 _HEADER = struct.Struct("<QI")  # the payload's length, and a checksum of that
@@ -27,34 +29,31 @@ def _payload_length(header: bytes) -> int | None:
     return length if checksum == _checksum(header[:8]) else None
 
 
-def record_offsets(path: Path) -> list[int]:
+def record_offsets(file: BinaryIO, position: int = 0) -> Iterator[int]:
     """Where each record starts. A damaged one is listed too, so that reading it reports the damage."""
-    offsets, position, size = [], 0, path.stat().st_size
-    with path.open("rb") as file:
-        while position < size:
-            offsets.append(position)
-            file.seek(position)
-            length = _payload_length(file.read(_HEADER.size))
-            if length is None:
-                break
-            position += _HEADER.size + length + _FOOTER.size
-    return offsets
-
-
-def read_example(path: Path, offset: int) -> dict[str, Any]:
-    """Each feature of one record, as a sequence of bytes, floats or integers."""
-    with path.open("rb") as file:
-        file.seek(offset)
+    size = file.seek(0, io.SEEK_END)
+    while position < size:
+        yield position
+        file.seek(position)
         length = _payload_length(file.read(_HEADER.size))
         if length is None:
-            raise BadEpisode(
-                "the record's header is damaged, and the rest of the file with it. Copy it again."
-            )
-        if offset + _HEADER.size + length + _FOOTER.size > path.stat().st_size:
-            raise BadEpisode("the file is truncated inside this record. Copy it again.")
-        payload = file.read(length)
-        if _FOOTER.unpack(file.read(_FOOTER.size))[0] != _checksum(payload):
-            raise BadEpisode("the record fails its checksum. Copy the file again.")
+            return
+        position += _HEADER.size + length + _FOOTER.size
+
+
+def read_example(file: BinaryIO, offset: int) -> dict[str, Any]:
+    """Each feature of one record, as a sequence of bytes, floats or integers."""
+    size = file.seek(0, io.SEEK_END)
+    file.seek(offset)
+    length = _payload_length(file.read(_HEADER.size))
+    if length is None:
+        raise BadEpisode("the record's header is damaged, and the rest of the file with it. Copy it again.")
+    limits.check_record("the record", length)
+    if offset + _HEADER.size + length + _FOOTER.size > size:
+        raise BadEpisode("the file is truncated inside this record. Copy it again.")
+    payload = file.read(length)
+    if _FOOTER.unpack(file.read(_FOOTER.size))[0] != _checksum(payload):
+        raise BadEpisode("the record fails its checksum. Copy the file again.")
     try:
         entries = _example_class().FromString(payload).features.feature
     except DecodeError as error:

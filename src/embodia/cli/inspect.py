@@ -1,0 +1,67 @@
+from collections import defaultdict
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Annotated, Any
+
+from typer import Argument, Option
+
+from embodia.cli import shared
+
+_SHOWN = 10
+
+
+def command(
+    path: Annotated[
+        str, Argument(help="Recordings or a data set: a path, an fsspec URL or a hub repository.")
+    ],
+    card: Annotated[str | None, Option(help="A built-in card or a YAML file.")] = None,
+    limit: Annotated[int | None, Option(min=1, help="Look only at the first N episodes.")] = None,
+    out: Annotated[Path | None, Option(help="The page to write; by default under EMBODIA_HOME.")] = None,
+    assignments: shared.Set = None,
+    as_json: shared.Json = False,
+) -> None:
+    """Summarise and check recordings or a data set, and write a page with pictures and plots."""
+    from embodia.pipelines.inspect import inspect
+    from embodia.platform.progress import say
+
+    summary = inspect(path, card=card, limit=limit, out=out, overrides=shared.overrides(assignments))
+    for line in _lines(summary):
+        say(line)
+    if as_json:
+        shared.print_json(summary)
+
+
+def _lines(summary: dict[str, Any]) -> Iterator[str]:
+    from embodia.embodiment import Embodiment
+
+    yield f"{summary['source']} ({summary['format']}): {summary['episodes']} episodes"
+    if summary["embodiment"]:
+        robot = Embodiment(**summary["embodiment"])
+        yield f"  frames   {summary['frames']} at {robot.fps:g} Hz"
+        yield f"  robot    {robot.robot}"
+        yield f"  cameras  {', '.join(f'{c.name} ({c.view})' for c in robot.cameras) or 'none'}"
+        yield f"  state    {', '.join(f'{part.name}: {part}' for part in robot.state) or 'none'}"
+        yield f"  action   {', '.join(f'{part.name}: {part}' for part in robot.action)}"
+        yield f"  tasks    {len(summary['tasks'])}" + "".join(
+            f', such as "{t[:100]}"' for t in [*summary["tasks"]][:1]
+        )
+    else:
+        yield from (f"  {name}: {about}" for name, about in summary["streams"].items())
+    if summary["successes"] or summary["failures"]:
+        yield f"  success  {summary['successes']} yes, {summary['failures']} no"
+    if summary["worst_skew"] is not None:
+        yield f"  skew     {summary['worst_skew'] * 1000:.1f} ms at worst"
+    if summary["messages"]:
+        yield f"{sum(summary['messages'].values())} messages:"
+        yield from (f"  {topic}: {count}" for topic, count in summary["messages"].items())
+    yield from summary["notes"]
+    yield from summary["problems"]
+    found = defaultdict(list)
+    for finding in summary["findings"]:
+        found[finding["name"]].append(finding)
+    for name, rows in found.items():
+        yield f"{name} in {len(rows)} episodes, first in episode {rows[0]['episode']}: {rows[0]['detail']}"
+    yield from (f"Unusable: {row['source']}: {row['reason']}" for row in summary["rejected"][:_SHOWN])
+    if len(summary["rejected"]) > _SHOWN:
+        yield f"{len(summary['rejected'])} episodes are unusable in all; --json lists them."
+    yield f"Pictures and plots: {summary['page']}"

@@ -1,0 +1,27 @@
+"""Rotations between the forms that an embodiment names and SciPy's."""
+
+import numpy as np
+from scipy.spatial.transform import Rotation
+
+from embodia.embodiment import RotationForm
+
+
+def load(values: np.ndarray, form: RotationForm) -> Rotation:
+    if form == "euler_xyz":
+        return Rotation.from_euler("xyz", values)
+    if form == "axis_angle":
+        return Rotation.from_rotvec(values)
+    if form == "rot6d":  # the first two columns of the matrix
+        x, y = values[:, :3], values[:, 3:]
+        return Rotation.from_matrix(np.stack([x, y, np.cross(x, y)], axis=-1))
+    return Rotation.from_quat(values, scalar_first=form == "quat_wxyz")
+
+
+def store(rotations: Rotation, form: RotationForm) -> np.ndarray:
+    if form == "euler_xyz":
+        return rotations.as_euler("xyz", suppress_warnings=True)
+    if form == "axis_angle":
+        return rotations.as_rotvec()
+    if form == "rot6d":
+        return rotations.as_matrix().transpose(0, 2, 1)[:, :2].reshape(-1, 6)
+    return rotations.as_quat(scalar_first=form == "quat_wxyz")
