@@ -5,15 +5,16 @@ from lerobot.policies.cosmos3.processor_cosmos3 import axis_angle_to_matrix, mat
 from scipy.spatial.transform import RigidTransform, Rotation
 
 from benchmarks.robots import DROID
+from embodia.datasets import rotations
 from embodia.embodiment import Embodiment, Part
-from embodia.policies.actions import ActionSpace, Range, to_rotation
+from embodia.policies.actions import ActionSpace, Range
 
 HAND = (
     Part(name="position", size=3, meaning="position", unit="m"),
     Part(name="rotation", size=4, meaning="rotation", rotation="quat_xyzw"),
     Part(name="width", size=1, meaning="gripper", unit="m", open=0.103, closed=0),
 )
-TWO_HANDS = Embodiment(robot="realomni", fps=30, cameras=(), state=HAND * 2, action=HAND * 2)
+TWO_HANDS = Embodiment(robot="genrobot_grippers", fps=30, cameras=(), state=HAND * 2, action=HAND * 2)
 
 
 def test_the_model_sees_one_minus_droids_gripper():
@@ -56,7 +57,7 @@ def test_rot6d_is_lerobots_both_ways():
     np.testing.assert_allclose(seen, matrix_to_rot6d(axis_angle_to_matrix(torch.tensor(turns))), atol=1e-6)
     rough = seen + rng.normal(0, 0.1, seen.shape)
     np.testing.assert_allclose(
-        to_rotation(rough, "rot6d").as_matrix(), rot6d_to_matrix(torch.tensor(rough)), atol=1e-6
+        rotations.load(rough, "rot6d").as_matrix(), rot6d_to_matrix(torch.tensor(rough)), atol=1e-6
     )
 
 

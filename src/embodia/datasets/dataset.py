@@ -35,7 +35,7 @@ class Dataset:
             self._card, self.embodiment = card, card.embodiment
             self._video_keys = {camera.name: camera.source for camera in card.cameras}
             self._sources = list(dict.fromkeys(part.source for part in card.action + card.state))
-            self._check_card()
+            self._check_card(card)
         else:
             raise InputError(f"{self.root} does not say what its numbers mean. Describe them with --card.")
         with self._reading(self.root / "meta"):
@@ -115,7 +115,14 @@ class Dataset:
             raise InputError(f"{self.root} is LeRobot {version}, not v3.0. Convert it with `embodia ingest`.")
         return info
 
-    def _check_card(self) -> None:
+    def _check_card(self, card: Card) -> None:
+        treatments = [card.treatment(camera) for camera in card.cameras]
+        parts = card.action + card.state
+        if any(t.changes_pixels or t.shift for t in treatments) or any(p.shift or p.names for p in parts):
+            raise InputError(
+                f"The card changes pictures, shifts a stream or picks columns by name, so {self.root} cannot "
+                "train where it lies. Convert it with `embodia ingest --card`."
+            )
         features = self._info.get("features", {})
         for source in [*self._sources, *self._video_keys.values()]:
             if source not in features:

@@ -5,11 +5,12 @@ from functools import lru_cache
 from itertools import groupby
 
 import numpy as np
-from pydantic import Field, PositiveFloat, PositiveInt
+from pydantic import Field, PositiveFloat, PositiveInt, field_validator
 
 from embodia.datasets.dataset import Dataset
+from embodia.datasets.findings import FINDINGS
 from embodia.datasets.windows import Allocate, Window, Windows, WindowShape, allocate_plainly
-from embodia.errors import InputError
+from embodia.errors import InputError, suggestion
 from embodia.schema import Schema
 
 _PERIOD = 10_000  # spans after which the turns of the data sets repeat
@@ -23,9 +24,20 @@ class DataSettings(Schema):
     tasks: tuple[str, ...] | None = None  # keeps the episodes whose task contains one of these
     without: tuple[str, ...] = ()  # drops the episodes with one of these findings
 
+    @field_validator("without")
+    @classmethod
+    def _known_findings(cls, names: tuple[str, ...]) -> tuple[str, ...]:
+        if unknown := [name for name in names if name not in FINDINGS]:
+            raise ValueError(f"there is no finding '{unknown[0]}'. {suggestion(unknown[0], FINDINGS)}")
+        return names
+
 
 def split(dataset: Dataset, settings: DataSettings, shape: WindowShape) -> tuple[Windows, Windows]:
     """A data set's windows for training, and those of its held-out episodes."""
+    if settings.without and "findings" not in dataset.episodes.column_names:
+        raise InputError(
+            f"{dataset.root} has no findings for data.without. Run `embodia ingest` on it first."
+        )
     episodes = _wanted_episodes(dataset, settings)
     if not len(episodes):
         raise InputError(f"No episode of {dataset.root} passes the recipe's filters. Loosen its `data` keys.")

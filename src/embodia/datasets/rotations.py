@@ -12,8 +12,11 @@ def load(values: np.ndarray, form: RotationForm) -> Rotation:
     if form == "axis_angle":
         return Rotation.from_rotvec(values)
     if form == "rot6d":  # the first two columns of the matrix
-        x, y = values[:, :3], values[:, 3:]
-        return Rotation.from_matrix(np.stack([x, y, np.cross(x, y)], axis=-1))
+        x, y = values[:, :3].astype(float), values[:, 3:].astype(float)
+        # A model's columns are not quite orthonormal. As NVIDIA's decoder does, take the nearest rotation.
+        u, _, vt = np.linalg.svd(np.stack([x, y, np.cross(x, y)], axis=-1))
+        u[:, :, 2] *= np.sign(np.linalg.det(u @ vt))[:, None]
+        return Rotation.from_matrix(u @ vt)
     return Rotation.from_quat(values, scalar_first=form == "quat_wxyz")
 
 

@@ -8,7 +8,7 @@ from typing import Any, Self
 from pydantic import Field, NonNegativeInt, PositiveInt, model_validator
 
 from embodia import simulators
-from embodia.datasets.card import Card
+from embodia.datasets.card import load_card
 from embodia.errors import InputError
 from embodia.eval.suite import Suite
 from embodia.pipelines.evaluate import evaluate
@@ -76,7 +76,7 @@ def _check(pipeline: Pipeline, name: str) -> None:
     if pipeline.record:
         demonstrator(pipeline.record.task)
     if pipeline.ingest.card:
-        settings.load("card", pipeline.ingest.card, Card)
+        load_card(pipeline.ingest.card)
     settings.load("recipe", pipeline.train.recipe, Recipe, tracking.flatten(pipeline.train.set))
     if not pipeline.eval:
         return

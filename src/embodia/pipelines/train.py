@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from embodia import checkpoints
-from embodia.datasets.card import Card
+from embodia.datasets.card import Card, load_card
 from embodia.datasets.dataset import Dataset
 from embodia.datasets.mix import Mix, split
 from embodia.errors import InputError
@@ -32,7 +32,7 @@ def train(
     overrides: Mapping[str, Any] | None = None,
 ) -> StageResult:
     recipe = settings.load("recipe", recipe_name, Recipe, overrides)
-    described = settings.load("card", card, Card) if card else None
+    described = load_card(card) if card else None
     datasets = [Dataset(path, described) for path in data]
     _check_workers(recipe, workers or 1)
     request = recipe.essentials() | {"data fingerprints": [dataset.fingerprint for dataset in datasets]}

@@ -5,42 +5,27 @@ from functools import cached_property
 from itertools import pairwise
 
 import numpy as np
-from scipy.spatial.transform import Rotation
 
-from embodia.embodiment import Affine, Embodiment, Part, Parts, columns, gripper_conversion, width
+from embodia.datasets import rotations
+from embodia.embodiment import (
+    Affine,
+    Embodiment,
+    Part,
+    Parts,
+    RotationForm,
+    columns,
+    gripper_conversion,
+    width,
+)
 from embodia.schema import Schema
 
 
-def to_rotation(values: np.ndarray, form: str) -> Rotation:
-    if form == "euler_xyz":
-        return Rotation.from_euler("xyz", values)
-    if form == "axis_angle":
-        return Rotation.from_rotvec(values)
-    if form == "rot6d":
-        # A model's columns are not quite orthonormal. As NVIDIA's decoder does, take the nearest rotation.
-        first, second = values[:, :3].astype(float), values[:, 3:].astype(float)
-        u, _, vt = np.linalg.svd(np.stack([first, second, np.cross(first, second)], axis=-1))
-        u[:, :, 2] *= np.sign(np.linalg.det(u @ vt))[:, None]
-        return Rotation.from_matrix(u @ vt)
-    return Rotation.from_quat(values, scalar_first=form == "quat_wxyz")
-
-
-def from_rotation(rotation: Rotation, form: str) -> np.ndarray:
-    if form == "euler_xyz":
-        return rotation.as_euler("xyz")
-    if form == "axis_angle":
-        return rotation.as_rotvec()
-    if form == "rot6d":
-        return rotation.as_matrix()[:, :, :2].transpose(0, 2, 1).reshape(-1, 6)
-    return rotation.as_quat(scalar_first=form == "quat_wxyz")
-
-
-def poses(parts: Parts) -> list[tuple[slice, slice, str]]:
+def poses(parts: Parts) -> list[tuple[slice, slice, RotationForm]]:
     """Each absolute position that a rotation follows: the columns of both, and the rotation's form."""
     return [
-        (position, rotation, str(second.rotation))
+        (position, rotation, second.rotation)
         for (first, position), (second, rotation) in pairwise(columns(parts))
-        if (first.meaning, first.size, second.meaning) == ("position", 3, "rotation")
+        if (first.meaning, first.size, second.meaning) == ("position", 3, "rotation") and second.rotation
     ]
 
 
@@ -81,7 +66,7 @@ def _rotations_as(rows: np.ndarray, source: Parts, target: Parts) -> np.ndarray:
     pieces = [rows[:, :0]]
     for (old, where), new in zip(columns(source), target, strict=True):
         if old.rotation and new.rotation and old.rotation != new.rotation:
-            pieces.append(from_rotation(to_rotation(rows[:, where], old.rotation), new.rotation))
+            pieces.append(rotations.store(rotations.load(rows[:, where], old.rotation), new.rotation))
         else:
             pieces.append(rows[:, where])
     return np.concatenate(pieces, axis=1, dtype=np.float32)
@@ -95,13 +80,13 @@ def reframe(
     for (position, rotation, form), (at, turn, its_form) in zip(
         poses(parts), poses(state_parts), strict=True
     ):
-        origin, frame = state[at], to_rotation(state[None, turn], its_form)[0]
+        origin, frame = state[at], rotations.load(state[None, turn], its_form)[0]
         if back:
             rows[:, position] = frame.apply(rows[:, position]) + origin
         else:
             rows[:, position] = frame.inv().apply(rows[:, position] - origin)
-        turned = (frame if back else frame.inv()) * to_rotation(rows[:, rotation], form)
-        rows[:, rotation] = from_rotation(turned, form)
+        turned = (frame if back else frame.inv()) * rotations.load(rows[:, rotation], form)
+        rows[:, rotation] = rotations.store(turned, form)
     return rows
 
 

@@ -29,7 +29,7 @@ MODEL_FILES = (
     "vae/*.safetensors",
     "text_tokenizer/*",
 )
-HAND_HELD = ("umi", "realomni")  # robots that are a person holding grippers
+HAND_HELD = ("umi", "genrobot_grippers")  # robots that are a person holding grippers
 
 _UMI, _BRIDGE, _DROID = 6, 7, 8
 _UNUSED_DOMAINS = (31, 29, 28, 27, 26, 25, 24, 19, 18, 14, 11, 10)  # by NVIDIA and by LeRobot

@@ -10,10 +10,10 @@ from threading import Lock
 
 import numpy as np
 
+from embodia.datasets import rotations
 from embodia.datasets.episode import CAPTION_SEPARATOR
 from embodia.embodiment import Parts, columns
 from embodia.errors import InputError
-from embodia.policies.actions import to_rotation
 from embodia.policies.cosmos3.canvas import Size, aspect_name
 from embodia.policies.cosmos3.reasoner import Prompt
 
@@ -96,7 +96,7 @@ def idle_rows(rows: np.ndarray, parts: Parts, fps: float) -> int:
         is_motion = part.meaning.endswith(("_delta", "_velocity"))
         motion = (rows if is_motion else change)[:, where]
         if part.rotation:
-            turns = to_rotation(rows[:, where], part.rotation)
+            turns = rotations.load(rows[:, where], part.rotation)
             turns = turns if is_motion else turns[np.maximum(np.arange(len(rows)) - 1, 0)].inv() * turns
             moves.append(turns.magnitude() >= _ROTATION / fps)
         elif part.meaning.startswith("position"):
