@@ -36,7 +36,7 @@ def split(dataset: Dataset, settings: DataSettings, shape: WindowShape) -> tuple
     """A data set's windows for training, and those of its held-out episodes."""
     if settings.without and "findings" not in dataset.episodes.column_names:
         raise InputError(
-            f"{dataset.root} has no findings for data.without. Run `embodia ingest` on it first."
+            f"{dataset.root} has no findings for data.without. Run `embodia ingest` on it."
         )
     episodes = _wanted_episodes(dataset, settings)
     if not len(episodes):

@@ -74,7 +74,7 @@ class ManiSkill:
         successes = 0
         for seed in seeds:
             recorder.reset(seed=seed, options={"reconfigure": seed == seeds[0]})
-            for action in EXPERTS[self.task](env.unwrapped):
+            for action in EXPERTS[self.task](env.unwrapped, np.random.default_rng(seed)):
                 _, _, _, truncated, info = recorder.step(action)
                 if info["success"] or truncated:
                     break
