@@ -23,12 +23,11 @@ def our_step(job, **keys):
     backend = dist.get_default_backend_for_device(devices.current())
     dist.init_process_group(backend, store=dist.HashStore(), rank=0, world_size=1)
     trainer = Trainer(replace(job, recipe=job.recipe.model_copy(update=keys)))
-    if trainer.policy.latent_caches:
+    if trainer.policy.latent_cache:
         windows = split(Dataset(job.data[0]), job.recipe.data, trainer.policy.window)[0]
         for window in windows.spread(len(windows)):
             trainer.policy.encode([trainer.policy.prepare(0, window, np.random.default_rng(0))])
-        for cache in trainer.policy.latent_caches.values():
-            cache.flush()
+        trainer.policy.latent_cache.flush()
 
     def step():
         measured = trainer.step()

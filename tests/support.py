@@ -46,7 +46,9 @@ def write_model(folder, backbone):
         "latents_mean": torch.linspace(-0.1, 0.1, 48).tolist(),
         "latents_std": torch.linspace(0.1, 0.3, 48).tolist(),
     }
-    tiny.write(folder, tiny.make_tokenizer(TASKS), transformer=BACKBONES[backbone], vae=statistics)
+    tiny.write(
+        folder, tiny.make_tokenizer(TASKS, longest_token=8), transformer=BACKBONES[backbone], vae=statistics
+    )
     transformer = Cosmos3OmniTransformer.from_pretrained(folder / "transformer")
     torch.manual_seed(1)
     for name, parameter in transformer.named_parameters():

@@ -36,3 +36,15 @@ def test_a_users_files_are_never_written_over(tmp_path):
 def test_two_commands_cannot_share_a_folder(tmp_path):
     with claim(tmp_path, "train", {}), pytest.raises(InputError, match="Another command"):
         make(tmp_path)
+
+
+def test_logs_alone_do_not_bind_it(tmp_path):
+    for batch in (64, 32):
+        with claim(tmp_path, "train", {"batch": batch}, work="checkpoints"):
+            (tmp_path / "metrics.jsonl").touch()
+    (tmp_path / "checkpoints").mkdir()
+    with (
+        pytest.raises(InputError, match="batch was 32"),
+        claim(tmp_path, "train", {"batch": 16}, work="checkpoints"),
+    ):
+        pass

@@ -3,9 +3,11 @@
 import numpy as np
 import pytest
 import torch
+from torch.multiprocessing.reductions import StorageWeakRef
 
 from embodia.datasets import decoding
 from embodia.platform.tensors import local
+from embodia.policies.cosmos3 import policy
 from embodia.policies.cosmos3.reasoner import Reasoner
 from embodia.training.trainer import Trainer
 from tests import support
@@ -69,8 +71,17 @@ def test_recomputing_within_a_budget(make_job, plain):
     assert Trainer(make_job(recompute="auto", memory_gib=1)).recompute == ["none"] * 3
 
 
-def test_kept_prompts_free_the_reasoner(make_job, plain):
-    assert assert_same(make_job(policy__prompt_cache_gib=1), plain).policy.prompts.reasoner is None
+def test_kept_prompts_free_the_reasoner_before_the_generator_takes_its_memory(make_job, plain, monkeypatch):
+    storages, alive, fill = [], [], policy.fill
+
+    def watching(module, *arguments):
+        alive.append(sum(not storage.expired() for storage in storages))
+        fill(module, *arguments)
+        storages.extend(StorageWeakRef(local(p).untyped_storage()) for p in module.parameters())
+
+    monkeypatch.setattr(policy, "fill", watching)
+    assert_same(make_job(policy__prompt_cache_gib=1), plain)
+    assert alive == [0, 0]
 
 
 def test_without_them_the_reasoner_makes_one_pass_a_step_over_distinct_prompts(make_job, monkeypatch):
@@ -89,8 +100,7 @@ def test_cached_latents_spare_the_decoder_and_survive_damage(make_job, plain, mo
     def cached_run():
         trainer = assert_same(make_job(policy__cache_latents=True), plain)
         trainer.loads.close()
-        for cache in trainer.policy.latent_caches.values():
-            cache.flush()
+        trainer.policy.latent_cache.flush()
 
     cached_run()
     next(tmp_path.rglob("*.safetensors")).write_bytes(b"cut short")

@@ -45,6 +45,7 @@ class Dataset:
             self.lengths: np.ndarray = self.episodes["length"].to_numpy()
             self.first_rows = np.cumsum(self.lengths) - self.lengths
             self.tasks = _read_tasks(self.root / layout.TASKS)
+        self.rows = self._read_all_rows()
 
     @property
     def name(self) -> str:
@@ -63,8 +64,7 @@ class Dataset:
         shape = self._info["features"][self._video_keys[camera]]["shape"]
         return (shape[0], shape[1]) if shape[2] == 3 else (shape[1], shape[2])
 
-    @cached_property
-    def rows(self) -> dict[str, np.ndarray]:
+    def _read_all_rows(self) -> dict[str, np.ndarray]:
         """ACTION, STATE and "task_index" for every frame, in the order of the episodes."""
         places = self.episodes.select(["data/chunk_index", "data/file_index"]).to_pandas().drop_duplicates()
         files = [self._path("data_path", chunk, file) for chunk, file in places.itertuples(index=False)]

@@ -9,7 +9,7 @@ from pydantic import Field, PositiveFloat, PositiveInt, field_validator
 
 from embodia.datasets.dataset import Dataset
 from embodia.datasets.findings import FINDINGS
-from embodia.datasets.windows import Allocate, Window, Windows, WindowShape, allocate_plainly
+from embodia.datasets.windows import Window, Windows, WindowShape
 from embodia.errors import InputError, suggestion
 from embodia.schema import Schema
 
@@ -35,9 +35,7 @@ class DataSettings(Schema):
 def split(dataset: Dataset, settings: DataSettings, shape: WindowShape) -> tuple[Windows, Windows]:
     """A data set's windows for training, and those of its held-out episodes."""
     if settings.without and "findings" not in dataset.episodes.column_names:
-        raise InputError(
-            f"{dataset.root} has no findings for data.without. Run `embodia ingest` on it."
-        )
+        raise InputError(f"{dataset.root} has no findings for data.without. Run `embodia ingest` on it.")
     episodes = _wanted_episodes(dataset, settings)
     if not len(episodes):
         raise InputError(f"No episode of {dataset.root} passes the recipe's filters. Loosen its `data` keys.")
@@ -97,12 +95,12 @@ class Mix:
         self._schedule = owners[np.argsort(times, kind="stable")].tolist()
         self._shuffle = lru_cache(maxsize=2 * len(sources))(self._make_shuffle)
 
-    def take(self, positions: range, allocate: Allocate = allocate_plainly) -> list[tuple[int, Window]]:
+    def take(self, positions: range) -> list[tuple[int, Window]]:
         """The windows at some positions of the stream, each with the number of its data set."""
         return [
             (source, window)
             for source, run in groupby(map(self.locate, positions), key=lambda place: place[0])
-            for window in self.sources[source].take([number for _, number in run], allocate)
+            for window in self.sources[source].take([number for _, number in run])
         ]
 
     def locate(self, position: int) -> tuple[int, int]:

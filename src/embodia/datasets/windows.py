@@ -1,6 +1,6 @@
 """Windows: the stretches of an episode that a policy trains on."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import groupby
@@ -9,12 +9,6 @@ import numpy as np
 
 from embodia.datasets.dataset import Dataset
 from embodia.datasets.episode import ACTION, STATE
-
-Allocate = Callable[[tuple[int, ...]], np.ndarray]
-
-
-def allocate_plainly(shape: tuple[int, ...]) -> np.ndarray:
-    return np.empty(shape, np.uint8)
 
 
 @dataclass(frozen=True)
@@ -35,14 +29,13 @@ class WindowShape:
 class Span:
     """Frames first..last of an episode, which neighbouring windows share. Each is decoded once at most."""
 
-    def __init__(self, dataset: Dataset, episode: int, first: int, last: int, allocate: Allocate) -> None:
+    def __init__(self, dataset: Dataset, episode: int, first: int, last: int) -> None:
         self.dataset, self.episode, self.first, self.last = dataset, episode, first, last
-        self._allocate = allocate
         self._decoded: dict[str, np.ndarray] = {}
 
     def pictures(self, camera: str) -> np.ndarray:
         if camera not in self._decoded:
-            frames = self._allocate((self.last - self.first + 1, *self.dataset.picture_size(camera), 3))
+            frames = np.empty((self.last - self.first + 1, *self.dataset.picture_size(camera), 3), np.uint8)
             low, high = max(self.first, 0), min(self.last + 1, self.dataset.lengths[self.episode])
             start, stop = low - self.first, high - self.first
             self.dataset.decode(camera, self.episode, low, frames[start:stop])
@@ -102,7 +95,7 @@ class Windows:
     def __len__(self) -> int:
         return int(self._ends[-1]) if len(self._ends) else 0
 
-    def take(self, numbers: Sequence[int], allocate: Allocate = allocate_plainly) -> list[Window]:
+    def take(self, numbers: Sequence[int]) -> list[Window]:
         """Consecutive frames of an episode share one span."""
         stretches = np.searchsorted(self._ends, numbers, side="right")
         frames = (np.asarray(numbers) - self._firsts[stretches] + self._starts[stretches]).tolist()
@@ -111,7 +104,7 @@ class Windows:
         for (episode, _), run in groupby(places, key=lambda item: (item[1][0], item[1][1] - item[0])):
             starts = [frame for _, (_, frame) in run]
             first, last = starts[0] - self.shape.past, starts[-1] + self.shape.future
-            span = Span(self.dataset, episode, first, last, allocate)
+            span = Span(self.dataset, episode, first, last)
             windows += [Window(span, frame, self.shape) for frame in starts]
         return windows
 

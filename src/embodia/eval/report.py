@@ -54,9 +54,13 @@ def _success_chart(scores: Sequence[Score]) -> str:
     return _as_picture(axes)
 
 
+def _metrics(run: Path) -> list[dict[str, Any]]:
+    return [row for row in Journal(run / "metrics.jsonl").unread() if row["loss"] is not None]
+
+
 def _loss_chart(scores: Sequence[Score]) -> str | None:
     runs = dict.fromkeys(score.run for score in scores)
-    curves = {run: rows for run in runs if (rows := Journal(run / "metrics.jsonl").unread())}
+    curves = {run: rows for run in runs if (rows := _metrics(run))}
     if not curves:
         return None
     axes = _axes("loss")
@@ -64,7 +68,7 @@ def _loss_chart(scores: Sequence[Score]) -> str | None:
         points = np.array([(row["step"], row["loss"]) for row in rows])
         means = [some.mean(axis=0) for some in np.array_split(points, min(len(points), _POINTS_PER_CURVE))]
         (line,) = axes.plot(*np.transpose(means), label=run.name)
-        if held := [(row["step"], row["held_out_loss"]) for row in rows if "held_out_loss" in row]:
+        if held := [(row["step"], row["held_out_loss"]) for row in rows if row.get("held_out_loss")]:
             axes.plot(
                 *np.transpose(held),
                 "o",

@@ -7,20 +7,9 @@ from embodia import checkpoints
 from embodia.errors import InputError, unknown_name
 from embodia.pipelines.output import StageResult, claim, scratch
 from embodia.platform.files import write_json
-from embodia.policies import Robot
-from embodia.schema import Schema
+from embodia.policies import Exported
 
 LIBRARIES = ("diffusers", "lerobot")
-SIDE_FILE = "embodia.json"  # written last
-
-
-class SideFile(Schema):
-    """What a program needs besides the weights to drive a robot with them."""
-
-    version: int = 1
-    step: int
-    settings: dict[str, object]
-    robots: tuple[Robot, ...]
 
 
 def export(policy: str | Path, out: str | Path, *, to: str, embodiment: str | None = None) -> StageResult:
@@ -36,16 +25,17 @@ def export(policy: str | Path, out: str | Path, *, to: str, embodiment: str | No
         )
     robot = 0 if embodiment is None else spec.robot_named(embodiment)
     with claim(out, "export", {"checkpoint": checkpoint.identity, "to": to, "embodiment": embodiment}) as out:
-        reused = (out / SIDE_FILE).exists()
+        reused = (out / Exported.FILE).exists()  # it is written last
         if not reused:
             shutil.rmtree(scratch(out), ignore_errors=True)
             spec.kind.export(spec, robot, to, scratch(out))
-            (scratch(out) / SIDE_FILE).unlink(missing_ok=True)  # the base model may itself be an export
+            (scratch(out) / Exported.FILE).unlink(missing_ok=True)  # the base model may itself be an export
             for entry in scratch(out).iterdir():
                 shutil.rmtree(out / entry.name, ignore_errors=True)
                 entry.replace(out / entry.name)
             scratch(out).rmdir()
             write_json(
-                out / SIDE_FILE, SideFile(step=checkpoint.step, settings=spec.settings, robots=spec.robots)
+                out / Exported.FILE,
+                Exported(step=checkpoint.step, settings=spec.settings, robots=spec.robots),
             )
         return StageResult(out, reused, {"checkpoint": str(checkpoint.path), "out": str(out)})

@@ -38,8 +38,11 @@ def fingerprint(files: Iterable[Path]) -> str:
 
 
 @contextmanager
-def claim(out: str | Path, stage: str, request: Mapping[str, Any]) -> Iterator[Path]:
-    """Holds `out` for one request, and yields its absolute path."""
+def claim(out: str | Path, stage: str, request: Mapping[str, Any], work: str | None = None) -> Iterator[Path]:
+    """Holds `out` for one request, and yields its absolute path.
+
+    `work` names the only entry worth keeping, if the stage also leaves logs.
+    """
     out = Path(out).expanduser().resolve()
     job = Job(stage=stage, request=json.loads(json.dumps(request, default=str)))
     job_file = out / BOOKKEEPING / "job.json"
@@ -59,7 +62,9 @@ def claim(out: str | Path, stage: str, request: Mapping[str, Any]) -> Iterator[P
     with lock:
         # An attempt that was refused before it made anything does not bind the folder.
         if job_file.exists() and (_holds_work(out) or scratch(out).exists()):
-            _refuse_other_work(out, read_stored(job_file, Job), job)
+            old = read_stored(job_file, Job)
+            if not work or old.stage != stage or (out / work).exists():
+                _refuse_other_work(out, old, job)
         write_json(job_file, job)
         yield out
 

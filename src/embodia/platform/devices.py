@@ -26,13 +26,9 @@ def current() -> torch.device:
     return torch.device(accelerator.type, torch.accelerator.current_device_index())
 
 
-def pinned(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
-    """A host tensor in memory that `device` can copy from without the host waiting."""
-    return tensor if device.type == "cpu" or tensor.is_pinned() else tensor.pin_memory()
-
-
 def upload(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
-    return pinned(tensor, device).to(device, non_blocking=True)
+    """Through pinned memory, so that the host need not wait for the device."""
+    return tensor if device.type == "cpu" else tensor.pin_memory().to(device, non_blocking=True)
 
 
 def has_ragged_attention(device: torch.device, dtype: torch.dtype) -> bool:

@@ -4,41 +4,53 @@ import os
 import tempfile
 from collections.abc import Callable
 from concurrent.futures import Future
+from datetime import timedelta
 from pathlib import Path
 from threading import Thread
 from typing import Any
 
 from embodia.errors import InputError
-from embodia.platform import cluster
+from embodia.platform import cluster, progress
+
+_COLLECTIVE_TIMEOUT = timedelta(minutes=30)  # Ray's own default; ranks wait for each other's checkpoint files
 
 
-def default_count() -> int:
-    """A rank for each GPU, or else one."""
-    return cluster.count("GPU") or 1
+def count(asked: int | None) -> int:
+    """By default, a rank for each GPU, or else one."""
+    gpus = cluster.count("GPU")
+    if asked and 0 < gpus < asked:
+        if cluster.is_private():
+            progress.say(
+                f"There are only {gpus} GPUs for {asked} workers, so {gpus} train. The result is the same."
+            )
+            return gpus
+        progress.say(f"The cluster has {gpus} GPUs. Training waits until it has {asked}.")
+    return asked or gpus or 1
+
+
+def _resources(ranks: int) -> dict[str, float]:
+    """Ray gives a rank as many threads as it claims cores."""
+    nodes = [node["Resources"] for node in cluster.connect().nodes() if node["Alive"]]
+    if cores_per_gpu := [node.get("CPU", 0) // node["GPU"] for node in nodes if node.get("GPU")]:
+        return {"CPU": min(cores_per_gpu), "GPU": 1}
+    cores = cluster.count("CPU")
+    return {"CPU": (cores // ranks or cluster.share(cores, ranks)) if cluster.is_private() else 1}
 
 
 def launch(function: Callable[[], None], ranks: int, storage: Path) -> Future[None]:
     """Starts the ranks and returns at once. Ray Train keeps its own notes under `storage`."""
-    cores, gpus = cluster.count("CPU"), cluster.count("GPU")
-    if 0 < gpus < ranks and cluster.is_private():
-        raise InputError(
-            f"{ranks} workers were asked for, and this machine has {gpus} GPUs. Lower --workers."
-        )
+    resources = _resources(ranks)
     from ray import train
     from ray.train.torch import TorchConfig, TorchTrainer
 
     def on_rank() -> None:
         function()
 
-    # Ray gives a rank as many threads as it claims cores. On GPUs those go to the loader.
-    claim = cores // max(ranks, gpus) or cluster.share(cores, ranks)
     trainer = TorchTrainer(
         on_rank,
         torch_config=_loopback_config() if cluster.is_private() else TorchConfig(),
         scaling_config=train.ScalingConfig(
-            num_workers=ranks,
-            use_gpu=gpus > 0,
-            resources_per_worker={"CPU": claim if gpus or cluster.is_private() else 1, "GPU": min(gpus, 1)},
+            num_workers=ranks, use_gpu="GPU" in resources, resources_per_worker=resources
         ),
         run_config=train.RunConfig(storage_path=str(storage)),
     )
@@ -82,4 +94,6 @@ def _join_process_group(meeting: str) -> None:
     context = ray.train.get_context()
     backend = dist.get_default_backend_for_device(ray.train.torch.get_device())
     rank, world = context.get_world_rank(), context.get_world_size()
-    dist.init_process_group(backend, init_method=meeting, rank=rank, world_size=world)
+    dist.init_process_group(
+        backend, init_method=meeting, rank=rank, world_size=world, timeout=_COLLECTIVE_TIMEOUT
+    )

@@ -5,10 +5,10 @@ import logging
 import os
 import re
 import time
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from contextvars import ContextVar
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from itertools import batched
 from pathlib import Path
 from typing import Any
@@ -16,35 +16,59 @@ from urllib.parse import quote
 
 from filelock import FileLock
 
+from embodia.errors import InputError
+from embodia.platform import progress
 from embodia.platform.files import home
 
 EXPERIMENT = "embodia"
 _LONGEST_PARAMETER = 6000
+_METRICS_PER_BATCH = 1000
 
 _enclosing: ContextVar["Run | None"] = ContextVar("enclosing_run", default=None)
 
 
-@dataclass(frozen=True)
+@dataclass
 class Run:
+    """Once it has begun, a store that fails never stops the work."""
+
     client: Any
     experiment: str
     id: str
+    _unsent: list[Any] = field(default_factory=list)
+    _warned: bool = False
 
-    def log_metrics(self, points: Iterable[tuple[int, Mapping[str, float]]]) -> None:
-        """Takes pairs of a step and its values."""
+    def log_metrics(self, points: Iterable[tuple[int, Mapping[str, float | None]]]) -> None:
+        """Takes pairs of a step and its values. What cannot be sent now goes with the next call."""
         from mlflow.entities import Metric
 
         now = int(time.time() * 1000)
-        metrics = (
+        self._unsent += [
             Metric(re.sub(r"[^\w/-]", "-", name), value, now, step)  # MLflow refuses most punctuation
             for step, values in points
             for name, value in values.items()
-        )
-        for batch in batched(metrics, 1000):
-            self.client.log_batch(self.id, metrics=list(batch))
+            if value is not None
+        ]
+        while self._unsent and self._tried(self.client.log_batch, metrics=self._unsent[:_METRICS_PER_BATCH]):
+            del self._unsent[:_METRICS_PER_BATCH]
 
     def log_file(self, path: Path) -> None:
-        self.client.log_artifact(self.id, str(path))
+        self._tried(self.client.log_artifact, str(path))
+
+    def end(self, status: str) -> None:
+        self.log_metrics([])
+        self._tried(self.client.set_terminated, status)
+
+    def _tried(self, call: Callable[..., Any], *arguments: Any, **options: Any) -> bool:
+        try:
+            call(self.id, *arguments, **options)
+        except Exception as error:
+            if not self._warned:
+                progress.say(
+                    f"MLflow failed ({type(error).__name__}). The work goes on, and its files have it all."
+                )
+            self._warned = True
+            return False
+        return True
 
 
 @contextmanager
@@ -67,7 +91,7 @@ def run(name: str, parameters: Mapping[str, Any]) -> Iterator[Run]:
         raise
     finally:
         _enclosing.reset(token)
-        client.set_terminated(current.id, status)
+        current.end(status)
 
 
 def open_store() -> tuple[Any, str]:
@@ -75,14 +99,24 @@ def open_store() -> tuple[Any, str]:
     # MLflow reads these on import.
     os.environ.update(MLFLOW_DISABLE_TELEMETRY="true", MLFLOW_MODEL_CATALOG_URI="")
     os.environ.setdefault("MLFLOW_SUPPRESS_PRINTING_URL_TO_STDOUT", "true")
-    from mlflow import MlflowClient
+    os.environ.setdefault("MLFLOW_HTTP_REQUEST_MAX_RETRIES", "1")  # by default it tries for four minutes
+    from mlflow import MlflowClient, MlflowException
 
     logging.getLogger("mlflow").setLevel(logging.ERROR)
     server = os.environ.get("MLFLOW_TRACKING_URI")
     home().mkdir(parents=True, exist_ok=True)
     with FileLock(home() / "mlflow.lock"):  # two first users would race in the store's migrations
         client = MlflowClient(server or f"sqlite:///{quote(str(home() / 'mlflow.db'))}")
-        if experiment := client.get_experiment_by_name(EXPERIMENT):
+        try:
+            experiment = client.get_experiment_by_name(EXPERIMENT)
+        except MlflowException as error:
+            if not server:
+                raise
+            raise InputError(
+                "The MLflow server at MLFLOW_TRACKING_URI does not answer, or refuses us. Start it, check "
+                "your credentials, or unset the variable to record on this machine."
+            ) from error
+        if experiment:
             if experiment.lifecycle_stage == "deleted":
                 client.restore_experiment(experiment.experiment_id)
             return client, experiment.experiment_id

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Protocol
+from typing import TYPE_CHECKING, Any, ClassVar, Protocol
 
 from embodia.embodiment import Embodiment, Situation
 from embodia.errors import InputError, unknown_name
@@ -54,10 +54,22 @@ class PolicySpec(Schema):
         return [robot.embodiment for robot in self.robots].index(embodiment)
 
 
+class Exported(Schema):
+    """The side file of an export: what a program needs besides the weights to drive a robot with them."""
+
+    FILE: ClassVar[str] = "embodia.json"
+
+    version: int = 1
+    step: int
+    settings: dict[str, Any]
+    robots: tuple[Robot, ...]
+
+
 class PolicySettings(Schema):
     """The `policy` section of a recipe. A kind of policy subclasses it."""
 
     type: str
+    SPEED_KEYS: ClassVar[tuple[str, ...]] = ()  # they change no result, so a resumed run may change them
 
     @property
     def window(self) -> WindowShape:
@@ -84,6 +96,9 @@ class Unit:
     blocks: Sequence[nn.Module]
     trains: bool
     in_full_precision: Sequence[nn.Module] = ()
+
+    def exact_parameters(self) -> set[nn.Parameter]:
+        return {parameter for module in self.in_full_precision for parameter in module.parameters()}
 
 
 @dataclass(frozen=True)

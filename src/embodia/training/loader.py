@@ -8,10 +8,8 @@ from itertools import batched, count, pairwise
 from typing import Any
 
 import numpy as np
-import torch
 
 from embodia.datasets.mix import Mix
-from embodia.datasets.windows import Allocate, allocate_plainly
 from embodia.policies import Policy
 from embodia.training.recipe import Recipe
 
@@ -47,15 +45,14 @@ class Share:
 
 
 def load_samples(
-    policy: Policy, robots: list[int], mix: Mix, recipe: Recipe, share: Share, done: int, device: torch.device
+    policy: Policy, robots: list[int], mix: Mix, recipe: Recipe, share: Share, done: int
 ) -> Generator[list[Any]]:
     """The loads of every step after the first `done`."""
-    allocate = allocate_plainly if device.type == "cpu" else _pinned_allocator(device)
 
     def prepare(positions: range) -> list[Any]:
         return [
             policy.prepare(robots[source], window, np.random.default_rng([recipe.seed, 1, position]))
-            for position, (source, window) in zip(positions, mix.take(positions, allocate), strict=True)
+            for position, (source, window) in zip(positions, mix.take(positions), strict=True)
         ]
 
     starts = count(done * recipe.batch, recipe.batch)
@@ -79,11 +76,3 @@ def prefetched[Item, Result](
             yield pending.popleft().result()
     finally:
         pool.shutdown(cancel_futures=True)
-
-
-def _pinned_allocator(device: torch.device) -> Allocate:
-    def allocate(shape: tuple[int, ...]) -> np.ndarray:
-        with torch.accelerator.device_index(device.index):  # a new thread would start on device 0
-            return torch.empty(shape, dtype=torch.uint8, pin_memory=True).numpy()
-
-    return allocate

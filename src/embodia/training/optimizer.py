@@ -68,7 +68,7 @@ class Optimizer:
 
     @torch.no_grad()
     def step(self) -> Tensor:
-        """Returns the gradient's norm before clipping. The host waits for nothing."""
+        """Returns the gradient's norm before clipping. If it is not finite, the weights stay as they are."""
         weights, gradients = [self.state["weights"][name] for name in self._held], []
         for name, rows in zip(self._held, weights, strict=True):
             gradient = self.parameters[name].grad
@@ -79,13 +79,16 @@ class Optimizer:
         norm = squared.sqrt()
 
         # The fused kernel divides by `grad_scale` as it goes, so clipping costs no pass of its own.
-        vars(self._adam).update(
-            grad_scale=((norm + 1e-6) / self.settings.clip_norm).clamp(min=1),
-            found_inf=(~norm.isfinite()).float(),
-        )
+        skipped = (~norm.isfinite()).float()
+        divisor = ((norm + 1e-6) / self.settings.clip_norm).clamp(min=1)
+        vars(self._adam).update(grad_scale=divisor, found_inf=skipped)
         for group in self._adam.param_groups:
             group["lr"] = self.lr * group["factor"]
         self._adam.step()
+        if weights:  # Adam counts a skipped step too, so that `done` alone restores its counters
+            torch._foreach_add_(
+                [self._adam.state[rows]["step"] for rows in weights], [skipped] * len(weights)
+            )
         if self.settings.ema and weights:
             torch._foreach_lerp_(
                 [self.state["ema"][name] for name in self._held], weights, 1 - ema_decay(self.done)

@@ -14,8 +14,13 @@ from embodia.policies import Unit
 from embodia.training.memory import Recompute
 
 
-def shard(unit: Unit, mesh: DeviceMesh, dtype: torch.dtype) -> None:
-    exact = {parameter for module in unit.in_full_precision for parameter in module.parameters()}
+def shard(units: Sequence[Unit], mesh: DeviceMesh, dtype: torch.dtype) -> None:
+    for unit in units:
+        _shard(unit, mesh, dtype)
+
+
+def _shard(unit: Unit, mesh: DeviceMesh, dtype: torch.dtype) -> None:
+    exact = unit.exact_parameters()
     precision = MixedPrecisionPolicy(
         param_dtype=dtype,
         reduce_dtype=dtype,

@@ -56,7 +56,7 @@ class Recipe(Schema):
     compile: bool = True
     recompute: Literal["auto", "none", "cheap", "all"] = "auto"
     memory_gib: PositiveFloat | None = None  # what `auto` may use; by default, the device's memory
-    loader_threads: PositiveInt = 4
+    loader_threads: PositiveInt = 3
 
     @field_validator("policy", mode="before")
     @classmethod
@@ -65,6 +65,5 @@ class Recipe(Schema):
 
     def essentials(self) -> dict[str, Any]:
         """The keys that a resumed run must keep. The rest decide only how far it goes, and how fast."""
-        return self.model_dump(
-            mode="json", include={"model", "policy", "data", "optimizer", "batch", "precision", "seed"}
-        )
+        keys = {"model", "policy", "data", "optimizer", "batch", "precision", "seed"}
+        return self.model_dump(mode="json", include=keys, exclude={"policy": set(self.policy.SPEED_KEYS)})

@@ -9,6 +9,7 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.distributed.device_mesh import init_device_mesh
 
+from embodia.checkpoints import Manifest, saving
 from embodia.datasets.dataset import Dataset
 from embodia.datasets.mix import Mix, split
 from embodia.platform import devices
@@ -37,32 +38,40 @@ class Trainer:
         )
         self.held_out = list(zip(robots, held, strict=True))
 
-        mesh = init_device_mesh(self.device.type, (self.ranks,))
-        for unit in self.policy.units():
-            parallelize.shard(unit, mesh, self.dtype)
+        parallelize.shard(self.policy.units(), init_device_mesh(self.device.type, (self.ranks,)), self.dtype)
         self.policy.load_for_training(self.device, training, recipe.seed, self.compiled)
         blocks = [block for unit in self.policy.units() if unit.trains for block in unit.blocks]
-        self.recompute = self._choose_recomputation(len(blocks))
+        self.recompute, self.may_not_fit = self._choose_recomputation(len(blocks))
         parallelize.accelerate(blocks, self.recompute, self.compiled)
 
         self.optimizer = Optimizer(self.policy.parameter_groups(), recipe.optimizer, recipe.steps)
+        exact = {parameter for unit in self.policy.units() for parameter in unit.exact_parameters()}
+        self._dtypes = {
+            n: torch.float32 if p in exact else self.dtype for n, p in self.optimizer.parameters.items()
+        }
         if job.resume:
             self.optimizer.restore(
                 TensorFiles(job.resume.resume_files(self.rank, self.ranks)), job.resume.step
             )
         mix = Mix(training, recipe.data, recipe.seed)
-        self.loads = load_samples(
-            self.policy, robots, mix, recipe, self.share, self.optimizer.done, self.device
-        )
+        self.loads = load_samples(self.policy, robots, mix, recipe, self.share, self.optimizer.done)
 
-    def _choose_recomputation(self, blocks: int) -> list[memory.Recompute]:
+    def _choose_recomputation(self, blocks: int) -> tuple[list[memory.Recompute], bool]:
         if self.recipe.recompute != "auto":
-            return [self.recipe.recompute] * blocks
+            return [self.recipe.recompute] * blocks, False
         limit = memory.USABLE * (devices.memory(self.device) or float("inf"))
         limit = self.recipe.memory_gib * 2**30 if self.recipe.memory_gib else limit
         footprint = self.policy.footprint(self.share.micro_batch, self.share.load_size)
         held = memory.parameter_bytes(self.policy.units(), self.dtype.itemsize, self.recipe.optimizer.ema)
-        return memory.choose(footprint, blocks, limit - held - footprint.fixed)
+        budget = limit - held - footprint.fixed
+        levels = memory.choose(footprint, blocks, budget)
+        return levels, memory.activation_bytes(footprint, levels) > budget
+
+    def save(self, job: Job) -> None:
+        about = Manifest(
+            step=self.optimizer.done, precision=self.recipe.precision, policy=job.spec, sha256={}
+        )
+        saving.save(job.run, about, self.optimizer.parameters, self.optimizer.state, self._dtypes)
 
     def step(self) -> dict[str, float]:
         """One optimizer step. The host waits for the device once, at the end, to read the measurements."""

@@ -122,7 +122,7 @@ def test_tiny_takes_any_cameras_and_any_width(one_rank, tmp_path, cameras, size,
 
 def test_augmentation_is_torchvisions_with_nvidias_values():
     rng, view = np.random.default_rng(0), torch.rand(2, 3, 40, 60, generator=torch.Generator().manual_seed(0))
-    draws = [Augmentation.draw(rng) for _ in range(500)]
+    draws = [Augmentation.draw(rng, compiled=False) for _ in range(500)]
     for name, ends in vars(v2.ColorJitter(0.3, 0.4, 0.5, 0.08)).items():
         if amounts := [dict(draw.jitter)[name] for draw in draws if name in dict(draw.jitter)]:
             assert (min(amounts), max(amounts)) == pytest.approx(ends, abs=0.01)

@@ -7,7 +7,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from embodia.embodiment import Embodiment, width
+from embodia.embodiment import width
+from embodia.policies import Robot
 from embodia.policies.actions import ActionSpace, Range
 from embodia.policies.cosmos3.augment import Augmentation
 from embodia.policies.cosmos3.canvas import Canvas, Size
@@ -35,7 +36,8 @@ class Convention(Schema):
 class Adapter:
     """Turns one embodiment's pictures, numbers and task into model input, in training and in inference."""
 
-    def __init__(self, embodiment: Embodiment, convention: Convention, chunk: int) -> None:
+    def __init__(self, robot: Robot, chunk: int) -> None:
+        embodiment, convention = robot.embodiment, Convention(**robot.convention)
         self.convention, self.fps, self.chunk = convention, embodiment.fps, chunk
         self.canvas = Canvas(len(convention.cameras), convention.view_size, convention.canvas)
         self.space = ActionSpace(

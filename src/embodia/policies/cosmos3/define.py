@@ -10,7 +10,8 @@ from embodia.datasets.episode import ACTION, STATE
 from embodia.datasets.windows import Windows
 from embodia.embodiment import Embodiment
 from embodia.errors import InputError, suggestion
-from embodia.policies import PolicySpec, Robot
+from embodia.platform.files import read_stored
+from embodia.policies import Exported, PolicySpec, Robot
 from embodia.policies.actions import ActionSpace, Range, poses
 from embodia.policies.base_model import BaseModel
 from embodia.policies.cosmos3 import prompt, tiny
@@ -28,6 +29,7 @@ MODEL_FILES = (
     "vae/*.json",
     "vae/*.safetensors",
     "text_tokenizer/*",
+    Exported.FILE,
 )
 HAND_HELD = ("umi", "genrobot_grippers")  # robots that are a person holding grippers
 
@@ -40,18 +42,19 @@ _BLANK_VIEW = (32, 32)
 def define(
     settings: Cosmos3Settings, model: str | PolicySpec, data: Sequence[Windows], run: Path
 ) -> PolicySpec:
-    parent = model if isinstance(model, PolicySpec) else None
-    reset = parent is None if settings.reset_action_heads is None else settings.reset_action_heads
-    robots = _robots(settings, data, parent.robots if parent and not reset else ())
-    adapters = {
-        r.embodiment: Adapter(r.embodiment, Convention(**r.convention), settings.chunk) for r in robots
-    }
-    if isinstance(model, PolicySpec):
-        base = model.base
-    elif model == tiny.NAME:
-        base = BaseModel.find(str(tiny.make(run / "base", data, adapters)), MODEL_FILES)
+    earlier: Sequence[Robot]
+    if model == tiny.NAME:
+        base, earlier = None, ()
+    elif isinstance(model, PolicySpec):
+        base, earlier = model.base, model.robots
     else:
         base = BaseModel.find(model, MODEL_FILES)
+        side_file = base.folder() / Exported.FILE
+        earlier = read_stored(side_file, Exported).robots if side_file.exists() else ()
+    reset = not earlier if settings.reset_action_heads is None else settings.reset_action_heads
+    robots = _robots(settings, data, () if reset else earlier)
+    adapters = {robot.embodiment: Adapter(robot, settings.chunk) for robot in robots}
+    base = base or BaseModel.find(str(tiny.make(run / "base", data, adapters)), MODEL_FILES)
     arch = check_model(base.folder())
     for robot in robots:
         _check_fit(robot.name, adapters[robot.embodiment], arch)

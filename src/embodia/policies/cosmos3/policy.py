@@ -20,7 +20,7 @@ from embodia.policies.cosmos3 import cost, flow, samples
 from embodia.policies.cosmos3.architecture import Architecture
 from embodia.policies.cosmos3.augment import Augmentation
 from embodia.policies.cosmos3.canvas import tier_of
-from embodia.policies.cosmos3.convention import Adapter, Convention
+from embodia.policies.cosmos3.convention import Adapter
 from embodia.policies.cosmos3.generator import ACTION_HEADS, Generator
 from embodia.policies.cosmos3.latents import LatentCache
 from embodia.policies.cosmos3.prompt import Tokenizer, captions
@@ -38,11 +38,9 @@ class Cosmos3Policy:
         self.folder = spec.base.folder()
         self.arch = Architecture.read(self.folder)
         self.tokenizer = Tokenizer(self.folder)
-        self.adapters = [
-            Adapter(r.embodiment, Convention(**r.convention), settings.chunk) for r in spec.robots
-        ]
-        self.latent_caches: dict[Adapter, LatentCache] = {}
-        self.device = torch.device("meta")
+        self.adapters = [Adapter(robot, settings.chunk) for robot in spec.robots]
+        self.latent_cache: LatentCache | None = None
+        self.device, self._compiled = torch.device("meta"), False
         with self.device:
             self.prompts = PromptReader(Reasoner(self.arch).to(dtype))
             self.generator = Generator(self.arch, settings.lora_rank)
@@ -74,16 +72,19 @@ class Cosmos3Policy:
 
         def read(name: str, rows: slice) -> Tensor:
             if ".lora_" in name or (self.settings.reset_action_heads and name.startswith(ACTION_HEADS)):
-                return fresh(name, self.generator.get_parameter(name).shape, self.arch.hidden_size, seed)[
-                    rows
-                ]
+                shape = self.generator.get_parameter(name).shape
+                return fresh(name, shape, self.arch.hidden_size, seed)[rows]
             return weights.read(name, rows)
 
         fill(self.generator, device, read)
         self._compiled = compiled
         self._encoder_flops = {adapter: cost.encoder_flops(self.vae, adapter) for adapter in self.adapters}
-        self._open_latent_caches(data)
-        if compiled and not self.latent_caches:
+        if self.settings.cache_latents and not self.settings.augment:
+            cache = LatentCache(
+                (self.spec.base.fingerprint, self.dtype), self.arch.latent_channel * self.dtype.itemsize
+            )
+            self.latent_cache = cache if cache.has_room([(self._adapter(w), w) for w in data]) else None
+        if compiled and not self.latent_cache:
             self.vae.compile()
 
     def load_for_acting(self, device: torch.device, trained: Path) -> None:
@@ -93,9 +94,8 @@ class Cosmos3Policy:
             with torch.device("meta"):
                 self.generator = Generator(self.arch).to(self.dtype)  # reading merges any LoRA
             self.generator.time_embedder.float()
-        fill(
-            self.generator, device, Weights(self.folder, [*self.spec.base.overlays, Overlay.at(trained)]).read
-        )
+        weights = Weights(self.folder, [*self.spec.base.overlays, Overlay.at(trained)])
+        fill(self.generator, device, weights.read)
 
     def _load_frozen(self, device: torch.device) -> None:
         assert self.prompts.reasoner is not None
@@ -107,35 +107,15 @@ class Cosmos3Policy:
         tokens_left = self.settings.prompt_cache_gib * 2**30 / bytes_per_token(self.arch, self.dtype)
         prompts: dict[Prompt, None] = {}
         for windows in data:
-            adapter = self.adapters[self.spec.robot_for(windows.dataset.embodiment)]
-            for text in samples.possible_prompts(adapter, windows, list(self.settings.modes)):
+            for text in samples.possible_prompts(self._adapter(windows), windows, list(self.settings.modes)):
                 if (prompt := self.tokenizer.encode(text)) not in prompts:
                     prompts[prompt], tokens_left = None, tokens_left - len(prompt)
                 if tokens_left < 0:
                     return None
         return list(prompts | {self.tokenizer.encode(""): None})
 
-    def _open_latent_caches(self, data: Sequence[Windows]) -> None:
-        if self.settings.augment or not self.settings.cache_latents:
-            return
-        size, caches = 0, {}
-        for windows in data:
-            adapter = self.adapters[self.spec.robot_for(windows.dataset.embodiment)]
-            size += (
-                len(windows)
-                * self.arch.latent_channel
-                * int(np.prod(adapter.latent_shape))
-                * self.dtype.itemsize
-            )
-            identity = (
-                self.spec.base.fingerprint,
-                self.dtype,
-                adapter.convention.cameras,
-                adapter.canvas,
-                adapter.chunk,
-            )
-            caches[adapter] = LatentCache(identity)
-        self.latent_caches = caches if all(cache.has_room(size) for cache in caches.values()) else {}
+    def _adapter(self, windows: Windows) -> Adapter:
+        return self.adapters[self.spec.robot_for(windows.dataset.embodiment)]
 
     def footprint(self, micro_batch: int, load: int) -> Footprint:
         tokens = micro_batch * max(cost.tokens(self.arch, adapter) for adapter in self.adapters)
@@ -160,15 +140,15 @@ class Cosmos3Policy:
         sigma = flow.draw_sigma(rng, tier_of(adapter.canvas.size).noise_shift)
         sample = Sample(adapter, prompt, rows[:row_count], clean_frames, clean_rows, *noise, sigma)
 
-        cache = self.latent_caches.get(adapter)
-        path = cache.path(window) if cache else None
+        cache = self.latent_cache
+        path = cache.path(adapter, window) if cache else None
         if cache and path and (latents := cache.get(path)) is not None:
             return replace(sample, latents=latents)
         pictures = [torch.from_numpy(window.pictures(camera)) for camera in adapter.convention.cameras]
         return replace(
             sample,
             pictures=pictures or adapter.blank(adapter.chunk + 1),
-            augmentation=Augmentation.draw(rng) if settings.augment else None,
+            augmentation=Augmentation.draw(rng, self._compiled) if settings.augment else None,
             cache_path=path,
         )
 
@@ -197,8 +177,8 @@ class Cosmos3Policy:
         ]
         latents = adapter.crop(self.vae(torch.stack(canvases)))
         for sample, its_latents in zip(samples, latents, strict=True):
-            if sample.cache_path:
-                self.latent_caches[adapter].put(sample.cache_path, its_latents)
+            if self.latent_cache and sample.cache_path:
+                self.latent_cache.put(sample.cache_path, its_latents)
         # When acting there is only the present frame. The rest start as noise.
         return F.pad(latents, (0, 0, 0, 0, 0, adapter.latent_shape[0] - latents.shape[2]))
 

@@ -69,6 +69,7 @@ def diffusers_velocity(transformer: Any, clips: Clips, i: int, prompt: Prompt) -
 
 
 @torch.no_grad()
+@torch.backends.cudnn.flags(enabled=True, allow_tf32=False)
 def compare(folder: Path, device: torch.device) -> dict[str, float]:
     """The largest difference in each output, over its largest value. It runs in fp32, a layer at a time."""
     from diffusers import Cosmos3OmniTransformer

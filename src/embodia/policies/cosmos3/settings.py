@@ -45,11 +45,12 @@ class Cosmos3Settings(PolicySettings):
     augment: bool = False
     prompt_dropout: float = Field(0.1, ge=0, le=1)
     action_lr_factor: PositiveFloat = 5
-    reset_action_heads: bool | None = None  # by default, unless the model is a checkpoint of ours
+    reset_action_heads: bool | None = None  # by default, unless we trained the model
     lora_rank: PositiveInt | None = None
 
     prompt_cache_gib: NonNegativeFloat = 8
     cache_latents: bool = True
+    SPEED_KEYS = ("prompt_cache_gib", "cache_latents")
 
     sampling_steps: PositiveInt = 30
     guidance: PositiveFloat = 1

@@ -1,7 +1,6 @@
 """A Cosmos3 small enough for a laptop: a diffusers folder like NVIDIA's, with random weights."""
 
 import copy
-import shutil
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -52,8 +51,6 @@ _TASKS_FOR_VOCABULARY = 1000
 
 def make(folder: Path, data: Sequence[Windows], adapters: Mapping[Embodiment, Adapter]) -> Path:
     """Its vocabulary is fitted to the data's prompts, and its latents are normalised on its pictures."""
-    if folder.exists():
-        return folder
     prompts, clips = [], []
     for windows in data:
         adapter = adapters[windows.dataset.embodiment]
@@ -63,10 +60,8 @@ def make(folder: Path, data: Sequence[Windows], adapters: Mapping[Embodiment, Ad
             pictures = [torch.from_numpy(window.pictures(camera)) for camera in adapter.convention.cameras]
             clips.append(adapter.draw(pictures or adapter.blank(adapter.chunk + 1)))
     channels = max(TRANSFORMER["action_dim"], *(adapter.channels_needed for adapter in adapters.values()))
-    scratch = folder.with_name(f".{folder.name}.partial")
-    shutil.rmtree(scratch, ignore_errors=True)
-    write(scratch, make_tokenizer(prompts), clips, transformer={"action_dim": channels})
-    return scratch.rename(folder)
+    write(folder, make_tokenizer(prompts), clips, transformer={"action_dim": channels})
+    return folder
 
 
 def write(
@@ -94,17 +89,27 @@ def write(
         if isinstance(module, torch.nn.Conv2d | torch.nn.Conv3d) and module.bias is not None:
             torch.nn.init.zeros_(module.bias)  # in so narrow a network, random biases drown the picture
     if clips:
-        encoder = VideoEncoder(copy.deepcopy(autoencoder))
-        latents = torch.cat([encoder(clip[None])[0].flatten(1) for clip in clips], dim=1)
-        mean, std = latents.mean(dim=1), latents.std(dim=1).clamp(min=1e-3)
-        autoencoder.register_to_config(latents_mean=mean.tolist(), latents_std=std.tolist())
+        _normalise_latents(autoencoder, clips)
     scheduler = UniPCMultistepScheduler(prediction_type="flow_prediction", use_flow_sigmas=True)
     Cosmos3OmniPipeline(
         network, tokenizer, autoencoder, scheduler, enable_safety_checker=False
     ).save_pretrained(folder)
 
 
-def make_tokenizer(texts: Iterable[str], longest_token: int = 16) -> Any:
+def _normalise_latents(autoencoder: Any, clips: Sequence[Tensor]) -> None:
+    """Random channels mostly repeat one another, so the last layer also makes them uncorrelated."""
+    encoder = VideoEncoder(copy.deepcopy(autoencoder))
+    latents = torch.cat([encoder(clip[None])[0].flatten(1) for clip in clips], dim=1)
+    variances, directions = torch.linalg.eigh(latents.cov())
+    floor = 1e-3 * variances.max() + 1e-8  # what lies below it is the video codec's noise
+    whiten = directions * (variances + floor).rsqrt() @ directions.T
+    last = autoencoder.quant_conv.weight.data[: len(whiten), :, 0, 0, 0]
+    last.copy_(whiten @ last)
+    std, mean = torch.std_mean(whiten @ latents, dim=1)
+    autoencoder.register_to_config(latents_mean=mean.tolist(), latents_std=std.clamp(min=1e-3).tolist())
+
+
+def make_tokenizer(texts: Iterable[str], longest_token: int = 64) -> Any:
     """A byte-level BPE, so any text has tokens and those like `texts` have few."""
     from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
     from transformers import PreTrainedTokenizerFast

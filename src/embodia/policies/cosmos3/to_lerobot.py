@@ -18,7 +18,7 @@ from embodia.platform.tensors import TensorFiles
 from embodia.policies import PolicySpec, Robot
 from embodia.policies.cosmos3.architecture import Architecture
 from embodia.policies.cosmos3.canvas import composite_size, nearest_canvas
-from embodia.policies.cosmos3.convention import Adapter, Convention
+from embodia.policies.cosmos3.convention import Adapter
 from embodia.policies.cosmos3.prompt import SEVERAL_VIEWS
 from embodia.policies.cosmos3.settings import Cosmos3Settings
 from embodia.policies.cosmos3.weights import Weights
@@ -50,7 +50,7 @@ def export(settings: Cosmos3Settings, spec: PolicySpec, robot: Robot, out: Path)
     from lerobot.policies.factory import get_policy_class
 
     folder = spec.base.folder()
-    adapter = Adapter(robot.embodiment, Convention(**robot.convention), settings.chunk)
+    adapter = Adapter(robot, settings.chunk)
     if obstacle := _obstacle(adapter):
         raise InputError(f"LeRobot's Cosmos3 would act differently from this policy: {obstacle}")
     weights = Weights(folder, spec.base.overlays)

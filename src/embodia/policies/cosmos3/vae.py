@@ -32,6 +32,8 @@ class VideoEncoder(nn.Module):
         for module in self.encoder.modules():
             if getattr(module, "mode", None) == "downsample3d":
                 module.register_forward_hook(_halve_time)
+            if isinstance(module, nn.Conv3d):  # the layout that convolution kernels work in
+                module.weight.data = module.weight.data.contiguous(memory_format=torch.channels_last_3d)
         self.requires_grad_(False).eval()
 
     @torch.no_grad()

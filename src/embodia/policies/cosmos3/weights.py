@@ -55,6 +55,8 @@ class Weights:
             if name in overlay.files:
                 source = overlay.files
                 break
+            if not overlay.is_lora:
+                break  # it has the whole generator, so this tensor was never trained
             if stem + "lora_A" in overlay.files:
                 down, up = overlay.files.read(stem + "lora_A"), overlay.files.read(stem + "lora_B", rows)
                 updates.append(LORA_SCALE * up.float() @ down.float())
@@ -70,6 +72,10 @@ class _LazyOverlay:
     @cached_property
     def files(self) -> TensorFiles:
         return TensorFiles(self._overlay.folder().glob("*.safetensors"))
+
+    @cached_property
+    def is_lora(self) -> bool:
+        return any(".lora_" in name for name in self.files.names)
 
 
 @torch.no_grad()
