@@ -4,16 +4,16 @@ policy:
   chunk: 8
   pad_windows: true  # its episodes are hardly longer than a chunk
   robot: {canvas: [64, 64]}
-  action_lr_factor: 1
+  action_lr_factor: 3
   prompt_dropout: 0
-  sampling_steps: 5
-  execute: 4
+  sampling_steps: 2
+  execute: 2
 data: {held_out: 0.04}
 optimizer: {lr: 2.0e-3, warmup_steps: 20, ema: false}
 batch: 32
 precision: float32
-steps: 1500
-save_every: 500
+steps: 1800
+save_every: 600
 save_untrained: true
 held_out_windows: 64
 loader_threads: 1

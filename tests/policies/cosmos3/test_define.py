@@ -57,7 +57,7 @@ def test_a_base_models_action_heads_start_afresh_as_nvidias_do(models, droid, tm
         )  # cut at 3 deviations
         assert found[f"{name}.fc.weight"].abs().max() <= 3 * std
         assert not found[f"{name}.bias.weight"].any()
-    assert [(factor, len(group)) for factor, group in policy.parameter_groups()] == [(1, 42), (1, 5)]
+    assert [(factor, len(group)) for factor, group in policy.parameter_groups()] == [(1, 42), (3, 5)]
 
 
 @pytest.mark.parametrize("lora_rank", [None, 4])
