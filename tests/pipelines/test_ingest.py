@@ -49,8 +49,10 @@ def lengths(out):
         ({"action": np.zeros((0, 14))}, "'action' is empty"),
         (
             {"observations__images__cam_high": np.zeros((6, 16, 16, 3), np.uint8)},
-            "pictures are 16x16, not 48x32",
+            "16x16 pictures from cam_high, and the others 48x32",
         ),
+        ({"action": np.zeros((6, 16))}, "16 values a row in 'action', and the others 14"),
+        ({"action": None}, "no stream 'action'"),
         (None, "truncated"),
     ],
 )

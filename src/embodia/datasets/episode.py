@@ -3,7 +3,7 @@
 import errno
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -52,6 +52,7 @@ class Episode:
     episode_id: str | None = None
     keep_ranges: list[tuple[int, int]] | None = None
     skew: float | None = None  # seconds between a frame and the farthest sample that stands for it
+    widths: dict[str, int] = field(default_factory=dict)  # of the streams whose columns go by position
     notes: tuple[str, ...] = ()
 
     def __len__(self) -> int:

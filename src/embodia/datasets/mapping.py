@@ -24,8 +24,8 @@ def misfits(recording: Recording, card: Card) -> list[str]:
     needed += [(camera.source, recording.pictures) for camera in card.cameras]
     found = []
     for name, streams in needed:
-        if name in recording.unusable:
-            found.append(f"'{name}' is unusable: {recording.unusable[name]}.")
+        if reason := recording.unusable.get(name) or recording.unusable.get(name.partition(".")[0]):
+            found.append(f"'{name}' is unusable: {reason}.")
         elif name not in streams:
             found.append(f"it has no stream '{name}'. {suggestion(name, streams)}")
         elif not len(streams[name]):
@@ -79,6 +79,9 @@ def to_episode(recording: Recording, card: Card) -> Episode:
         episode_id=recording.episode_id,
         keep_ranges=_within(recording.keep_ranges, frames),
         skew=clock.skew,
+        widths={
+            p.source: recording.numbers[p.source].shape[1] for p in card.action + card.state if not p.names
+        },
         notes=tuple(notes),
     )
 
@@ -100,6 +103,10 @@ class _Clock:
                 raise BadEpisode(f"its streams disagree in length: {listed}.")
             self.frames = lengths[parts[0].source]
             limits.check_length(self.frames)
+            if recording.fps and not np.isclose(recording.fps, card.fps, rtol=1e-3):
+                self.notes.append(
+                    f"The files say {recording.fps:g} Hz. Every row is kept, as of {card.fps:g} Hz."
+                )
             return
         named = [part.source for part in parts] + [camera.source for camera in card.cameras]
         if untimed := [name for name in named if name not in self._times]:

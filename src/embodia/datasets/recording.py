@@ -1,11 +1,16 @@
 """What a reader yields: one episode's streams under the source's own names. A card makes an Episode of it."""
 
+import math
 from dataclasses import dataclass, field
+from functools import partial
 
 import numpy as np
 
 from embodia.datasets import limits
+from embodia.datasets.clip import Clip
+from embodia.datasets.episode import BadEpisode
 from embodia.datasets.pictures import Footage
+from embodia.platform.storage import Source
 
 TASK = "task"  # the text that is the instruction, unless a card names others
 
@@ -31,6 +36,15 @@ class Recording:
         width = int(np.prod(values.shape[1:]))
         if self.admits(name, width):
             self.numbers[name] = values.reshape(len(values), width)
+
+    def add_video(
+        self, name: str, source: Source, file: str, start: float = -math.inf, end: float = math.inf
+    ) -> None:
+        """A damaged video matters only if the card names it."""
+        try:
+            self.pictures[name] = Clip(file, partial(source.open, file), start, end)
+        except BadEpisode as error:
+            self.unusable[name] = str(error).removesuffix(".")
 
     def admits(self, name: str, width: int) -> bool:
         if width > limits.WIDEST_STREAM:

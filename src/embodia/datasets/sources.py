@@ -3,12 +3,13 @@
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
+from itertools import islice
 from typing import Any
 
 from embodia.datasets import mapping
 from embodia.datasets.card import Card, load_card
 from embodia.datasets.episode import BadEpisode, reading
-from embodia.datasets.readers import Entry, Reader, droid_labels, hdf5
+from embodia.datasets.readers import Entry, Reader, droid_labels, hdf5, looked_at
 from embodia.datasets.recording import TASK, Recording
 from embodia.errors import InputError
 from embodia.platform import plugins, settings
@@ -29,7 +30,8 @@ class Recordings:
     labels_version: tuple[Any, ...] = ()
 
     def name(self, entry: Entry) -> str:
-        return ": ".join(filter(None, [self.reader.source.locate(entry.file), entry.label]))
+        name = ": ".join(filter(None, [self.reader.source.locate(entry.file), entry.label]))
+        return name.encode(errors="backslashreplace").decode()  # a file's name need not be UTF-8
 
     def episodes(self) -> Iterator[Entry]:
         with _understanding(self.reader.source):
@@ -55,7 +57,7 @@ class Recordings:
     def survey(self) -> Iterator[Recording]:
         """The first few episodes that open, for their streams' names and sizes. Pictures cannot be read."""
         failures = []
-        for _, entry in zip(range(_ATTEMPTS), self.episodes(), strict=False):
+        for entry in islice(self.episodes(), _ATTEMPTS):
             try:
                 with self.open(entry) as recording:
                     failures.append("")
@@ -121,13 +123,11 @@ def _detect(source: Source) -> str:
 
 
 def _usual_card(recordings: Recordings) -> Card | None:
-    """Of the first three episodes' cards the fullest, so that one damaged episode does not set the layout."""
+    """Of the first episodes' cards the fullest, so that one damaged episode does not set the layout."""
     if type(recordings.reader).usual_card is Reader.usual_card:
         return None
-    looked_at = 1 if recordings.reader.source.remote else 3  # nothing is downloaded beyond --limit
-    cards = [
-        recordings.reader.usual_card(r) for _, r in zip(range(looked_at), recordings.survey(), strict=False)
-    ]
+    firsts = islice(recordings.survey(), looked_at(recordings.reader.source))
+    cards = map(recordings.reader.usual_card, firsts)
     return max(
         filter(None, cards), key=lambda card: len(card.cameras + card.state + card.action), default=None
     )

@@ -1,6 +1,7 @@
 """The parallel half of writing a data set: each episode is checked and encoded into a folder of its own."""
 
 import shutil
+import uuid
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
@@ -17,7 +18,7 @@ from embodia.platform.files import read_stored, write_json
 from embodia.schema import Schema
 
 ARRAYS = "arrays.safetensors"  # the columns, and a histogram of each camera's sample
-_SUMMARY = "episode.json"  # written last
+_SUMMARY = "episode.json"
 
 
 class StagedCamera(Schema):
@@ -39,6 +40,7 @@ class Staged(Schema):
     episode_id: str | None
     keep_ranges: list[tuple[int, int]] | None
     skew: float | None
+    widths: dict[str, int]
     notes: tuple[str, ...]
 
 
@@ -53,8 +55,18 @@ def staged(folder: Path) -> Staged | None:
 
 def stage(episode: Episode, source: str, fps: float, folder: Path, encoding: Encoding | None = None) -> None:
     _check_numbers(episode)
-    shutil.rmtree(folder, ignore_errors=True)
-    folder.mkdir(parents=True)
+    # In a folder of this attempt's own, as the worker of a killed job may still be writing.
+    attempt = folder.with_name(f".{folder.name}.{uuid.uuid4().hex[:8]}.partial")
+    attempt.mkdir(parents=True)
+    try:
+        _write(episode, source, fps, attempt, encoding or Encoding())
+        shutil.rmtree(folder, ignore_errors=True)
+        attempt.replace(folder)
+    finally:
+        shutil.rmtree(attempt, ignore_errors=True)
+
+
+def _write(episode: Episode, source: str, fps: float, folder: Path, encoding: Encoding) -> None:
     samples = {name: Sample(name, len(episode), fps) for name in episode.cameras}
     cameras = {
         name: _write_video(folder / f"{name}.mp4", footage, samples[name], len(episode), fps, encoding)
@@ -76,6 +88,7 @@ def stage(episode: Episode, source: str, fps: float, folder: Path, encoding: Enc
         episode_id=episode.episode_id,
         keep_ranges=episode.keep_ranges,
         skew=episode.skew,
+        widths=episode.widths,
         notes=episode.notes,
     )
     write_json(folder / _SUMMARY, summary)
@@ -99,10 +112,10 @@ def _storable(values: np.ndarray) -> np.ndarray:
 
 
 def _write_video(
-    path: Path, footage: Iterable[Picture], sample: Sample, frames: int, fps: float, encoding: Encoding | None
+    path: Path, footage: Iterable[Picture], sample: Sample, frames: int, fps: float, encoding: Encoding
 ) -> StagedCamera:
     if not (isinstance(footage, Clip) and len(footage) == frames and footage.can_be_copied):
-        info = video.encode(path, sample.watch(footage), fps, encoding or Encoding())
+        info = video.encode(path, sample.watch(footage), fps, encoding)
         return StagedCamera(info=info, sampled=len(sample.thumbnails), copied=False)
     # A keyframe decodes by itself, so those nearest to the sample's steps take their place.
     keyframes = footage.keyframes

@@ -2,9 +2,10 @@
 
 import shutil
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -33,6 +34,9 @@ from embodia.platform.storage import Source
 
 # So little is done here before Ray would have started.
 _FEW_EPISODES, _FEW_BYTES = 8, 64 << 20
+
+type Outcome = tuple[str, Refusal | None]  # a job's name, and why it was set aside
+type Spread = Callable[[Converter, Sequence[Job]], Iterator[Outcome]]  # like `map`, in any order
 
 
 def ingest(
@@ -70,7 +74,8 @@ def ingest(
                 with tracking.run(
                     "ingest", request | {"source": str(folder), "task": task, "out": out}
                 ) as run:
-                    convert(Converter(recordings, recordings.card, out), todo, ledger, strict, workers)
+                    converter = Converter(recordings, recordings.card, out)
+                    convert(converter, todo, ledger, partial(_spread, workers=workers), strict)
                     summary = _summary(out)
                     counts = {key: summary[key] for key in ("episodes", "frames")}
                     run.log_metrics([(0, counts | {"rejected": len(summary["rejected"])})])
@@ -92,32 +97,32 @@ class Converter:
     card: Card
     out: Path
 
-    def __call__(self, job: Job) -> tuple[str, Refusal | None]:
+    def __call__(self, job: Job) -> Outcome:
         folder = staged_folder(self.out, job.version)
         try:
             with _writing(self.out), self.recordings.open(job.entry) as recording:
                 episode = mapping.to_episode(recording, self.card)
                 staging.stage(episode, job.name, self.card.fps, folder, self.card.encoding)
         except BadEpisode as error:
-            shutil.rmtree(folder, ignore_errors=True)
             return job.name, Refusal(version=job.version, reason=str(error))
         return job.name, None
 
 
 def convert(
-    converter: Converter, jobs: Sequence[Job], ledger: Ledger, strict: bool, workers: int | None
+    converter: Converter, jobs: Sequence[Job], ledger: Ledger, spread: Spread, strict: bool = False
 ) -> None:
     """Adds `jobs` to the episodes in `ledger`. One that is there already keeps its place."""
     out, card = converter.out, converter.card
     scratch(out).mkdir(parents=True, exist_ok=True)  # from now on the folder is bound to this card
     ledger.write(out)
-    refused = _stage_all(converter, jobs, strict, workers)
+    refused = _stage_all(converter, jobs, spread, strict)
     added = {job.name: job.version for job in jobs if job.name not in refused}
     summaries = {v: _summary_of(out, v) for v in [*ledger.episodes.values(), *added.values()]}
-    sizes = Counter(_sizes(summaries[version]) for version in (ledger.episodes or added).values())
+    shapes = Counter(_shape(summaries[version]) for version in (ledger.episodes or added).values())
     for name, version in list(added.items()):
-        if (own := _sizes(summaries[version])) != (usual := sizes.most_common(1)[0][0]):
-            refused[name] = Refusal(version=added.pop(name), reason=f"its pictures are {own}, not {usual}.")
+        for own, usual in zip(_shape(summaries[version]), shapes.most_common(1)[0][0], strict=True):
+            if own != usual and added.pop(name, None):
+                refused[name] = Refusal(version=version, reason=f"it has {own}, and the others {usual}.")
     refused = {job.name: refused[job.name] for job in jobs if job.name in refused}
     if strict:
         _refuse_any(refused)
@@ -142,16 +147,18 @@ def convert(
     writer.assemble(out, episodes, side_file)
 
 
-def _stage_all(
-    converter: Converter, jobs: Sequence[Job], strict: bool, workers: int | None
-) -> dict[str, Refusal]:
+def _spread(converter: Converter, jobs: Sequence[Job], workers: int | None) -> Iterator[Outcome]:
+    few = len(jobs) <= _FEW_EPISODES and sum(job.size for job in jobs) <= _FEW_BYTES
+    if not jobs or (few and workers is None and cluster.is_private()):
+        return map(converter, jobs)
+    return cluster.map_stream(converter, jobs, workers)
+
+
+def _stage_all(converter: Converter, jobs: Sequence[Job], spread: Spread, strict: bool) -> dict[str, Refusal]:
     todo = [job for job in jobs if not staging.is_staged(staged_folder(converter.out, job.version))]
-    few = len(todo) <= _FEW_EPISODES and sum(job.size for job in todo) <= _FEW_BYTES
-    here = not todo or (few and workers is None and cluster.is_private())
     refused = {}
     with progress.bar("ingest", len(jobs)) as report:
-        results = map(converter, todo) if here else cluster.map_stream(converter, todo, workers)
-        for done, (name, refusal) in enumerate(results, start=len(jobs) - len(todo) + 1):
+        for done, (name, refusal) in enumerate(spread(converter, todo), start=len(jobs) - len(todo) + 1):
             if refusal:
                 refused[name] = refusal
             if strict:
@@ -203,8 +210,11 @@ def _summary_of(out: Path, version: str) -> Staged:
     )
 
 
-def _sizes(episode: Staged) -> str:
-    return ", ".join(f"{c.info['video.width']}x{c.info['video.height']}" for c in episode.cameras.values())
+def _shape(episode: Staged) -> tuple[str, ...]:
+    """What all episodes must share. A stream of another width has its columns in other places."""
+    sizes = {name: f"{c.info['video.width']}x{c.info['video.height']}" for name, c in episode.cameras.items()}
+    widths = (f"{width} values a row in '{name}'" for name, width in episode.widths.items())
+    return *(f"{size} pictures from {name}" for name, size in sizes.items()), *widths
 
 
 def _summary(out: Path) -> dict[str, Any]:

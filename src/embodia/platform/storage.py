@@ -45,7 +45,7 @@ class Source:
         if self.remote:
             with _reaching(f"{location}, which is no path on this machine," if hub else self.location):
                 self._root = fsspec.core.url_to_fs(self._url)[1].rstrip("/")
-                single = not self._root.endswith(":") and self._is_remote_file()
+                single = self._is_remote_file()
         elif path.exists():
             self._root, single = self.location, path.is_file()
         else:

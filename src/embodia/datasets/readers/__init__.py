@@ -49,3 +49,8 @@ class Reader:
     def problems(self) -> list[str]:
         """Where the source's metadata disagrees with its files."""
         return []
+
+
+def looked_at(source: Source) -> int:
+    """How many episodes show a source's layout. One may be damaged, but a download must stop at --limit."""
+    return 1 if source.remote else 3

@@ -5,7 +5,6 @@ import re
 from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import contextmanager
-from functools import partial
 from typing import Any
 
 import numpy as np
@@ -50,7 +49,7 @@ class DroidRawReader(Reader):
             }
             recording.numbers = renamed
             if (video := beside(entry.file, f"recordings/MP4/{serial}.mp4")) in entry.files:
-                recording.pictures[role] = Clip(video, partial(self.source.open, video))
+                recording.add_video(role, self.source, video)
             else:
                 recording.unusable[role] = f"the file recordings/MP4/{serial}.mp4 is missing"
         _drop_row_without_picture(recording)

@@ -4,7 +4,6 @@ import os
 from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import contextmanager
-from functools import partial
 from pathlib import PurePosixPath
 
 import numpy as np
@@ -12,7 +11,6 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from embodia.datasets import limits
-from embodia.datasets.clip import Clip
 from embodia.datasets.readers import Entry, Reader, arrow, csv_table
 from embodia.datasets.recording import TASK, Recording
 from embodia.platform.storage import Source, beside
@@ -64,7 +62,7 @@ class FolderReader(Reader):
             recording.labels[TABLE] = list(columns)
         for name, role in entry.key.items():
             if name.lower().endswith(_VIDEOS):
-                recording.pictures[role or "video"] = Clip(name, partial(self.source.open, name))
+                recording.add_video(role or "video", self.source, name)
             elif role in ("", TASK):
                 recording.texts[TASK] = csv_table.decode(self.source.read(name)).strip()
         yield recording

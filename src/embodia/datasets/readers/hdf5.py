@@ -4,6 +4,7 @@ import json
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import lru_cache, partial
+from itertools import islice
 from typing import Any
 
 import h5py
@@ -12,6 +13,7 @@ import numpy as np
 from embodia.datasets import limits
 from embodia.datasets.episode import BadEpisode, reading
 from embodia.datasets.pictures import Stills
+from embodia.datasets.readers import looked_at
 from embodia.datasets.recording import Recording
 from embodia.platform.storage import Source
 
@@ -26,14 +28,16 @@ def open_file(source: Source, name: str) -> Iterator[h5py.File]:
 
 @lru_cache(maxsize=1)
 def top_names(source: Source) -> set[str]:
-    """What lies at the top of the first file that opens, which tells the formats apart."""
-    for name in source.ending(*SUFFIXES):
+    """What lies at the top of the first files that open, which tells the formats apart."""
+
+    def names(file_name: str) -> set[str]:
         try:
-            with reading(), open_file(source, name) as file:
+            with reading(), open_file(source, file_name) as file:
                 return set(file)
         except BadEpisode:
-            continue
-    return set()
+            return set()
+
+    return set().union(*islice(filter(None, map(names, source.ending(*SUFFIXES))), looked_at(source)))
 
 
 def group(file: h5py.File, path: str) -> h5py.Group:

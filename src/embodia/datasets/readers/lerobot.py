@@ -1,6 +1,5 @@
 """LeRobot data sets, v2.0 to v3.0. A source may hold several of one layout, as NVIDIA's DROID does."""
 
-import math
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -15,13 +14,12 @@ import pyarrow.parquet as pq
 
 from embodia.datasets import layout
 from embodia.datasets.card import Card, CardCamera, CardPart, camera, load_card, side_by_side
-from embodia.datasets.clip import Clip
-from embodia.datasets.episode import ACTION, IMAGES, STATE, BadEpisode, reading
+from embodia.datasets.episode import ACTION, IMAGES, STATE, BadEpisode
 from embodia.datasets.pictures import Stills
 from embodia.datasets.readers import Entry, Reader, arrow, droid_labels
+from embodia.datasets.readers.lerobot_checks import disagreements
 from embodia.datasets.readers.lerobot_meta import Metadata
 from embodia.datasets.recording import TASK, Recording
-from embodia.errors import InputError
 from embodia.platform.storage import Source, beside
 
 _BOOKKEEPING = ("frame_index", "episode_index", "index", "task_index")
@@ -85,24 +83,29 @@ class LeRobotReader(Reader):
         for name in meta.keys("image"):
             recording.pictures[name] = Stills(len(table), partial(self._images, file, name, entry))
         for name, (video, start, end) in key["videos"].items():
-            if self.source.exists(video):
-                recording.pictures[name] = self._clip(video, start, end, len(table), meta.fps)
-            else:
+            if meta.is_depth(name):
+                recording.unusable[name] = "it is a depth video"
+            elif not self.source.exists(video):
                 recording.unusable[name] = f"its video is missing from {beside(video, '')}"
+            elif start is None:
+                recording.add_video(name, self.source, video)
+            else:  # half a frame early, as the times are rounded
+                end = start + len(table) / meta.fps if end is None else end
+                recording.add_video(name, self.source, video, start - 0.5 / meta.fps, end - 0.5 / meta.fps)
         recording.success = key["success"] if isinstance(key["success"], bool) else _droid_success(meta, key)
         yield recording
 
     def usual_card(self, first: Recording) -> Card | None:
         meta = self._sets[0]
         if self.source.exists(meta.root + layout.SIDE_FILE):
-            return _own_card(meta, first)
+            return _own_card(meta)
         if name := next((name for key, name in _DROID_CARDS.items() if key in meta.features), None):
             return load_card(name)
         if ACTION not in first.numbers:
             return None
         # A camera that no episode has a file for is left out. One that only some lack sets those aside.
         videos = [key for key in meta.keys("video") if any(f"/{key}/" in name for name in self.source.names)]
-        keys = [key for key in meta.features if key in videos or key in first.pictures]
+        keys = [key for key in meta.features if key in [*videos, *first.pictures] and not meta.is_depth(key)]
         return Card(
             format="lerobot",
             robot=str(meta.info.get("robot_type") or "unknown"),
@@ -113,7 +116,7 @@ class LeRobotReader(Reader):
         )
 
     def problems(self) -> list[str]:
-        return [f"{meta.root}{layout.INFO}: {text}" for meta in self._sets for text in _disagreements(meta)]
+        return [f"{meta.root}{layout.INFO}: {text}" for meta in self._sets for text in disagreements(meta)]
 
     def _rows(self, name: str, episode: int) -> pa.Table:
         """By their episode's number: the row ranges in the metadata are sometimes wrong."""
@@ -146,12 +149,6 @@ class LeRobotReader(Reader):
                     if isinstance(image, dict):
                         image = image["bytes"] or self.source.read(_image_file(meta.root, image["path"]))
                     yield image
-
-    def _clip(self, name: str, start: float | None, end: float | None, rows: int, fps: float) -> Clip:
-        opener, half = partial(self.source.open, name), 0.5 / fps
-        if start is None:
-            return Clip(name, opener)
-        return Clip(name, opener, start - half, (start + rows / fps if end is None else end) - half)
 
 
 def _image_file(root: str, path: str) -> str:
@@ -216,7 +213,7 @@ def _parts(meta: Metadata, first: Recording, key: str, kind: str) -> tuple[CardP
     )
 
 
-def _own_card(meta: Metadata, first: Recording) -> Card:
+def _own_card(meta: Metadata) -> Card:
     side_file = layout.SideFile.model_validate(meta.source.read_json(meta.root + layout.SIDE_FILE))
     embodiment = side_file.embodiment
     return Card(
@@ -228,49 +225,3 @@ def _own_card(meta: Metadata, first: Recording) -> Card:
         action=side_by_side(ACTION, [part.model_dump() for part in embodiment.action]),
         assumed=side_file.card.assumed if side_file.card else {},
     )
-
-
-def _disagreements(meta: Metadata) -> Iterator[str]:
-    rows = list(meta.episodes())
-    totals = {"total_episodes": len(rows), "total_frames": sum(int(row.get("length", 0)) for row in rows)}
-    for name, total in totals.items():
-        if meta.info.get(name, total) != total:
-            yield f"{name} is {meta.info[name]}, and the episodes add up to {total}."
-    for split, span in (meta.info.get("splits") or {}).items():
-        if (end := str(span).partition(":")[2]).isdigit() and int(end) > len(rows):
-            yield f"the split {split} is {span}, and there are {len(rows)} episodes."
-    starts = np.cumsum([0] + [row.get("length", 0) for row in rows])
-    if any(row.get("dataset_from_index", start) != start for row, start in zip(rows, starts, strict=False)):
-        yield "the episodes' row ranges do not follow one another."
-    for key in meta.keys("video"):
-        videos = dict.fromkeys(meta.video(row, key)[0] for row in rows)
-        if missing := [name for name in videos if not meta.source.exists(name)]:
-            yield f"{key} is declared, and {len(missing)} of its {len(videos)} videos are missing."
-    try:
-        with reading():
-            yield from _feature_disagreements(meta, rows[0]) if rows else ()
-    except (BadEpisode, InputError):
-        return  # the episode's own check names the damage
-
-
-def _feature_disagreements(meta: Metadata, row: dict[str, Any]) -> Iterator[str]:
-    """As the first episode shows them."""
-    with meta.source.open(meta.data_file(row)) as stream, pq.ParquetFile(stream) as file:
-        head = next(file.iter_batches(1, use_threads=False))
-    for key, feature in meta.features.items():
-        declared = feature.get("shape") or []
-        if feature.get("dtype") == "video":
-            if not meta.source.exists(name := meta.video(row, key)[0]):
-                continue
-            clip = Clip(name, partial(meta.source.open, name), end=0)
-            if not set(clip.size) <= set(declared):
-                yield f"{key} is declared as {declared}, and its video is {clip.size[0]}x{clip.size[1]}."
-            codec = (feature.get("info") or feature.get("video_info") or {}).get("video.codec", clip.codec)
-            if codec != clip.codec:
-                yield f"{key} is declared as {codec}, and its video is {clip.codec}."
-        elif key not in head.column_names:
-            yield f"{key} is declared, and the table has no such column."
-        elif arrow.is_numeric(head[key].type):
-            width = np.size(head[key][0].as_py())
-            if not declared or width != math.prod(declared):
-                yield f"{key} is declared with the shape {declared}, and has {width} to a row."

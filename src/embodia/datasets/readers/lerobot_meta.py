@@ -38,6 +38,12 @@ class Metadata:
     def keys(self, dtype: str) -> list[str]:
         return [key for key, feature in self.features.items() if feature.get("dtype") == dtype]
 
+    def video_info(self, key: str) -> dict[str, Any]:
+        return self.features[key].get("info") or self.features[key].get("video_info") or {}
+
+    def is_depth(self, key: str) -> bool:
+        return any(self.video_info(key).get(name) for name in ("is_depth_map", "video.is_depth_map"))
+
     def tasks(self) -> dict[int, str]:
         rows = self._rows("meta/tasks.parquet" if self.shares_files else "meta/tasks.jsonl")
         return {int(row["task_index"]): row.get("task", row.get("__index_level_0__")) or "" for row in rows}

@@ -6,6 +6,7 @@ from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial
+from itertools import islice
 from pathlib import Path
 from typing import Any, BinaryIO
 
@@ -38,7 +39,7 @@ class RealOmniReader(Reader):
         for name in source.ending(".mcap"):
             try:
                 with reading(), source.open(name) as file:
-                    for _, (_, channel, _) in zip(range(_MESSAGES_SNIFFED), _messages(file), strict=False):
+                    for _, channel, _ in islice(_messages(file), _MESSAGES_SNIFFED):
                         if channel.message_encoding != "protobuf" or _TOPIC.fullmatch(channel.topic):
                             return channel.message_encoding == "protobuf"
                 return False
@@ -96,8 +97,9 @@ def _read(file: BinaryIO, scratch: Path) -> Recording:
                 if not units & {_SLICE, _KEYFRAME}:
                     continue
             elif topic.endswith("annotation_v2"):
-                if text := _annotation(message):
-                    recording.texts.setdefault(TASK, text)
+                if TASK not in recording.texts and (text := _annotation(message)):
+                    recording.texts[TASK] = text
+                    recording.notes.append("The task is assumed to be the first sentence in annotation_v2.")
                 continue
             elif row := _numbers(topic, message):
                 rows[topic].append(row)
@@ -114,10 +116,14 @@ def _read(file: BinaryIO, scratch: Path) -> Recording:
         if topic not in times:
             recording.unusable[topic] = "it has no H.264 keyframe"
             continue
-        recording.pictures[topic] = Clip(topic, partial(open, spools[topic].name, "rb"))
+        recording.pictures[topic] = Clip(topic, partial(_open_spool, spools[topic].name))
         if len(recording.pictures[topic]) != len(times[topic]):
             raise BadEpisode(f"'{topic}' does not hold one frame in each message.")
     return recording
+
+
+def _open_spool(name: str) -> BinaryIO:
+    return Path(name).open("rb")
 
 
 def _numbers(topic: str, message: Any) -> list[float] | None:

@@ -90,10 +90,10 @@ class RldsReader(Reader):
 
 
 def _info_files(source: Source) -> list[str]:
-    """TFDS lays a data set out as <name>/<version>/, and users give any level of that."""
-    return [
-        name for name in source.called("dataset_info.json") if source.exists(beside(name, "features.json"))
-    ]
+    """TFDS lays a data set out as <name>/<version>/, and users give any level of that, or one shard."""
+    folders = dict.fromkeys(beside(name, "") for name in source.names if ".tfrecord" in name)
+    found = source.called("dataset_info.json") or [f"{folder}dataset_info.json" for folder in folders]
+    return [name for name in found if source.exists(beside(name, "features.json"))]
 
 
 @lru_cache(maxsize=2)

@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 import yaml
 import zstandard
-from rosbags.highlevel import AnyReader
+from rosbags.highlevel import AnyReader, AnyReaderError
 from rosbags.typesys import Stores, get_typestore
 
 from embodia.datasets import limits
@@ -109,7 +109,10 @@ class _Bag:
                     continue
                 if self._packed:
                     data = zstandard.decompress(data, limits.LARGEST_RECORD)
-                yield connection, time, piece.deserialize(data, kind)
+                try:
+                    yield connection, time, piece.deserialize(data, kind)
+                except AnyReaderError:  # an old bag's type may differ from today's of that name
+                    yield connection, time, None
 
     def pictures(self, topic: str) -> Iterator[np.ndarray | bytes]:
         return (ros_messages.picture(message) for _, _, message in self.messages(topic))
@@ -127,7 +130,7 @@ def _read(bag: _Bag) -> Recording:
         limits.check_length(recording.messages[topic], limits.MOST_SAMPLES)
         if message is None:
             if not connection.msgtype.startswith(_LOGS):
-                recording.unusable[topic] = f"the bag does not define its type, {connection.msgtype}"
+                recording.unusable[topic] = f"its type {connection.msgtype} is not defined, or does not fit"
             continue
         stamps[topic].append((time, ros_messages.header_time(message)))
         if connection.msgtype in ros_messages.IMAGE_TYPES:
@@ -148,7 +151,8 @@ def _read(bag: _Bag) -> Recording:
         recording.pictures[topic] = Stills(len(times[topic]), partial(bag.pictures, topic))
         recording.times[topic] = times[topic]
     for (topic, name), groups in sorted(streams.items()):
-        _add_stream(recording, name, groups, times[topic])
+        if topic not in recording.unusable:
+            _add_stream(recording, name, groups, times[topic])
     return recording
 
 
