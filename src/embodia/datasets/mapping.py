@@ -8,7 +8,7 @@ import numpy as np
 from embodia.datasets import alignment, limits, pictures
 from embodia.datasets.card import Card, CardPart, TimeColumn, Treatment
 from embodia.datasets.clip import Clip
-from embodia.datasets.episode import CAPTION_SEPARATOR, EXTRA, BadEpisode, Episode, Picture
+from embodia.datasets.episode import CAPTION_SEPARATOR, EXTRA, BadEpisode, Episode, Picture, reading
 from embodia.datasets.recording import TASK, Recording
 from embodia.errors import suggestion
 
@@ -41,6 +41,7 @@ def misfits(recording: Recording, card: Card) -> list[str]:
     return list(dict.fromkeys(found))
 
 
+@reading()
 def to_episode(recording: Recording, card: Card) -> Episode:
     if problems := misfits(recording, card):
         raise BadEpisode(" ".join(problems))

@@ -16,7 +16,6 @@ from embodia.platform import plugins, settings
 from embodia.platform.storage import Source
 
 _LAST_RESORT = "folder"  # other formats hold tables and videos too
-_ATTEMPTS = 20  # at finding an episode that shows the layout
 
 
 @dataclass(frozen=True)
@@ -50,26 +49,29 @@ class Recordings:
                 recording = stack.enter_context(self.reader.open(entry))
             if self.card and self.card.droid_labels:
                 droid_labels.apply(recording, self.card.droid_labels, self.labels_version)
-            if not (self.card and mapping.task(recording, self.card)):
-                recording.texts[TASK] = self.task or recording.implied_task
+            task = self.task or recording.implied_task
+            if task and not (self.card and mapping.task(recording, self.card)):
+                recording.texts[TASK] = task
             yield recording
 
     def survey(self) -> Iterator[Recording]:
-        """The first few episodes that open, for their streams' names and sizes. Pictures cannot be read."""
-        failures = []
-        for entry in islice(self.episodes(), _ATTEMPTS):
+        """The episodes that open, for their streams' names and sizes. Pictures cannot be read."""
+        opened, failure = False, None
+        for entry in self.episodes():
             try:
                 with self.open(entry) as recording:
-                    failures.append("")
+                    opened = True
                 yield recording
             except BadEpisode as error:
-                failures.append(f"{self.name(entry)}: {error}")
-        if not failures:
-            raise InputError(
-                f"{self.reader.source} holds no episode. Check that its files were copied whole."
-            )
-        if all(failures):
-            raise InputError(f"No episode can be used. The first, {failures[0]}")
+                failure = failure or f"{self.name(entry)}: {error}"
+        if not opened:
+            raise none_usable(self.reader.source, failure)
+
+
+def none_usable(source: Source, first_failure: str | None = None) -> InputError:
+    if first_failure:
+        return InputError(f"No episode can be used. The first, {first_failure}")
+    return InputError(f"{source} holds no episode. Check that its files were copied whole.")
 
 
 def open_source(

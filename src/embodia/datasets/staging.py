@@ -6,6 +6,7 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
+import av
 import numpy as np
 from safetensors.numpy import save
 
@@ -62,6 +63,10 @@ def stage(episode: Episode, source: str, fps: float, folder: Path, encoding: Enc
         _write(episode, source, fps, attempt, encoding or Encoding())
         shutil.rmtree(folder, ignore_errors=True)
         attempt.replace(folder)
+    except av.FFmpegError as error:
+        if isinstance(error, OSError):
+            raise  # our disk is at fault
+        raise BadEpisode(f"its pictures cannot be stored as video ({error.strerror}).") from error
     finally:
         shutil.rmtree(attempt, ignore_errors=True)
 

@@ -15,7 +15,7 @@ from embodia.datasets import draft, layout, mapping, staging, writer
 from embodia.datasets.card import Card
 from embodia.datasets.episode import BadEpisode
 from embodia.datasets.layout import Rejection, SideFile
-from embodia.datasets.sources import Recordings, open_source
+from embodia.datasets.sources import Recordings, none_usable, open_source
 from embodia.datasets.staging import Staged
 from embodia.errors import InputError
 from embodia.pipelines.ingest_ledger import (
@@ -60,8 +60,6 @@ def ingest(
         if recordings.card is None:
             raise draft.ask_for_card(recordings, out.with_name(f"{out.name}.card.yaml"), fps)
         jobs = list_jobs(recordings, limit)
-        if not jobs:
-            raise InputError(f"{folder} holds no episode. Check that its files were copied whole.")
         request = {"card": recordings.card.model_dump(exclude={"assumed", "droid_labels"})}
         with claim(out, "ingest", request) as out:
             ledger = _continued(Ledger.read(out), recordings, out, append, limit)
@@ -130,7 +128,7 @@ def convert(
         shutil.rmtree(scratch(out))  # nothing was made, so the folder is free for another attempt
         Ledger().write(out)
         name, refusal = next(iter(refused.items()))
-        raise InputError(f"No episode can be used. The first, {name}: {refusal.reason}")
+        raise none_usable(converter.recordings.reader.source, f"{name}: {refusal.reason}")
 
     rejected = {name: refusal for name, refusal in ledger.rejected.items() if name not in added} | refused
     ledger = ledger.model_copy(update={"episodes": ledger.episodes | added, "rejected": rejected})

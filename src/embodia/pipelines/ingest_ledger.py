@@ -10,7 +10,7 @@ from pathlib import Path
 from pydantic import Field
 
 from embodia.datasets.readers import Entry
-from embodia.datasets.sources import Recordings
+from embodia.datasets.sources import Recordings, none_usable
 from embodia.pipelines.output import BOOKKEEPING
 from embodia.platform.files import read_stored, write_json
 from embodia.schema import Schema
@@ -39,6 +39,8 @@ def list_jobs(recordings: Recordings, limit: int | None) -> list[Job]:
         size = sum(stamp(file)[0] for file in entry.files if file not in counted)
         counted.update(entry.files)
         jobs.append(Job(name, hashlib.sha256(facts).hexdigest()[:24], entry, size))
+    if not jobs:
+        raise none_usable(recordings.reader.source)
     return jobs
 
 

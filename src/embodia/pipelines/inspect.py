@@ -43,8 +43,6 @@ def inspect(
     inspect_page.check_free(page)
     recordings = open_source(source, card, overrides)
     jobs = list_jobs(recordings, limit)
-    if not jobs:
-        raise InputError(f"{source} holds no episode. Check that its files were copied whole.")
     exams = _examine_all(recordings, jobs)
     summary = _summary(recordings, exams)
     shown = [

@@ -191,8 +191,8 @@ def map_stream[Item, Result](
     def apply(row: dict[str, bytes]) -> dict[str, bytes]:
         return {"result": cloudpickle.dumps(function(cloudpickle.loads(row["item"])))}
 
-    # A block costs tens of milliseconds, so there are just enough of them to keep every core busy.
-    blocks = min(len(items), max(4 * count("CPU"), len(items) // 32))
+    # A block costs tens of milliseconds, and a large one leaves cores idle at the end.
+    blocks = min(len(items), max(16 * count("CPU"), len(items) // 32))
     rows = data.from_items([{"item": cloudpickle.dumps(item)} for item in items], override_num_blocks=blocks)
     with _input_errors_unwrapped(ray):
         for row in rows.map(apply, compute=data.TaskPoolStrategy(workers)).iter_rows():

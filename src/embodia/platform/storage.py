@@ -43,7 +43,7 @@ class Source:
             self._url, self._query = text[: text.index("?")], text[text.index("?") :]
         self._listed: dict[str, dict[str, Any]] = {}
         if self.remote:
-            with _reaching(f"{location}, which is no path on this machine," if hub else self.location):
+            with _reaching(f"{location} does not exist here, and on the hub it" if hub else self.location):
                 self._root = fsspec.core.url_to_fs(self._url)[1].rstrip("/")
                 single = self._is_remote_file()
         elif path.exists():

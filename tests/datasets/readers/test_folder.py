@@ -30,6 +30,8 @@ VARIANTS = {
     "decimal commas": GERMAN,
     "thousands": GERMAN.replace("1234,5", "1.234,5"),
     "quoted decimal commas": '"' + GERMAN.strip().replace(";", '","').replace("\n", '"\n"') + '"',
+    "thousands with spaces": GERMAN.replace("1234,5", "1\N{NO-BREAK SPACE}234,5"),
+    "full-width digits": CLEAN.replace("5", "\N{FULLWIDTH DIGIT FIVE}"),
     "tabs": GERMAN.replace(";", "\t"),
     "byte order mark": "\ufeff" + CLEAN,
     "utf-16": CLEAN.encode("utf-16"),

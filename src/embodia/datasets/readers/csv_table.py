@@ -4,6 +4,7 @@ import codecs
 import csv
 import io
 import re
+import unicodedata
 from collections.abc import Iterator
 from itertools import islice
 
@@ -17,7 +18,7 @@ _NUMBER = re.compile(
     r"[+-]?(\d[\d.,]*|[.,]\d+)(e[+-]?\d+)?|[+-]?(nan|inf|infinity)|true|false", re.IGNORECASE
 )
 _THOUSANDS = {mark: re.compile(rf"[+-]?[1-9]\d{{0,2}}(\{mark}\d{{3}})+([^\d{mark}]\d*)?") for mark in ".,"}
-_TIDY = str.maketrans({"\N{MINUS SIGN}": "-", "\N{NO-BREAK SPACE}": " ", "\N{NARROW NO-BREAK SPACE}": " "})
+_GROUPING_SPACE = re.compile(r"(?<=\d) (?=\d{3}\b)")
 _WORDS = {"true": "1", "false": "0"}
 
 
@@ -50,8 +51,17 @@ def decode(data: bytes) -> str:
 
 def _rows(text: str, delimiter: str) -> Iterator[list[str]]:
     for row in csv.reader(io.StringIO(text, newline=None), delimiter=delimiter, skipinitialspace=True):
-        if any(cells := [cell.translate(_TIDY).strip().rstrip("\x1a") for cell in row]):
+        if any(cells := list(map(_tidy, row))):
             yield cells
+
+
+def _tidy(cell: str) -> str:
+    """A number in plain signs, however it was typeset. Any other text stays as it is."""
+    cell = cell.strip().rstrip("\x1a")
+    if cell.isascii() and " " not in cell:
+        return cell
+    plain = _GROUPING_SPACE.sub("", unicodedata.normalize("NFKC", cell).replace("\N{MINUS SIGN}", "-"))
+    return plain if _NUMBER.fullmatch(plain) else cell
 
 
 def _numbers_in(cells: list[str]) -> int:

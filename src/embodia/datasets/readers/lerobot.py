@@ -67,7 +67,8 @@ class LeRobotReader(Reader):
             raise BadEpisode(
                 f"its data set runs at {meta.fps:g} Hz, and the first at {self._sets[0].fps:g} Hz."
             )
-        recording = Recording(fps=meta.fps, episode_id=key["episode_id"], keep_ranges=key["keep_ranges"])
+        recording = Recording(fps=meta.fps, keep_ranges=key["keep_ranges"])
+        recording.episode_id = None if key["episode_id"] is None else str(key["episode_id"])
         file, table = entry.file, self._rows(entry.file, key["episode"])
         if not len(table) and key["following"]:  # a known fault of LeRobot's converter
             file, table = key["following"], self._rows(key["following"], key["episode"])

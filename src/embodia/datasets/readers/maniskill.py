@@ -124,6 +124,6 @@ def _entry(name: str, environment: dict[str, Any], episode: dict[str, Any]) -> E
         "robot": str(options.get("robot_uids", "panda")),
         "fps": options.get("sim_config", {}).get("control_freq"),
         "control_mode": str(episode["control_mode"]),
-        "success": episode.get("success"),
+        "success": bool(episode["success"]) if episode.get("success") is not None else None,
     }
     return Entry((name,), f"traj_{episode['episode_id']}", key)
