@@ -4,7 +4,6 @@ import json
 import os
 import resource
 import shutil
-import statistics
 import tempfile
 import time
 from collections.abc import Callable, Iterator
@@ -156,10 +155,10 @@ def cpu_seconds() -> float:
     return sum(sum(resource.getrusage(who)[:2]) for who in (resource.RUSAGE_SELF, resource.RUSAGE_CHILDREN))
 
 
-def medians(
+def best_times(
     cases: dict[str, Callable[[Path], None]], out: Path, clock: Callable[[], float], rounds: int = 3
 ) -> dict[str, float]:
-    """The cases take turns, so that a change in the machine's load meets all of them."""
+    """Other load only ever adds time. The cases take turns, so that each meets a quiet spell."""
     seconds: dict[str, list[float]] = {name: [] for name in cases}
     for _ in range(rounds):
         for name, case in cases.items():
@@ -168,7 +167,7 @@ def medians(
             case(out)
             seconds[name].append(clock() - start)
     shutil.rmtree(out)
-    return {name: statistics.median(values) for name, values in seconds.items()}
+    return {name: min(values) for name, values in seconds.items()}
 
 
 def worker_megabytes(source: Path, overrides: dict[str, Any], out: Path) -> float:
@@ -200,7 +199,7 @@ def measure(folder: Path) -> dict[str, tuple[str, float, float]]:
     fastest = {"encoding": FASTEST.model_dump(), "fps": FPS}
     recut = {"pictures.shift": 1}  # the cut is no longer at a keyframe, so the video is encoded again
     lerobot([{name: pictures[:4] for name, pictures in episodes[0].items()}], folder / "warm")
-    cpu = medians(
+    cpu = best_times(
         {
             "lerobot": partial(lerobot, episodes),
             "encode": partial(ours, arrays, fastest),
@@ -235,7 +234,7 @@ def measure(folder: Path) -> dict[str, tuple[str, float, float]]:
     }
     try:
         ours(videos, recut, folder / "started", cluster.map_stream)
-        wall = medians(on_ray, out, time.perf_counter, rounds=2)
+        wall = best_times(on_ray, out, time.perf_counter, rounds=2)
     finally:
         cluster.disconnect()
     return rows | {"workers": ("wall s: one worker", wall["1"], wall["2"])}

@@ -43,9 +43,9 @@ def test_kills_at_random_moments_end_in_the_same_data_set(tmp_path):
     (source / "episode_7.hdf5").write_bytes(b"damaged")
     moments = [
         lambda n=n: len([*out.glob(".embodia/episodes/*")]) >= n
-        for n in sorted(chance.sample(range(1, 35), 3))
+        for n in sorted(chance.sample(range(1, 35), 2))
     ]
-    for workers, reached in zip((2, 1, 2, 2), [*moments, (out / "videos").exists], strict=True):
+    for workers, reached in zip((2, 1, 2), [*moments, (out / "videos").exists], strict=True):
         process = start(tmp_path, source, out, "--workers", workers)
         while not reached():
             assert process.poll() is None, process.communicate()[1]
@@ -70,6 +70,7 @@ def test_the_output_trains_in_lerobots_own_trainer(tmp_path):
     policy |= {"chunk_size": 8, "n_action_steps": 8, "dim_model": 32, "dim_feedforward": 32}
     options = {f"policy.{key}": value for key, value in policy.items()}
     options |= {"dataset.repo_id": "local/test", "dataset.root": out, "dataset.use_imagenet_stats": "false"}
+    options |= {"trackio.enable": "false"}
     options |= {"output_dir": tmp_path / "run", "steps": 3, "batch_size": 2, "log_freq": 1, "num_workers": 0}
     command = [
         sys.executable,

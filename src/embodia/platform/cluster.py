@@ -183,7 +183,10 @@ def map_stream[Item, Result](
     """Applies `function` to `items` with Ray Data, and yields results as they finish."""
     ray = connect()
     from ray import cloudpickle, data
+    from ray.data._internal.execution.resource_manager import ResourceManager
 
+    # Ray Data runs one task at a time until its second look at the cluster's size, by default after a second.
+    ResourceManager.GLOBAL_LIMITS_UPDATE_INTERVAL_S = 0.1
     context = data.DataContext.get_current()
     context.enable_progress_bars = context.print_on_execution_start = False
     logging.getLogger("ray.data").setLevel(logging.CRITICAL)

@@ -141,7 +141,10 @@ class LeRobotReader(Reader):
 
     def _images(self, name: str, column: str, entry: Entry) -> Iterator[bytes]:
         meta, episode = self._sets[entry.key["set"]], entry.key["episode"]
-        with self.source.open(name) as stream, pq.ParquetFile(stream, buffer_size=1 << 20) as file:
+        with (
+            self.source.open(name) as stream,
+            pq.ParquetFile(stream, buffer_size=1 << 20, pre_buffer=False) as file,
+        ):
             wanted = [column, "episode_index"] if meta.shares_files else [column]
             for batch in file.iter_batches(16, _row_groups(file, episode), wanted, use_threads=False):
                 if meta.shares_files:
