@@ -3,19 +3,19 @@
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
+from itertools import islice
 from typing import Any
 
 from embodia.datasets import mapping
 from embodia.datasets.card import Card, load_card
 from embodia.datasets.episode import BadEpisode, reading
-from embodia.datasets.readers import Entry, Reader, droid_labels, hdf5
+from embodia.datasets.readers import Entry, Reader, droid_labels, hdf5, looked_at
 from embodia.datasets.recording import TASK, Recording
 from embodia.errors import InputError
 from embodia.platform import plugins, settings
 from embodia.platform.storage import Source
 
 _LAST_RESORT = "folder"  # other formats hold tables and videos too
-_ATTEMPTS = 20  # at finding an episode that shows the layout
 
 
 @dataclass(frozen=True)
@@ -29,7 +29,8 @@ class Recordings:
     labels_version: tuple[Any, ...] = ()
 
     def name(self, entry: Entry) -> str:
-        return ": ".join(filter(None, [self.reader.source.locate(entry.file), entry.label]))
+        name = ": ".join(filter(None, [self.reader.source.locate(entry.file), entry.label]))
+        return name.encode(errors="backslashreplace").decode()  # a file's name need not be UTF-8
 
     def episodes(self) -> Iterator[Entry]:
         with _understanding(self.reader.source):
@@ -48,26 +49,29 @@ class Recordings:
                 recording = stack.enter_context(self.reader.open(entry))
             if self.card and self.card.droid_labels:
                 droid_labels.apply(recording, self.card.droid_labels, self.labels_version)
-            if not (self.card and mapping.task(recording, self.card)):
-                recording.texts[TASK] = self.task or recording.implied_task
+            task = self.task or recording.implied_task
+            if task and not (self.card and mapping.task(recording, self.card)):
+                recording.texts[TASK] = task
             yield recording
 
     def survey(self) -> Iterator[Recording]:
-        """The first few episodes that open, for their streams' names and sizes. Pictures cannot be read."""
-        failures = []
-        for _, entry in zip(range(_ATTEMPTS), self.episodes(), strict=False):
+        """The episodes that open, for their streams' names and sizes. Pictures cannot be read."""
+        opened, failure = False, None
+        for entry in self.episodes():
             try:
                 with self.open(entry) as recording:
-                    failures.append("")
+                    opened = True
                 yield recording
             except BadEpisode as error:
-                failures.append(f"{self.name(entry)}: {error}")
-        if not failures:
-            raise InputError(
-                f"{self.reader.source} holds no episode. Check that its files were copied whole."
-            )
-        if all(failures):
-            raise InputError(f"No episode can be used. The first, {failures[0]}")
+                failure = failure or f"{self.name(entry)}: {error}"
+        if not opened:
+            raise none_usable(self.reader.source, failure)
+
+
+def none_usable(source: Source, first_failure: str | None = None) -> InputError:
+    if first_failure:
+        return InputError(f"No episode can be used. The first, {first_failure}")
+    return InputError(f"{source} holds no episode. Check that its files were copied whole.")
 
 
 def open_source(
@@ -121,13 +125,11 @@ def _detect(source: Source) -> str:
 
 
 def _usual_card(recordings: Recordings) -> Card | None:
-    """Of the first three episodes' cards the fullest, so that one damaged episode does not set the layout."""
+    """Of the first episodes' cards the fullest, so that one damaged episode does not set the layout."""
     if type(recordings.reader).usual_card is Reader.usual_card:
         return None
-    looked_at = 1 if recordings.reader.source.remote else 3  # nothing is downloaded beyond --limit
-    cards = [
-        recordings.reader.usual_card(r) for _, r in zip(range(looked_at), recordings.survey(), strict=False)
-    ]
+    firsts = islice(recordings.survey(), looked_at(recordings.reader.source))
+    cards = map(recordings.reader.usual_card, firsts)
     return max(
         filter(None, cards), key=lambda card: len(card.cameras + card.state + card.action), default=None
     )
