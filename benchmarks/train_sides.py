@@ -1,6 +1,5 @@
 """The two sides of the training benchmark. Each returns a function that does one unit of work."""
 
-import json
 import os
 from dataclasses import replace
 from itertools import cycle
@@ -110,8 +109,8 @@ def _situation(job):
 def our_chunk(job):
     policy, situation = job.spec.build(getattr(torch, job.recipe.precision)), _situation(job)
     (job.run / "nothing-trained").mkdir(exist_ok=True)
-    policy.load_for_acting(devices.current(), job.run / "nothing-trained")
-    return lambda: {"shape": json.dumps(policy.act(0, [situation]).shape)}
+    policy.load_for_acting(devices.current(), job.run / "nothing-trained", compiled=True)
+    return lambda: {"shape": policy.act(0, [situation]).shape}
 
 
 def their_chunk(job, folder, compiled):
@@ -121,10 +120,7 @@ def their_chunk(job, folder, compiled):
     def act():
         pictures = situation.history[-1].pictures.items()
         seen = {f"observation.images.{name}": torch.tensor(p).permute(2, 0, 1) / 255 for name, p in pictures}
-        return {
-            "shape": json.dumps(
-                postprocess(policy.predict_action_chunk(preprocess(seen | {"task": situation.task}))).shape
-            )
-        }
+        chunk = policy.predict_action_chunk(preprocess(seen | {"task": situation.task}))
+        return {"shape": postprocess(chunk).shape}
 
     return act

@@ -97,11 +97,11 @@ def unsharded_policy(job):
     return policy, data
 
 
-def acting_policy(checkpoint):
+def acting_policy(checkpoint, compiled=False):
     import torch
 
     policy = checkpoint.spec.build(torch.float32)
-    policy.load_for_acting(torch.device("cpu"), checkpoint.trained)
+    policy.load_for_acting(torch.device("cpu"), checkpoint.trained, compiled)
     return policy
 
 

@@ -5,10 +5,12 @@ import pytest
 import torch
 from torch.multiprocessing.reductions import StorageWeakRef
 
+from embodia import checkpoints
 from embodia.datasets import decoding
 from embodia.platform.tensors import local
 from embodia.policies.cosmos3 import policy
 from embodia.policies.cosmos3.reasoner import Reasoner
+from embodia.training.held_out import situation_at
 from embodia.training.trainer import Trainer
 from tests import support
 
@@ -173,3 +175,11 @@ def test_on_a_gpu_the_host_waits_for_nothing_inside_a_step(make_job):
     finally:
         torch.cuda.set_sync_debug_mode("default")
     assert norm.isfinite()
+
+
+@pytest.mark.slow
+def test_compiled_blocks_give_the_same_actions(trained, make_job):
+    torch.compiler.reset()
+    situations = [situation_at(window) for window in support.unsharded_policy(make_job())[1][0].spread(2)]
+    eager, compiled = (support.acting_policy(checkpoints.find(trained)[-1], way) for way in (False, True))
+    np.testing.assert_allclose(compiled.act(0, situations), eager.act(0, situations), atol=1e-4)

@@ -107,6 +107,9 @@ class Evaluator:
         ):
             policy = checkpoint.spec.build(getattr(torch, manifest.precision))
         checkpoint.verify()
-        policy.load_for_acting(devices.current(), checkpoint.trained)
+        device = devices.current()
+        # A model that suits a CPU is too small to repay compiling it.
+        compiled = device.type != "cpu" and not devices.missing_compiler(device)
+        policy.load_for_acting(device, checkpoint.trained, compiled)
         self._loaded = checkpoint, policy
         return policy

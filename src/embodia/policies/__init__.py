@@ -138,7 +138,7 @@ class Policy(Protocol):
     def flops(self, samples: Sequence[Any]) -> float:
         """What training on `samples` must compute, not counting recomputation."""
 
-    def load_for_acting(self, device: torch.device, trained: Path) -> None:
+    def load_for_acting(self, device: torch.device, trained: Path, compiled: bool) -> None:
         """Loads a folder of trained tensors. Called again, it replaces only those."""
 
     def act(self, robot: int, situations: Sequence[Situation]) -> np.ndarray:

@@ -87,13 +87,15 @@ class Cosmos3Policy:
         if compiled and not self.latent_cache:
             self.vae.compile()
 
-    def load_for_acting(self, device: torch.device, trained: Path) -> None:
+    def load_for_acting(self, device: torch.device, trained: Path, compiled: bool) -> None:
         if self.device != device:
             self._load_frozen(device)
             self.prompts.remembers = True
             with torch.device("meta"):
                 self.generator = Generator(self.arch).to(self.dtype)  # reading merges any LoRA
             self.generator.time_embedder.float()
+            for layer in self.generator.layers if compiled else ():
+                layer.compile(fullgraph=True)
         weights = Weights(self.folder, [*self.spec.base.overlays, Overlay.at(trained)])
         fill(self.generator, device, weights.read)
 
