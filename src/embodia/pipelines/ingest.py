@@ -119,7 +119,8 @@ def convert(
     shapes = Counter(_shape(summaries[version]) for version in (ledger.episodes or added).values())
     for name, version in list(added.items()):
         for own, usual in zip(_shape(summaries[version]), shapes.most_common(1)[0][0], strict=True):
-            if own != usual and added.pop(name, None):
+            if own != usual and name in added:
+                del added[name]
                 refused[name] = Refusal(version=version, reason=f"it has {own}, and the others {usual}.")
     refused = {job.name: refused[job.name] for job in jobs if job.name in refused}
     if strict:

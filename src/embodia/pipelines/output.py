@@ -1,8 +1,7 @@
 """A stage's output folder. Repeating a command resumes it or finds it done, and overwrites nothing."""
 
-import hashlib
 import json
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -29,12 +28,6 @@ class StageResult:
     out: Path
     reused: bool
     summary: dict[str, Any] = field(default_factory=dict)  # what --json prints
-
-
-def fingerprint(files: Iterable[Path]) -> str:
-    """Changes when a file does, without a pass over their contents."""
-    facts = [(file.name, file.stat().st_size, file.stat().st_mtime_ns) for file in sorted(set(files))]
-    return hashlib.sha256(json.dumps(facts).encode()).hexdigest()[:16]
 
 
 @contextmanager
