@@ -12,7 +12,7 @@ data: {held_out: 0.04}
 optimizer: {lr: 2.0e-3, warmup_steps: 20, ema: false}
 batch: 32
 precision: float32
-steps: 1800
+steps: 1200
 save_every: 600
 save_untrained: true
 held_out_windows: 64
