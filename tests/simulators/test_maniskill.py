@@ -1,4 +1,6 @@
 import json
+import subprocess
+import sys
 
 import h5py
 import numpy as np
@@ -43,6 +45,12 @@ def test_a_policy_senses_what_maniskills_own_recorder_stored_and_nothing_else(si
 def test_an_idle_policy_fails_at_the_step_limit(simulator):
     (outcome,) = simulator.run([0], lambda _: np.zeros((1, 25, 4)), 0, {0})
     assert (outcome.success, outcome.steps, len(outcome.film)) == (False, 50, 51)
+
+
+def test_it_renders_after_the_systems_ffmpeg_was_loaded():
+    script = "import ctypes.util; ctypes.CDLL(ctypes.util.find_library('avfilter'))\n"
+    script += f"from embodia.simulators import vulkan; vulkan.select()\n{vulkan._RENDER}"
+    assert subprocess.run([sys.executable, "-c", script], check=False).returncode == 0
 
 
 def test_without_a_driver_the_message_has_the_line_to_run(monkeypatch, tmp_path):

@@ -10,7 +10,7 @@ from typing import Any
 from filelock import FileLock, Timeout
 
 from embodia.errors import InputError
-from embodia.platform.files import read_stored, write_json
+from embodia.platform.files import location, read_stored, write_json
 from embodia.platform.tracking import flatten
 from embodia.schema import Schema
 
@@ -36,7 +36,7 @@ def claim(out: str | Path, stage: str, request: Mapping[str, Any], work: str | N
 
     `work` names the only entry worth keeping, if the stage also leaves logs.
     """
-    out = Path(out).expanduser().resolve()
+    out = location(out)
     job = Job(stage=stage, request=json.loads(json.dumps(request, default=str)))
     job_file = out / BOOKKEEPING / "job.json"
     if out.exists() and not job_file.exists() and (not out.is_dir() or _holds_work(out)):

@@ -1,14 +1,22 @@
-"""Files that are whole or absent, and stored formats that carry a version."""
+"""Files that are whole or absent, and stored formats that carry a version.
 
+A path is on this machine, or in an object store such as S3. The second kind has pathlib's methods, but no
+rename, and only this module hands its contents to libraries that want a real file.
+"""
+
+import hashlib
 import json
 import os
 import re
+import shutil
+import tempfile
 import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
+from filelock import FileLock
 from pydantic import BaseModel, ValidationError
 
 from embodia.errors import InputError
@@ -19,11 +27,53 @@ def home() -> Path:
     return Path(os.environ.get("EMBODIA_HOME") or "~/.embodia").expanduser().resolve()
 
 
-def existing(path: str | Path, what: str) -> Path:
-    path = Path(path).expanduser()
+def location(name: str | Path) -> Path:
+    """The absolute path of what a user named: a path, or a URL such as s3://bucket/folder."""
+    text = str(name).removeprefix("file://")
+    if not re.match(r"\w+://", text):
+        return Path(text).expanduser().resolve()
+    from upath import UPath
+
+    return cast(Path, UPath(text.rstrip("/"), use_listings_cache=False))  # other nodes write there too
+
+
+def is_remote(path: Path) -> bool:
+    return not isinstance(path, Path)
+
+
+def existing(name: str | Path, what: str) -> Path:
+    path = location(name)
     if not path.exists():
         raise InputError(f"{path} does not exist. Give the path of {what}.")
-    return path.resolve()
+    return path
+
+
+def local_copy(path: Path) -> Path:
+    """A file or folder on this machine. A remote one is downloaded once for each node and version."""
+    if not is_remote(path):
+        return path
+    store, key = cast(Any, path).fs, cast(Any, path).path
+    found = store.find(key, detail=True)
+    version = [
+        str(path),
+        *((name, about["size"], about.get("ETag")) for name, about in sorted(found.items())),
+    ]
+    copy = home() / "cache/copies" / hashlib.sha256(repr(version).encode()).hexdigest()[:16] / path.name
+    copy.parent.mkdir(parents=True, exist_ok=True)
+    with FileLock(copy.parent / ".lock"):
+        for name in found:
+            if not (target := inside(copy, name.removeprefix(key).lstrip("/"))).exists():
+                with replacing(target) as scratch:
+                    store.get_file(name, str(scratch))
+    return copy
+
+
+def remove(path: Path) -> None:
+    """Deletes a folder with all that it holds, if it is there."""
+    if not is_remote(path):
+        shutil.rmtree(path, ignore_errors=True)
+    elif path.exists():
+        cast(Any, path).fs.rm(cast(Any, path).path, recursive=True)
 
 
 def natural_order(path: str | Path) -> list[int | str]:
@@ -33,7 +83,12 @@ def natural_order(path: str | Path) -> list[int | str]:
 
 @contextmanager
 def replacing(path: Path) -> Iterator[Path]:
-    """Yields a scratch path, which takes the place of `path` if the block ends well."""
+    """Yields a scratch path on this machine, which takes the place of `path` if the block ends well."""
+    if is_remote(path):
+        with tempfile.TemporaryDirectory() as folder:
+            yield Path(folder, path.name)
+            cast(Any, path).fs.put_file(str(Path(folder, path.name)), cast(Any, path).path)
+        return
     path.parent.mkdir(parents=True, exist_ok=True)
     scratch = path.with_name(f".{path.name}.{uuid.uuid4().hex[:8]}.partial")
     try:

@@ -1,6 +1,7 @@
 """Finds a Vulkan driver that SAPIEN accepts. Run as a module, it installs one where there is none."""
 
 import contextlib
+import ctypes
 import os
 import shlex
 import shutil
@@ -55,6 +56,10 @@ def select() -> None:
             f"To install one, run: {shlex.quote(sys.executable)} -m embodia.simulators.vulkan"
         )
     os.environ.update(variables)
+    if variables:
+        # If the system's FFmpeg is loaded, so is its older copy of this library, which the driver cannot use.
+        for library in Path(variables[_DRIVER_VARIABLE]).parents[3].glob("lib/libxcb-dri3.so.0"):
+            ctypes.CDLL(str(library), os.RTLD_GLOBAL)
 
 
 def _installers(prefix: Path) -> list[list[str]]:
