@@ -1,15 +1,16 @@
 """A simulator declares its embodiment and runs a block of seeds. It registers under `embodia.simulators`."""
 
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Protocol
+from typing import Any, Protocol
 
 import numpy as np
 
-from embodia.embodiment import Embodiment, Situation
+from embodia.embodiment import Embodiment, Observation, Situation
 from embodia.errors import InputError
 from embodia.platform import plugins
+from embodia.schema import Schema
 
 Act = Callable[[Sequence[Situation]], np.ndarray]  # to actions [episodes, steps, width]
 
@@ -22,14 +23,56 @@ class Outcome:
     film: list[np.ndarray]  # a picture of every step, if the episode was filmed
 
 
+class Setup(Schema):
+    """What runs the episodes. Results from different back ends or block sizes are never mixed."""
+
+    backend: str
+    block_size: int  # the most episodes that step together
+    driver: str  # of the renderer
+    versions: dict[str, str]  # by package
+
+
+@dataclass(frozen=True)
+class Status:
+    """Of one episode, after a step."""
+
+    success: bool
+    over: bool  # out of steps, or the simulator will take no more actions
+
+
+class Scenes(Protocol):
+    """The episodes of one block, by their position in it. They step together until each is over."""
+
+    instructions: Sequence[str]
+
+    def observe(self, episodes: Sequence[int]) -> list[Observation]:
+        """Only this renders."""
+
+    def step(self, episodes: Sequence[int], actions: np.ndarray) -> list[Status]:
+        """One action for each of `episodes`. The others have ended."""
+
+
 class Simulator(Protocol):
-    embodiment: Embodiment
+    """Anything but an InputError that it raises, or a hang, gets its process replaced and the block rerun."""
 
-    def __init__(self, task: str) -> None:
-        """Refuses an unknown task. It is quick: the scene is built on first use."""
+    embodiment: Embodiment  # where there is no fixed rate, `fps` is that of its recordings
+    variations: Sequence[str]  # of the scene; the first changes nothing
+    latches_success: bool  # an episode ends at its first success, so success at the last step is unknown
 
-    def run(self, seeds: Sequence[int], act: Act, past: int, filmed: Collection[int]) -> Iterator[Outcome]:
-        """An episode's outcome depends on its seed alone. `act` is shown `past` frames before the present."""
+    def __init__(self, task: str, options: Mapping[str, Any]) -> None:
+        """Refuses an unknown task or option. It is quick, and starts nothing."""
+
+    def setup(self) -> Setup:
+        """Called in a worker, so it may start the simulator."""
+
+    def scene_seeds(self, seeds: Sequence[int], variation: str) -> list[int]:
+        """The scene for each of a suite's seeds, whatever else is asked. No two seeds share one."""
+
+    def start(self, scene_seeds: Sequence[int], variation: str) -> Scenes:
+        """Ends the block before. What follows depends on these arguments and the actions alone."""
+
+    def close(self) -> None:
+        """Ends its child processes. They must also end by themselves if this process is killed."""
 
 
 class Demonstrator(Protocol):
@@ -38,11 +81,14 @@ class Demonstrator(Protocol):
     def check_expert(self) -> None: ...
 
     def record(self, seeds: Sequence[int], folder: Path, name: str) -> int:
-        """Writes the expert's successes as `name`, in the simulator's own format, and returns how many."""
+        """Writes the expert's successes in these scenes, in the simulator's own format, and returns how many.
+
+        Its files or folder in `folder` begin with `name`. Their reader gives each episode an `Origin`.
+        """
 
 
-def create(address: str) -> Simulator:
+def create(address: str, options: Mapping[str, Any] | None = None) -> Simulator:
     name, colon, task = address.partition(":")
     if not colon:
         raise InputError(f"'{address}' is not of the form SIMULATOR:TASK. An example: maniskill:PushCube-v1")
-    return plugins.load("simulators", name)(task)
+    return plugins.load("simulators", name)(task, options or {})

@@ -18,7 +18,7 @@ from embodia.simulators.maniskill.experts import EXPERTS
 
 
 class ManiSkill:
-    def __init__(self, task: str) -> None:
+    def __init__(self, task: str, options: Any) -> None:
         self.task = next((name for name in (task, f"{task}-v1") if name in INSTRUCTIONS), "")
         if not self.task:
             raise unknown_name("ManiSkill task", task, INSTRUCTIONS)
