@@ -1,0 +1,130 @@
+"""From what a user calls a POLICY to something that acts."""
+
+import gc
+import hashlib
+import json
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+import numpy as np
+
+from embodia import checkpoints
+from embodia.checkpoints import Checkpoint, Precision
+from embodia.datasets.card import load_card
+from embodia.embodiment import Embodiment, Situation
+from embodia.platform.files import existing, location
+from embodia.policies import Policy, PolicySpec
+from embodia.policies.remote import client
+from embodia.policies.remote.client import RemotePolicy, Served
+
+
+@dataclass(frozen=True)
+class Stored:
+    """A policy in files. It is small enough to send to a worker with every request."""
+
+    name: str
+    identity: str
+    step: int | None
+    past: int
+    embodiments: dict[int, Embodiment]  # those that may be used, by their number in `spec.robots`
+    spec: PolicySpec
+    precision: Precision
+    base: str  # the same for policies that differ only in their trained tensors
+    checkpoint: Checkpoint | None  # without one, the base model acts as it is
+
+
+Candidate = Stored | Served
+
+
+class Acting(Protocol):
+    def act(self, robot: int, situations: Sequence[Situation]) -> np.ndarray: ...
+
+
+def resolve(name: str, *, card: str | None = None, embodiment: str | None = None) -> list[Candidate]:
+    """A run gives all its checkpoints, oldest first. `card` is for a policy that does not describe itself."""
+    described = load_card(card).embodiment if card else None
+    if client.is_address(name):
+        return [client.describe(name, described)]
+    if location(name).exists() or not re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", name):
+        path = existing(name, "a checkpoint, a training run or a diffusers folder")
+        if not (path / "transformer").is_dir():
+            return [of_checkpoint(checkpoint, embodiment) for checkpoint in checkpoints.find(name)]
+    return [_of_model(name, described, embodiment)]
+
+
+def of_checkpoint(checkpoint: Checkpoint, embodiment: str | None = None) -> Stored:
+    name, precision = str(checkpoint.path), checkpoint.manifest.precision
+    return _stored(
+        name, checkpoint.identity, checkpoint.step, checkpoint.spec, precision, embodiment, checkpoint
+    )
+
+
+def _of_model(name: str, described: Embodiment | None, embodiment: str | None) -> Stored:
+    from embodia.policies.cosmos3 import foreign
+
+    spec, step, dtype = foreign.adopt(name, described)
+    identity = _digest(spec.model_dump(mode="json", exclude={"base": {"location"}}))
+    precision: Precision = "float32" if dtype.itemsize >= 4 else "bfloat16"
+    return _stored(spec.base.location, identity, step, spec, precision, embodiment, None)
+
+
+def _stored(
+    name: str,
+    identity: str,
+    step: int | None,
+    spec: PolicySpec,
+    precision: Precision,
+    embodiment: str | None,
+    checkpoint: Checkpoint | None,
+) -> Stored:
+    numbers = range(len(spec.robots)) if embodiment is None else [spec.robot_named(embodiment)]
+    embodiments = {number: spec.robots[number].embodiment for number in numbers}
+    base = _digest([spec.model_dump(mode="json"), precision])
+    return Stored(name, identity, step, spec.kind.window.past, embodiments, spec, precision, base, checkpoint)
+
+
+def _digest(about: Any) -> str:
+    return hashlib.sha256(json.dumps(about, sort_keys=True).encode()).hexdigest()[:16]
+
+
+class Holder:
+    """Keeps one base model on this process's device, and swaps the trained tensors over it."""
+
+    def __init__(self, tasks: Sequence[str] = ()) -> None:
+        """`tasks` are all the texts that will be asked about, if they are known ahead."""
+        self._tasks = tuple(tasks)
+        self._held: tuple[Stored, Policy] | None = None
+        self._remote: dict[tuple[str, str], RemotePolicy] = {}
+
+    def load(self, candidate: Candidate) -> Acting:
+        if isinstance(candidate, Served):
+            return self._remote.setdefault((candidate.name, candidate.identity), RemotePolicy(candidate))
+        if not (self._held and self._held[0].identity == candidate.identity):
+            self._held = candidate, self._swapped(candidate)
+        return self._held[1]
+
+    def close(self) -> None:
+        self._held = None
+        for remote in self._remote.values():
+            remote.close()
+
+    def _swapped(self, stored: Stored) -> Policy:
+        import torch
+
+        from embodia.platform import devices
+
+        if stored.checkpoint:
+            stored.checkpoint.verify()
+        policy = self._held[1] if self._held and self._held[0].base == stored.base else None
+        self._held = None  # a load that fails half way leaves a mixture
+        if policy is None:
+            gc.collect()  # two base models may not fit
+            policy = stored.spec.build(getattr(torch, stored.precision))
+        device = devices.current()
+        # A model that suits a CPU is too small to repay compiling it.
+        compiled = device.type != "cpu" and not devices.missing_compiler(device)
+        trained = stored.checkpoint.trained if stored.checkpoint else None
+        policy.load_for_acting(device, trained, compiled, self._tasks)
+        return policy
