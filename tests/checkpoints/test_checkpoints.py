@@ -3,9 +3,11 @@ import shutil
 
 import numpy as np
 import pytest
+import torch
 
 from embodia import checkpoints
 from embodia.errors import InputError
+from embodia.platform import devices
 from embodia.training.held_out import situation_at
 from tests import support
 
@@ -79,3 +81,25 @@ def test_a_run_with_its_own_base_model_can_be_moved_but_the_base_cannot_change(o
     (tmp_path / "there/base/vae/config.json").write_text("{}")
     with pytest.raises(InputError, match="gone or has changed"):
         support.acting_policy(moved)
+
+
+def test_where_both_halves_do_not_fit_the_reasoner_is_read_once_for_the_known_tasks(
+    trained, models, droid, tmp_path, monkeypatch
+):
+    windows = support.unsharded_policy(support.job(tmp_path, models["qwen"], [droid]))[1][0].spread(3)
+    situations, checkpoint = list(map(situation_at, windows)), checkpoints.find(trained)[-1]
+    expected = support.acting_policy(checkpoint).act(0, situations)
+    monkeypatch.setattr(devices, "memory", lambda _: 1000)
+    policy = checkpoint.spec.build(torch.float32)
+    policy.load_for_acting(torch.device("cpu"), checkpoint.trained, False, [s.task for s in situations[:2]])
+    assert all(parameter.is_meta for parameter in policy.prompts.reasoner.layers.parameters())
+    np.testing.assert_array_equal(policy.act(0, situations), expected)
+    policy.prompts.reasoner.loaded = lambda _: pytest.fail("a known prompt was read again")
+    policy.act(0, situations)
+
+
+def test_recorded_actions_pass_through_the_adapter_unchanged(models, droid, tmp_path):
+    job = support.job(tmp_path, models["qwen"], [droid], policy__execute=8)
+    (window,) = support.unsharded_policy(job)[1][0].spread(1)
+    passed = job.spec.build(torch.float32).through_adapter(0, situation_at(window), window.actions[:5])
+    np.testing.assert_allclose(passed, window.actions[:5], atol=1e-5)

@@ -11,11 +11,12 @@ import hashlib
 import json
 from collections.abc import Mapping
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import Literal, Self
 
 from embodia.errors import InputError
-from embodia.platform.files import existing, inside, read_stored
+from embodia.platform.files import existing, inside, local_copy, read_stored
 from embodia.policies import PolicySpec
 from embodia.policies.base_model import Overlay
 from embodia.schema import Schema
@@ -59,7 +60,7 @@ class Checkpoint:
     def step(self) -> int:
         return self.manifest.step
 
-    @property
+    @cached_property
     def identity(self) -> str:
         """The same for every copy of this checkpoint, and for no other."""
         about = self.manifest.model_dump(mode="json", exclude={"policy": {"base": {"location"}}})
@@ -75,21 +76,23 @@ class Checkpoint:
         return spec.model_copy(update={"base": spec.base.model_copy(update={"location": str(beside)})})
 
     @property
+    def _acting_part(self) -> str:
+        return EMA if any(name.startswith(EMA) for name in self.manifest.sha256) else WEIGHTS
+
+    @property
     def trained(self) -> Path:
-        """The folder of the tensors to act with."""
-        return self.path / (EMA if any(name.startswith(EMA) for name in self.manifest.sha256) else WEIGHTS)
+        """The folder of the tensors to act with, on this machine."""
+        return local_copy(self.path / self._acting_part)
 
     def as_base(self) -> PolicySpec:
         """The spec of a policy that starts where this one ended."""
         self.verify()
         base = self.spec.base
-        overlays = (*base.overlays, Overlay.at(self.trained))
+        overlays = (*base.overlays, Overlay.at(self.path / self._acting_part))
         return self.spec.model_copy(update={"base": base.model_copy(update={"overlays": overlays})})
 
     def verify(self) -> None:
-        self._verify(
-            {n: s for n, s in self.manifest.sha256.items() if (self.path / n).parent == self.trained}
-        )
+        self._verify({n: s for n, s in self.manifest.sha256.items() if n.startswith(self._acting_part)})
 
     @property
     def can_resume(self) -> bool:

@@ -5,6 +5,7 @@ import resource
 import shutil
 import time
 
+import psutil
 import torch
 
 # Dense bf16 operations a second, from the makers' data sheets. The first match wins.
@@ -49,9 +50,10 @@ def synchronize(device: torch.device) -> None:
         torch.accelerator.synchronize(device)
 
 
-def memory(device: torch.device) -> int | None:
-    """An accelerator's bytes of memory."""
-    return None if device.type == "cpu" else torch.accelerator.get_memory_info(device)[1]
+def memory(device: torch.device) -> int:
+    if device.type == "cpu":
+        return psutil.virtual_memory().total
+    return torch.accelerator.get_memory_info(device)[1]
 
 
 def peak_memory(device: torch.device) -> int:

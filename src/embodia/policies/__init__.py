@@ -138,8 +138,16 @@ class Policy(Protocol):
     def flops(self, samples: Sequence[Any]) -> float:
         """What training on `samples` must compute, not counting recomputation."""
 
-    def load_for_acting(self, device: torch.device, trained: Path, compiled: bool) -> None:
-        """Loads a folder of trained tensors. Called again, it replaces only those."""
+    def load_for_acting(
+        self, device: torch.device, trained: Path | None, compiled: bool, tasks: Sequence[str] = ()
+    ) -> None:
+        """Loads a folder of trained tensors, if any, over the base model. Called again, it swaps only those.
+
+        `tasks` are the texts that are known to come.
+        """
+
+    def through_adapter(self, robot: int, situation: Situation, actions: np.ndarray) -> np.ndarray:
+        """What `act` would give for one episode if the model were perfect. It needs no weights."""
 
     def act(self, robot: int, situations: Sequence[Situation]) -> np.ndarray:
         """The actions to execute next, [episodes, steps, width], as the robot's embodiment has them."""

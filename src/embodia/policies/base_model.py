@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Self
 
 from embodia.errors import InputError
-from embodia.platform.files import existing
+from embodia.platform.files import existing, local_copy, location
 from embodia.schema import Schema
 
 _BYTES_HASHED = 1 << 16
@@ -36,14 +36,14 @@ class Overlay(Schema):
 
     @classmethod
     def at(cls, folder: Path) -> Self:
-        return cls(location=str(folder), fingerprint=fingerprint(folder, ["*.safetensors"]))
+        return cls(location=str(folder), fingerprint=fingerprint(local_copy(folder), ["*.safetensors"]))
 
     def folder(self) -> Path:
-        if Overlay.at(Path(self.location)) != self:
+        if Overlay.at(location(self.location)) != self:
             raise InputError(
                 f"This policy started from {self.location}, which is gone or changed. Restore it."
             )
-        return Path(self.location)
+        return local_copy(location(self.location))
 
 
 class BaseModel(Schema):
@@ -57,24 +57,24 @@ class BaseModel(Schema):
     def find(cls, model: str, files: Sequence[str]) -> Self:
         if _is_hub_name(model):
             folder = _download(model, None, files)
-            location, revision = model, folder.name
+            where, revision = model, folder.name
         else:
-            folder = existing(model, "a diffusers folder or a checkpoint, or a name on the hub")
-            location, revision = str(folder), None
+            found = existing(model, "a diffusers folder or a checkpoint, or a name on the hub")
+            folder, where, revision = local_copy(found), str(found), None
         return cls(
-            location=location, revision=revision, files=tuple(files), fingerprint=fingerprint(folder, files)
+            location=where, revision=revision, files=tuple(files), fingerprint=fingerprint(folder, files)
         )
 
     def lies_in(self, folder: Path) -> bool:
-        return fingerprint(folder, self.files) == self.fingerprint
+        return folder.exists() and fingerprint(local_copy(folder), self.files) == self.fingerprint
 
     def folder(self, *, whole: bool = False) -> Path:
         """The model on this node. Of one on the hub, only `files` are fetched unless `whole` is set."""
         if self.revision:
             return _download(self.location, self.revision, None if whole else self.files)
-        if not self.lies_in(Path(self.location)):
+        if not self.lies_in(location(self.location)):
             raise InputError(f"The policy's base model, {self.location}, is gone or has changed. Restore it.")
-        return Path(self.location)
+        return local_copy(location(self.location))
 
 
 def _is_hub_name(model: str) -> bool:

@@ -59,7 +59,7 @@ class Trainer:
     def _choose_recomputation(self, blocks: int) -> tuple[list[memory.Recompute], bool]:
         if self.recipe.recompute != "auto":
             return [self.recipe.recompute] * blocks, False
-        limit = memory.USABLE * (devices.memory(self.device) or float("inf"))
+        limit = memory.USABLE * devices.memory(self.device)
         limit = self.recipe.memory_gib * 2**30 if self.recipe.memory_gib else limit
         footprint = self.policy.footprint(self.share.micro_batch, self.share.load_size)
         held = memory.parameter_bytes(self.policy.units(), self.dtype.itemsize, self.recipe.optimizer.ema)

@@ -29,7 +29,9 @@ from embodia.policies.cosmos3.reasoner import Prompt, Reasoner
 from embodia.policies.cosmos3.samples import Sample
 from embodia.policies.cosmos3.settings import Cosmos3Settings
 from embodia.policies.cosmos3.vae import VideoEncoder, load_autoencoder
-from embodia.policies.cosmos3.weights import Weights, fill, fresh
+from embodia.policies.cosmos3.weights import Weights, fill, fill_when_used, fresh
+
+_SHARE_FOR_WEIGHTS = 0.8  # of a device's memory, when acting
 
 
 class Cosmos3Policy:
@@ -40,7 +42,7 @@ class Cosmos3Policy:
         self.tokenizer = Tokenizer(self.folder)
         self.adapters = [Adapter(robot, settings.chunk) for robot in spec.robots]
         self.latent_cache: LatentCache | None = None
-        self.device, self._compiled = torch.device("meta"), False
+        self.device, self._compiled, self._trains = torch.device("meta"), False, False
         with self.device:
             self.prompts = PromptReader(Reasoner(self.arch).to(dtype))
             self.generator = Generator(self.arch, settings.lora_rank)
@@ -77,7 +79,7 @@ class Cosmos3Policy:
             return weights.read(name, rows)
 
         fill(self.generator, device, read)
-        self._compiled = compiled
+        self._compiled, self._trains = compiled, True
         self._encoder_flops = {adapter: cost.encoder_flops(self.vae, adapter) for adapter in self.adapters}
         if self.settings.cache_latents and not self.settings.augment:
             cache = LatentCache(
@@ -87,22 +89,29 @@ class Cosmos3Policy:
         if compiled and not self.latent_cache:
             self.vae.compile()
 
-    def load_for_acting(self, device: torch.device, trained: Path, compiled: bool) -> None:
+    def load_for_acting(
+        self, device: torch.device, trained: Path | None, compiled: bool, tasks: Sequence[str] = ()
+    ) -> None:
         if self.device != device:
-            self._load_frozen(device)
-            self.prompts.remembers = True
             with torch.device("meta"):
                 self.generator = Generator(self.arch).to(self.dtype)  # reading merges any LoRA
             self.generator.time_embedder.float()
             for layer in self.generator.layers if compiled else ():
                 layer.compile(fullgraph=True)
-        weights = Weights(self.folder, [*self.spec.base.overlays, Overlay.at(trained)])
-        fill(self.generator, device, weights.read)
+            both_halves = sum(p.nbytes for unit in self.units() for p in unit.root.parameters())
+            self._load_frozen(device, resident=both_halves < _SHARE_FOR_WEIGHTS * devices.memory(device))
+        texts = ["", *(_acting_prompt(adapter, task) for adapter in self.adapters for task in tasks)]
+        self.prompts.remember(map(self.tokenizer.encode, texts))
+        overlays = [*self.spec.base.overlays, *([Overlay.at(trained)] if trained else [])]
+        fill(self.generator, device, Weights(self.folder, overlays).read)
 
-    def _load_frozen(self, device: torch.device) -> None:
-        assert self.prompts.reasoner is not None
-        self.device = device
-        fill(self.prompts.reasoner, device, Weights(self.folder).read)
+    def _load_frozen(self, device: torch.device, resident: bool = True) -> None:
+        reasoner, read, self.device = self.prompts.reasoner, Weights(self.folder).read, device
+        assert reasoner is not None
+        if resident:
+            fill(reasoner, device, read)
+        else:
+            fill_when_used(reasoner, device, read)
         self.vae = VideoEncoder(load_autoencoder(self.folder)).to(device, self.dtype)
 
     def _prompts_within_budget(self, data: Sequence[Windows]) -> list[Prompt] | None:
@@ -212,7 +221,9 @@ class Cosmos3Policy:
         adapter, settings = self.adapters[robot], self.settings
         asked = [self._question(adapter, situation) for situation in situations]
         unprompted = [self.tokenizer.encode("")] if settings.guidance != 1 else []
-        text = self.prompts([sample.prompt for sample in asked] + unprompted)
+        wanted = [sample.prompt for sample in asked] + unprompted
+        # While training, the reasoner is sharded, and every rank must make the same passes.
+        text = self.prompts(wanted) if self._trains else self.prompts.remember(wanted)
         start, _ = samples.stack(self._encoded(asked, text), self.device)
         no_text = text[unprompted[0]] if unprompted else None
         clips = flow.sample(
@@ -223,15 +234,23 @@ class Cosmos3Policy:
             [adapter.commands(rows, s.history[-1].state)[: settings.execute] for rows, s in chunks]
         )
 
+    def through_adapter(self, robot: int, situation: Situation, actions: np.ndarray) -> np.ndarray:
+        adapter, state = self.adapters[robot], situation.history[-1].state
+        chunk = actions[np.minimum(np.arange(adapter.chunk), len(actions) - 1)]
+        rows, _ = adapter.rows(state, chunk, self.arch.action_dim)
+        return adapter.commands(rows, state)[: min(self.settings.execute or adapter.chunk, len(actions))]
+
     def _question(self, adapter: Adapter, situation: Situation) -> Sample:
         now, rng = situation.history[-1], np.random.default_rng([situation.seed, situation.step])
         clean_frames, _, clean_rows = samples.conditioning("policy", adapter, rng)
-        rows, idle = adapter.rows(now.state, None, self.arch.action_dim)
-        prompt = self.tokenizer.encode(
-            samples.prompt_text(adapter, "policy", captions(situation.task)[0], idle)
-        )
+        rows, _ = adapter.rows(now.state, None, self.arch.action_dim)
+        prompt = self.tokenizer.encode(_acting_prompt(adapter, situation.task))
         noise = samples.draw_noise(adapter, self.arch.latent_channel, rows, rng)
         pictures = [torch.tensor(now.pictures[camera])[None] for camera in adapter.convention.cameras]
         return Sample(
             adapter, prompt, rows, clean_frames, clean_rows, *noise, 1.0, pictures or adapter.blank(1)
         )
+
+
+def _acting_prompt(adapter: Adapter, task: str) -> str:
+    return samples.prompt_text(adapter, "policy", captions(task)[0], 0)

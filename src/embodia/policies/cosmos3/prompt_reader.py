@@ -11,7 +11,7 @@ from embodia.policies.cosmos3.architecture import Architecture
 from embodia.policies.cosmos3.reasoner import Prompt, Reasoner
 
 _PROMPTS_PER_PASS = 32
-_REMEMBERED_WHEN_ACTING = 64
+_REMEMBERED_WHEN_ACTING = 128
 
 
 def bytes_per_token(arch: Architecture, dtype: torch.dtype) -> int:
@@ -23,7 +23,6 @@ class PromptReader:
 
     def __init__(self, reasoner: Reasoner) -> None:
         self.reasoner: Reasoner | None = reasoner
-        self.remembers = False  # only for a reasoner that is not sharded
         self._kept: dict[Prompt, Tensor] = {}
 
     @property
@@ -42,9 +41,14 @@ class PromptReader:
         if self.reasoner is None:
             return self._kept
         distinct = list(dict.fromkeys(prompts))
-        if len(self._kept) > _REMEMBERED_WHEN_ACTING:
-            self._kept = {}
-        known = self._kept if self.remembers else {}
-        if new := [prompt for prompt in distinct if prompt not in known]:
-            known.update(zip(new, self.reasoner(new), strict=True))
-        return known
+        return dict(zip(distinct, self.reasoner(distinct), strict=True))
+
+    def remember(self, prompts: Iterable[Prompt]) -> dict[Prompt, Tensor]:
+        """For a reasoner that is not sharded: only new prompts take a pass."""
+        assert self.reasoner is not None
+        distinct = list(dict.fromkeys(prompts))
+        if new := [prompt for prompt in distinct if prompt not in self._kept]:
+            self._kept.update(zip(new, self.reasoner.each_alone(new), strict=True))
+        wanted = {prompt: self._kept.pop(prompt) for prompt in distinct}
+        self._kept = dict(list(self._kept.items())[-_REMEMBERED_WHEN_ACTING:]) | wanted
+        return wanted

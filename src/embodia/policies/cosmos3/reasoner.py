@@ -1,6 +1,7 @@
 """The frozen half. Text never attends to the generator, so a prompt's keys and values are constants."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
 
 import torch
 import torch.nn.functional as F
@@ -55,6 +56,8 @@ class Reasoner(nn.Module):
         self.embed_tokens = nn.Embedding(arch.vocab_size, arch.hidden_size)
         self.layers = nn.ModuleList(ReasonerBlock(arch) for _ in range(arch.num_hidden_layers))
         self.requires_grad_(False)
+        # Where a device cannot hold both halves, this reads a layer's weights for as long as it is used.
+        self.loaded: Callable[[nn.Module], AbstractContextManager[object]] = nullcontext
 
     @torch.no_grad()
     def forward(self, prompts: Sequence[Prompt]) -> list[Tensor]:
@@ -68,3 +71,16 @@ class Reasoner(nn.Module):
             x, keys_values = layer(x, rotation)
             found.append(keys_values)
         return [torch.stack([kv[i, :, : len(prompt)] for kv in found]) for i, prompt in enumerate(prompts)]
+
+    @torch.no_grad()
+    def each_alone(self, prompts: Sequence[Prompt]) -> list[Tensor]:
+        """The same, to the last bit whichever prompts come together, and still in one tour of the layers."""
+        device = self.embed_tokens.weight.device
+        xs = [self.embed_tokens(upload(torch.tensor([prompt]), device)) for prompt in prompts]
+        rotations = [text_rotary(torch.arange(len(prompt), device=device), self.arch) for prompt in prompts]
+        found = []
+        for layer in self.layers:
+            with self.loaded(layer):
+                xs, keys_values = zip(*map(layer, xs, rotations), strict=True)  # type: ignore[assignment]
+            found.append(keys_values)
+        return [torch.cat(layers) for layers in zip(*found, strict=True)]

@@ -1,7 +1,8 @@
 """Fills the reasoner and the generator from a diffusers folder, and from the checkpoints that lie over it."""
 
 import zlib
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from functools import cached_property
 from pathlib import Path
 
@@ -13,6 +14,7 @@ from embodia.platform.files import inside, read_json
 from embodia.platform.tensors import TensorFiles, local, local_rows
 from embodia.policies.base_model import Overlay
 from embodia.policies.cosmos3.layers import LORA_SCALE
+from embodia.policies.cosmos3.reasoner import Reasoner
 
 INDEX = "transformer/diffusion_pytorch_model.safetensors.index.json"
 SINGLE_FILE = "transformer/diffusion_pytorch_model.safetensors"
@@ -85,6 +87,23 @@ def fill(module: nn.Module, device: torch.device, read: Callable[[str, slice], T
         module.to_empty(device=device)
     for name, parameter in module.named_parameters():
         local(parameter).copy_(read(name, local_rows(parameter)))
+
+
+def fill_when_used(reasoner: Reasoner, device: torch.device, read: Callable[[str, slice], Tensor]) -> None:
+    """Only the embeddings stay on the device. Each layer is read again for each tour."""
+    names = {module: name for name, module in reasoner.named_modules()}
+
+    def fill_part(part: nn.Module) -> None:
+        fill(part, device, lambda name, rows: read(f"{names[part]}.{name}", rows))
+
+    @contextmanager
+    def loaded(layer: nn.Module) -> Iterator[None]:
+        fill_part(layer)
+        yield
+        layer.to_empty(device="meta")
+
+    fill_part(reasoner.embed_tokens)
+    reasoner.loaded = loaded
 
 
 def fresh(name: str, shape: torch.Size, hidden_size: int, seed: int) -> Tensor:
