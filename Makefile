@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 READY := .venv/.ready
 
-.PHONY: setup demo test test-all lint
+.PHONY: setup demo test test-all seaweedfs lint
 
 setup: $(READY)
 
@@ -17,8 +17,11 @@ demo: $(READY)
 test: $(READY)
 	$(BIN)/pytest -m "not slow"
 
-test-all: $(READY)
+test-all: $(READY) seaweedfs
 	$(BIN)/pytest
+
+seaweedfs: $(READY)
+	$(BIN)/python -m tests.s3
 
 lint: $(READY)
 	$(BIN)/ruff check .

@@ -3,6 +3,7 @@ import os
 import pytest
 
 from tests import support
+from tests.s3 import s3, s3_path  # noqa: F401
 
 
 @pytest.fixture(scope="session", autouse=True)

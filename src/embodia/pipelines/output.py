@@ -2,14 +2,13 @@
 
 import json
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from filelock import FileLock, Timeout
-
 from embodia.errors import InputError
+from embodia.platform import locks
 from embodia.platform.files import location, read_stored, write_json
 from embodia.platform.tracking import flatten
 from embodia.schema import Schema
@@ -43,16 +42,16 @@ def claim(out: str | Path, stage: str, request: Mapping[str, Any], work: str | N
         raise InputError(
             f"{out} exists, and `embodia {stage}` did not make it. Choose a new or empty folder."
         )
-    try:
-        job_file.parent.mkdir(parents=True, exist_ok=True)
-        lock = FileLock(job_file.with_name("lock"), timeout=0).acquire()
-    except Timeout as error:
-        raise InputError(
-            f"Another command is writing to {out}. Wait for it, or choose another folder."
-        ) from error
-    except OSError as error:
-        raise InputError(f"{out} cannot be written ({error.strerror}). Choose another folder.") from error
-    with lock:
+    with ExitStack() as held:
+        try:
+            held.enter_context(locks.hold(job_file.with_name("lock")))
+        except locks.Taken as error:
+            raise InputError(
+                f"Another command is writing to {out}. Wait for it, or choose another folder."
+            ) from error
+        except OSError as error:
+            cause = error.strerror or error
+            raise InputError(f"{out} cannot be written ({cause}). Choose another folder.") from error
         # An attempt that was refused before it made anything does not bind the folder.
         if job_file.exists() and (_holds_work(out) or scratch(out).exists()):
             old = read_stored(job_file, Job)

@@ -4,6 +4,7 @@ A path is on this machine, or in an object store such as S3. The second kind has
 rename, and only this module hands its contents to libraries that want a real file.
 """
 
+import errno
 import hashlib
 import json
 import os
@@ -11,7 +12,8 @@ import re
 import shutil
 import tempfile
 import uuid
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, cast
@@ -21,6 +23,8 @@ from pydantic import BaseModel, ValidationError
 
 from embodia.errors import InputError
 
+_REQUESTS_AT_ONCE = 10  # as many as S3's client keeps connections for
+
 
 def home() -> Path:
     """The folder of the embedded MLflow store and the caches."""
@@ -28,13 +32,17 @@ def home() -> Path:
 
 
 def location(name: str | Path) -> Path:
-    """The absolute path of what a user named: a path, or a URL such as s3://bucket/folder."""
+    """The absolute path of what a user named: a path, or s3://bucket/folder."""
+    if not isinstance(name, str | os.PathLike):
+        return name
     text = str(name).removeprefix("file://")
-    if not re.match(r"\w+://", text):
+    if not (url := re.match(r"(\w+)://", text)):
         return Path(text).expanduser().resolve()
-    from upath import UPath
+    if url[1] != "s3":
+        raise InputError(f"An address that starts with {url[0]} is not known here. Give a path, or s3://.")
+    from embodia.platform import s3
 
-    return cast(Path, UPath(text.rstrip("/"), use_listings_cache=False))  # other nodes write there too
+    return cast(Path, s3.reach(text))
 
 
 def is_remote(path: Path) -> bool:
@@ -48,23 +56,44 @@ def existing(name: str | Path, what: str) -> Path:
     return path
 
 
+def _store(path: Path) -> tuple[Any, str]:
+    """A remote path's fsspec file system, and its name there."""
+    return cast(Any, path).fs, cast(Any, path).path.rstrip("/")
+
+
+def _objects(path: Path) -> dict[str, dict[str, Any]]:
+    """The files at or under a remote path, without the markers that some tools leave for folders."""
+    store, key = _store(path)
+    found = store.find(key, detail=True)
+    return {name: about for name, about in found.items() if about["type"] == "file" and name[-1] != "/"}
+
+
+def each[Item, Result](function: Callable[[Item], Result], items: Iterable[Item], at: Path) -> list[Result]:
+    """Maps a function that reads or writes under `at`: many at once, where each waits for the network."""
+    if not is_remote(at):
+        return list(map(function, items))
+    with ThreadPoolExecutor(_REQUESTS_AT_ONCE) as threads:
+        return list(threads.map(function, items))
+
+
 def local_copy(path: Path) -> Path:
     """A file or folder on this machine. A remote one is downloaded once for each node and version."""
     if not is_remote(path):
         return path
-    store, key = cast(Any, path).fs, cast(Any, path).path
-    found = store.find(key, detail=True)
-    version = [
-        str(path),
-        *((name, about["size"], about.get("ETag")) for name, about in sorted(found.items())),
-    ]
+    (store, key), found = _store(path), _objects(path)
+    if not found:
+        raise FileNotFoundError(errno.ENOENT, os.strerror(errno.ENOENT), str(path))
+    version = [(name, about["size"], about.get("ETag")) for name, about in sorted(found.items())]
     copy = home() / "cache/copies" / hashlib.sha256(repr(version).encode()).hexdigest()[:16] / path.name
+
+    def download(name: str) -> None:
+        if not (target := inside(copy, name.removeprefix(key).lstrip("/"))).exists():
+            with replacing(target) as scratch:
+                store.get_file(name, str(scratch))
+
     copy.parent.mkdir(parents=True, exist_ok=True)
     with FileLock(copy.parent / ".lock"):
-        for name in found:
-            if not (target := inside(copy, name.removeprefix(key).lstrip("/"))).exists():
-                with replacing(target) as scratch:
-                    store.get_file(name, str(scratch))
+        each(download, found, path)
     return copy
 
 
@@ -72,8 +101,37 @@ def remove(path: Path) -> None:
     """Deletes a folder with all that it holds, if it is there."""
     if not is_remote(path):
         shutil.rmtree(path, ignore_errors=True)
-    elif path.exists():
-        cast(Any, path).fs.rm(cast(Any, path).path, recursive=True)
+        return
+    store, key = _store(path)
+    found = store.find(key, withdirs=True, detail=True)
+    each(store.rm_file, [name for name in found if found[name]["type"] == "file"], path)
+    for name in sorted((name for name in found if found[name]["type"] != "file"), reverse=True):
+        store.rm_file(f"{name.rstrip('/')}/")  # some servers keep empty folders
+
+
+def move(file: Path, target: Path) -> None:
+    """Within one disk or store. A kill may leave the file in both places, and never in neither."""
+    if is_remote(file):
+        _store(file)[0].cp_file(_store(file)[1], _store(target)[1])
+        file.unlink(missing_ok=True)
+    else:
+        target.parent.mkdir(parents=True, exist_ok=True)
+        file.replace(target)
+
+
+def upload(file: Path, target: Path) -> None:
+    """Copies a file on this machine to a remote path, where it appears whole or not at all."""
+    store, key = _store(target)
+    store.put_file(str(file), key)
+
+
+def read_range(path: Path, start: int, stop: int) -> bytes:
+    if is_remote(path):
+        store, key = _store(path)
+        return store.cat_file(key, start=start, end=stop)
+    with path.open("rb") as file:
+        file.seek(start)
+        return file.read(stop - start)
 
 
 def natural_order(path: str | Path) -> list[int | str]:
@@ -87,7 +145,7 @@ def replacing(path: Path) -> Iterator[Path]:
     if is_remote(path):
         with tempfile.TemporaryDirectory() as folder:
             yield Path(folder, path.name)
-            cast(Any, path).fs.put_file(str(Path(folder, path.name)), cast(Any, path).path)
+            upload(Path(folder, path.name), path)
         return
     path.parent.mkdir(parents=True, exist_ok=True)
     scratch = path.with_name(f".{path.name}.{uuid.uuid4().hex[:8]}.partial")
@@ -109,7 +167,8 @@ def read_json(path: Path) -> dict[str, Any]:
     try:
         value = json.loads(path.read_bytes())
     except OSError as error:
-        raise InputError(f"{path} cannot be read ({error.strerror}). Restore it or copy it again.") from error
+        cause = error.strerror or error
+        raise InputError(f"{path} cannot be read ({cause}). Restore it or copy it again.") from error
     except ValueError as error:
         raise InputError(f"{path} is not valid JSON ({error}). Restore it or copy it again.") from error
     if not isinstance(value, dict):
@@ -144,23 +203,30 @@ def inside(root: Path, relative: str) -> Path:
 
 
 class Journal:
-    """A file of JSON lines that one process appends to while others follow it."""
+    """A file of JSON lines that one process at a time appends to, while others follow it.
+
+    In S3 an append replaces the object. Up to 5 MB it is sent again; beyond, the server copies it.
+    """
 
     def __init__(self, path: Path) -> None:
         self.path = path
         self._position = 0
 
     def append(self, *rows: dict[str, Any]) -> None:
-        with self.path.open("a") as file:
-            file.write("".join(json.dumps(row) + "\n" for row in rows))
+        lines = "".join(json.dumps(row) + "\n" for row in rows).encode()
+        if is_remote(self.path):
+            cast(Any, self.path).append_bytes(lines)
+        else:
+            with self.path.open("ab") as file:
+                file.write(lines)
 
     def unread(self) -> list[dict[str, Any]]:
         """The rows since the last call. A line that is still being written waits for the next."""
-        if not self.path.exists():
+        try:
+            size = self.path.stat().st_size
+        except (FileNotFoundError, NotADirectoryError):
             return []
-        with self.path.open("rb") as file:
-            file.seek(self._position)
-            text = file.read()
+        text = read_range(self.path, self._position, size) if size > self._position else b""
         whole = text[: text.rfind(b"\n") + 1]
         self._position += len(whole)
         try:
