@@ -14,6 +14,7 @@ ROOT = Path(__file__).resolve().parent.parent
 TOOLS = ROOT / ".tools"
 VENV_PYTHON = ROOT / ".venv/bin/python"
 UV_INSTALLER = "https://astral.sh/uv/install.sh"
+OPENPI_CLIENT = "openpi-client==0.1.2"  # for the tests; it asks for NumPy 1, and works with 2
 
 
 def succeeds(*command, **options):
@@ -90,7 +91,8 @@ def main():
     uv = find_uv()
     make_venv(uv)
     install = (uv, "pip", "install", "--python", VENV_PYTHON, "--compile-bytecode")
-    if not succeeds(*install, "--constraint", "constraints.txt", "--editable", ".[dev]"):
+    project = ("--constraint", "constraints.txt", "--editable", ".[dev]")
+    if not (succeeds(*install, *project) and succeeds(*install, "--no-deps", OPENPI_CLIENT)):
         sys.exit("Could not install the packages: uv gives the cause above. Mend it, then run make again.")
 
 

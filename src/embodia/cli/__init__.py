@@ -6,7 +6,7 @@ import sys
 
 import typer
 
-from embodia.cli import doctor, evaluate, export, ingest, inspect, record, run, train
+from embodia.cli import doctor, evaluate, export, ingest, inspect, record, run, serve, train
 from embodia.errors import InputError
 
 app = typer.Typer(
@@ -23,6 +23,7 @@ app.command("inspect")(inspect.command)
 app.command("train")(train.command)
 app.command("eval")(evaluate.command)
 app.command("export")(export.command)
+app.command("serve")(serve.command)
 app.command("doctor")(doctor.command)
 
 

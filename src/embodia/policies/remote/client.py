@@ -74,6 +74,7 @@ def _open(address: str) -> tuple[ClientConnection, Greeting | None]:
             max_size=_MAX_REPLY_BYTES,
             open_timeout=_OPEN_TIMEOUT,
             close_timeout=1,
+            legacy=True,  # it outlives this function
             ping_interval=None,  # many servers answer no ping while they compute
         )
     except (OSError, WebSocketException) as error:

@@ -12,6 +12,9 @@ from embodia.schema import Schema
 
 STATE = "observation/state"
 JOINTS, GRIPPER = "observation/joint_position", "observation/gripper_position"  # DROID's clients
+DROID_CAMERAS = [
+    f"observation/{view}_left" for view in ("wrist_image", "exterior_image_1", "exterior_image_2")
+]
 TILED = "observation/image"  # NVIDIA's DROID client: the wrist view above two halved exterior ones
 REPLY_KEYS = ("actions", "action")  # openpi's and NVIDIA's
 
@@ -77,19 +80,22 @@ def _observation(message: Mapping[str, Any], embodiment: Embodiment) -> Observat
 
 
 def _pictures(message: Mapping[str, Any], embodiment: Embodiment) -> dict[str, np.ndarray]:
-    nested = message.get("images")  # openpi's Aloha client
-    pictures = {}
-    for camera in embodiment.cameras:
-        if (key := f"observation/{camera.name}") in message:
-            pictures[camera.name] = _picture(key, message[key])
-        elif isinstance(nested, dict) and camera.name in nested:
-            pictures[camera.name] = _picture(f"images/{camera.name}", nested[camera.name])
+    sent = dict(message)
+    if isinstance(nested := message.get("images"), dict):  # openpi's Aloha client
+        sent |= {f"images/{name}": picture for name, picture in nested.items()}
     cameras = sorted(embodiment.cameras, key=lambda camera: camera.view != "wrist")
-    if not pictures and TILED in message and [c.view for c in cameras] == ["wrist", "exterior", "exterior"]:
-        return dict(zip((c.name for c in cameras), _untiled(_picture(TILED, message[TILED])), strict=True))
-    for camera in embodiment.cameras:
-        if camera.name not in pictures:
-            raise _missing(f"observation/{camera.name}", message)
+    keys = {camera.name: [f"observation/{camera.name}", f"images/{camera.name}"] for camera in cameras}
+    is_droid = [camera.view for camera in cameras] == ["wrist", "exterior", "exterior"]
+    if is_droid and not any(key in sent for its_keys in keys.values() for key in its_keys):
+        if TILED in sent:
+            return dict(zip(keys, _untiled(_picture(TILED, sent[TILED])), strict=True))
+        if DROID_CAMERAS[0] in sent:
+            keys = {name: [key] for name, key in zip(keys, DROID_CAMERAS, strict=True)}
+    pictures = {}
+    for name, its_keys in keys.items():
+        if (key := next((key for key in its_keys if key in sent), None)) is None:
+            raise _missing(its_keys[0], sent)
+        pictures[name] = _picture(key, sent[key])
     return pictures
 
 

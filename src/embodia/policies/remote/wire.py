@@ -44,7 +44,9 @@ def unpack(frame: bytes | str) -> dict[str, Any]:
             frame, max_array_len=_MAX_ITEMS, max_map_len=_MAX_ITEMS, list_hook=counted, object_hook=counted
         )
     except (ValueError, msgpack.UnpackException) as error:
-        raise Malformed(f"The message is not valid msgpack ({error or type(error).__name__}).") from error
+        raise Malformed(
+            f"The message is not valid msgpack ({str(error) or type(error).__name__})."
+        ) from error
     if not isinstance(message, dict):
         raise Malformed("The message must be a map.")
     return message

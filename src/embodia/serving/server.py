@@ -1,0 +1,77 @@
+"""A policy behind openpi's websocket protocol."""
+
+import asyncio
+import itertools
+import socket
+import time
+import traceback
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager, suppress
+from http import HTTPStatus
+
+import numpy as np
+from websockets.asyncio.server import ServerConnection, serve
+from websockets.exceptions import ConnectionClosed
+from websockets.frames import CloseCode
+from websockets.http11 import Request, Response
+
+from embodia.platform.progress import say
+from embodia.policies.remote import Malformed, messages, wire
+from embodia.policies.remote.messages import REPLY_KEYS, Greeting
+from embodia.serving import access
+from embodia.serving.batcher import Act, Batcher
+
+
+class Server:
+    def __init__(self, act: Act, greeting: Greeting, key: str | None) -> None:
+        self._batcher, self._greeting, self._key = Batcher(act), greeting, key
+
+    @asynccontextmanager
+    async def listening(self, bound: socket.socket) -> AsyncIterator[None]:
+        batches = asyncio.create_task(self._batcher.run())
+        try:
+            async with serve(
+                self._converse,
+                sock=bound,
+                process_request=self._admit,
+                compression=None,
+                max_size=wire.MAX_BYTES,
+                max_queue=1,
+                ping_timeout=None,  # a robot's client may be too busy to answer
+                close_timeout=1,
+            ):
+                yield
+        finally:
+            batches.cancel()
+
+    def _admit(self, connection: ServerConnection, request: Request) -> Response | None:
+        if request.path == "/healthz":
+            return connection.respond(HTTPStatus.OK, "OK\n")
+        refusal = access.refusal(request.headers, self._key)
+        return connection.respond(*refusal) if refusal else None
+
+    async def _converse(self, connection: ServerConnection) -> None:
+        with suppress(ConnectionClosed):
+            await connection.send(wire.pack({Greeting.KEY: self._greeting.model_dump(mode="json")}))
+            for count in itertools.count():
+                reply = await self._reply(await connection.recv(), count)
+                await connection.send(reply)
+                if isinstance(reply, str):
+                    return await connection.close(CloseCode.INTERNAL_ERROR)
+
+    async def _reply(self, frame: bytes | str, count: int) -> bytes | str:
+        """In this protocol, text is an error."""
+        start, greeting = time.perf_counter(), self._greeting
+        try:
+            situation = messages.situation(wire.unpack(frame), greeting.embodiment, greeting.past, count)
+            actions = await self._batcher.ask(situation)
+        except Malformed as error:
+            say(f"Refused an observation: {str(error)!r}")
+            return str(error)
+        except Exception as error:
+            say(traceback.format_exc())
+            return f"The policy failed ({type(error).__name__}). The server's log has the cause."
+        if not np.isfinite(actions).all():
+            return "The policy gave an action that is not finite, which no robot should be sent."
+        timing = {"infer_ms": 1000 * (time.perf_counter() - start)}
+        return wire.pack({**dict.fromkeys(REPLY_KEYS, actions), "server_timing": timing})
