@@ -1,8 +1,9 @@
 PYTHON ?= python3
 BIN := .venv/bin
 READY := .venv/.ready
+ROBOTWIN := .tools/robotwin/.ready
 
-.PHONY: setup demo test test-all seaweedfs lint
+.PHONY: setup demo test test-all seaweedfs robotwin-stand-in lint
 
 setup: $(READY)
 
@@ -17,11 +18,17 @@ demo: $(READY)
 test: $(READY)
 	$(BIN)/pytest -m "not slow"
 
-test-all: $(READY) seaweedfs
+test-all: $(READY) seaweedfs robotwin-stand-in
 	$(BIN)/pytest
 
 seaweedfs: $(READY)
 	$(BIN)/python -m tests.s3
+
+robotwin-stand-in: $(ROBOTWIN)
+
+$(ROBOTWIN): $(wildcard tests/simulators/robotwin/stand_in/*.*) | $(READY)
+	$(BIN)/python -m tests.simulators.robotwin.stand_in.install $(@D)
+	touch $@
 
 lint: $(READY)
 	$(BIN)/ruff check .

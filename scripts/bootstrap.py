@@ -12,7 +12,7 @@ from pathlib import Path
 
 ROOT = Path(__file__).resolve().parent.parent
 TOOLS = ROOT / ".tools"
-VENV_PYTHON = ROOT / ".venv/bin/python"
+VENV = ROOT / ".venv"
 UV_INSTALLER = "https://astral.sh/uv/install.sh"
 OPENPI_CLIENT = "openpi-client==0.1.2"  # for the tests; it asks for NumPy 1, and works with 2
 
@@ -70,27 +70,29 @@ def find_uv():
     sys.exit("Could not install uv. Run this, then make again: curl -LsSf " + UV_INSTALLER + " | sh")
 
 
-def make_venv(uv):
-    if works(VENV_PYTHON, "-c", "import sys; assert sys.version_info[:2] == (3, 12)"):
-        return
-    create = (uv, "venv", "--quiet", "--clear", ".venv", "--python")
+def make_venv(uv, folder, version):
+    """Whether `folder` is now an environment with that version of Python."""
+    is_that_version = "import sys; assert sys.version.startswith('" + version + ".')"
+    if works(folder / "bin/python", "-c", is_that_version):
+        return True
+    create = (uv, "venv", "--quiet", "--clear", folder, "--python")
     # uv sees only the pyenv versions that are switched on.
     pyenv = Path(os.environ.get("PYENV_ROOT", "~/.pyenv")).expanduser()
-    conda_python = TOOLS / "python/bin/python"
-    installed = ["3.12", *sorted(pyenv.glob("versions/3.12*/bin/python")), conda_python]
+    conda = TOOLS / ("python" + version)
+    installed = [version, *sorted(pyenv.glob("versions/" + version + "*/bin/python")), conda / "bin/python"]
     if any(works(*create, python, "--no-python-downloads") for python in installed):
-        return
-    print("Installing Python 3.12", flush=True)
-    if from_conda_forge(TOOLS / "python", "python=3.12") and succeeds(*create, conda_python):
-        return
-    if not succeeds(*create, "3.12"):
-        sys.exit("Could not install Python 3.12. Install it with your package manager, then run make again.")
+        return True
+    print("Installing Python " + version, flush=True)
+    if from_conda_forge(conda, "python=" + version) and succeeds(*create, conda / "bin/python"):
+        return True
+    return succeeds(*create, version)
 
 
 def main():
     uv = find_uv()
-    make_venv(uv)
-    install = (uv, "pip", "install", "--python", VENV_PYTHON, "--compile-bytecode")
+    if not make_venv(uv, VENV, "3.12"):
+        sys.exit("Could not install Python 3.12. Install it with your package manager, then run make again.")
+    install = (uv, "pip", "install", "--python", VENV / "bin/python", "--compile-bytecode")
     project = ("--constraint", "constraints.txt", "--editable", ".[dev]")
     if not (succeeds(*install, *project) and succeeds(*install, "--no-deps", OPENPI_CLIENT)):
         sys.exit("Could not install the packages: uv gives the cause above. Mend it, then run make again.")

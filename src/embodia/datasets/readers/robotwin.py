@@ -1,19 +1,28 @@
 """RoboTwin 2's HDF5 files, one for each episode, in the released layout and the newer one."""
 
 import json
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import PurePosixPath
 
-from embodia.datasets.card import Card, CardPart, Treatment, camera, side_by_side
+from embodia.datasets.card import Card, CardCamera, CardPart, Treatment, camera, side_by_side
 from embodia.datasets.episode import CAPTION_SEPARATOR
 from embodia.datasets.readers import Entry, Reader, hdf5
 from embodia.datasets.readers.aloha import two_arms
 from embodia.datasets.recording import TASK, Recording
+from embodia.embodiment import Embodiment
 from embodia.platform.storage import Source
 
-_VECTOR = "joint_action/vector"
-_PHYSICS_RATE, _STEPS_PER_ROW = 250, 15
+VECTOR = "joint_action/vector"
+ORIGIN = "embodia_origin"  # an attribute of the files that `record` writes
+STEPS_PER_ROW = 15
+
+_PHYSICS_RATE = 250
+_NEWER_CAMERAS = {
+    "cam_head": "head_camera",
+    "cam_left_wrist": "left_camera",
+    "cam_right_wrist": "right_camera",
+}
 _NEWER_STREAMS = [f"{side}_{kind}_joint_states" for side in ("left", "right") for kind in ("arm", "ee")]
 
 
@@ -38,12 +47,14 @@ class RoboTwinReader(Reader):
                 stored = recording.texts.pop("instructions", None) or file.attrs.get("instructions", "[]")
                 wordings = json.loads(hdf5.text(stored))
             recording.texts[TASK] = CAPTION_SEPARATOR.join(wordings)
+            if ORIGIN in file.attrs:
+                recording.episode_id = hdf5.text(file.attrs[ORIGIN])
             yield recording
 
     def usual_card(self, first: Recording) -> Card | None:
-        if _VECTOR in first.numbers:  # there is no command: a row's action is the next row
-            parts = two_arms(first.numbers[_VECTOR].shape[1] // 2 - 1)
-            state, action = side_by_side(_VECTOR, parts), side_by_side(_VECTOR, parts, shift=1)
+        if VECTOR in first.numbers:  # there is no command: a row's action is the next row
+            parts = two_arms(first.numbers[VECTOR].shape[1] // 2 - 1)
+            state, action = side_by_side(VECTOR, parts), side_by_side(VECTOR, parts, shift=1)
         elif f"state/{_NEWER_STREAMS[0]}" in first.numbers:
             parts = two_arms(first.numbers[f"state/{_NEWER_STREAMS[0]}"].shape[1])
             state, action = (
@@ -55,24 +66,33 @@ class RoboTwinReader(Reader):
             )
         else:
             return None
-        rate = f"{_PHYSICS_RATE} Hz physics, saved every {_STEPS_PER_ROW} steps. Change it with --fps."
-        return Card(
-            format="robotwin",
-            robot="robotwin",
-            fps=_PHYSICS_RATE / _STEPS_PER_ROW,
-            cameras=tuple(
-                camera(name.split("/")[1], name).model_copy(
-                    update={"view": "wrist"} if _on_an_arm(name) else {}
-                )
-                for name in first.pictures
-                if name.endswith(("/rgb", "/colors"))
-            ),
-            state=state,
-            action=action,
-            pictures=Treatment(colour="bgr"),  # its recorder hands RGB to OpenCV
-            assumed={"fps": rate},
-        )
+        streams = [name for name in first.pictures if name.endswith(("/rgb", "/colors"))]
+        return _card(tuple(_camera(name.split("/")[1], name) for name in streams), state, action)
 
 
-def _on_an_arm(stream: str) -> bool:
-    return stream.split("/")[1] in ("left_camera", "right_camera")
+def embodiment(joints: int, cameras: Sequence[str]) -> Embodiment:
+    """That of the recordings of a robot with `joints` in each arm."""
+    parts = side_by_side(VECTOR, two_arms(joints))
+    return _card(tuple(_camera(name, name) for name in cameras), parts, parts).embodiment
+
+
+def _card(cameras: tuple[CardCamera, ...], state: tuple[CardPart, ...], action: tuple[CardPart, ...]) -> Card:
+    rate = f"{_PHYSICS_RATE} Hz physics, saved every {STEPS_PER_ROW} steps. Change it with --fps."
+    return Card(
+        format="robotwin",
+        robot="robotwin",
+        fps=_PHYSICS_RATE / STEPS_PER_ROW,
+        cameras=cameras,
+        state=state,
+        action=action,
+        pictures=Treatment(colour="bgr"),  # its recorder hands RGB to OpenCV
+        assumed={"fps": rate},
+    )
+
+
+def _camera(name: str, source: str) -> CardCamera:
+    """It gets the name that the simulator gives it."""
+    found = camera(_NEWER_CAMERAS.get(name, name), source)
+    return (
+        found.model_copy(update={"view": "wrist"}) if found.name in ("left_camera", "right_camera") else found
+    )
