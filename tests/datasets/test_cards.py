@@ -32,7 +32,7 @@ def test_a_part_is_overridden_by_its_name():
     [
         ({"pictures.color": "bgr"}, "pictures.color: there is no such key. Did you mean 'colour'?"),
         ({"action.griper.open": 1}, "Did you mean 'gripper'?"),
-        ({"fps.low": 1}, "'fps' has no key 'low'"),
+        ({"fps.low": 1}, "'fps' has no keys"),
         ({"fps": -1}, "fps: Input should be greater than 0"),
     ],
 )

@@ -5,6 +5,7 @@ from embodia.platform import settings
 from embodia.training.recipe import Recipe
 
 RECIPE = "model: tiny\nbatch: 4\nsteps: 2\noptimizer:\n  lr: 1e-4\npolicy:\n  chunk: 8\n"
+BOMB = "a0: &a0 {x: 1}\n" + "".join(f"a{n + 1}: &a{n + 1} [{f'*a{n}, ' * 9}]\n" for n in range(30))
 
 
 def load(tmp_path, text, *assignments):
@@ -14,6 +15,30 @@ def load(tmp_path, text, *assignments):
 
 def test_a_file_from_windows_means_what_its_writer_meant(tmp_path):
     assert load(tmp_path, "\ufeff" + RECIPE.replace("\n", "\r\n")).optimizer.lr == 0.0001
+
+
+def test_plain_values_mean_what_they_look_like(tmp_path):
+    words = ["1e-4", "2E3", "010", "no", "true", "12:30", "2026-01-02", "~/data", "~", "1_000", "-.5"]
+    parsed = settings.parse_overrides([f"{n}={word}" for n, word in enumerate(words)])
+    assert [*parsed.values()] == [
+        0.0001,
+        2000,
+        10,
+        "no",
+        True,
+        "12:30",
+        "2026-01-02",
+        "~/data",
+        None,
+        1000,
+        -0.5,
+    ]
+    assert load(tmp_path, RECIPE.replace("steps: 2", "steps: 1e4")).steps == 10_000
+
+
+def test_a_file_is_found_under_the_home_folder(tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    assert load(tmp_path, RECIPE) == settings.load("recipe", "~/recipe.yaml", Recipe)
 
 
 def test_overrides_reach_nested_keys(tmp_path):
@@ -33,11 +58,18 @@ def test_overrides_reach_nested_keys(tmp_path):
         (RECIPE + "  3: 4\n", [], r"policy.3: there is no such key"),
         (RECIPE + "batch: 8\n", [], r"line 8: 'batch' is given twice"),
         ("a: [1\nb: 2", [], r"line 2: this is not valid YAML"),
+        (BOMB, [], r"recipe.yaml, line \d+: its aliases"),
+        (BOMB.replace("[", "{<<: [").replace("]", "]}"), [], r"line \d+: its aliases"),
+        ("a: 1\nb: &b [*b]", [], r"line 2: its aliases"),
+        ("a: " + "[" * 600, [], r"line 1: .*nested"),
+        ("a: 1\nb: !!int x", [], r"line 2: this is not valid YAML"),
+        ("a: 1\nb: \x00", [], r"line 2: .*UTF-8"),
         ("", [], r"key: value"),
         (RECIPE, ["optimiser.lr=1"], r"overridden: optimiser: .*Did you mean 'optimizer'"),
         (RECIPE, ["batch.size=1"], r"'batch' has no keys"),
         (RECIPE, ["batch"], r"key=value"),
     ],
+    ids=lambda value: str(value)[-30:],
 )
 def test_a_mistake_is_named_with_its_place(tmp_path, text, assignments, message):
     with pytest.raises(InputError, match=message):

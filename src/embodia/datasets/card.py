@@ -4,12 +4,12 @@ from collections.abc import Mapping, Sequence
 from typing import Any, Literal, Self
 
 import numpy as np
-from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt, ValidationError, model_validator
+from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
 from pydantic.functional_validators import field_validator
 
 from embodia.datasets.episode import ACTION, STATE, BadEpisode
 from embodia.embodiment import Camera, Embodiment, Part
-from embodia.errors import InputError, suggestion
+from embodia.errors import suggestion
 from embodia.platform import settings
 from embodia.schema import Schema
 
@@ -168,37 +168,10 @@ class Card(_Fillable):
         ]
 
     def overridden(self, overrides: Mapping[str, Any]) -> "Card":
-        """With dotted keys changed. A camera or a part goes by its name, as in `cameras.top.flip`."""
-        values = self.model_dump(mode="json")
-        for dotted, value in overrides.items():
-            *parents, last = dotted.split(".")
-            node = values
-            for parent in parents:
-                node = _child(node, parent, dotted)
-            if not isinstance(node, dict):
-                raise InputError(f"--set {dotted}: '{parents[-1]}' has no key '{last}'. Set it as a whole.")
-            node[last] = value
-        try:
-            card = Card.model_validate(values)
-        except ValidationError as error:
-            first = error.errors()[0]
-            keys = [*first["loc"], *([first["ctx"]["key"]] if first["type"] == "unknown_key" else [])]
-            problem = first["msg"].removeprefix("Value error, ")
-            raise InputError(f"The card, as overridden: {'.'.join(map(str, keys))}: {problem}") from error
+        card = settings.overridden("card", self, overrides)
         return card.model_copy(
             update={"assumed": {k: v for k, v in card.assumed.items() if k not in overrides}}
         )
-
-
-def _child(node: Any, key: str, dotted: str) -> Any:
-    if isinstance(node, list):
-        named = {item["name"]: item for item in node if isinstance(item, dict)}
-        if key not in named:
-            raise InputError(f"--set {dotted}: nothing there is called '{key}'. {suggestion(key, named)}")
-        return named[key]
-    if isinstance(node, dict) and node.get(key) is None:
-        node[key] = {}
-    return node[key] if isinstance(node, dict) else None
 
 
 def load_card(name: str) -> Card:

@@ -1,6 +1,6 @@
 """Loads a pipeline, recipe, card or suite from a built-in name or a YAML file, with overrides."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -8,6 +8,9 @@ import yaml
 from pydantic import BaseModel, ValidationError
 
 from embodia.errors import InputError, suggestion
+from embodia.platform import yaml_text
+
+type Keys = Sequence[str | int]
 
 _FOLDERS = {"pipeline": "pipelines", "recipe": "configs", "card": "datasets", "suite": "eval"}
 
@@ -39,8 +42,8 @@ def parse_overrides(assignments: Sequence[str]) -> dict[str, Any]:
         if not equals or not key.strip():
             raise InputError(f"--set {assignment} is not of the form key=value. An example: --set seed=1")
         try:
-            overrides[key.strip()] = yaml.safe_load(text)
-        except yaml.YAMLError as error:
+            overrides[key.strip()] = yaml_text.parse(text)[0]
+        except yaml_text.Invalid as error:
             raise InputError(f"--set {assignment}: the value is not valid YAML. Put it in quotes.") from error
     return overrides
 
@@ -50,69 +53,70 @@ def load[T: BaseModel](
 ) -> T:
     path = locate(kind, name)
     values, tree = _read(path)
-    for key, value in (overrides or {}).items():
+
+    def origin(keys: Keys) -> str:
+        dotted = ".".join(map(str, keys))
+        if any(f"{key}.".startswith(f"{dotted}.") or dotted.startswith(f"{key}.") for key in overrides or {}):
+            return f"{kind} {name}, as overridden"
+        return f"{path}, line {_line(tree, keys)}"
+
+    return _checked(values, overrides or {}, schema, origin)
+
+
+def overridden[T: BaseModel](kind: str, loaded: T, overrides: Mapping[str, Any]) -> T:
+    values = loaded.model_dump(mode="json")
+    return _checked(values, overrides, type(loaded), lambda _: f"The {kind}, as overridden")
+
+
+def _checked[T: BaseModel](
+    values: dict[str, Any], overrides: Mapping[str, Any], schema: type[T], origin: Callable[[Keys], str]
+) -> T:
+    for key, value in overrides.items():
         _assign(values, key, value)
     try:
         return schema.model_validate(values)
     except ValidationError as error:
         first = error.errors()[0]
         keys = [*first["loc"], *([first["ctx"]["key"]] if first["type"] == "unknown_key" else [])]
-        dotted = ".".join(map(str, keys))
-        if any(f"{key}.".startswith(f"{dotted}.") or dotted.startswith(f"{key}.") for key in overrides or {}):
-            origin = f"{kind} {name}, as overridden"
-        else:
-            origin = f"{path}, line {_line(tree, keys)}"
         problem = "this key is required" if first["type"] == "missing" else first["msg"]
-        problem = problem.removeprefix("Value error, ")
-        raise InputError(": ".join(filter(None, [origin, dotted, problem]))) from error
+        parts = [origin(keys), ".".join(map(str, keys)), problem.removeprefix("Value error, ")]
+        raise InputError(": ".join(filter(None, parts))) from error
 
 
 def _read(path: Path) -> tuple[dict[str, Any], yaml.Node]:
     try:
-        text = path.read_bytes()
-        values, tree = yaml.safe_load(text), yaml.compose(text, yaml.SafeLoader)
+        values, tree = yaml_text.parse(path.read_bytes())
     except OSError as error:
         raise InputError(f"{path} cannot be read: {error.strerror}.") from error
-    except yaml.MarkedYAMLError as error:
-        line = error.problem_mark.line + 1 if error.problem_mark else 1
-        raise InputError(f"{path}, line {line}: this is not valid YAML ({error.problem}).") from error
-    except yaml.YAMLError as error:
-        raise InputError(f"{path} is not text that YAML can read. Save it as UTF-8.") from error
+    except yaml_text.Invalid as error:
+        raise InputError(f"{path}, line {error.line}: {error}") from error
     if not isinstance(values, dict) or tree is None:
         raise InputError(f"{path} must hold `key: value` lines.")
-    _refuse_repeated_keys(path, tree, set())
     return values, tree
 
 
-def _refuse_repeated_keys(path: Path, node: yaml.Node, visited: set[int]) -> None:
-    """YAML's loader would silently keep the last."""
-    if id(node) in visited or isinstance(node, yaml.ScalarNode):
-        return
-    visited.add(id(node))
-    children, keys = node.value, []
-    if isinstance(node, yaml.MappingNode):
-        keys, children = [key for key, _ in node.value], [child for _, child in node.value]
-    for i, key in enumerate(keys):
-        if any(key.value == earlier.value for earlier in keys[:i]):
-            raise InputError(
-                f"{path}, line {key.start_mark.line + 1}: '{key.value}' is given twice. Remove one."
-            )
-    for child in children:
-        _refuse_repeated_keys(path, child, visited)
-
-
-def _assign(values: dict[str, Any], dotted: str, value: Any) -> None:
+def _assign(values: Any, dotted: str, value: Any) -> None:
+    """An item of a list goes by its name, as in `cameras.top.flip`."""
     *parents, last = dotted.split(".")
     for parent in parents:
-        if values.get(parent) is None:
-            values[parent] = {}
-        values = values[parent]
-        if not isinstance(values, dict):
+        if isinstance(values, list):
+            named = {str(item["name"]): item for item in values if isinstance(item, dict) and "name" in item}
+            if parent not in named:
+                hint = suggestion(parent, named)
+                raise InputError(f"--set {dotted}: nothing there is called '{parent}'. {hint}")
+            values = named[parent]
+        else:
+            if values.get(parent) is None:
+                values[parent] = {}
+            values = values[parent]
+        if not isinstance(values, dict | list):
             raise InputError(f"--set {dotted}: '{parent}' has no keys of its own. Set it as a whole.")
+    if isinstance(values, list):
+        raise InputError(f"--set {dotted}: '{parents[-1]}' has no key '{last}'. Set it as a whole.")
     values[last] = value
 
 
-def _line(node: yaml.Node, keys: Sequence[str | int]) -> int:
+def _line(node: yaml.Node, keys: Keys) -> int:
     """The line of the deepest of `keys` that the file holds."""
     line = node.start_mark.line
     for key in keys:
