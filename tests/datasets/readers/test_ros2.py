@@ -1,10 +1,14 @@
 import re
+import sqlite3
 
 import numpy as np
 import pytest
+from mcap.reader import make_reader
+from mcap.writer import IndexType
+from mcap.writer import Writer as McapWriter
 from pytest import approx
 from rosbags.rosbag2 import StoragePlugin, Writer
-from rosbags.typesys import Stores, get_typestore
+from rosbags.typesys import Stores, get_types_from_msg, get_typestore
 
 from embodia.errors import InputError
 from embodia.pipelines.inspect import inspect
@@ -119,6 +123,83 @@ def test_gaps_and_cuts_are_set_aside_and_lost_metadata_is_not(tmp_path, convert,
         and "'/command.data' ends first" in early
         and "truncated" in cut
     )
+
+
+def rewrite(bag, target, broken=None, **options):
+    """With the MCAP library's own writer. The type `broken` gets a definition that nothing can parse."""
+    target.parent.mkdir(exist_ok=True)
+    with next(bag.glob("*.mcap")).open("rb") as old, target.open("wb") as new:
+        writer, channels = McapWriter(new, chunk_size=20_000, **options), {}
+        writer.start("ros2")
+        for schema, channel, message in make_reader(old).iter_messages():
+            if channel.id not in channels:
+                text = b"?!" if schema.name == broken else schema.data
+                kind = writer.register_schema(schema.name, schema.encoding, text)
+                channels[channel.id] = writer.register_channel(channel.topic, "cdr", kind)
+            writer.add_message(channels[channel.id], message.log_time, message.data, message.log_time)
+        writer.finish()
+
+
+def test_an_mcap_file_needs_no_summary_and_one_that_was_cut_off_is_named(tmp_path, convert, card):
+    write_bag(bag := tmp_path / "bag")
+    bare = dict.fromkeys(
+        ["repeat_channels", "repeat_schemas", "use_statistics", "use_summary_offsets"], False
+    )
+    forms = [
+        bare | {"index_types": IndexType.NONE},
+        bare | {"index_types": IndexType.NONE, "use_chunking": False},
+        {"use_chunking": False},
+        {"index_types": IndexType.NONE},
+        {"broken": "sensor_msgs/msg/JointState"},
+    ]
+    for number, options in enumerate(forms, start=2):
+        rewrite(bag, tmp_path / f"bags/{number}.mcap", **options)
+    (tmp_path / "bags/0.mcap").touch()
+    (tmp_path / "bags/1.mcap").write_bytes((tmp_path / "bags/2.mcap").read_bytes()[:-3000])
+    result, clean = convert(tmp_path / "bags", card=card), convert(bag, "clean", card=card)
+    assert ["`mcap recover`" in reason for reason in reasons(result)] == [True, True]
+    assert column(result.out, "action").tolist() == column(clean.out, "action").tolist() * len(forms)
+
+
+TEAM_TYPES = {
+    "acme/msg/Motor": "string name\nfloat32 q  # rad\nfloat32 dq\n",
+    "acme/msg/Arm": "uint8 IDLE=0\nstd_msgs/Header header\nMotor[] motors\nfloat64[2] goal\n",
+}
+TEAM_CARD = """
+format: ros2
+robot: arm
+fps: 10
+state: [{name: arm, meaning: other, source: /arm.motors.q, names: [knee, hip]}]
+action: [{name: arm, meaning: other, source: /arm.goal, size: 2}]
+"""
+
+
+@pytest.mark.parametrize("defined_in_the_bag", [True, False])
+def test_a_teams_own_message_types_are_read(tmp_path, convert, defined_in_the_bag):
+    store = get_typestore(Stores.LATEST)
+    for kind, text in TEAM_TYPES.items():
+        store.register(get_types_from_msg(text, kind))
+    types, card = store.types, tmp_path / "card.yaml"
+    card.write_text(TEAM_CARD)
+    with Writer(bag := tmp_path / "bag", version=9) as writer:
+        arm = writer.add_connection("/arm", "acme/msg/Arm", typestore=store)
+        for n in range(5):
+            header = types["std_msgs/msg/Header"](types["builtin_interfaces/msg/Time"](1, n * 10**8), "")
+            motors = [types["acme/msg/Motor"](name, q, 0) for name, q in (("hip", n), ("knee", -n))]
+            message = types["acme/msg/Arm"](header, motors[:: (-1) ** n], np.array([n, 7.0]))
+            writer.write(arm, 10**9 + n * 10**8, store.serialize_cdr(message, arm.msgtype))
+    if not defined_in_the_bag:  # as up to ROS 2 Humble
+        with sqlite3.connect(bag / "bag.db3") as database:
+            database.executescript("DROP TABLE message_definitions; UPDATE schema SET schema_version = 3")
+        database.close()
+        with pytest.raises(InputError, match=r"put acme/msg/Arm\.msg"):
+            convert(bag, card=str(card))
+        (bag / "acme/msg").mkdir(parents=True)
+        for kind, text in TEAM_TYPES.items():
+            (bag / f"{kind}.msg").write_text(text, newline="\r\n")
+    out = convert(bag, card=str(card)).out
+    assert column(out, "observation.state").tolist() == [[-n, n] for n in range(5)]
+    assert column(out, "action").tolist() == [[n, 7] for n in range(5)]
 
 
 def test_the_draft_becomes_a_card_once_its_lines_are_filled_in(tmp_path, convert):

@@ -1,29 +1,31 @@
 """ROS 2 bags in MCAP or SQLite, read without ROS. One bag is one episode."""
 
+import io
 import re
 import shutil
 import tempfile
 from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
-from functools import cache, partial
+from functools import partial
 from pathlib import Path, PurePosixPath
 from typing import Any
 
 import numpy as np
 import yaml
 import zstandard
-from rosbags.highlevel import AnyReader, AnyReaderError
-from rosbags.typesys import Stores, get_typestore
+from rosbags import rosbag2
+from rosbags.serde import SerdeError
 
 from embodia.datasets import limits
 from embodia.datasets.episode import BadEpisode
 from embodia.datasets.pictures import Stills
-from embodia.datasets.readers import Entry, Reader, ros_messages
+from embodia.datasets.readers import Entry, Reader, ros_messages, ros_types
 from embodia.datasets.recording import Recording
 from embodia.platform.storage import Source, beside
 
 _SUFFIXES = (".mcap", ".db3", ".mcap.zstd", ".db3.zstd")
+_MCAP_MAGIC = b"\x89MCAP0\r\n"  # at both ends of a file
 _METADATA = "metadata.yaml"
 _LOGS = ("rcl_interfaces/", "rosbag2_interfaces/")  # counted, and not read
 _SAME_CLOCK = 0.5e9  # ns by which two topics' delays may differ
@@ -38,8 +40,12 @@ class Ros2Reader(Reader):
         names = source.ending(*_SUFFIXES)
         if not names or not names[0].endswith(".mcap") or source.called(_METADATA):
             return bool(names)
-        with source.open(names[0], read_ahead=False) as file:
-            return file.read(25)[17:] == b"\x04\x00\x00\x00ros2"  # the profile, with which the header starts
+        for name in names:
+            with source.open(name, read_ahead=False) as file:
+                start = file.read(25)
+            if len(start) == 25 and start.startswith(_MCAP_MAGIC):
+                return start[17:] == b"\x04\x00\x00\x00ros2"  # the profile, with which the header starts
+        return False
 
     def episodes(self) -> Iterator[Entry]:
         bags = defaultdict(list)
@@ -51,13 +57,16 @@ class Ros2Reader(Reader):
             bags[beside(name, _METADATA) if piece or beside(name, _METADATA) in described else name].append(
                 name
             )
-        return (Entry((bag, *files) if bag in described else tuple(files)) for bag, files in bags.items())
+        team = ros_types.team_files(self.source)
+        for bag, files in bags.items():
+            yield Entry((bag, *files, *team) if bag in described else (*files, *team))
 
     @contextmanager
     def open(self, entry: Entry) -> Iterator[Recording]:
-        files, about = list(entry.files), {}
-        if entry.file.endswith(_METADATA):
-            about = yaml.safe_load(self.source.read(files.pop(0)))["rosbag2_bagfile_information"]
+        files, about = [name for name in entry.files if name.lower().endswith(_SUFFIXES)], {}
+        team = ros_types.team_definitions(self.source, [n for n in entry.files if n.endswith(".msg")])
+        if entry.file.endswith(_METADATA) and (metadata := yaml.safe_load(self.source.read(entry.file))):
+            about = metadata["rosbag2_bagfile_information"]
             listed = [beside(entry.file, PurePosixPath(path).name) for path in about["relative_file_paths"]]
             if missing := [name for name in listed if name not in files]:
                 raise BadEpisode(f"it lists the file {missing[0]}, which is missing.")
@@ -66,10 +75,8 @@ class Ros2Reader(Reader):
             scratch = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="embodia-")))
             # File by file: given a folder, rosbags skips topics whose QoS text differs from the metadata's.
             paths = [self._fetch(name, scratch / str(number)) for number, name in enumerate(files)]
-            pieces = [
-                stack.enter_context(AnyReader([path], default_typestore=_standard_types())) for path in paths
-            ]
-            bag = _Bag(pieces, str(about.get("compression_mode", "")).lower() == "message")
+            pieces = [stack.enter_context(rosbag2.Reader(path)) for path in paths]
+            bag = _Bag(pieces, team, str(about.get("compression_mode", "")).lower() == "message")
             recording = _read(bag)
             for topic in about.get("topics_with_message_count", []):
                 recording.messages.setdefault(topic["topic_metadata"]["name"], 0)
@@ -85,34 +92,41 @@ class Ros2Reader(Reader):
                 shutil.copyfileobj(zstandard.ZstdDecompressor().stream_reader(packed), plain)
         else:
             self.source.fetch(name, path)
+        if path.suffix == ".mcap" and not _ends_well(path):
+            raise BadEpisode(
+                f"{PurePosixPath(name).name} is truncated. Copy it again; or if the recorder was cut off, "
+                "`mcap recover` saves what it holds."
+            )
         return path
 
 
-@cache
-def _standard_types() -> Any:
-    """For old bags, which define no types."""
-    return get_typestore(Stores.LATEST)
+def _ends_well(mcap: Path) -> bool:
+    with mcap.open("rb") as file:
+        file.seek(max(file.seek(0, io.SEEK_END) - len(_MCAP_MAGIC), 1))
+        return file.read() == _MCAP_MAGIC
 
 
 class _Bag:
-    def __init__(self, pieces: list[AnyReader], packed: bool) -> None:
-        self._pieces, self._packed = pieces, packed
+    def __init__(self, pieces: list[rosbag2.Reader], team: ros_types.Definitions, packed: bool) -> None:
+        self._pieces, self._team, self._packed = pieces, team, packed
 
     def messages(self, topic: str | None = None) -> Iterator[tuple[Any, int, Any]]:
         """Each connection, time of arrival and message. The message is None where its type is not read."""
         for piece in self._pieces:
             connections = [c for c in piece.connections if topic in (None, c.topic)]
+            wanted = [c for c in connections if not c.msgtype.startswith(_LOGS)]
+            decoders = {c.id: ros_types.decoder(c, self._team) for c in wanted}
             for connection, time, data in piece.messages(connections) if connections else ():
-                kind = connection.msgtype
-                if kind.startswith(_LOGS) or kind not in piece.typestore.fielddefs:
+                if (decode := decoders.get(connection.id)) is None:
                     yield connection, time, None
                     continue
                 if self._packed:
                     data = zstandard.decompress(data, limits.LARGEST_RECORD)
                 try:
-                    yield connection, time, piece.deserialize(data, kind)
-                except AnyReaderError:  # an old bag's type may differ from today's of that name
-                    yield connection, time, None
+                    message = decode(data)
+                except SerdeError:  # an old bag's type may differ from today's of that name
+                    message = None
+                yield connection, time, message
 
     def pictures(self, topic: str) -> Iterator[np.ndarray | bytes]:
         return (ros_messages.picture(message) for _, _, message in self.messages(topic))
@@ -130,7 +144,10 @@ def _read(bag: _Bag) -> Recording:
         limits.check_length(recording.messages[topic], limits.MOST_SAMPLES)
         if message is None:
             if not connection.msgtype.startswith(_LOGS):
-                recording.unusable[topic] = f"its type {connection.msgtype} is not defined, or does not fit"
+                recording.unusable[topic] = (
+                    f"its type is not defined, or does not fit; put {connection.msgtype}.msg, and the "
+                    "files of the types within it, in the source's folder"
+                )
             continue
         stamps[topic].append((time, ros_messages.header_time(message)))
         if connection.msgtype in ros_messages.IMAGE_TYPES:

@@ -1,6 +1,7 @@
 """ROS messages as rows of numbers, texts and pictures."""
 
 import dataclasses
+from collections import defaultdict
 from collections.abc import Iterator
 from typing import Any
 
@@ -25,7 +26,7 @@ Field = tuple[str, np.ndarray | str, tuple[str, ...]]
 def header_time(message: Any) -> int:
     """Nanoseconds, or 0 if it has none."""
     stamp = getattr(getattr(message, "header", None), "stamp", None)
-    return stamp.sec * 10**9 + stamp.nanosec if stamp else 0
+    return stamp.sec * 10**9 + stamp.nanosec if stamp is not None and hasattr(stamp, "nanosec") else 0
 
 
 def fields(message: Any, path: str, joints: tuple[str, ...] = ()) -> Iterator[Field]:
@@ -48,6 +49,25 @@ def fields(message: Any, path: str, joints: tuple[str, ...] = ()) -> Iterator[Fi
             yield f"{path}.{name}", np.atleast_1d(value), joints if np.size(value) == len(joints) else ()
         elif dataclasses.is_dataclass(value):
             yield from fields(value, f"{path}.{name}", joints)
+        elif isinstance(value, list) and 0 < len(value) <= limits.WIDEST_STREAM:
+            yield from _side_by_side(value, f"{path}.{name}")
+
+
+def _side_by_side(items: list[Any], path: str) -> Iterator[Field]:
+    """A list of messages, such as one for each motor. Columns go by each one's `name`, or else its place."""
+    if not dataclasses.is_dataclass(items[0]) or hasattr(items[0], "header"):
+        return  # those with headers, as in /tf, are of other things in each message
+    names = [str(getattr(item, "name", "")) for item in items]
+    if "" in names or len(set(names)) < len(names):
+        names = list(map(str, range(len(items))))
+    streams: dict[str, dict[str, float]] = defaultdict(dict)
+    for name, item in zip(names, items, strict=True):
+        for stream, value, labels in fields(item, path):
+            if not isinstance(value, str):
+                columns = [f"{name}.{label}" for label in labels or range(len(value))]
+                streams[stream].update(zip(columns if len(value) > 1 else [name], value, strict=True))
+    for stream, row in streams.items():
+        yield stream, np.array(list(row.values()), float), tuple(row)
 
 
 def why_no_picture(message: Any) -> str | None:
