@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import lru_cache, partial
-from itertools import pairwise
+from itertools import pairwise, repeat
 from typing import Any
 
 import numpy as np
@@ -16,7 +16,7 @@ from embodia.datasets import layout
 from embodia.datasets.card import Card, CardCamera, CardPart, camera, load_card, side_by_side
 from embodia.datasets.episode import ACTION, IMAGES, STATE, BadEpisode
 from embodia.datasets.pictures import Stills
-from embodia.datasets.readers import Entry, Reader, arrow, droid_labels
+from embodia.datasets.readers import Entry, Reader, arrow, droid_labels, parquet_pages
 from embodia.datasets.readers.lerobot_checks import disagreements
 from embodia.datasets.readers.lerobot_meta import Metadata
 from embodia.datasets.recording import TASK, Recording
@@ -27,6 +27,7 @@ _DROID_CARDS = {
     "observation.image.exterior_image_1_left": "cosmos3-droid",
     "observation.images.exterior_1_left": "droid-lerobot",
 }
+_HELD_WHOLE = 4 << 20  # bytes of a row group's pictures
 _CAMERA_PREFIX = re.compile(r"^(observation\.images?|observation|video)\.")
 
 
@@ -145,14 +146,31 @@ class LeRobotReader(Reader):
             self.source.open(name) as stream,
             pq.ParquetFile(stream, buffer_size=1 << 20, pre_buffer=False) as file,
         ):
-            wanted = [column, "episode_index"] if meta.shares_files else [column]
-            for batch in file.iter_batches(16, _row_groups(file, episode), wanted, use_threads=False):
-                if meta.shares_files:
-                    batch = batch.filter(pc.equal(batch["episode_index"], episode))
-                for image in batch[column].to_pylist():
-                    if isinstance(image, dict):
-                        image = image["bytes"] or self.source.read(_image_file(meta.root, image["path"]))
-                    yield image
+            leaves = [file.schema.column(i).path for i in range(file.metadata.num_columns)]
+            leaf = next((leaf for leaf in (column, f"{column}.bytes") if leaf in leaves), None)
+            for group in _row_groups(file, episode):
+                count = file.metadata.row_group(group).num_rows
+                owners = _cells(file, group, "episode_index") if meta.shares_files else repeat(episode, count)
+                paths = _cells(file, group, path) if (path := f"{column}.path") in leaves else repeat(None)
+                images = self._files_in(name, file, group, leaves.index(leaf)) if leaf else repeat(None)
+                for owner, image, where in zip(owners, images, paths, strict=False):
+                    if owner == episode:
+                        yield image or self.source.read(_image_file(meta.root, where or ""))
+
+    def _files_in(self, name: str, file: pq.ParquetFile, group: int, column: int) -> Iterator[bytes | None]:
+        large = file.metadata.row_group(group).column(column).total_uncompressed_size > _HELD_WHOLE
+        if large and parquet_pages.can_read(file, group, column):
+            with self.source.open(name) as stream:
+                yield from parquet_pages.values(stream, file, group, column)
+        else:
+            yield from _cells(file, group, file.schema.column(column).path)
+
+
+def _cells(file: pq.ParquetFile, group: int, leaf: str) -> Iterator[Any]:
+    """A column's values, or those of one field of a column of structs."""
+    for batch in file.iter_batches(16, [group], [leaf], use_threads=False):
+        column = batch.column(0)
+        yield from (column.flatten()[0] if pa.types.is_struct(column.type) else column).to_pylist()
 
 
 def _image_file(root: str, path: str) -> str:
