@@ -1,5 +1,7 @@
 """Ingest beside LeRobot's fastest writer and bare PyAV, and how it scales. See docs/data.md."""
 
+import argparse
+import io
 import json
 import os
 import resource
@@ -8,7 +10,7 @@ import tempfile
 import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import ProcessPoolExecutor
-from functools import partial
+from functools import cached_property, partial
 from multiprocessing import get_context
 from pathlib import Path
 from typing import Any
@@ -16,11 +18,13 @@ from typing import Any
 import av
 import h5py
 import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
 from PIL import Image
 
 from embodia.datasets.card import Encoding
 from embodia.datasets.sources import open_source
-from embodia.pipelines.ingest import Converter, convert
+from embodia.pipelines.ingest import Converter, convert, spread
 from embodia.pipelines.ingest_ledger import Ledger, list_jobs
 from embodia.platform import cluster, progress
 from embodia.platform.storage import Source
@@ -28,6 +32,9 @@ from embodia.platform.storage import Source
 EPISODES, FRAMES, FPS, WIDTH, HEIGHT = 4, 150, 15, 320, 180
 CAMERAS = ("left", "right", "wrist")
 FASTEST = Encoding(crf=30, preset="ultrafast", keyframe_every=2)  # LeRobot's, with its quickest preset
+AS_LEROBOT = {"encoding": FASTEST.model_dump(), "fps": FPS}
+RECUT = {"pictures.shift": 1}  # the cut is no longer at a keyframe, so the video is encoded again
+ROUNDS = 3
 FOLDER_CARD = {
     "format": "folder",
     "robot": "arm",
@@ -36,6 +43,8 @@ FOLDER_CARD = {
     "state": [{"name": "arm", "meaning": "joint_position", "size": 14, "source": "table"}],
     "action": [{"name": "arm", "meaning": "joint_position", "size": 14, "source": "table"}],
 }
+
+type Row = tuple[str, float, float]
 
 
 def footage(seed: int) -> np.ndarray:
@@ -141,6 +150,26 @@ def write_videos(folder: Path, episodes: list[dict[str, np.ndarray]], repeats: i
     return folder
 
 
+def write_parquet(folder: Path, episodes: list[dict[str, np.ndarray]], repeats: int = 1) -> Path:
+    """LeRobot v2.1 with one camera's PNG files inside the table, which Arrow writes at its defaults."""
+
+    def png(step: int) -> dict[str, Any]:
+        picture = np.roll(episodes[0]["wrist"][step % FRAMES], step // FRAMES, axis=1)  # no two alike
+        Image.fromarray(picture).save(data := io.BytesIO(), "PNG", compress_level=1)
+        return {"bytes": data.getvalue(), "path": f"{step}.png"}
+
+    length, camera = FRAMES * repeats, "observation.images.wrist"
+    (folder / "meta").mkdir(parents=True)
+    table = pa.table({"action": joints(length).tolist(), camera: list(map(png, range(length)))})
+    pq.write_table(table, folder / "0.parquet")
+    features = {"action": {"dtype": "float32"}, camera: {"dtype": "image"}}
+    info = {"codebase_version": "v2.1", "fps": FPS, "data_path": "0.parquet", "features": features}
+    (folder / "meta/info.json").write_text(json.dumps(info))
+    (folder / "meta/episodes.jsonl").write_text(json.dumps({"episode_index": 0, "length": length}))
+    (folder / "meta/tasks.jsonl").touch()
+    return folder
+
+
 def repeated(source: Path, times: int) -> Path:
     """The same episodes again and again, as links."""
     folder = source.with_name(f"{source.name}-{times}")
@@ -155,19 +184,20 @@ def cpu_seconds() -> float:
     return sum(sum(resource.getrusage(who)[:2]) for who in (resource.RUSAGE_SELF, resource.RUSAGE_CHILDREN))
 
 
-def best_times(
-    cases: dict[str, Callable[[Path], None]], out: Path, clock: Callable[[], float], rounds: int = 3
-) -> dict[str, float]:
-    """Other load only ever adds time. The cases take turns, so that each meets a quiet spell."""
-    seconds: dict[str, list[float]] = {name: [] for name in cases}
-    for _ in range(rounds):
-        for name, case in cases.items():
-            shutil.rmtree(out, ignore_errors=True)
-            start = clock()
-            case(out)
-            seconds[name].append(clock() - start)
-    shutil.rmtree(out)
-    return {name: min(values) for name, values in seconds.items()}
+def timed(
+    theirs: Callable[[Path], None], own: Callable[[Path], None], out: Path, clock: Callable[[], float]
+) -> tuple[float, float]:
+    """The two take turns, so that both meet the same load. Returns the round with the median ratio."""
+
+    def seconds(case: Callable[[Path], None]) -> float:
+        start = clock()
+        case(out)
+        spent = clock() - start
+        shutil.rmtree(out)
+        return spent
+
+    rounds = [(seconds(theirs), seconds(own)) for _ in range(ROUNDS)]
+    return sorted(rounds, key=lambda pair: pair[0] / pair[1])[ROUNDS // 2]
 
 
 def worker_megabytes(source: Path, overrides: dict[str, Any], out: Path) -> float:
@@ -191,63 +221,93 @@ def _work(source: Path, overrides: dict[str, Any], out: Path) -> float:
     return peak / 1024
 
 
-def measure(folder: Path) -> dict[str, tuple[str, float, float]]:
-    """For each case: what is compared, the yardstick, and our figure."""
-    episodes = [{name: footage(3 * n + i) for i, name in enumerate(CAMERAS)} for n in range(EPISODES)]
-    arrays, videos = write_arrays(folder / "arrays", episodes), write_videos(folder / "videos", episodes)
-    arrays_tenfold, out = repeated(arrays, 10), folder / "out"
-    fastest = {"encoding": FASTEST.model_dump(), "fps": FPS}
-    recut = {"pictures.shift": 1}  # the cut is no longer at a keyframe, so the video is encoded again
-    lerobot([{name: pictures[:4] for name, pictures in episodes[0].items()}], folder / "warm")
-    cpu = best_times(
-        {
-            "lerobot": partial(lerobot, episodes),
-            "encode": partial(ours, arrays, fastest),
-            "bare encode": partial(bare_from_arrays, episodes),
-            "copy": partial(ours, videos, {}),
-            "default": partial(ours, videos, recut),
-            "bare default": partial(bare_from_videos, videos),
-            "tenfold": partial(ours, arrays_tenfold, fastest),
-        },
-        out,
-        cpu_seconds,
-    )
+class Cases:
+    """Each case returns what is compared, the yardstick, and our figure."""
 
-    long_arrays = write_arrays(folder / "long-arrays", episodes[:1], 10)
-    long_videos = write_videos(folder / "long-videos", episodes[:1], 10)
-    memory = partial(worker_megabytes, out=out)
-    few = memory(arrays, fastest)
-    rows = {
-        "encode": ("CPU s: LeRobot", cpu["lerobot"], cpu["encode"]),
-        "copy": ("CPU s: LeRobot", cpu["lerobot"], cpu["copy"]),
-        "bare_encode": ("CPU s: bare PyAV, same settings", cpu["bare encode"], cpu["encode"]),
-        "bare_default": ("CPU s: bare PyAV, default codec", cpu["bare default"], cpu["default"]),
-        "tenfold_time": ("CPU s: ten times that of a tenth", 10 * cpu["encode"], cpu["tenfold"]),
-        "tenfold_memory": ("MB: a tenth of the episodes", few, memory(arrays_tenfold, fastest)),
-        "long_arrays_memory": ("MB: a tenth of the length", few, memory(long_arrays, fastest)),
-        "long_video_memory": ("MB: a tenth of the length", memory(videos, recut), memory(long_videos, recut)),
-    }
+    def __init__(self, folder: Path) -> None:
+        self._folder, self._out = folder, folder / "out"
+        self._episodes = [{c: footage(3 * n + i) for i, c in enumerate(CAMERAS)} for n in range(EPISODES)]
+        self._cpu = partial(timed, out=self._out, clock=cpu_seconds)
+        self._memory = partial(worker_megabytes, out=self._out)
 
-    many = repeated(videos, 6)
-    on_ray = {
-        f"{n}": partial(ours, many, recut, spread=partial(cluster.map_stream, workers=n)) for n in (1, 2)
-    }
-    try:
-        ours(videos, recut, folder / "started", cluster.map_stream)
-        wall = best_times(on_ray, out, time.perf_counter, rounds=2)
-    finally:
-        cluster.disconnect()
-    return rows | {"workers": ("wall s: one worker", wall["1"], wall["2"])}
+    @cached_property
+    def _arrays(self) -> Path:
+        return write_arrays(self._folder / "arrays", self._episodes)
+
+    @cached_property
+    def _arrays_tenfold(self) -> Path:
+        return repeated(self._arrays, 10)
+
+    @cached_property
+    def _videos(self) -> Path:
+        return write_videos(self._folder / "videos", self._episodes)
+
+    @cached_property
+    def _lerobot(self) -> Callable[[Path], None]:
+        lerobot([{name: pictures[:4] for name, pictures in self._episodes[0].items()}], self._folder / "warm")
+        return partial(lerobot, self._episodes)
+
+    def encode(self) -> Row:
+        return "CPU s: LeRobot", *self._cpu(self._lerobot, partial(ours, self._arrays, AS_LEROBOT))
+
+    def copy(self) -> Row:
+        return "CPU s: LeRobot", *self._cpu(self._lerobot, partial(ours, self._videos, {}))
+
+    def bare_encode(self) -> Row:
+        sides = partial(bare_from_arrays, self._episodes), partial(ours, self._arrays, AS_LEROBOT)
+        return "CPU s: bare PyAV, same settings", *self._cpu(*sides)
+
+    def bare_default(self) -> Row:
+        sides = partial(bare_from_videos, self._videos), partial(ours, self._videos, RECUT)
+        return "CPU s: bare PyAV, default codec", *self._cpu(*sides)
+
+    def tenfold_time(self) -> Row:
+        few, many = self._cpu(*(partial(ours, s, AS_LEROBOT) for s in (self._arrays, self._arrays_tenfold)))
+        return "CPU s: ten times that of a tenth", 10 * few, many
+
+    def tenfold_memory(self) -> Row:
+        few, many = (self._memory(source, AS_LEROBOT) for source in (self._arrays, self._arrays_tenfold))
+        return "MB: a tenth of the episodes", few, many
+
+    def long_arrays_memory(self) -> Row:
+        return self._lengths(write_arrays, AS_LEROBOT)
+
+    def long_video_memory(self) -> Row:
+        return self._lengths(write_videos, RECUT)
+
+    def long_parquet_memory(self) -> Row:
+        return self._lengths(write_parquet, AS_LEROBOT)
+
+    def _lengths(self, write: Callable[..., Path], overrides: dict[str, Any]) -> Row:
+        sources = (write(self._folder / f"{write.__name__}-{n}", self._episodes[:1], n) for n in (1, 10))
+        short, long = (self._memory(source, overrides) for source in sources)
+        return "MB: a tenth of the length", short, long
+
+    def workers(self) -> Row:
+        many = repeated(self._videos, 6)
+        one, two = (partial(ours, many, RECUT, spread=partial(spread, workers=n)) for n in (1, 2))
+        try:
+            for number in range(2):  # until Ray and both workers have started
+                ours(self._videos, RECUT, self._folder / f"start-{number}", partial(spread, workers=2))
+            return "wall s: one worker", *timed(one, two, self._out, time.perf_counter)
+        finally:
+            cluster.disconnect()
 
 
 def main() -> None:
+    known = [name for name in vars(Cases) if not name.startswith("_")]
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("cases", nargs="*", choices=known, help="by default all")
+    names, ratios = parser.parse_args().cases or known, {}
     progress.console.quiet = True
-    with tempfile.TemporaryDirectory() as folder:
-        rows = measure(Path(folder))
     print(f"{'case':<20}{'against':<36}{'that':>9}{'ours':>9}{'ratio':>8}")
-    for name, (against, theirs, own) in rows.items():
-        print(f"{name:<20}{against:<36}{theirs:>9.2f}{own:>9.2f}{theirs / own:>8.2f}")
-    print(json.dumps({"ratios": {name: round(theirs / own, 3) for name, (_, theirs, own) in rows.items()}}))
+    with tempfile.TemporaryDirectory() as folder:
+        cases = Cases(Path(folder))
+        for name in names:
+            against, theirs, own = getattr(cases, name)()
+            ratios[name] = round(theirs / own, 3)
+            print(f"{name:<20}{against:<36}{theirs:>9.2f}{own:>9.2f}{theirs / own:>8.2f}", flush=True)
+    print(json.dumps({"ratios": ratios}))
 
 
 if __name__ == "__main__":

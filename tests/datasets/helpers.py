@@ -14,7 +14,7 @@ import pytest
 from PIL import Image
 
 from embodia.pipelines import ingest
-from embodia.platform import cluster, tracking
+from embodia.platform import stream, tracking
 
 SAMPLES = Path(__file__).parents[2].parent / "shared/samples"
 RED = np.full((32, 48, 3), (220, 30, 30), np.uint8)
@@ -29,7 +29,7 @@ def sample(name):
 def convert(source, out, **options):
     """`ingest` in this process, without the seconds that Ray and MLflow take to start."""
     with (
-        mock.patch.object(cluster, "map_stream", lambda function, items, workers: map(function, items)),
+        mock.patch.object(stream, "map_stream", lambda function, items, *_, **__: map(function, items)),
         mock.patch.object(tracking, "run", lambda *_: contextlib.nullcontext(mock.Mock())),
     ):
         return ingest.ingest(source, out, **options)
@@ -55,7 +55,9 @@ def episodes(root):
 
 def contents(root):
     """Every byte of a data set."""
-    files = (path for path in sorted(root.rglob("*")) if path.is_file() and ".embodia" not in path.parts)
+    files = (
+        path for path in sorted(root.glob("**/*"), key=str) if path.is_file() and ".embodia" not in path.parts
+    )
     return {str(path.relative_to(root)): path.read_bytes() for path in files}
 
 

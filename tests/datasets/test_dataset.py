@@ -14,6 +14,7 @@ from embodia.datasets.mix import DataSettings, split
 from embodia.datasets.windows import WindowShape
 from embodia.errors import InputError
 from tests import support
+from tests.datasets.helpers import number_in, numbered, write_video
 
 CAMERA, LENGTHS = "observation.image.top", (9, 14, 6)
 JOINTS = {"name": "joint", "meaning": "joint_position", "size": 2, "unit": "rad"}
@@ -87,6 +88,25 @@ def test_unpadded_windows_end_inside_their_episode_and_a_span_is_decoded_once(fo
     assert decoded == []
     assert all(len(w.pictures("top")) == 9 for w in taken)
     assert decoded == [9, 14]
+
+
+def test_pictures_stay_while_a_view_of_them_lives(foreign):
+    windows, _ = split(Dataset(foreign, CARD), DataSettings(), WindowShape(0, 4, 4, padded=False))
+    held = windows.take([0])[0].pictures("top")[1:]
+    expected = held.copy()
+    for number in range(1, len(windows)):
+        windows.take([number])[0].pictures("top")
+    np.testing.assert_array_equal(held, expected)
+
+
+@pytest.mark.parametrize("codec", ["libx264", "libx265"])
+def test_frames_that_are_stored_out_of_order_are_decoded_in_order(tmp_path, codec):
+    write_video(
+        tmp_path / "a.mp4", [numbered(step, 64, 96) for step in range(40)], codec=codec, g="16", bf="3"
+    )
+    for first in range(35):
+        decoding.decode(tmp_path / "a.mp4", first / 10, 10, out := decoding.room_for(6, 64, 96))
+        assert list(map(number_in, out)) == list(range(first, first + 6))
 
 
 def test_it_trains_where_it_lies(one_rank, models, foreign, tmp_path):

@@ -1,4 +1,3 @@
-from pathlib import Path
 from typing import Annotated
 
 from typer import Argument, Option
@@ -12,7 +11,7 @@ def command(
     source: Annotated[
         str, Argument(help="A folder or file of recordings, an fsspec URL or a hub repository.")
     ],
-    out: Annotated[Path, Argument(help="The data set to make.")],
+    out: Annotated[str, Argument(help="The data set to make: a folder, or s3://BUCKET/FOLDER.")],
     card: Annotated[str | None, Option(help="A built-in card or a YAML file.")] = None,
     task: Annotated[str | None, Option(help="The instruction for episodes that have none.")] = None,
     fps: Annotated[float | None, Option(min=0.01, help="The rate of the recordings.")] = None,

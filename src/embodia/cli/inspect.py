@@ -1,6 +1,5 @@
 from collections import defaultdict
 from collections.abc import Iterator
-from pathlib import Path
 from typing import Annotated, Any
 
 from typer import Argument, Option
@@ -16,7 +15,7 @@ def command(
     ],
     card: Annotated[str | None, Option(help="A built-in card or a YAML file.")] = None,
     limit: Annotated[int | None, Option(min=1, help="Look only at the first N episodes.")] = None,
-    out: Annotated[Path | None, Option(help="The page to write; by default under EMBODIA_HOME.")] = None,
+    out: Annotated[str | None, Option(help="The page to write; by default under EMBODIA_HOME.")] = None,
     assignments: shared.Set = None,
     as_json: shared.Json = False,
 ) -> None:

@@ -2,7 +2,7 @@
 
 import hashlib
 import json
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import cached_property
 from pathlib import Path
@@ -17,7 +17,8 @@ from embodia.datasets import decoding, layout
 from embodia.datasets.card import Card
 from embodia.datasets.episode import ACTION, IMAGES, STATE, BadEpisode
 from embodia.errors import InputError, suggestion
-from embodia.platform.files import existing, inside, read_json, read_stored
+from embodia.platform.blocks import open_seekable
+from embodia.platform.files import each, existing, inside, read_json, read_stored
 
 
 class Dataset:
@@ -39,8 +40,8 @@ class Dataset:
         else:
             raise InputError(f"{self.root} does not say what its numbers mean. Describe them with --card.")
         with self._reading(self.root / "meta"):
-            self._episode_files = sorted((self.root / "meta/episodes").glob("*/*.parquet"))
-            self.episodes = pa.concat_tables(map(_without_statistics, self._episode_files))
+            self._episode_files = sorted((self.root / "meta/episodes").glob("*/*.parquet"), key=str)
+            self.episodes = pa.concat_tables(each(_without_statistics, self._episode_files, self.root))
             self.episodes = self.episodes.sort_by("episode_index").combine_chunks()
             self.lengths: np.ndarray = self.episodes["length"].to_numpy()
             self.first_rows = np.cumsum(self.lengths) - self.lengths
@@ -55,7 +56,11 @@ class Dataset:
     def fingerprint(self) -> str:
         """Changes when the data set does, and not when it is moved."""
         digest = hashlib.sha256(json.dumps(self._card.model_dump() if self._card else None).encode())
-        for file in [self.root / layout.INFO, *sorted(self.root.glob("meta/*.*")), *self._episode_files]:
+        for file in [
+            self.root / layout.INFO,
+            *sorted(self.root.glob("meta/*.*"), key=str),
+            *self._episode_files,
+        ]:
             digest.update(file.read_bytes())
         return digest.hexdigest()[:16]
 
@@ -68,7 +73,7 @@ class Dataset:
         """ACTION, STATE and "task_index" for every frame, in the order of the episodes."""
         places = self.episodes.select(["data/chunk_index", "data/file_index"]).to_pandas().drop_duplicates()
         files = [self._path("data_path", chunk, file) for chunk, file in places.itertuples(index=False)]
-        pieces = [self._read_rows(file) for file in files]
+        pieces = each(self._read_rows, files, self.root)
         rows = {key: np.concatenate([piece[key] for piece in pieces]) for key in pieces[0]}
         episodes = np.repeat(self.episodes["episode_index"].to_numpy(), self.lengths)
         if not np.array_equal(rows.pop("episode_index"), episodes):
@@ -94,7 +99,7 @@ class Dataset:
 
     def _read_rows(self, file: Path) -> dict[str, np.ndarray]:
         with self._reading(file):
-            table = pq.read_table(file, columns=[*self._sources, "task_index", "episode_index"])
+            table = _read_table(file, [*self._sources, "task_index", "episode_index"].__contains__)
             numbers = {key: _as_matrix(table[key]) for key in self._sources}
             vectors = self._card.columns(numbers) if self._card else numbers
         for key, values in vectors.items():
@@ -141,6 +146,8 @@ class Dataset:
     def _reading(self, path: Path) -> Iterator[None]:
         try:
             yield
+        except ConnectionError:
+            raise  # the store's fault, and not the data set's
         except (OSError, KeyError, ValueError, pa.ArrowException, BadEpisode) as error:
             cause = str(error).partition("\n")[0]
             raise InputError(
@@ -148,12 +155,18 @@ class Dataset:
             ) from error
 
 
+def _read_table(file: Path, wanted: Callable[[str], bool]) -> pa.Table:
+    with open_seekable(file) as stream, pq.ParquetFile(stream) as table:
+        # Arrow's threads would call back into Python's file, and may still do so while Python exits.
+        return table.read(list(filter(wanted, table.schema_arrow.names)), use_threads=False)
+
+
 def _without_statistics(file: Path) -> pa.Table:
-    return pq.read_table(file, columns=[n for n in pq.read_schema(file).names if not n.startswith("stats/")])
+    return _read_table(file, lambda name: not name.startswith("stats/"))
 
 
 def _read_tasks(file: Path) -> dict[int, str]:
-    table = pq.read_table(file)
+    table = _read_table(file, lambda name: True)
     text = "task" if "task" in table.column_names else "__index_level_0__"  # older LeRobot's unnamed index
     return dict(zip(table["task_index"].to_pylist(), table[text].to_pylist(), strict=True))
 

@@ -19,6 +19,7 @@ STATE = "observation.state"
 IMAGES = "observation.images."
 EXTRA = "extra."  # not `observation.`, which LeRobot's policies would take for an input
 CAPTION_SEPARATOR = " | "  # between several wordings of one task, as in NVIDIA's DROID
+CRASHED = "reading it crashed the worker, or took all its memory, each time. Copy it again."
 
 # RGB uint8 [height, width, 3], or a decoded frame, which is encoded again with no trip through RGB.
 type Picture = np.ndarray | av.VideoFrame

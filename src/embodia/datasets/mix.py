@@ -1,6 +1,6 @@
 """Which windows training sees, and in which order: a function of the seed and the position alone."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from functools import lru_cache
 from itertools import groupby
 
@@ -95,7 +95,7 @@ class Mix:
         self._schedule = owners[np.argsort(times, kind="stable")].tolist()
         self._shuffle = lru_cache(maxsize=2 * len(sources))(self._make_shuffle)
 
-    def take(self, positions: range) -> list[tuple[int, Window]]:
+    def take(self, positions: Iterable[int]) -> list[tuple[int, Window]]:
         """The windows at some positions of the stream, each with the number of its data set."""
         return [
             (source, window)

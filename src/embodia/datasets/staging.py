@@ -1,8 +1,10 @@
 """The parallel half of writing a data set: each episode is checked and encoded into a folder of its own."""
 
 import shutil
+import tempfile
 import uuid
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -15,7 +17,7 @@ from embodia.datasets.card import Encoding
 from embodia.datasets.clip import Clip
 from embodia.datasets.episode import EXTRA, IMAGES, BadEpisode, Episode, Picture
 from embodia.datasets.sampling import Sample
-from embodia.platform.files import read_stored, write_json
+from embodia.platform.files import is_remote, read_stored, upload, write_json
 from embodia.schema import Schema
 
 ARRAYS = "arrays.safetensors"  # the columns, and a histogram of each camera's sample
@@ -56,17 +58,30 @@ def staged(folder: Path) -> Staged | None:
 
 def stage(episode: Episode, source: str, fps: float, folder: Path, encoding: Encoding | None = None) -> None:
     _check_numbers(episode)
-    # In a folder of this attempt's own, as the worker of a killed job may still be writing.
-    attempt = folder.with_name(f".{folder.name}.{uuid.uuid4().hex[:8]}.partial")
-    attempt.mkdir(parents=True)
     try:
-        _write(episode, source, fps, attempt, encoding or Encoding())
-        shutil.rmtree(folder, ignore_errors=True)
-        attempt.replace(folder)
+        with _attempt_at(folder) as attempt:
+            _write(episode, source, fps, attempt, encoding or Encoding())
     except av.FFmpegError as error:
         if isinstance(error, OSError):
             raise  # our disk is at fault
         raise BadEpisode(f"its pictures cannot be stored as video ({error.strerror}).") from error
+
+
+@contextmanager
+def _attempt_at(folder: Path) -> Iterator[Path]:
+    """A folder of this attempt's own, as the worker of a killed job may still be writing."""
+    if is_remote(folder):
+        with tempfile.TemporaryDirectory(prefix="embodia-") as scratch:
+            yield Path(scratch)
+            for file in sorted(Path(scratch).iterdir(), key=lambda file: file.name == _SUMMARY):
+                upload(file, folder / file.name)
+        return
+    attempt = folder.with_name(f".{folder.name}.{uuid.uuid4().hex[:8]}.partial")
+    attempt.mkdir(parents=True)
+    try:
+        yield attempt
+        shutil.rmtree(folder, ignore_errors=True)
+        attempt.replace(folder)
     finally:
         shutil.rmtree(attempt, ignore_errors=True)
 

@@ -28,6 +28,8 @@ def encode(
         "preset": encoding.preset,
         "g": str(encoding.keyframe_every),
         "bf": "0",
+        # Or the bytes vary from node to node, and with AVX-512 from run to run.
+        "x264-params": "cpu-independent=1",
     }
     tick = 1 / rate(fps)
     with av.open(str(path), "w", format="mp4") as container:

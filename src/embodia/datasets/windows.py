@@ -7,6 +7,7 @@ from itertools import groupby
 
 import numpy as np
 
+from embodia.datasets import decoding
 from embodia.datasets.dataset import Dataset
 from embodia.datasets.episode import ACTION, STATE
 
@@ -35,7 +36,7 @@ class Span:
 
     def pictures(self, camera: str) -> np.ndarray:
         if camera not in self._decoded:
-            frames = np.empty((self.last - self.first + 1, *self.dataset.picture_size(camera), 3), np.uint8)
+            frames = decoding.room_for(self.last - self.first + 1, *self.dataset.picture_size(camera))
             low, high = max(self.first, 0), min(self.last + 1, self.dataset.lengths[self.episode])
             start, stop = low - self.first, high - self.first
             self.dataset.decode(camera, self.episode, low, frames[start:stop])

@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
+from itertools import batched
 from pathlib import Path
 from typing import Any
 
@@ -15,12 +16,14 @@ from embodia.datasets import layout, staging, statistics
 from embodia.datasets.episode import ACTION, IMAGES, STATE
 from embodia.datasets.findings import FINDINGS
 from embodia.datasets.staging import Staged
-from embodia.platform.files import replacing, write_json
+from embodia.platform.blocks import open_seekable
+from embodia.platform.files import each, move, replacing, write_json
 
 Columns = dict[str, tuple[str, int]]  # type and width
 
 _BYTES_PER_FILE = 100 << 20
 _VALUES_AT_ONCE = 1 << 26  # for statistics, which take a few columns at a time in a large data set
+_EPISODES_AT_ONCE = 32
 _INDEX_COLUMNS = ("frame_index", "episode_index", "index", "task_index")
 _OUR_COLUMNS = {  # typed here, as they may be null in every episode
     "success": pa.bool_(),
@@ -42,13 +45,11 @@ def assemble(out: Path, episodes: Sequence[tuple[Path, Staged]], side_file: layo
     files: list[Path] = []
     tables: list[pa.Table] = []
     frames = pending = 0
-    for number, (folder, episode) in enumerate(episodes):
-        arrays = load((folder / staging.ARRAYS).read_bytes())
+    for number, (episode, arrays) in enumerate(zip(summaries, _collect(out, episodes), strict=True)):
         for key in histograms:
             histograms[key] += arrays[key]
         tables.append(_frame_table(arrays, columns, number, frames, tasks[episode.task], fps))
-        place = _place_videos(out, folder, episode, number, fps)
-        rows.append(_episode_row(episode, number, frames, len(files)) | place)
+        rows.append(_episode_row(episode, number, frames, len(files)) | _video_columns(episode, number, fps))
         frames, pending = frames + episode.length, pending + tables[-1].nbytes
         if pending >= _BYTES_PER_FILE or number == len(episodes) - 1:
             files.append(out / layout.DATA.format(**_place(len(files))))
@@ -69,6 +70,20 @@ def assemble(out: Path, episodes: Sequence[tuple[Path, Staged]], side_file: layo
     for leftover in [*out.glob("meta/**/.*.partial")]:  # of an attempt that was killed
         leftover.unlink()
     write_json(out / layout.INFO, _info(side_file, columns, summaries, len(tasks)))
+
+
+def _collect(out: Path, episodes: Sequence[tuple[Path, Staged]]) -> Iterator[dict[str, np.ndarray]]:
+    """Moves each episode's videos into the data set, and yields its arrays."""
+
+    def collect(number: int) -> dict[str, np.ndarray]:
+        folder, episode = episodes[number]
+        for name in episode.cameras:
+            if (video := folder / f"{name}.mp4").exists():
+                move(video, out / layout.VIDEO.format(video_key=IMAGES + name, **_place(number)))
+        return load((folder / staging.ARRAYS).read_bytes())
+
+    for numbers in batched(range(len(episodes)), _EPISODES_AT_ONCE):
+        yield from each(collect, numbers, out)
 
 
 def _all_columns(episodes: Sequence[Staged]) -> Columns:
@@ -116,7 +131,7 @@ def _frame_table(
 
 def _blocks(files: Sequence[Path], key: str, width: int, frames: int) -> Iterator[np.ndarray]:
     def read(file: Path) -> np.ndarray:
-        with pq.ParquetFile(file) as table:
+        with open_seekable(file) as stream, pq.ParquetFile(stream) as table:
             column = table.read([key], use_threads=False).column(key).combine_chunks()
         return (column.flatten() if width > 1 else column).to_numpy(zero_copy_only=False).reshape(-1, width)
 
@@ -150,15 +165,10 @@ def _episode_table(rows: list[dict[str, Any]], episodes: Sequence[Staged]) -> pa
     return table
 
 
-def _place_videos(out: Path, folder: Path, episode: Staged, number: int, fps: float) -> dict[str, Any]:
-    """Moves an episode's videos into the data set, and returns the columns that say where they are."""
+def _video_columns(episode: Staged, number: int, fps: float) -> dict[str, Any]:
     row: dict[str, Any] = {}
     for name in episode.cameras:
         key = IMAGES + name
-        target = out / layout.VIDEO.format(video_key=key, **_place(number))
-        if (folder / f"{name}.mp4").exists():
-            target.parent.mkdir(parents=True, exist_ok=True)
-            (folder / f"{name}.mp4").replace(target)
         row |= _place(number, f"videos/{key}/")
         row |= {f"videos/{key}/from_timestamp": 0.0, f"videos/{key}/to_timestamp": episode.length / fps}
     return row

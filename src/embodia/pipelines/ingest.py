@@ -1,6 +1,5 @@
 """The ingest stage: recordings become a LeRobot v3 data set."""
 
-import shutil
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -13,7 +12,7 @@ import pyarrow.parquet as pq
 
 from embodia.datasets import draft, layout, mapping, staging, writer
 from embodia.datasets.card import Card
-from embodia.datasets.episode import BadEpisode
+from embodia.datasets.episode import CRASHED, BadEpisode
 from embodia.datasets.layout import Rejection, SideFile
 from embodia.datasets.sources import Recordings, none_usable, open_source
 from embodia.datasets.staging import Staged
@@ -28,8 +27,9 @@ from embodia.pipelines.ingest_ledger import (
     staged_folder,
 )
 from embodia.pipelines.output import StageResult, claim, scratch
-from embodia.platform import cluster, progress, tracking
-from embodia.platform.files import read_json, read_stored
+from embodia.platform import cluster, progress, stream, tracking
+from embodia.platform.blocks import open_seekable
+from embodia.platform.files import each, is_remote, location, read_json, read_stored, remove, write_json
 from embodia.platform.storage import Source
 
 # So little is done here before Ray would have started.
@@ -52,13 +52,13 @@ def ingest(
     workers: int | None = None,
     overrides: Mapping[str, Any] | None = None,
 ) -> StageResult:
-    folder, out = finished_source(source), Path(out).expanduser().resolve()
+    folder, out = finished_source(source), location(out)
     if folder.holds(out):
         raise InputError(f"{out} lies inside the source, which is never written. Choose a folder outside it.")
     with _writing(out):
         recordings = open_source(folder, card, {**(overrides or {}), **({"fps": fps} if fps else {})}, task)
         if recordings.card is None:
-            raise draft.ask_for_card(recordings, out.with_name(f"{out.name}.card.yaml"), fps)
+            raise draft.ask_for_card(recordings, _draft_path(out), fps)
         jobs = list_jobs(recordings, limit)
         request = {"card": recordings.card.model_dump(exclude={"assumed", "droid_labels"})}
         with claim(out, "ingest", request) as out:
@@ -73,16 +73,21 @@ def ingest(
                     "ingest", request | {"source": str(folder), "task": task, "out": out}
                 ) as run:
                     converter = Converter(recordings, recordings.card, out)
-                    convert(converter, todo, ledger, partial(_spread, workers=workers), strict)
+                    convert(converter, todo, ledger, partial(spread, workers=workers), strict)
                     summary = _summary(out)
                     counts = {key: summary[key] for key in ("episodes", "frames")}
                     run.log_metrics([(0, counts | {"rejected": len(summary["rejected"])})])
             return StageResult(out, reused, _summary(out))
 
 
-def finished_source(location: str | Path) -> Source:
-    source = Source(location)
-    if not source.remote and source.exists(LEDGER) and not source.exists(layout.INFO):
+def _draft_path(out: Path) -> Path:
+    """On this machine, where it can be edited."""
+    return (Path.cwd() if is_remote(out) else out.parent) / f"{out.name}.card.yaml"
+
+
+def finished_source(name: str | Path) -> Source:
+    source = Source(name)
+    if source.may_be_ours and source.exists(LEDGER) and not source.exists(layout.INFO):
         raise InputError(f"{source} is an unfinished data set. Repeat its `embodia ingest` to finish it.")
     return source
 
@@ -111,11 +116,12 @@ def convert(
 ) -> None:
     """Adds `jobs` to the episodes in `ledger`. One that is there already keeps its place."""
     out, card = converter.out, converter.card
-    scratch(out).mkdir(parents=True, exist_ok=True)  # from now on the folder is bound to this card
+    write_json(scratch(out) / "begun.json", {})  # from now on the folder is bound to this card
     ledger.write(out)
     refused = _stage_all(converter, jobs, spread, strict)
     added = {job.name: job.version for job in jobs if job.name not in refused}
-    summaries = {v: _summary_of(out, v) for v in [*ledger.episodes.values(), *added.values()]}
+    versions = [*ledger.episodes.values(), *added.values()]
+    summaries = dict(zip(versions, each(partial(_summary_of, out), versions, out), strict=True))
     shapes = Counter(_shape(summaries[version]) for version in (ledger.episodes or added).values())
     for name, version in list(added.items()):
         for own, usual in zip(_shape(summaries[version]), shapes.most_common(1)[0][0], strict=True):
@@ -126,7 +132,7 @@ def convert(
     if strict:
         _refuse_any(refused)
     if not added and not ledger.episodes:
-        shutil.rmtree(scratch(out))  # nothing was made, so the folder is free for another attempt
+        remove(scratch(out))  # nothing was made, so the folder is free for another attempt
         Ledger().write(out)
         name, refusal = next(iter(refused.items()))
         raise none_usable(converter.recordings.reader.source, f"{name}: {refusal.reason}")
@@ -146,15 +152,22 @@ def convert(
     writer.assemble(out, episodes, side_file)
 
 
-def _spread(converter: Converter, jobs: Sequence[Job], workers: int | None) -> Iterator[Outcome]:
+def spread(converter: Converter, jobs: Sequence[Job], workers: int | None) -> Iterator[Outcome]:
     few = len(jobs) <= _FEW_EPISODES and sum(job.size for job in jobs) <= _FEW_BYTES
     if not jobs or (few and workers is None and cluster.is_private()):
         return map(converter, jobs)
-    return cluster.map_stream(converter, jobs, workers)
+    return stream.map_stream(converter, jobs, workers, crashed=_crashed)
+
+
+def _crashed(job: Job) -> Outcome:
+    """Under no version, so that it is tried again next time: the machine may have been at fault."""
+    return job.name, Refusal(version="", reason=CRASHED)
 
 
 def _stage_all(converter: Converter, jobs: Sequence[Job], spread: Spread, strict: bool) -> dict[str, Refusal]:
-    todo = [job for job in jobs if not staging.is_staged(staged_folder(converter.out, job.version))]
+    out = converter.out
+    staged = each(staging.is_staged, [staged_folder(out, job.version) for job in jobs], out)
+    todo = [job for job, done in zip(jobs, staged, strict=True) if not done]
     refused = {}
     with progress.bar("ingest", len(jobs)) as report:
         for done, (name, refusal) in enumerate(spread(converter, todo), start=len(jobs) - len(todo) + 1):
@@ -218,9 +231,8 @@ def _shape(episode: Staged) -> tuple[str, ...]:
 
 def _summary(out: Path) -> dict[str, Any]:
     info, side_file = read_json(out / layout.INFO), read_stored(out / layout.SIDE_FILE, SideFile)
-    episodes = pq.read_table(
-        out / layout.EPISODES.format(chunk_index=0, file_index=0), columns=["findings", "skew"]
-    )
+    with open_seekable(out / layout.EPISODES.format(chunk_index=0, file_index=0)) as file:
+        episodes = pq.ParquetFile(file).read(["findings", "skew"], use_threads=False)
     total = info["total_episodes"]
     notes = side_file.card.doubts() if side_file.card else []
     return {

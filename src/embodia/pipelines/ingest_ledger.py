@@ -1,7 +1,6 @@
 """What a data set was made of, so that ingest can resume, append, and redo only what changed."""
 
 import hashlib
-import shutil
 from dataclasses import dataclass
 from functools import cache
 from itertools import islice
@@ -12,10 +11,11 @@ from pydantic import Field
 from embodia.datasets.readers import Entry
 from embodia.datasets.sources import Recordings, none_usable
 from embodia.pipelines.output import BOOKKEEPING
-from embodia.platform.files import read_stored, write_json
+from embodia.platform.files import read_stored, remove, write_json
 from embodia.schema import Schema
 
 LEDGER = f"{BOOKKEEPING}/ledger.json"
+_STAGED = f"{BOOKKEEPING}/episodes"
 
 
 @dataclass(frozen=True)
@@ -70,10 +70,10 @@ class Ledger(Schema):
 
 def staged_folder(out: Path, version: str) -> Path:
     """It stays once its videos have moved out, as appending builds the tables anew from what is left."""
-    return out / BOOKKEEPING / "episodes" / version
+    return out / _STAGED / version
 
 
 def remove_unused(out: Path, ledger: Ledger) -> None:
     used = set(ledger.episodes.values())
-    for folder in [folder for folder in staged_folder(out, "").glob("*") if folder.name not in used]:
-        shutil.rmtree(folder)
+    for folder in [folder for folder in (out / _STAGED).glob("*") if folder.name not in used]:
+        remove(folder)

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from embodia.datasets import findings, mapping
-from embodia.datasets.episode import ACTION, STATE, BadEpisode
+from embodia.datasets.episode import ACTION, CRASHED, STATE, BadEpisode
 from embodia.datasets.recording import Recording
 from embodia.datasets.sampling import Sample
 from embodia.datasets.sources import Recordings, open_source
@@ -18,8 +18,8 @@ from embodia.pipelines import inspect_page
 from embodia.pipelines.ingest import finished_source
 from embodia.pipelines.ingest_ledger import Job, list_jobs
 from embodia.pipelines.inspect_page import Preview
-from embodia.platform import cluster, progress
-from embodia.platform.files import home
+from embodia.platform import progress, stream
+from embodia.platform.files import home, location
 
 _SHOWN = 4  # the first episodes, which go on the page
 _SHOWN_PER_FINDING = 2
@@ -32,12 +32,11 @@ def inspect(
     *,
     card: str | None = None,
     limit: int | None = None,
-    out: Path | None = None,
+    out: str | Path | None = None,
     overrides: Mapping[str, Any] | None = None,
 ) -> dict[str, Any]:
     source = finished_source(path)
-    page = out or home() / "inspect" / f"{hashlib.sha256(str(source).encode()).hexdigest()[:12]}.html"
-    page = page.expanduser().resolve()
+    page = location(out or home() / f"inspect/{hashlib.sha256(str(source).encode()).hexdigest()[:12]}.html")
     if out and source.holds(page):
         raise InputError(f"{page} lies inside {source}, which is never written. Choose another path.")
     inspect_page.check_free(page)
@@ -135,7 +134,9 @@ def _examine_all(recordings: Recordings, jobs: list[Job]) -> list[Exam]:
     here = sum(job.size for job in jobs) <= _FEW_BYTES or len(jobs) == 1
     exams = []
     with progress.bar("inspect", len(jobs)) as report:
-        for exam in map(examiner, numbered) if here else cluster.map_stream(examiner, numbered):
+        for exam in (
+            map(examiner, numbered) if here else stream.map_stream(examiner, numbered, crashed=_crashed)
+        ):
             exams.append(exam)
             report(len(exams))
     exams.sort(key=lambda exam: exam.number)
@@ -144,6 +145,10 @@ def _examine_all(recordings: Recordings, jobs: list[Job]) -> list[Exam]:
         if exam.digest and originals.setdefault(exam.digest, exam.number) != exam.number:
             exam.findings["duplicate"] = f"of episode {originals[exam.digest]}"
     return exams
+
+
+def _crashed(numbered: tuple[int, Job]) -> Exam:
+    return Exam(numbered[0], numbered[1].name, rejection=CRASHED)
 
 
 def _to_show(exams: list[Exam]) -> list[int]:

@@ -12,6 +12,7 @@ import numpy as np
 from PIL import Image
 
 from embodia.errors import InputError
+from embodia.platform.blocks import open_seekable
 from embodia.platform.files import replacing
 
 _TEMPLATE = Path(__file__).with_suffix(".html")
@@ -65,7 +66,7 @@ def _points(heights: np.ndarray) -> str:
 
 def check_free(page: Path) -> None:
     if page.is_file():
-        with page.open("rb") as file:
+        with open_seekable(page) as file:
             if _MARK in file.read(200):
                 return
     if page.exists():

@@ -18,7 +18,7 @@ from urllib.parse import quote, unquote
 import fsspec
 
 from embodia.errors import InputError
-from embodia.platform.files import natural_order
+from embodia.platform import files
 
 _BLOCK = 4 << 20
 _BLOCKS_KEPT = 8
@@ -33,6 +33,8 @@ class Source:
     def __init__(self, location: str | Path) -> None:
         text = str(location)
         path = Path(text.removeprefix("file://")).expanduser()
+        if text.startswith("s3://"):
+            files.location(text)  # tells a wrong endpoint, bucket or credential apart
         hub = _HUB_NAME.fullmatch(text)
         if hub and not Path(text.split("/")[0]).exists():
             text = f"hf://datasets/{hub[1]}"
@@ -69,7 +71,7 @@ class Source:
         if self._only:
             return [self._only]
         found = self._list_remote() if self.remote else _walk(self._root)
-        return sorted((n for n in found if not re.search(r"(^|/)(\.|__MACOSX/)", n)), key=natural_order)
+        return sorted((n for n in found if not re.search(r"(^|/)(\.|__MACOSX/)", n)), key=files.natural_order)
 
     def ending(self, *suffixes: str) -> list[str]:
         return [name for name in self.names if name.lower().endswith(suffixes)]
@@ -84,7 +86,12 @@ class Source:
         return f"{folder}/{name}" if name else folder
 
     def holds(self, path: Path) -> bool:
-        return not self.remote and path.expanduser().resolve().is_relative_to(self.location)
+        return f"{path}/".startswith(f"{self.location.rstrip('/')}/")
+
+    @property
+    def may_be_ours(self) -> bool:
+        """Whether it lies where `ingest` can write."""
+        return not self.remote or self.location.startswith("s3://")
 
     def exists(self, name: str) -> bool:
         if not self.remote:
@@ -177,10 +184,10 @@ def beside(name: str, other: str) -> str:
 
 def _walk(root: str) -> Iterator[str]:
     seen = set()
-    for folder, children, files in os.walk(root, followlinks=True):
+    for folder, children, names in os.walk(root, followlinks=True):
         seen.add(os.path.realpath(folder))  # a link may lead in a circle
         children[:] = [c for c in children if c[0] != "." and os.path.realpath(f"{folder}/{c}") not in seen]
-        yield from (f"{folder}/{file}"[len(root) :].lstrip("/") for file in files)
+        yield from (f"{folder}/{file}"[len(root) :].lstrip("/") for file in names)
 
 
 @contextmanager
