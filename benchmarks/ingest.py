@@ -284,7 +284,7 @@ class Cases:
         return "MB: a tenth of the length", short, long
 
     def workers(self) -> Row:
-        many = repeated(self._videos, 6)
+        many = repeated(self._videos, 15)
         one, two = (partial(ours, many, RECUT, spread=partial(spread, workers=n)) for n in (1, 2))
         try:
             for number in range(2):  # until Ray and both workers have started

@@ -11,6 +11,7 @@ from embodia.errors import InputError
 from embodia.platform import cluster
 
 _RETRIES = 1  # of a task whose process died; Ray Data would go on for ever
+_LARGEST_BLOCK = 32
 
 
 def map_stream[Item, Result](
@@ -31,31 +32,38 @@ def map_stream[Item, Result](
     warnings.filterwarnings("ignore", "`ray_remote_args` is deprecated")  # nothing else sets max_retries yet
     shared = ray.put(function)
 
-    def apply(rows: dict[str, Any]) -> dict[str, Any]:
-        work = ray.get(shared)
-        results = [cloudpickle.dumps(_attempt(work, cloudpickle.loads(item))) for item in rows["item"]]
-        return {"number": rows["number"], "result": results}
+    def apply(row: dict[str, bytes]) -> dict[str, bytes]:
+        work, block = ray.get(shared), cloudpickle.loads(row["items"])
+        return {"results": cloudpickle.dumps({n: _attempt(work, item) for n, item in block.items()})}
 
-    # A block costs tens of milliseconds, and a large one leaves cores idle at the end.
-    cores = cluster.count("CPU")
-    blocks = min(len(items), max(16 * cores, len(items) // 32))
-    rows = [{"number": number, "item": cloudpickle.dumps(item)} for number, item in enumerate(items)]
-    results = data.from_items(rows, override_num_blocks=blocks).map_batches(
-        apply, batch_size=None, compute=data.TaskPoolStrategy(workers), max_retries=_RETRIES
-    )
+    compute = data.TaskPoolStrategy(workers)  # with no limit, it also uses nodes that join later
+    workers = workers or max(cluster.count("CPU"), 1)
+    rows = [
+        {"items": cloudpickle.dumps({n: items[n] for n in block})} for block in _blocks(len(items), workers)
+    ]
+    blocks = data.from_items(rows, override_num_blocks=len(rows))
     missing = dict.fromkeys(range(len(items)))
-    for batch in results.iter_batches(batch_size=None, prefetch_batches=0, batch_format="pyarrow"):
-        for row in batch.to_pylist():
-            del missing[row["number"]]
-            yield _result(cloudpickle.loads(row["result"]))
+    for row in blocks.map(apply, compute=compute, max_retries=_RETRIES).iter_rows():
+        for number, attempt in cloudpickle.loads(row["results"]).items():
+            del missing[number]
+            yield _result(attempt)
 
     alone = ray.remote(max_retries=_RETRIES)(_attempt)
-    for numbers in batched(missing, workers or cores):
+    for numbers in batched(missing, workers):
         for number, task in [(number, alone.remote(shared, items[number])) for number in numbers]:
             try:
                 yield _result(ray.get(task))
             except (ray.exceptions.WorkerCrashedError, ray.exceptions.OutOfMemoryError):
                 yield crashed(items[number])
+
+
+def _blocks(items: int, workers: int) -> Iterator[range]:
+    """Large ones first, as each costs a tenth of a second; single items last, so workers end together."""
+    start = 0
+    while start < items:
+        size = min(-(-(items - start) // (2 * workers)), _LARGEST_BLOCK)
+        yield range(start, start + size)
+        start += size
 
 
 def _attempt(function: Callable[[Any], Any], item: Any) -> tuple[Any, Exception | None]:
