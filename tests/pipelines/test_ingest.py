@@ -201,6 +201,23 @@ def test_the_order_is_the_sources_however_workers_finish(tmp_path, monkeypatch):
     assert column(convert(tmp_path / "aloha", tmp_path / "out").out, "action")[:, 0].tolist() == [*range(12)]
 
 
+@pytest.mark.parametrize("unseen", ["aloha", "out/.embodia/ledger.json"])
+def test_a_worker_that_does_not_see_a_folder_sets_nothing_aside(tmp_path, source, out, monkeypatch, unseen):
+    from embodia.pipelines import ingest
+
+    def elsewhere(converter, jobs, workers):
+        (tmp_path / unseen).rename(tmp_path / "away")
+        try:
+            yield from map(converter, jobs)
+        finally:
+            (tmp_path / "away").rename(tmp_path / unseen)
+
+    with monkeypatch.context() as patch, pytest.raises(InputError, match="all nodes share"):
+        patch.setattr(ingest, "spread", elsewhere)
+        convert(source, out)
+    assert convert(source, out).summary["episodes"] == 3
+
+
 def test_ingest_imports_neither_torch_nor_lerobot():
     code = """
 import sys, embodia.pipelines.inspect

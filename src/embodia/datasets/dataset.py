@@ -4,7 +4,7 @@ import hashlib
 import json
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
@@ -41,11 +41,12 @@ class Dataset:
             raise InputError(f"{self.root} does not say what its numbers mean. Describe them with --card.")
         with self._reading(self.root / "meta"):
             self._episode_files = sorted((self.root / "meta/episodes").glob("*/*.parquet"), key=str)
-            self.episodes = pa.concat_tables(each(_without_statistics, self._episode_files, self.root))
+            read = partial(_read_table, wanted=layout.is_no_statistic)
+            self.episodes = pa.concat_tables(each(read, self._episode_files, self.root))
             self.episodes = self.episodes.sort_by("episode_index").combine_chunks()
             self.lengths: np.ndarray = self.episodes["length"].to_numpy()
             self.first_rows = np.cumsum(self.lengths) - self.lengths
-            self.tasks = _read_tasks(self.root / layout.TASKS)
+            self.tasks = layout.task_texts(read(self.root / layout.TASKS).to_pylist())
         self.rows = self._read_all_rows()
 
     @property
@@ -94,7 +95,9 @@ class Dataset:
 
     def _path(self, template: str, chunk: int, file: int, **names: str) -> Path:
         with self._reading(self.root / layout.INFO):
-            relative = self._info[template].format(chunk_index=int(chunk), file_index=int(file), **names)
+            relative = layout.fill(
+                self._info[template], chunk_index=int(chunk), file_index=int(file), **names
+            )
         return inside(self.root, relative)
 
     def _read_rows(self, file: Path) -> dict[str, np.ndarray]:
@@ -159,16 +162,6 @@ def _read_table(file: Path, wanted: Callable[[str], bool]) -> pa.Table:
     with open_seekable(file) as stream, pq.ParquetFile(stream) as table:
         # Arrow's threads would call back into Python's file, and may still do so while Python exits.
         return table.read(list(filter(wanted, table.schema_arrow.names)), use_threads=False)
-
-
-def _without_statistics(file: Path) -> pa.Table:
-    return _read_table(file, lambda name: not name.startswith("stats/"))
-
-
-def _read_tasks(file: Path) -> dict[int, str]:
-    table = _read_table(file, lambda name: True)
-    text = "task" if "task" in table.column_names else "__index_level_0__"  # older LeRobot's unnamed index
-    return dict(zip(table["task_index"].to_pylist(), table[text].to_pylist(), strict=True))
 
 
 def _as_matrix(column: pa.ChunkedArray) -> np.ndarray:

@@ -1,5 +1,9 @@
 """Where things lie in a LeRobot v3 data set, and the one side file that we add to it."""
 
+import re
+from collections.abc import Iterable, Mapping
+from typing import Any
+
 from pydantic import Field
 
 from embodia.datasets.card import Card
@@ -14,6 +18,23 @@ DATA = "data/chunk-{chunk_index:03d}/file-{file_index:03d}.parquet"
 VIDEO = "videos/{video_key}/chunk-{chunk_index:03d}/file-{file_index:03d}.mp4"
 SIDE_FILE = "meta/embodia.json"
 FILES_PER_CHUNK = 1000
+
+
+def fill(template: str, **values: Any) -> str:
+    """A path from a template in the metadata. Not by str.format, in which a template can do much more."""
+    return re.sub(
+        r"\{(\w+)(?::0(\d)d)?\}", lambda m: str(values.get(m[1], m[0])).zfill(int(m[2] or 0)), template
+    )
+
+
+def task_texts(rows: Iterable[Mapping[str, Any]]) -> dict[int, str]:
+    """Older LeRobot keeps the text in an unnamed index."""
+    return {int(row["task_index"]): row.get("task", row.get("__index_level_0__")) or "" for row in rows}
+
+
+def is_no_statistic(column: str) -> bool:
+    """Each episode's statistics are most of meta/episodes, and nothing here reads them."""
+    return not column.startswith("stats/")
 
 
 class Rejection(Schema):

@@ -4,6 +4,7 @@ from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from itertools import islice
+from pathlib import Path
 from typing import Any
 
 from embodia.datasets import mapping
@@ -12,7 +13,7 @@ from embodia.datasets.episode import BadEpisode, reading
 from embodia.datasets.readers import Entry, Reader, droid_labels, hdf5, looked_at
 from embodia.datasets.recording import TASK, Recording
 from embodia.errors import InputError
-from embodia.platform import plugins, settings
+from embodia.platform import files, plugins, settings
 from embodia.platform.storage import Source
 
 _LAST_RESORT = "folder"  # other formats hold tables and videos too
@@ -44,6 +45,8 @@ class Recordings:
     def open(self, entry: Entry) -> Iterator[Recording]:
         if entry.damage:
             raise BadEpisode(entry.damage)
+        if not self.reader.source.remote:  # or sound episodes would be set aside as missing
+            files.check_shared(Path(self.reader.source.location))
         with ExitStack() as stack:
             with reading():
                 recording = stack.enter_context(self.reader.open(entry))
@@ -115,9 +118,9 @@ def _detect(source: Source) -> str:
         )
     if found:
         return found[0]
-    if (files := source.ending(*hdf5.SUFFIXES)) and not hdf5.top_names(source):
+    if (names := source.ending(*hdf5.SUFFIXES)) and not hdf5.top_names(source):
         raise InputError(
-            f"{source.locate(files[0])} is empty, truncated or not HDF5. Record or copy it again."
+            f"{source.locate(names[0])} is empty, truncated or not HDF5. Record or copy it again."
         )
     raise InputError(
         f"{source} holds no recordings in a known format. The formats are: {', '.join(formats)}."

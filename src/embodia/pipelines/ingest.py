@@ -29,7 +29,16 @@ from embodia.pipelines.ingest_ledger import (
 from embodia.pipelines.output import StageResult, claim, scratch
 from embodia.platform import cluster, progress, stream, tracking
 from embodia.platform.blocks import open_seekable
-from embodia.platform.files import each, is_remote, location, read_json, read_stored, remove, write_json
+from embodia.platform.files import (
+    check_shared,
+    each,
+    is_remote,
+    location,
+    read_json,
+    read_stored,
+    remove,
+    write_json,
+)
 from embodia.platform.storage import Source
 
 # So little is done here before Ray would have started.
@@ -101,6 +110,7 @@ class Converter:
     out: Path
 
     def __call__(self, job: Job) -> Outcome:
+        check_shared(self.out / LEDGER)
         folder = staged_folder(self.out, job.version)
         try:
             with _writing(self.out), self.recordings.open(job.entry) as recording:

@@ -10,6 +10,7 @@ import json
 import os
 import re
 import shutil
+import socket
 import tempfile
 import uuid
 from collections.abc import Callable, Iterable, Iterator
@@ -54,6 +55,14 @@ def existing(name: str | Path, what: str) -> Path:
     if not path.exists():
         raise InputError(f"{path} does not exist. Give the path of {what}.")
     return path
+
+
+def check_shared(path: Path) -> None:
+    """For a worker, about a path that the launcher saw."""
+    if not is_remote(path) and not path.exists():
+        raise InputError(
+            f"The node {socket.gethostname()} does not see {path}. Use a folder that all nodes share, or S3."
+        )
 
 
 def _store(path: Path) -> tuple[Any, str]:

@@ -10,6 +10,7 @@ from pytest import approx
 from rosbags.rosbag2 import StoragePlugin, Writer
 from rosbags.typesys import Stores, get_types_from_msg, get_typestore
 
+from embodia.datasets.readers import ros_messages
 from embodia.errors import InputError
 from embodia.pipelines.inspect import inspect
 from tests.datasets import helpers
@@ -200,6 +201,25 @@ def test_a_teams_own_message_types_are_read(tmp_path, convert, defined_in_the_ba
     out = convert(bag, card=str(card)).out
     assert column(out, "observation.state").tolist() == [[-n, n] for n in range(5)]
     assert column(out, "action").tolist() == [[n, 7] for n in range(5)]
+
+
+@pytest.mark.parametrize(
+    ("encoding", "pair"), [("yuv422_yuy2", [81, 90, 81, 240]), ("yuv422", [90, 81, 240, 81])]
+)
+def test_a_usb_cameras_red_is_red(encoding, pair):
+    data = np.tile(np.uint8(pair), 16)
+    message = STORE.types["sensor_msgs/msg/Image"](None, 4, 8, encoding, 0, 16, data)
+    assert ros_messages.picture(message) == approx(np.full((4, 8, 3), (255, 0, 0)), abs=3)
+
+
+def test_a_list_of_nameless_messages_goes_by_place():
+    points = [STORE.types["geometry_msgs/msg/Point32"](n, 2 * n, 0.0) for n in (1.0, 2.0)]
+    found = ros_messages.fields(STORE.types["geometry_msgs/msg/Polygon"](points), "/p")
+    assert {name: (row.tolist(), labels) for name, row, labels in found} == {
+        "/p.points.x": ([1, 2], ()),
+        "/p.points.y": ([2, 4], ()),
+        "/p.points.z": ([0, 0], ()),
+    }
 
 
 def test_the_draft_becomes_a_card_once_its_lines_are_filled_in(tmp_path, convert):

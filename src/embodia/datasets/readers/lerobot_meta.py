@@ -1,7 +1,6 @@
 """The metadata of a LeRobot data set, v2.0 to v3.0, as its many writers leave it."""
 
 import json
-import re
 from collections.abc import Iterator
 from typing import Any
 
@@ -12,8 +11,6 @@ from embodia.datasets import layout
 from embodia.datasets.episode import BadEpisode, reading
 from embodia.errors import InputError
 from embodia.platform.storage import Source
-
-_PLACEHOLDER = re.compile(r"\{(\w+)(?::0(\d)d)?\}")
 
 
 class Metadata:
@@ -46,7 +43,7 @@ class Metadata:
 
     def tasks(self) -> dict[int, str]:
         rows = self._rows("meta/tasks.parquet" if self.shares_files else "meta/tasks.jsonl")
-        return {int(row["task_index"]): row.get("task", row.get("__index_level_0__")) or "" for row in rows}
+        return layout.task_texts(rows)
 
     def episodes(self) -> Iterator[dict[str, Any]]:
         folder = f"{self.root}meta/episodes/"
@@ -81,10 +78,7 @@ class Metadata:
         episode_chunk = chunk if self.shares_files else episode // self.info.get("chunks_size", 1000)
         values |= {"episode_index": episode, "episode_chunk": episode_chunk, "episode_file": file}
         values |= {"chunk_index": chunk, "file_index": file}
-        # Not str.format, in which a template can do much more.
-        path = _PLACEHOLDER.sub(
-            lambda m: str(values.get(m[1], m[0])).zfill(int(m[2] or 0)), self.info[template]
-        )
+        path = layout.fill(self.info[template], **values)
         if path.startswith("/") or ".." in path.split("/"):
             where = self.source.locate(self.root + layout.INFO)
             raise InputError(
@@ -102,7 +96,7 @@ class Metadata:
                 if name.endswith(".jsonl"):
                     return [json.loads(line) for line in data.splitlines() if line.strip()]
                 table = pq.ParquetFile(pa.BufferReader(data))
-                wanted = [column for column in table.schema_arrow.names if not column.startswith("stats/")]
+                wanted = list(filter(layout.is_no_statistic, table.schema_arrow.names))
                 return table.read(wanted, use_threads=False).to_pylist()
         except BadEpisode as error:
             raise InputError(str(error)) from error

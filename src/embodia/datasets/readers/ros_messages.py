@@ -5,6 +5,7 @@ from collections import defaultdict
 from collections.abc import Iterator
 from typing import Any
 
+import av
 import numpy as np
 
 from embodia.datasets import limits
@@ -17,6 +18,10 @@ _CHANNELS = {  # bytes in a pixel, and where red, green and blue lie among them
     "rgba8": (4, [0, 1, 2]),
     "bgra8": (4, [2, 1, 0]),
     "mono8": (1, [0, 0, 0]),
+    "yuv422_yuy2": (2, [0, 1]),  # or brightness and colour, as USB cameras send them
+    "yuyv": (2, [0, 1]),
+    "yuv422": (2, [1, 0]),
+    "uyvy": (2, [1, 0]),
 }
 
 # A field's path, its value, and its columns' names if they have any.
@@ -58,16 +63,22 @@ def _side_by_side(items: list[Any], path: str) -> Iterator[Field]:
     if not dataclasses.is_dataclass(items[0]) or hasattr(items[0], "header"):
         return  # those with headers, as in /tf, are of other things in each message
     names = [str(getattr(item, "name", "")) for item in items]
+    places = list(map(str, range(len(items))))
     if "" in names or len(set(names)) < len(names):
-        names = list(map(str, range(len(items))))
+        names = places
     streams: dict[str, dict[str, float]] = defaultdict(dict)
     for name, item in zip(names, items, strict=True):
         for stream, value, labels in fields(item, path):
-            if not isinstance(value, str):
+            if isinstance(value, str):
+                continue
+            if stream == path:  # the item is nothing but numbers
+                for label, number in zip(labels, value, strict=True):
+                    streams[f"{path}.{label}"][name] = number
+            else:
                 columns = [f"{name}.{label}" for label in labels or range(len(value))]
                 streams[stream].update(zip(columns if len(value) > 1 else [name], value, strict=True))
     for stream, row in streams.items():
-        yield stream, np.array(list(row.values()), float), tuple(row)
+        yield stream, np.array(list(row.values()), float), () if list(row) == places else tuple(row)
 
 
 def why_no_picture(message: Any) -> str | None:
@@ -88,4 +99,7 @@ def picture(message: Any) -> np.ndarray | bytes:
     limits.check_picture(message.width, message.height)
     depth, order = _CHANNELS[message.encoding]
     rows = message.data.reshape(message.height, message.step)[:, : message.width * depth]  # rows are padded
-    return rows.reshape(message.height, message.width, depth)[..., order]
+    pixels = rows.reshape(message.height, message.width, depth)[..., order]
+    if depth == 2:
+        return av.VideoFrame.from_ndarray(np.ascontiguousarray(pixels), "yuyv422").to_ndarray(format="rgb24")
+    return pixels
