@@ -2,6 +2,7 @@
 
 import socket
 import threading
+import time
 from contextlib import contextmanager
 
 import numpy as np
@@ -89,3 +90,23 @@ def test_a_damaged_request_is_read_or_called_malformed(damage):
         return
     assert read.history[0].state.shape == (8,)
     assert read.history[0].pictures.keys() == PICTURES.keys()
+
+
+def test_a_server_that_has_stopped_reading_times_out():
+    done = threading.Event()
+
+    def converse(connection):
+        with connection.recv_flow_control:  # its thread that reads the socket waits for this lock
+            connection.send(msgpack_numpy.packb({}))
+            done.wait(30)
+
+    large = dict.fromkeys(PICTURES, np.zeros((1500, 2000, 3), np.uint8))
+    situation = Situation("wave", [Observation(large, np.zeros(8))], seed=0, step=0)
+    with serve(converse, "127.0.0.1", 0, max_size=None) as server:
+        threading.Thread(target=server.serve_forever).start()
+        served = client.describe(f"ws://127.0.0.1:{server.socket.getsockname()[1]}", DROID)
+        start = time.monotonic()
+        with pytest.raises(ServerFault, match="no answer"):
+            client.RemotePolicy(served, timeout=0.3).act(0, [situation])
+        assert time.monotonic() - start < 20
+        done.set()
