@@ -34,7 +34,6 @@ CAMERAS = ("left", "right", "wrist")
 FASTEST = Encoding(crf=30, preset="ultrafast", keyframe_every=2)  # LeRobot's, with its quickest preset
 AS_LEROBOT = {"encoding": FASTEST.model_dump(), "fps": FPS}
 RECUT = {"pictures.shift": 1}  # the cut is no longer at a keyframe, so the video is encoded again
-ROUNDS = 3
 FOLDER_CARD = {
     "format": "folder",
     "robot": "arm",
@@ -185,7 +184,11 @@ def cpu_seconds() -> float:
 
 
 def timed(
-    theirs: Callable[[Path], None], own: Callable[[Path], None], out: Path, clock: Callable[[], float]
+    theirs: Callable[[Path], None],
+    own: Callable[[Path], None],
+    out: Path,
+    clock: Callable[[], float],
+    rounds: int = 3,
 ) -> tuple[float, float]:
     """The two take turns, so that both meet the same load. Returns the round with the median ratio."""
 
@@ -196,8 +199,8 @@ def timed(
         shutil.rmtree(out)
         return spent
 
-    rounds = [(seconds(theirs), seconds(own)) for _ in range(ROUNDS)]
-    return sorted(rounds, key=lambda pair: pair[0] / pair[1])[ROUNDS // 2]
+    pairs = [(seconds(theirs), seconds(own)) for _ in range(rounds)]
+    return sorted(pairs, key=lambda pair: pair[0] / pair[1])[rounds // 2]
 
 
 def worker_megabytes(source: Path, overrides: dict[str, Any], out: Path) -> float:
@@ -259,7 +262,7 @@ class Cases:
 
     def bare_default(self) -> Row:
         sides = partial(bare_from_videos, self._videos), partial(ours, self._videos, RECUT)
-        return "CPU s: bare PyAV, default codec", *self._cpu(*sides)
+        return "CPU s: bare PyAV, default codec", *self._cpu(*sides, rounds=7)
 
     def tenfold_time(self) -> Row:
         few, many = self._cpu(*(partial(ours, s, AS_LEROBOT) for s in (self._arrays, self._arrays_tenfold)))
