@@ -7,6 +7,6 @@ policy:
 data: {held_out: 0.01}
 optimizer: {lr: 5.0e-5, warmup_steps: 500, decay_steps: 16000}
 batch: 2048
-micro_batch: 128  # lower it if memory runs out: gradients accumulate, and the result is the same
 steps: 2000
 save_every: 500
+plan_card: libero

@@ -30,8 +30,7 @@ data:
   successful_only: true
 
 optimizer: {lr: 5.0e-4, warmup_steps: 100}
-# Windows in an optimizer step over all GPUs, and in one pass of one GPU. Only the first changes the result.
+# Windows in an optimizer step, over all GPUs. `embodia plan` shows how it is split into passes.
 batch: 64
-micro_batch: 8
 steps: 4000
 save_every: 500

@@ -13,6 +13,5 @@ optimizer:
   lr: 8.0e-5  # NVIDIA's 2e-4 times its schedule's factor of 0.4
   decay_steps: 100000
 batch: 8192
-micro_batch: 8  # lower it if memory runs out: gradients accumulate, and the result is the same
 steps: 10000
 save_every: 1000

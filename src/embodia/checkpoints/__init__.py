@@ -15,8 +15,10 @@ from functools import cached_property
 from pathlib import Path
 from typing import Literal, Self
 
+from pydantic import Field
+
 from embodia.errors import InputError
-from embodia.platform.files import existing, inside, local_copy, read_stored
+from embodia.platform.files import existing, inside, is_remote, local_copy, read_stored
 from embodia.policies import PolicySpec
 from embodia.policies.base_model import Overlay
 from embodia.schema import Schema
@@ -34,7 +36,7 @@ class Manifest(Schema):
     step: int
     precision: Precision
     policy: PolicySpec
-    sha256: dict[str, str]
+    sha256: dict[str, str] = Field(default_factory=dict)
 
 
 class ResumeManifest(Schema):
@@ -92,31 +94,58 @@ class Checkpoint:
         return self.spec.model_copy(update={"base": base.model_copy(update={"overlays": overlays})})
 
     def verify(self) -> None:
-        self._verify({n: s for n, s in self.manifest.sha256.items() if n.startswith(self._acting_part)})
+        """Checks the tensors to act with."""
+        expected = {n: s for n, s in self.manifest.sha256.items() if n.startswith(self._acting_part)}
+        if file := self.first_damaged(expected):
+            raise InputError(
+                f"{file} is missing or fails its checksum. Copy it again, or move {self.path.name} "
+                "out of the run to go on with the other checkpoints."
+            )
+
+    def first_damaged(self, expected: Mapping[str, str]) -> Path | None:
+        found = ((inside(self.path, name), sha256) for name, sha256 in expected.items())
+        return next((file for file, sha256 in found if not file.is_file() or checksum(file) != sha256), None)
+
+    @property
+    def seems_intact(self) -> bool:
+        """It reads only those files of the policy part that changed after the manifest was written."""
+        files = {name: inside(self.path, name) for name in self.manifest.sha256}
+        committed = (self.path / MANIFEST).stat().st_mtime
+        changed = [n for n, file in files.items() if not file.is_file() or file.stat().st_mtime > committed]
+        return not self.first_damaged({name: self.manifest.sha256[name] for name in changed})
 
     @property
     def can_resume(self) -> bool:
         return (self.path / RESUME_MANIFEST).exists()
 
-    def resume_files(self, rank: int = 0, ranks: int = 1) -> list[Path]:
-        """All of them. The ranks share out the checking."""
-        expected = read_stored(self.path / RESUME_MANIFEST, ResumeManifest).sha256
-        self._verify(dict(list(expected.items())[rank::ranks]))
-        return [inside(self.path, name) for name in expected]
+    @property
+    def resume_checksums(self) -> dict[str, str]:
+        return read_stored(self.path / RESUME_MANIFEST, ResumeManifest).sha256
 
-    def _verify(self, expected: Mapping[str, str]) -> None:
-        for name, sha256 in expected.items():
-            file = inside(self.path, name)
-            if not file.is_file() or checksum(file) != sha256:
-                raise InputError(
-                    f"{file} is missing or fails its checksum. Copy it again, or move {self.path.name} "
-                    "out of the run to go on with the other checkpoints."
-                )
+    def resume_files(self, shard: int, shards: int) -> list[Path]:
+        """Those that may hold rows of a shard. Only one does, if the number of shards has not changed."""
+        found = [inside(self.path, name) for name in sorted(self.resume_checksums)]
+        return [found[shard]] if len(found) == shards else found
+
+
+def place(run: Path, step: int) -> Path:
+    return run / FOLDER / f"step-{step:08d}"
+
+
+def folders(run: Path) -> list[Path]:
+    """Of the committed checkpoints, oldest first."""
+    if not (run / FOLDER).is_dir():
+        return []
+    found = sorted((run / FOLDER).iterdir(), key=lambda folder: folder.name)
+    # On a disk, a step's folder has its name only once it is whole.
+    return [
+        f for f in found if (f / MANIFEST).exists() or (not is_remote(f) and f.match("step-" + "[0-9]" * 8))
+    ]
 
 
 def of_run(run: Path) -> list[Checkpoint]:
     """Oldest first."""
-    return [Checkpoint.open(manifest.parent) for manifest in sorted(run.glob(f"{FOLDER}/*/{MANIFEST}"))]
+    return [Checkpoint.open(folder) for folder in folders(run)]
 
 
 def holds_checkpoints(path: Path) -> bool:

@@ -1,109 +1,167 @@
-"""Writes a checkpoint from all ranks at once. It appears whole or not at all."""
+"""Writes a checkpoint from all ranks, while training goes on. It appears whole or not at all."""
 
-import shutil
+import os
+import uuid
 from collections.abc import Iterator, Mapping
+from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import dataclass
 from pathlib import Path
 
 import torch
 import torch.distributed as dist
-from safetensors.torch import save_file
 from torch import Tensor
 from torch.distributed.tensor import DTensor
 
 from embodia import checkpoints
 from embodia.checkpoints import Manifest, ResumeManifest
-from embodia.platform.files import write_json
+from embodia.errors import InputError
+from embodia.platform import files
 from embodia.platform.tensors import local_rows, save_pieces
 
 _BYTES_PER_FILE = 2 * 10**9
 _RESUMABLE_KEPT = 2
+_SCRATCH = ".checkpoint-{}.partial"
+
+type _Contents = dict[str, dict[str, tuple[int, Tensor]]]  # by file and name: a first row, and rows
 
 
-def save(
-    run: Path,
-    manifest: Manifest,
-    parameters: Mapping[str, Tensor],
-    state: Mapping[str, Mapping[str, Tensor]],
-    dtypes: Mapping[str, torch.dtype],
-) -> None:
-    """`state` has this rank's rows of each parameter by kind: "weights", "ema" and the optimizer's.
+@dataclass(frozen=True)
+class _Pending:
+    manifest: Manifest
+    folder: Path
+    checksums: Future[dict[str, str]]
 
-    `dtypes` is what each parameter computes in. The manifest's checksums are filled in here.
-    """
-    rank, scratch = dist.get_rank(), run / ".checkpoint.partial"
-    if rank == 0:
-        shutil.rmtree(scratch, ignore_errors=True)
-        (scratch / "resume").mkdir(parents=True)
-    dist.barrier()
 
-    written = []
-    for kind, folder in (("weights", checkpoints.WEIGHTS), ("ema", checkpoints.EMA)):
-        if kind in state:
-            written += _save_whole(scratch / folder, parameters, state[kind], dtypes)
-    written.append(scratch / f"resume/rank-{rank:05d}.safetensors")
-    pieces = {
-        f"{kind}/{name}": (local_rows(parameters[name]), rows)
-        for kind, tensors in state.items()
-        for name, rows in tensors.items()
-    }
-    save_pieces(written[-1], pieces)
+class Saver:
+    """Every rank calls its methods at the same steps. Of HSDP's replicas, only the first `writes`."""
 
-    gathered: list[dict[str, str]] = [{} for _ in range(dist.get_world_size())]
-    dist.all_gather_object(
-        gathered, {str(file.relative_to(scratch)): checkpoints.checksum(file) for file in written}
-    )
-    if rank == 0:
+    def __init__(
+        self, run: Path, parameters: Mapping[str, Tensor], dtypes: Mapping[str, torch.dtype], writes: bool
+    ) -> None:
+        """`dtypes` is what each parameter computes in."""
+        self._run, self._parameters, self._dtypes, self._writes = run, parameters, dtypes, writes
+        self._thread = ThreadPoolExecutor(1, thread_name_prefix="saver")
+        self._pending: _Pending | None = None
+
+    @property
+    def writing(self) -> bool:
+        return self._pending is not None and not self._pending.checksums.done()
+
+    def begin(self, manifest: Manifest, state: Mapping[str, Mapping[str, Tensor]]) -> None:
+        """`state` has this rank's rows of each parameter by kind: "weights", "ema" and the optimizer's.
+
+        It returns once they are copied to the host.
+        """
+        self.commit()
+        folder = [self._fresh_folder(manifest.step) if dist.get_rank() == 0 else self._run]
+        dist.broadcast_object_list(folder)
+        contents = self._snapshot(state) if self._writes else {}
+        self._pending = _Pending(manifest, folder[0], self._thread.submit(_write, folder[0], contents))
+
+    def commit(self) -> None:
+        """Waits for every rank's files, if a checkpoint is under way, and makes it count."""
+        if (pending := self._pending) is None:
+            return
+        self._pending = None
+        gathered: list[dict[str, str]] = [{}] * dist.get_world_size()
+        dist.all_gather_object(gathered, pending.checksums.result())
+        if dist.get_rank() != 0:
+            return
         sums = dict(sorted(item for some in gathered for item in some.items()))
         resume = {name: sums.pop(name) for name in list(sums) if name.startswith("resume/")}
-        write_json(scratch / checkpoints.RESUME_MANIFEST, ResumeManifest(sha256=resume))
-        write_json(scratch / checkpoints.MANIFEST, manifest.model_copy(update={"sha256": sums}))
-        (run / checkpoints.FOLDER).mkdir(exist_ok=True)
-        scratch.rename(run / checkpoints.FOLDER / f"step-{manifest.step:08d}")
-        _prune(run)
-    dist.barrier()
+        folder = pending.folder
+        files.write_json(folder / checkpoints.RESUME_MANIFEST, ResumeManifest(sha256=resume))
+        files.write_json(folder / checkpoints.MANIFEST, pending.manifest.model_copy(update={"sha256": sums}))
+        if not files.is_remote(folder):
+            for name in (checkpoints.RESUME_MANIFEST, checkpoints.MANIFEST):
+                _flush(folder / name)
+            (self._run / checkpoints.FOLDER).mkdir(exist_ok=True)
+            _flush(folder.rename(checkpoints.place(self._run, pending.manifest.step)).parent)
+        self._thread.submit(_prune, self._run)
+
+    def close(self) -> None:
+        self.commit()
+        self._thread.shutdown()
+        dist.barrier()
+
+    def _fresh_folder(self, step: int) -> Path:
+        """An object store cannot rename, so there the files go in place, and the manifest commits them."""
+        if files.is_remote(self._run):
+            files.remove(checkpoints.place(self._run, step))
+            return checkpoints.place(self._run, step)
+        for abandoned in list(self._run.glob(_SCRATCH.format("*"))):
+            self._thread.submit(files.remove, abandoned)
+        return self._run / _SCRATCH.format(uuid.uuid4().hex[:8])  # a rank that was given up may still write
+
+    def _snapshot(self, state: Mapping[str, Mapping[str, Tensor]]) -> _Contents:
+        """For the policy part, the ranks take turns to own a file of whole tensors."""
+        parameters, rank = self._parameters, dist.get_rank()
+        contents: _Contents = {
+            f"resume/rank-{rank:05d}.safetensors": {
+                f"{kind}/{name}": (local_rows(parameters[name]).start, rows.to("cpu", copy=True))
+                for kind, tensors in state.items()
+                for name, rows in tensors.items()
+            }
+        }
+        parts = [(checkpoints.WEIGHTS, "weights"), *([(checkpoints.EMA, "ema")] if "ema" in state else [])]
+        wanted = [(*part, *file) for part in parts for file in enumerate(self._files())]
+        for turn, (folder, kind, number, names) in enumerate(wanted):
+            for name in names:
+                whole, owners = _gather(state[kind][name].to(self._dtypes[name]), parameters[name])
+                if turn % owners == rank:
+                    file = contents.setdefault(f"{folder}/part-{number:05d}.safetensors", {})
+                    file[name] = 0, whole.to("cpu", copy=True)
+        return contents
+
+    def _files(self) -> Iterator[list[str]]:
+        names: list[str] = []
+        size = 0
+        for name, parameter in self._parameters.items():
+            if size >= _BYTES_PER_FILE:
+                yield names
+                names, size = [], 0
+            names.append(name)
+            size += parameter.numel() * self._dtypes[name].itemsize
+        yield names
 
 
-def _save_whole(
-    folder: Path,
-    parameters: Mapping[str, Tensor],
-    rows: Mapping[str, Tensor],
-    dtypes: Mapping[str, torch.dtype],
-) -> list[Path]:
-    """The ranks take turns to own a file, and write after gathering, so that none waits on a disk."""
-    mine: dict[Path, dict[str, Tensor]] = {}
-    for number, names in enumerate(_files(parameters, dtypes)):
-        for name in names:
-            whole = _gather(rows[name].to(dtypes[name]), parameters[name])
-            if number % dist.get_world_size() == dist.get_rank():
-                mine.setdefault(folder / f"part-{number:05d}.safetensors", {})[name] = whole.cpu()
-    folder.mkdir(parents=True, exist_ok=True)
-    for path, tensors in mine.items():
-        save_file(tensors, path)
-    return list(mine)
-
-
-def _files(parameters: Mapping[str, Tensor], dtypes: Mapping[str, torch.dtype]) -> Iterator[list[str]]:
-    names, size = [], 0
-    for name, parameter in parameters.items():
-        names.append(name)
-        size += parameter.numel() * dtypes[name].itemsize
-        if size >= _BYTES_PER_FILE:
-            yield names
-            names, size = [], 0
-    yield names
-
-
-def _gather(rows: Tensor, like: Tensor) -> Tensor:
+def _gather(rows: Tensor, like: Tensor) -> tuple[Tensor, int]:
+    """The whole tensor, and how many ranks now have it."""
     if not isinstance(like, DTensor):
-        return rows
-    return DTensor.from_local(
+        return rows, 1
+    sharded = DTensor.from_local(
         rows, like.device_mesh, like.placements, shape=like.shape, stride=like.stride()
-    ).full_tensor()
+    )
+    return sharded.full_tensor(), like.device_mesh.size()
+
+
+def _write(folder: Path, contents: _Contents) -> dict[str, str]:
+    sums = {}
+    while contents:
+        name, pieces = contents.popitem()
+        try:
+            with files.replacing(folder / name) as scratch:
+                save_pieces(scratch, pieces)
+                _flush(scratch)
+                sums[name] = checkpoints.checksum(scratch)
+        except OSError as error:
+            raise InputError(
+                f"Writing {folder / name} failed ({error.strerror or error}). Free some space or mend the "
+                "cause, then run the same command: it goes on from the last checkpoint."
+            ) from error
+    return sums
+
+
+def _flush(path: Path) -> None:
+    """Without it, a power cut could keep the rename and lose the bytes."""
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
 
 
 def _prune(run: Path) -> None:
-    for manifest in sorted(run.glob(f"{checkpoints.FOLDER}/*/{checkpoints.RESUME_MANIFEST}"))[
-        :-_RESUMABLE_KEPT
-    ]:
-        manifest.unlink()
-        shutil.rmtree(manifest.parent)
+    for folder in checkpoints.folders(run)[:-_RESUMABLE_KEPT]:
+        (folder / checkpoints.RESUME_MANIFEST).unlink(missing_ok=True)
+        files.remove(folder / "resume")

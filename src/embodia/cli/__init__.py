@@ -6,7 +6,7 @@ import sys
 
 import typer
 
-from embodia.cli import doctor, evaluate, export, ingest, inspect, record, run, serve, train
+from embodia.cli import doctor, evaluate, export, ingest, inspect, plan, record, run, serve, train
 from embodia.errors import InputError
 
 app = typer.Typer(
@@ -20,6 +20,7 @@ app.command("run")(run.command)
 app.command("record")(record.command)
 app.command("ingest")(ingest.command)
 app.command("inspect")(inspect.command)
+app.command("plan")(plan.command)
 app.command("train")(train.command)
 app.command("eval")(evaluate.command)
 app.command("export")(export.command)

@@ -1,27 +1,28 @@
-"""The train stage: it checks the job, launches the ranks, and relays what they report."""
+"""The train stage: it checks the job, settles what the ranks are told, and starts them."""
 
-import math
+import os
 import time
-from collections.abc import Mapping, Sequence
-from concurrent.futures import wait
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
 
+import torch.distributed as dist
+
 from embodia import checkpoints
+from embodia.checkpoints import resuming
 from embodia.datasets.card import Card, load_card
 from embodia.datasets.dataset import Dataset
-from embodia.datasets.mix import Mix, split
 from embodia.errors import InputError
-from embodia.pipelines.output import BOOKKEEPING, StageResult, claim
-from embodia.platform import progress, ranks, settings, tracking
-from embodia.platform.files import Journal
-from embodia.policies import PolicySpec
+from embodia.pipelines import train_launch
+from embodia.pipelines.output import StageResult, claim
+from embodia.pipelines.plan import starting_point, training_windows, workload
+from embodia.platform import devices, ranks, settings, termination, tracking
+from embodia.platform.files import Journal, location
+from embodia.training import loop, plan
 from embodia.training.job import METRICS, Job
 from embodia.training.recipe import Recipe
-
-_SECONDS_BETWEEN_RELAYS = 2
 
 
 def train(
@@ -31,23 +32,55 @@ def train(
     *,
     card: str | None = None,
     workers: int | None = None,
+    nodes: int | None = None,
+    gpus_per_node: int | None = None,
     overrides: Mapping[str, Any] | None = None,
+) -> StageResult:
+    if (nodes is None) != (gpus_per_node is None) or (nodes and workers):
+        raise InputError("Give either --workers, or both --nodes and --gpus-per-node.")
+    workers = nodes * gpus_per_node if nodes and gpus_per_node else workers
+    stage = partial(_train, recipe_name, data, out, card, overrides)
+    if not ranks.under_torchrun():
+        return stage(workers, partial(train_launch.with_ray, workers=workers, per_node=gpus_per_node))
+    if workers not in (None, started := int(os.environ["WORLD_SIZE"])):
+        raise InputError(f"torchrun started {started} ranks, not {workers}. Leave their number to it.")
+    devices.join_ranks(int(os.environ["LOCAL_RANK"]))
+    with termination.deferred():
+        if dist.get_rank() == 0:
+            result = stage(started, train_launch.as_first_rank)
+            train_launch.hand_out(None)
+        else:
+            result = StageResult(location(out), reused=False)
+            while job := train_launch.hand_out(None):
+                loop.train(job)
+    dist.destroy_process_group()
+    return result
+
+
+def _train(
+    recipe_name: str | Path,
+    data: Sequence[str | Path],
+    out: str | Path,
+    card: str | None,
+    overrides: Mapping[str, Any] | None,
+    workers: int | None,
+    launch: Callable[[Job, tracking.Run], None],
 ) -> StageResult:
     asked_at = time.time()
     recipe = settings.load("recipe", recipe_name, Recipe, overrides)
     described = load_card(card) if card else None
     datasets = [Dataset(path, described) for path in data]
-    _check_workers(recipe, workers or 1)
     request = recipe.essentials() | {"data fingerprints": [dataset.fingerprint for dataset in datasets]}
     with claim(out, "train", request, work=checkpoints.FOLDER) as out:
-        reused = any(checkpoint.step >= recipe.steps for checkpoint in checkpoints.of_run(out))
+        reused = any(last.step >= recipe.steps and last.seems_intact for last in resuming.readable(out)[-1:])
         if not reused:
             job = replace(plan_job(recipe, datasets, described, out), asked_at=asked_at)
-            parameters = recipe.model_dump(mode="json") | {"datasets": job.data, "out": out}
+            if workers:
+                plan.check(recipe, job.workload, workers)
+            parameters = recipe.model_dump(mode="json") | {"datasets": job.data, "out": str(out)}
             with tracking.run("train", parameters) as run:
-                _check_workers(recipe, workers := ranks.count(workers))
-                _launch_and_relay(job, workers, run)
-        saved = checkpoints.of_run(out)
+                launch(job, run)
+        saved = resuming.readable(out)
         losses = {row["step"]: row["loss"] for row in Journal(out / METRICS).unread()}
         step, paths = saved[-1].step, [str(checkpoint.path) for checkpoint in saved]
         return StageResult(out, reused, {"step": step, "loss": losses.get(step), "checkpoints": paths})
@@ -55,77 +88,11 @@ def train(
 
 def plan_job(recipe: Recipe, datasets: Sequence[Dataset], card: Card | None, out: Path) -> Job:
     """Whatever can be refused before a rank starts is refused here."""
-    training = [split(dataset, recipe.data, recipe.policy.window)[0] for dataset in datasets]
-    Mix(training, recipe.data, recipe.seed)
-    resume = next(reversed(checkpoints.of_run(out)), None)
-    if resume is None:
-        spec = recipe.policy.define(_starting_point(recipe), training, out)
-    elif resume.can_resume:
+    training = training_windows(recipe, datasets)
+    if saved := resuming.readable(out):
         speed = recipe.policy.model_dump(mode="json", include=set(recipe.policy.SPEED_KEYS))
-        spec = resume.spec.model_copy(update={"settings": resume.spec.settings | speed})
+        spec = saved[-1].spec.model_copy(update={"settings": saved[-1].spec.settings | speed})
     else:
-        raise InputError(f"{resume.path} has no resume part. Give it as --model to a run in a new folder.")
-    job = Job(recipe, spec, tuple(dataset.root for dataset in datasets), card, out, resume, time.time())
-    # The steps after the last checkpoint are about to be taken again.
-    job.metrics.rewrite([row for row in job.metrics.unread() if resume and row["step"] <= resume.step])
-    job.events.rewrite(job.events.unread())
-    return job
-
-
-def _starting_point(recipe: Recipe) -> str | PolicySpec:
-    if not checkpoints.holds_checkpoints(Path(recipe.model).expanduser()):
-        return recipe.model
-    checkpoint = checkpoints.find(recipe.model)[-1]
-    if (kind := checkpoint.manifest.policy.type) != recipe.policy.type:
-        raise InputError(f"{checkpoint.path} is a {kind} policy, and the recipe trains {recipe.policy.type}.")
-    return checkpoint.as_base()
-
-
-def _check_workers(recipe: Recipe, workers: int) -> None:
-    if workers > recipe.batch:
-        raise InputError(
-            f"A batch of {recipe.batch} is too small for {workers} workers. Raise `batch` or lower --workers."
-        )
-
-
-def _on_rank(job: Job) -> None:
-    from embodia.training import loop
-
-    loop.train(job)
-
-
-def _launch_and_relay(job: Job, workers: int, run: tracking.Run) -> None:
-    """The ranks write to files. Only this process talks to the terminal and to MLflow."""
-    metrics, events = job.metrics, job.events
-    events.unread()
-    training = ranks.launch(partial(_on_rank, job), workers, job.run / BOOKKEEPING / "ray")
-    with progress.bar("train", job.recipe.steps) as report:
-        finished = False
-        while not finished:
-            finished = bool(wait([training], _SECONDS_BETWEEN_RELAYS).done)
-            for event in events.unread():
-                _announce(event, run)
-            if rows := metrics.unread():
-                step, loss, rate = (rows[-1][key] for key in ("step", "loss", "samples_per_second"))
-                report(step, f"loss {math.nan if loss is None else loss:.3f}, {rate:.3g} samples/s")
-                run.log_metrics((row.pop("step"), row) for row in rows)
-    training.result()
-
-
-def _announce(event: dict[str, Any], run: tracking.Run) -> None:
-    if event["event"] == "first_step":
-        run.log_metrics([(0, {"seconds_to_first_step": event["seconds_to_first_step"]})])
-    elif event["event"] == "skipped":
-        progress.say(f"Step {event['step']} was skipped: its gradient is not finite.")
-    elif event["event"] == "started":
-        if event["may_not_fit"]:
-            progress.say("By estimate, this does not fit in memory. Lower `micro_batch`, or add GPUs.")
-        if event["missing_compiler"]:
-            progress.say(
-                f"No {event['missing_compiler']} was found, so training runs eagerly, without torch.compile."
-            )
-        progress.say(
-            f"Training {event['trainable_parameters']:,} parameters from step {event['step']}, "
-            f"sharded with FSDP2 over {event['ranks']} {event['device']} rank{'s' * (event['ranks'] > 1)}, "
-            + ("compiled; the first step compiles." if event["compiled"] else "not compiled.")
-        )
+        spec = recipe.policy.define(starting_point(recipe), training, out)
+    work = workload(recipe, spec, training)
+    return Job(recipe, spec, work, tuple(dataset.root for dataset in datasets), card, out, time.time())

@@ -75,6 +75,8 @@ def _start_private(ray: Any, options: dict[str, Any]) -> None:
     (scratch / "ray_bootstrap_config.yaml").write_text("{}")
     user_home = str(Path.home())
     os.environ.update(HOME=str(scratch), EMBODIA_CLUSTER=str(scratch))
+    # Slurm and `timeout` send SIGTERM to all our processes. Ray's inherit this mask, and live until we have saved.
+    mask = signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGTERM})
     try:
         ray.init(
             address="local",
@@ -86,6 +88,7 @@ def _start_private(ray: Any, options: dict[str, Any]) -> None:
     finally:
         os.environ["HOME"] = user_home
         del os.environ["EMBODIA_CLUSTER"]
+        signal.pthread_sigmask(signal.SIG_SETMASK, mask)
 
 
 def _end_processes(scratch: Path) -> None:
@@ -115,6 +118,13 @@ def disconnect() -> None:
     """Leaves the cluster, and ends it if it is private."""
     with contextlib.redirect_stdout(sys.stderr):
         _cleanup.close()
+
+
+def own_address() -> str:
+    """In a worker: its node's."""
+    import ray
+
+    return ray.util.get_node_ip_address()
 
 
 def count(resource: str) -> int:

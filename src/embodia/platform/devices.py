@@ -4,9 +4,15 @@ import os
 import resource
 import shutil
 import time
+from datetime import timedelta
+from typing import Any
 
 import psutil
 import torch
+import torch.distributed as dist
+
+# How long ranks wait for each other until the first step, while they download, load and compile.
+START_TIMEOUT = timedelta(minutes=20)
 
 # Dense bf16 operations a second, from the makers' data sheets. The first match wins.
 _PUBLISHED_PEAKS = {
@@ -25,6 +31,14 @@ def current() -> torch.device:
     if accelerator is None:
         return torch.device("cpu")
     return torch.device(accelerator.type, torch.accelerator.current_device_index())
+
+
+def join_ranks(index: int, **rendezvous: Any) -> None:
+    """Takes this node's accelerator `index`, and joins the process group with that maker's back end."""
+    if torch.accelerator.is_available():
+        torch.accelerator.set_device_index(index % torch.accelerator.device_count())
+    backend = dist.get_default_backend_for_device(current())
+    dist.init_process_group(backend, timeout=START_TIMEOUT, **rendezvous)
 
 
 def upload(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
@@ -48,6 +62,29 @@ def missing_compiler(device: torch.device) -> str | None:
 def synchronize(device: torch.device) -> None:
     if device.type != "cpu":
         torch.accelerator.synchronize(device)
+
+
+class Stopwatch:
+    """Adds up the time that the device spends between each `start` and `stop`. Only `read` waits for it."""
+
+    def __init__(self, device: torch.device) -> None:
+        self._device = device
+        self._marks: list[Any] = []
+
+    def start(self, *_: Any) -> None:
+        if self._device.type == "cpu":
+            self._marks.append(time.perf_counter())
+        else:
+            self._marks.append(torch.Event(self._device, enable_timing=True))
+            self._marks[-1].record()
+
+    stop = start
+
+    def read(self) -> float:
+        """Seconds since the last reading."""
+        synchronize(self._device)
+        spans, self._marks = zip(self._marks[::2], self._marks[1::2], strict=True), []
+        return sum(b - a if self._device.type == "cpu" else a.elapsed_time(b) / 1000 for a, b in spans)
 
 
 def memory(device: torch.device) -> int:

@@ -1,99 +1,198 @@
-"""Ray Train: one function on every rank, in a process group."""
+"""One function on every rank, in a process group: started by Ray Train, or by torchrun before us."""
 
+import contextlib
 import os
+import socket
 import tempfile
+import time
 from collections.abc import Callable
 from concurrent.futures import Future
-from datetime import timedelta
+from dataclasses import dataclass
 from pathlib import Path
 from threading import Thread
-from typing import Any
+from typing import Any, cast
+
+import psutil
 
 from embodia.errors import InputError
-from embodia.platform import cluster, progress
+from embodia.platform import cluster, devices, progress, termination
+from embodia.platform.files import is_remote
 
-_COLLECTIVE_TIMEOUT = timedelta(minutes=30)  # Ray's own default; ranks wait for each other's checkpoint files
+_ACCELERATORS = ("GPU", "NPU", "HPU")  # as Ray calls them; the first covers NVIDIA's, AMD's and Intel's
+_SECONDS_FOR_A_SILENT_NODE = 120
 
 
-def count(asked: int | None) -> int:
-    """By default, a rank for each GPU, or else one."""
-    gpus = cluster.count("GPU")
-    if asked and 0 < gpus < asked:
-        if cluster.is_private():
+def under_torchrun() -> bool:
+    return all(name in os.environ for name in ("RANK", "LOCAL_RANK", "WORLD_SIZE", "MASTER_ADDR"))
+
+
+@dataclass(frozen=True)
+class Ranks:
+    count: int
+    per_node: int | None = None
+
+    def _claim(self) -> dict[str, float]:
+        """Ray gives a rank as many threads as it claims cores, and a node's cores limit its ranks."""
+        nodes = [node["Resources"] for node in _nodes() if node["Resources"].get("CPU")]
+        per_node = None if cluster.is_private() else self.per_node
+        if kind := _accelerator():
+            cores = [node["CPU"] // (per_node or node[kind]) for node in nodes if node.get(kind)]
+            return {"CPU": min(cores, default=1), kind: 1}
+        if not (cluster.is_private() or per_node):
+            return {"CPU": 1}
+        cores_of_node, sharing = int(min((n["CPU"] for n in nodes), default=1)), per_node or self.count
+        return {"CPU": cores_of_node // sharing or cluster.share(cores_of_node, sharing)}
+
+    def possible(self) -> int:
+        """How many of them the cluster has room for now."""
+        claim = {name: amount for name, amount in self._claim().items() if amount}
+        room = (
+            min(node["Resources"].get(name, 0) / need for name, need in claim.items()) for node in _nodes()
+        )
+        return min(sum(int(ranks + 1e-6) for ranks in room), self.count)
+
+    def launch(self, function: Callable[[], None], storage: Path, fewest: int | None = None) -> Future[None]:
+        """Starts the ranks and returns at once: all, or with `fewest` as many as there is room for."""
+        claim = self._claim()
+        os.environ.setdefault("RAY_TRAIN_WORKER_HEALTH_CHECK_TIMEOUT_S", "180")
+        from pyarrow.fs import FSSpecHandler, PyFileSystem
+        from ray import train
+        from ray.train.torch import TorchTrainer
+
+        def on_rank() -> None:
+            function()
+
+        notes: dict[str, Any] = {"storage_path": str(storage)}
+        if is_remote(storage):
+            remote = cast(Any, storage)
+            notes = {
+                "storage_path": remote.path,
+                "storage_filesystem": PyFileSystem(FSSpecHandler(remote.fs)),
+            }
+        trainer = TorchTrainer(
+            on_rank,
+            torch_config=_torch_config(cluster.is_private()),
+            scaling_config=train.ScalingConfig(
+                num_workers=(fewest, self.count) if fewest and fewest < self.count else self.count,
+                use_gpu="GPU" in claim,
+                resources_per_worker=claim,
+                elastic_resize_monitor_interval_s=float("inf"),  # Ray would resize without saving first
+            ),
+            run_config=train.RunConfig(**notes),
+        )
+        finished: Future[None] = Future()
+
+        def fit() -> None:
+            try:
+                trainer.fit()
+                finished.set_result(None)
+            except BaseException as error:
+                finished.set_exception(_explained(error, storage))
+
+        # In the main thread, Ray Train would take over Ctrl-C and exit 0.
+        Thread(target=fit, daemon=True).start()
+        return finished
+
+
+def wanted(workers: int | None, per_node: int | None) -> Ranks:
+    """By default, a rank for each accelerator, or else one."""
+    kind = _accelerator()
+    have = cluster.count(kind) if kind else 0
+    if workers and cluster.is_private():
+        if 0 < have < workers:
             progress.say(
-                f"There are only {gpus} GPUs for {asked} workers, so {gpus} train. The result is the same."
+                f"There are only {have} GPUs for {workers} workers, so {have} train. The result is the same."
             )
-            return gpus
-        progress.say(f"The cluster has {gpus} GPUs. Training waits until it has {asked}.")
-    return asked or gpus or 1
+            return Ranks(have)
+        if per_node and per_node < workers:
+            progress.say("RAY_ADDRESS is not set, so all ranks run on this machine, grouped as if in nodes.")
+    ranks = Ranks(workers or have or 1, per_node)
+    if (possible := ranks.possible()) < ranks.count:
+        progress.say(f"The cluster has room for {possible} ranks. Training waits until it has {ranks.count}.")
+    return ranks
 
 
-def _resources(ranks: int) -> dict[str, float]:
-    """Ray gives a rank as many threads as it claims cores."""
-    nodes = [node["Resources"] for node in cluster.connect().nodes() if node["Alive"]]
-    if cores_per_gpu := [node.get("CPU", 0) // node["GPU"] for node in nodes if node.get("GPU")]:
-        return {"CPU": min(cores_per_gpu), "GPU": 1}
-    cores = cluster.count("CPU")
-    return {"CPU": (cores // ranks or cluster.share(cores, ranks)) if cluster.is_private() else 1}
+class RanksFailed(RuntimeError):
+    """`lost` tells a dead process or link, which a new start may mend, from an error in the work itself."""
+
+    def __init__(self, cause: str, lost: bool) -> None:
+        super().__init__(cause)
+        self.lost = lost
 
 
-def launch(function: Callable[[], None], ranks: int, storage: Path) -> Future[None]:
-    """Starts the ranks and returns at once. Ray Train keeps its own notes under `storage`."""
-    resources = _resources(ranks)
-    from ray import train
-    from ray.train.torch import TorchConfig, TorchTrainer
+def _explained(error: BaseException, storage: Path) -> BaseException:
+    failures = getattr(error, "worker_failures", {})
+    if refusal := next((cause for cause in failures.values() if isinstance(cause, InputError)), None):
+        return refusal
+    if "Unable to set up cluster storage" in str(error):
+        return InputError(f"Not every node can see {storage.parent.parent}. Use a shared folder or s3://.")
+    signs = ("HealthCheck", "ActorDied", "Dist", "Connection", "Timed out", "timed out")
+    causes = {rank: f"{type(cause).__name__}: {str(cause).strip()}" for rank, cause in failures.items()}
+    # A dead rank makes the others' collectives fail, so it is the better explanation.
+    rank = min(causes, key=lambda rank: "HealthCheck" not in causes[rank], default=None)
+    cause = str(error) if rank is None else f"rank {rank}: {causes[rank]}"
+    failed = RanksFailed(cause.splitlines()[0][:300], lost=any(sign in cause for sign in signs))
+    failed.__cause__ = error
+    return failed
 
-    def on_rank() -> None:
-        function()
 
-    trainer = TorchTrainer(
-        on_rank,
-        torch_config=_loopback_config() if cluster.is_private() else TorchConfig(),
-        scaling_config=train.ScalingConfig(
-            num_workers=ranks, use_gpu="GPU" in resources, resources_per_worker=resources
-        ),
-        run_config=train.RunConfig(storage_path=str(storage)),
+def wait_for_verdicts() -> None:
+    """Until each node has answered or is known to be dead: Ray notices a loss later than the ranks do."""
+    ray = cluster.connect()
+    from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy as OnNode
+
+    ping, deadline = (
+        ray.remote(num_cpus=0, max_retries=0)(lambda: None),
+        time.monotonic() + _SECONDS_FOR_A_SILENT_NODE,
     )
-    finished: Future[None] = Future()
-
-    def fit() -> None:
-        try:
-            trainer.fit()
-            finished.set_result(None)
-        except BaseException as error:
-            failures = getattr(error, "worker_failures", {}).values()
-            finished.set_exception(next((e for e in failures if isinstance(e, InputError)), error))
-
-    # In the main thread, Ray Train would take over Ctrl-C and exit 0.
-    Thread(target=fit, daemon=True).start()
-    return finished
+    for answer in [ping.options(scheduling_strategy=OnNode(n["NodeID"], False)).remote() for n in _nodes()]:
+        with contextlib.suppress(ray.exceptions.RayError):
+            ray.get(answer, timeout=max(deadline - time.monotonic(), 0))
 
 
-def _loopback_config() -> Any:
-    """Ranks on one machine meet through a file, because torch's TCP store listens on every interface."""
-    from ray.train.backend import Backend
+def _nodes() -> list[dict[str, Any]]:
+    return [node for node in cluster.connect().nodes() if node["Alive"]]
+
+
+def _accelerator() -> str | None:
+    return next((kind for kind in _ACCELERATORS if cluster.count(kind)), None)
+
+
+def _torch_config(private: bool) -> Any:
+    """Ray's own set-up, but for the back end, which is the accelerator's, and the place where ranks meet."""
     from ray.train.torch import TorchConfig
 
-    class FileBackend(Backend):
-        share_cuda_visible_devices = True
-
+    class Backend(TorchConfig().backend_cls):  # type: ignore[misc]
         def on_start(self, worker_group: Any, backend_config: Any) -> None:
-            meeting = Path(tempfile.mkdtemp(dir=os.environ["EMBODIA_CLUSTER"])) / "store"
-            worker_group.execute(_join_process_group, meeting.as_uri())
+            worker_group.execute(_join, worker_group.execute_single(0, _meeting_place, private))
 
-    class FileConfig(TorchConfig):
-        backend_cls = FileBackend
+    class Config(TorchConfig):
+        backend_cls = Backend
 
-    return FileConfig()
+    return Config()
 
 
-def _join_process_group(meeting: str) -> None:
+def _meeting_place(private: bool) -> str:
+    if private:  # a file, because torch's TCP store listens on every interface
+        return (Path(tempfile.mkdtemp(dir=os.environ["EMBODIA_CLUSTER"])) / "store").as_uri()
+    address = cluster.own_address()
+    with socket.create_server(("", 0)) as free:
+        return f"tcp://{f'[{address}]' if ':' in address else address}:{free.getsockname()[1]}"
+
+
+def _join(meeting: str) -> None:
     import ray.train.torch
-    import torch.distributed as dist
 
-    context = ray.train.get_context()
-    backend = dist.get_default_backend_for_device(ray.train.torch.get_device())
-    rank, world = context.get_world_rank(), context.get_world_size()
-    dist.init_process_group(
-        backend, init_method=meeting, rank=rank, world_size=world, timeout=_COLLECTIVE_TIMEOUT
+    context, address = ray.train.get_context(), cluster.own_address()
+    for interface, addresses in psutil.net_if_addrs().items():
+        if any(one.address == address for one in addresses):  # gloo would go by the host's name
+            os.environ.setdefault("GLOO_SOCKET_IFNAME", interface)
+    os.environ["LOCAL_WORLD_SIZE"] = str(context.get_local_world_size())
+    termination.listen()
+    index = ray.train.torch.get_device().index
+    devices.join_ranks(
+        context.get_local_rank() if index is None else index,
+        init_method=meeting,
+        rank=context.get_world_rank(),
+        world_size=context.get_world_size(),
     )

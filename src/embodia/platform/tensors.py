@@ -4,6 +4,7 @@ import json
 from collections import defaultdict
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +15,7 @@ from torch import Tensor
 from torch.distributed.tensor import DTensor
 
 from embodia.errors import InputError
+from embodia.platform.files import is_remote
 
 _FIRST_ROWS = "first_rows"  # in a file's metadata: where its piece of each tensor starts
 
@@ -33,15 +35,56 @@ def local_rows(tensor: Tensor) -> slice:
     return slice(start, start + len(local(tensor)))
 
 
-def save_pieces(path: Path, pieces: Mapping[str, tuple[slice, Tensor]]) -> None:
-    """Writes some rows of each tensor, so that TensorFiles can put the ranks' files together."""
-    held = {name: piece.cpu().contiguous() for name, (_, piece) in pieces.items() if len(piece)}
-    save_file(held, path, metadata={_FIRST_ROWS: json.dumps({name: pieces[name][0].start for name in held})})
+def save_pieces(path: Path, pieces: Mapping[str, tuple[int, Tensor]]) -> None:
+    """Writes each tensor's rows from a first one on, so that TensorFiles can put the ranks' files together."""
+    held = {name: rows.contiguous() for name, (_, rows) in pieces.items() if len(rows)}
+    first_rows = {name: pieces[name][0] for name in held if pieces[name][0]}
+    try:
+        save_file(held, path, metadata={_FIRST_ROWS: json.dumps(first_rows)})
+    except SafetensorError as error:
+        raise OSError(str(error)) from error
+
+
+class _StoredFile:
+    """A safetensors file in an object store. Only what is read is fetched."""
+
+    def __init__(self, path: Any) -> None:
+        self._read = partial(path.fs.cat_file, path.path)
+        self._start = 8 + int.from_bytes(self._read(start=0, end=8), "little")
+        self._header = json.loads(self._read(start=8, end=self._start))
+        self._metadata = self._header.pop("__metadata__", {})
+
+    def metadata(self) -> dict[str, str]:
+        return self._metadata
+
+    def shapes(self) -> dict[str, list[int]]:
+        return {name: about["shape"] for name, about in self._header.items()}
+
+    def rows(self, name: str, start: int, stop: int) -> Tensor:
+        about = self._header[name]
+        (first, last), (count, *row) = about["data_offsets"], about["shape"]
+        begin, end = (self._start + first + n * (last - first) // count for n in (start, stop))
+        dtype = {"F32": torch.float32, "BF16": torch.bfloat16}[about["dtype"]]
+        return torch.frombuffer(bytearray(self._read(start=begin, end=end)), dtype=dtype).view(-1, *row)
+
+
+class _MappedFile:
+    def __init__(self, path: Path) -> None:
+        self._file = safe_open(path, "pt")
+
+    def metadata(self) -> dict[str, str]:
+        return self._file.metadata() or {}
+
+    def shapes(self) -> dict[str, list[int]]:
+        return {name: self._file.get_slice(name).get_shape() for name in self._file.keys()}  # noqa: SIM118
+
+    def rows(self, name: str, start: int, stop: int) -> Tensor:
+        return self._file.get_slice(name)[start:stop]
 
 
 @dataclass(frozen=True)
 class _Piece:
-    file: Any
+    file: _StoredFile | _MappedFile
     first_row: int
     shape: tuple[int, ...]
 
@@ -53,13 +96,12 @@ class TensorFiles:
         self._pieces: dict[str, list[_Piece]] = defaultdict(list)
         for path in paths:
             try:
-                file = safe_open(path, "pt")
-            except (OSError, SafetensorError) as error:
+                file = _StoredFile(path) if is_remote(path) else _MappedFile(path)
+            except (OSError, ValueError, SafetensorError) as error:
                 raise InputError(f"{path} is missing or damaged ({error}). Copy it again.") from error
-            first_rows = json.loads((file.metadata() or {}).get(_FIRST_ROWS, "{}"))
-            for name in file.keys():  # noqa: SIM118 (it is not a dict)
-                shape = tuple(file.get_slice(name).get_shape())
-                self._pieces[name].append(_Piece(file, first_rows.get(name, 0), shape))
+            first_rows = json.loads(file.metadata().get(_FIRST_ROWS, "{}"))
+            for name, shape in file.shapes().items():
+                self._pieces[name].append(_Piece(file, first_rows.get(name, 0), tuple(shape)))
         for pieces in self._pieces.values():
             pieces.sort(key=lambda piece: piece.first_row)
 
@@ -77,7 +119,7 @@ class TensorFiles:
     def read(self, name: str, rows: slice = slice(None)) -> Tensor:
         start, stop, _ = rows.indices(self.shape(name)[0])
         found = [
-            piece.file.get_slice(name)[low - piece.first_row : high - piece.first_row]
+            piece.file.rows(name, low - piece.first_row, high - piece.first_row)
             for piece in self._pieces[name]
             if (low := max(start, piece.first_row)) < (high := min(stop, piece.first_row + piece.shape[0]))
         ]

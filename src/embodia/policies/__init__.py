@@ -11,12 +11,14 @@ from embodia.embodiment import Embodiment, Situation
 from embodia.errors import InputError, unknown_name
 from embodia.platform import plugins
 from embodia.policies.base_model import BaseModel
+from embodia.policies.workload import Workload
 from embodia.schema import Schema
 
 if TYPE_CHECKING:
     import numpy as np
     import torch
     from torch import Tensor, nn
+    from torch.distributed import ProcessGroup
 
     from embodia.datasets.windows import Window, Windows, WindowShape
 
@@ -79,6 +81,16 @@ class PolicySettings(Schema):
         """Fits the settings to a model, or an earlier policy, and to the data. Refuses what cannot train."""
         raise NotImplementedError
 
+    def workload(
+        self,
+        model: str | PolicySpec,
+        data: Sequence[Windows] | Embodiment,
+        dtype: torch.dtype,
+        compiled: bool,
+    ) -> Workload:
+        """What training will cost, on data sets or on unseen data of one embodiment. It loads no weights."""
+        raise NotImplementedError
+
     def build(self, spec: PolicySpec, dtype: torch.dtype) -> Policy:
         """The policy on the meta device, computing in `dtype`."""
         raise NotImplementedError
@@ -101,30 +113,26 @@ class Unit:
         return {parameter for module in self.in_full_precision for parameter in module.parameters()}
 
 
-@dataclass(frozen=True)
-class Footprint:
-    """Estimated bytes on one device, beside the sharded parameters and their optimizer state."""
-
-    fixed: int  # caches, unsharded modules, a load's inputs
-    kept: int  # what a block keeps for backward, for one micro-batch, if nothing is recomputed
-    products: int  # if only matrix products and attention are kept
-    inputs: int  # if the whole block is recomputed
-
-
 class Policy(Protocol):
     window: WindowShape
 
     def units(self) -> list[Unit]: ...
 
     def load_for_training(
-        self, device: torch.device, data: Sequence[Windows], seed: int, compiled: bool
+        self,
+        device: torch.device,
+        data: Sequence[Windows],
+        seed: int,
+        compiled: bool,
+        sequence: ProcessGroup | None = None,
     ) -> None:
-        """Fills this rank's shards from the base model. Every rank calls it."""
+        """Fills this rank's shards from the base model. Every rank calls it.
+
+        The ranks of `sequence` get the same samples, split the work on them, and each give the whole loss.
+        """
 
     def parameter_groups(self) -> list[tuple[float, dict[str, nn.Parameter]]]:
         """The trainable parameters by name, in groups with a factor on the learning rate."""
-
-    def footprint(self, micro_batch: int, load: int) -> Footprint: ...
 
     def prepare(self, robot: int, window: Window, rng: np.random.Generator) -> Any:
         """A sample, on the host. It runs in the loader's threads, and takes all randomness from `rng`."""

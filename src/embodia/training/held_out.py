@@ -10,19 +10,20 @@ import torch.distributed as dist
 from embodia.datasets.windows import Window, Windows
 from embodia.embodiment import Observation, Situation
 from embodia.policies import Policy
+from embodia.training.layout import Layout
 
 
 @torch.no_grad()
 def measure(
-    policy: Policy, data: Sequence[tuple[int, Windows]], count: int, micro_batch: int, device: torch.device
+    policy: Policy, data: Sequence[tuple[int, Windows]], count: int, layout: Layout, device: torch.device
 ) -> dict[str, float]:
     """Every rank calls it. The windows and their noise are the same at every step and in every layout."""
-    rank, ranks = dist.get_rank(), dist.get_world_size()
+    reader, readers = dist.get_rank() // layout.sequence, layout.readers
     totals = np.zeros(3)
     with torch.compiler.set_stance("force_eager"):  # too few passes to repay compiling them
         for robot, windows in data:
-            for everyones in batched(windows.spread(count), ranks * micro_batch):
-                mine = everyones[rank::ranks]
+            for everyones in batched(windows.spread(count), readers * layout.micro_batch):
+                mine = everyones[reader::readers]
                 # A rank with no window left repeats one, to take part in the collectives.
                 totals += _sums(policy, robot, mine or everyones[:1]) * bool(mine)
     summed = torch.tensor(totals, dtype=torch.float32, device=device)

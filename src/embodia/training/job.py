@@ -1,12 +1,12 @@
-"""What every rank is told, and the files through which rank 0 reports back."""
+"""What every rank is told, and the files through which the ranks and their launcher speak."""
 
 from dataclasses import dataclass
 from pathlib import Path
 
-from embodia.checkpoints import Checkpoint
 from embodia.datasets.card import Card
 from embodia.platform.files import Journal
 from embodia.policies import PolicySpec
+from embodia.policies.workload import Workload
 from embodia.training.recipe import Recipe
 
 METRICS = "metrics.jsonl"
@@ -17,11 +17,13 @@ EVENTS = "events.jsonl"
 class Job:
     recipe: Recipe
     spec: PolicySpec
+    workload: Workload
     data: tuple[Path, ...]
     card: Card | None
     run: Path
-    resume: Checkpoint | None
-    asked_at: float  # when the command was given, by the wall clock
+    asked_at: float  # by the wall clock: when the command was given, or when the last attempt failed
+    per_node: int | None = None  # ranks, if the user said
+    recovers: bool = False
 
     @property
     def metrics(self) -> Journal:
@@ -30,3 +32,8 @@ class Job:
     @property
     def events(self) -> Journal:
         return Journal(self.run / EVENTS)
+
+    @property
+    def stop_request(self) -> Path:
+        """Once this file exists, the ranks finish their step, save and end."""
+        return self.run / ".stop"

@@ -1,63 +1,58 @@
-"""Prepares this rank's samples ahead of time. Which they are depends on the seed and the step alone."""
+"""Prepares this rank's samples ahead of time. A step's samples depend on the seed and the step alone."""
 
 from collections import deque
-from collections.abc import Callable, Generator, Iterable, Iterator
+from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
-from dataclasses import dataclass
-from itertools import batched, count, pairwise
+from itertools import count, zip_longest
 from typing import Any
 
 import numpy as np
 
 from embodia.datasets.mix import Mix
 from embodia.policies import Policy
+from embodia.training.layout import Layout
 from embodia.training.recipe import Recipe
-
-_SAMPLES_PER_LOAD = 32
-
-
-@dataclass(frozen=True)
-class Share:
-    """A rank's places in the global batch, as loads of micro-batches.
-
-    A load is decoded together, and passes the policy's frozen parts together. Every rank has as many loads
-    and micro-batches as every other, because each is a round of collectives.
-    """
-
-    loads: tuple[tuple[range, ...], ...]
-
-    @classmethod
-    def of(cls, recipe: Recipe, rank: int, ranks: int) -> "Share":
-        most = -(-recipe.batch // ranks)
-        micro_batch = min(recipe.micro_batch or most, most)
-        passes = min(-(-most // micro_batch), recipe.batch // ranks)
-        edges = [recipe.batch * (rank * passes + i) // (ranks * passes) for i in range(passes + 1)]
-        per_load = max(max(_SAMPLES_PER_LOAD, recipe.data.windows_per_span) // micro_batch, 1)
-        return cls(tuple(batched((range(*pair) for pair in pairwise(edges)), per_load)))
-
-    @property
-    def micro_batch(self) -> int:
-        return max(len(places) for load in self.loads for places in load)
-
-    @property
-    def load_size(self) -> int:
-        return max(sum(map(len, load)) for load in self.loads)
 
 
 def load_samples(
-    policy: Policy, robots: list[int], mix: Mix, recipe: Recipe, share: Share, done: int
+    policy: Policy,
+    robots: list[int],
+    mix: Mix,
+    costs: Sequence[float],
+    recipe: Recipe,
+    layout: Layout,
+    reader: int,
+    done: int,
 ) -> Generator[list[Any]]:
-    """The loads of every step after the first `done`."""
+    """The loads of every step after the first `done`. `costs` is the work for a sample of each data set."""
 
-    def prepare(positions: range) -> list[Any]:
+    def loads() -> Iterator[list[int]]:
+        for start in count(done * recipe.batch, recipe.batch):
+            positions = np.arange(start, start + recipe.batch)
+            if len(set(costs)) > 1:
+                positions = start + balanced([costs[mix.locate(p)[0]] for p in positions.tolist()], layout)
+            for load in layout.share(reader).loads:
+                yield positions[load[0].start : load[-1].stop].tolist()
+
+    def prepare(positions: list[int]) -> list[Any]:
         return [
             policy.prepare(robots[source], window, np.random.default_rng([recipe.seed, 1, position]))
             for position, (source, window) in zip(positions, mix.take(positions), strict=True)
         ]
 
-    starts = count(done * recipe.batch, recipe.batch)
-    loads = (range(start + load[0].start, start + load[-1].stop) for start in starts for load in share.loads)
-    return prefetched(prepare, loads, recipe.loader_threads)
+    return prefetched(prepare, loads(), recipe.loader_threads)
+
+
+def balanced(costs: Sequence[float], layout: Layout) -> np.ndarray:
+    """An order of a batch in which all passes cost about the same, and neighbours mostly stay together."""
+    rounds = zip(*(layout.share(reader).passes for reader in range(layout.readers)), strict=True)
+    # Samples are dealt like cards, the dearest first.
+    dealt = zip_longest(*(places for one_round in rounds for places in one_round))
+    wanted = np.empty(len(costs))
+    wanted[[place for turn in dealt for place in turn if place is not None]] = sorted(costs, reverse=True)
+    order = np.empty(len(costs), int)
+    order[np.argsort(wanted, kind="stable")] = np.argsort(costs, kind="stable")
+    return order
 
 
 def prefetched[Item, Result](

@@ -1,48 +1,98 @@
-"""Chooses how much to recompute: no more than memory demands, and cheap operations first."""
+"""An estimate of one rank's peak memory, and how little must be recomputed to stay under a limit."""
 
-from collections.abc import Sequence
-from typing import Literal
+from bisect import bisect_left
+from dataclasses import replace
+from functools import cache
 
-from embodia.platform.tensors import local
-from embodia.policies import Footprint, Unit
-
-Recompute = Literal["none", "cheap", "all"]
+from embodia.policies.workload import Count, UnitShapes, Workload
+from embodia.training.layout import Layout, Recompute
+from embodia.training.recipe import Recipe
 
 USABLE = 0.9  # of a device's memory; the rest is for its allocator, its kernels and the collectives
+MASTER_BYTES = 4
 
 
-def parameter_bytes(units: Sequence[Unit], compute_bytes: int, ema: bool) -> int:
-    """An estimate for one rank: its shards with their gradients and state, and the weights in flight."""
-    copies = 4 + ema  # weights, gradients and Adam's two moments
-    shards = sum(
-        local(p).nbytes * (copies if p.requires_grad else 1) for u in units for p in u.root.parameters()
-    )
-    in_flight = 0
-    for unit in units:
-        sizes = [sum(p.numel() for p in block.parameters()) for block in unit.blocks]
-        outside = sum(p.numel() for p in unit.root.parameters()) - sum(sizes)
-        # This block and the next; when training, also its gradients and the buffer that reduces them.
-        in_flight = max(in_flight, (2 * max(sizes) + outside) * (2 if unit.trains else 1) * compute_bytes)
-    return shards + in_flight
+@cache
+def counts(unit: UnitShapes, shards: int) -> tuple[Count, Count, Count]:
+    """Of the whole unit, its largest block, and what lies outside the blocks."""
+    block = max(shapes.count(shards) for shapes in set(unit.blocks))
+    return unit.whole.count(shards), block, unit.rest.count(shards)
 
 
-def activation_bytes(footprint: Footprint, levels: Sequence[Recompute]) -> int:
-    """The most that is held at once in backward: what the blocks so far keep, and one block at work."""
-    keeps = {"none": footprint.kept, "cheap": footprint.products, "all": footprint.inputs}
-    held = peak = 0
-    for level in levels:
-        peak = max(peak, held + footprint.kept + footprint.products // 2)
-        held += keeps[level]
-    return peak
+def peak(recipe: Recipe, work: Workload, layout: Layout) -> dict[str, int]:
+    """Bytes by part, at the fullest moment of a step."""
+    size, shard = recipe.compute_bytes, layout.shard
+    whole, block, rest = counts(work.trained, shard)
+    sample = max(work.samples, key=lambda sample: sample.kept)
+    masters = whole.trained * MASTER_BYTES / shard
+    always = {
+        "weights": masters + (whole.all - whole.trained) * size / shard,
+        "optimizer": masters * (2 + recipe.optimizer.ema),
+        "frozen model": work.resident,
+        "gradients": 0,
+        "gathered weights": 0,
+        "activations": 0,
+        "inputs": layout.share(layout.readers - 1).load_size * sample.loaded,
+    }
+    holders = {"nobody": float("inf"), "node": layout.neighbours, "rank": 1}
+    held_weights = whole.all * size / holders[layout.weights]
+    held_sums = whole.trained * MASTER_BYTES / holders[layout.gradients]
+    moments = []
+
+    # Encoding. From a step's second load on, the earlier passes have left their gradients and weights.
+    later = len(layout.share(0).loads) > 1
+    left = {"gradients": (masters + held_sums) * later, "gathered weights": held_weights * later}
+    moments.append(left | {"inputs": work.encoding})
+    if work.frozen:
+        frozen, its_block, its_rest = counts(work.frozen, layout.frozen_shard)
+        always["frozen model"] += frozen.all * size / layout.frozen_shard
+        gathered = _gathering(its_block.all, its_rest.all, layout.frozen_shard) * size
+        moments.append(left | {"gathered weights": left["gathered weights"] + gathered})
+
+    # Backward, block by block: activations are freed while gradients come in.
+    tokens = layout.micro_batch / layout.sequence
+    keeps = {"none": sample.kept, "cheap": sample.products, "all": sample.inputs}
+    at_work = tokens * (sample.kept + sample.scratch) + layout.micro_batch * sample.outside_blocks
+    if layout.weights == "rank":
+        gathered = held_weights
+    else:
+        gathered = held_weights + (rest.all + block.all * (1 + (shard > 1))) * size
+    earlier = 0.0
+    for number, level in enumerate(layout.recompute):
+        done = (len(layout.recompute) - 1 - number) * block.trained / whole.trained
+        reducing = (block.trained * (1 + (done > 0)) + rest.trained) * size
+        moments.append(
+            {
+                "gradients": (masters + held_sums) * (1 if layout.accumulation > 1 else done) + reducing,
+                "gathered weights": gathered,
+                "activations": earlier + at_work,
+            }
+        )
+        earlier += tokens * keeps[level]
+    fullest = max(moments, key=lambda parts: sum(parts.values()))
+    return {part: round(held + fullest.get(part, 0)) for part, held in always.items()}
 
 
-def choose(footprint: Footprint, blocks: int, budget: float) -> list[Recompute]:
-    """`budget` is in bytes, for activations. If nothing fits it, every block is recomputed."""
-    levels: list[Recompute] = ["none"] * blocks
-    steps: tuple[Recompute, ...] = ("cheap", "all")
-    for level in steps:
-        for block in range(blocks - 1):  # backward starts at the last block, so recomputing it saves nothing
-            if activation_bytes(footprint, levels) <= budget:
-                return levels
-            levels[block] = level
-    return levels
+def _gathering(block: int, rest: int, shards: int) -> int:
+    """A gather fills a buffer, which is then copied into the parameters while the next one is fetched."""
+    return rest + (max(rest + block, 3 * block) if shards > 1 else block)
+
+
+def with_least_recomputation(recipe: Recipe, work: Workload, layout: Layout) -> Layout:
+    """Cheap operations go first, then whole blocks. If nothing fits, all that helps is recomputed."""
+    blocks = len(work.trained.blocks)
+    if recipe.recompute != "auto":
+        return replace(layout, recompute=(recipe.recompute,) * blocks)
+    helpful = blocks - 1  # backward starts at the last block, so recomputing it saves nothing
+
+    def after(moves: int) -> Layout:
+        whole = max(moves - helpful, 0)
+        levels: list[Recompute] = ["none"] * blocks
+        for number in range(min(moves, helpful)):
+            levels[number] = "all" if number < whole else "cheap"
+        return replace(layout, recompute=tuple(levels))
+
+    def fits(moves: int) -> bool:
+        return sum(peak(recipe, work, after(moves)).values()) <= layout.cluster.memory
+
+    return after(bisect_left(range(2 * helpful), True, key=fits))

@@ -32,8 +32,9 @@ class Optimizer:
         groups: Sequence[tuple[float, Mapping[str, nn.Parameter]]],
         settings: OptimizerSettings,
         steps: int,
+        replicas: int = 1,
     ) -> None:
-        self.settings, self.steps, self.done = settings, steps, 0
+        self.settings, self.steps, self.replicas, self.done = settings, steps, replicas, 0
         self.parameters = {name: parameter for _, group in groups for name, parameter in group.items()}
         weights = {name: local(parameter) for name, parameter in self.parameters.items()}
         self.state = {"weights": weights}
@@ -67,16 +68,19 @@ class Optimizer:
         return self.settings.lr * lr_factor(self.settings, self.done, self.steps)
 
     @torch.no_grad()
-    def step(self) -> Tensor:
-        """Returns the gradient's norm before clipping. If it is not finite, the weights stay as they are."""
+    def step(self, loss: Tensor | float = 0) -> Tensor:
+        """Returns the gradient's norm before clipping.
+
+        If it is not finite, or some rank's `loss` is not, the norm is NaN and the weights stay as they are.
+        """
         weights, gradients = [self.state["weights"][name] for name in self._held], []
         for name, rows in zip(self._held, weights, strict=True):
             gradient = self.parameters[name].grad
             rows.grad = torch.zeros_like(rows) if gradient is None else local(gradient)
             gradients.append(rows.grad)
-        squared = nn.utils.get_total_norm(gradients, foreach=True).to(self._device).square()
+        squared = nn.utils.get_total_norm(gradients, foreach=True).to(self._device).square() + 0 * loss
         dist.all_reduce(squared)
-        norm = squared.sqrt()
+        norm = (squared / self.replicas).sqrt()
 
         # The fused kernel divides by `grad_scale` as it goes, so clipping costs no pass of its own.
         skipped = (~norm.isfinite()).float()
@@ -102,7 +106,7 @@ class Optimizer:
     def restore(self, files: TensorFiles, done: int) -> None:
         """The files may come from any number of ranks."""
         for kind, tensors in self.state.items():
-            for name, rows in tensors.items():
-                rows.copy_(files.read(f"{kind}/{name}", local_rows(self.parameters[name])))
+            for name in self._held:
+                tensors[name].copy_(files.read(f"{kind}/{name}", local_rows(self.parameters[name])))
         self.done = done
         self._bind_state()

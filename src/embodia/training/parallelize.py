@@ -1,25 +1,63 @@
-"""Recomputation, compilation and sharding, applied to a policy from outside."""
+"""Sharding, recomputation and compilation, applied to a policy from outside."""
 
 from collections.abc import Sequence
 from functools import partial
-from typing import Any
+from itertools import pairwise
+from typing import Any, cast
 
 import torch
+import torch.distributed as dist
 from torch import nn
 from torch.distributed.device_mesh import DeviceMesh
-from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
+from torch.distributed.fsdp import FSDPModule, MixedPrecisionPolicy, fully_shard
 from torch.utils.checkpoint import CheckpointPolicy, checkpoint, create_selective_checkpoint_contexts
 
 from embodia.policies import Unit
-from embodia.training.memory import Recompute
+from embodia.training.collectives import Gather, Reduce
+from embodia.training.groups import Groups
+from embodia.training.layout import Layout, Recompute
 
 
-def shard(units: Sequence[Unit], mesh: DeviceMesh, dtype: torch.dtype) -> None:
-    for unit in units:
-        _shard(unit, mesh, dtype)
+class Sharding:
+    """Shards the units with FSDP2, and tells it where in a step it is. Gradients are summed over the ranks."""
+
+    def __init__(
+        self, units: Sequence[Unit], layout: Layout, groups: Groups, device: torch.device, dtype: torch.dtype
+    ) -> None:
+        self._keeps_weights, self._rng = layout.weights == "rank", torch.Generator(device)
+        self._modules: list[FSDPModule] = []
+        self._gathers: list[Gather] = []
+        self._reductions: list[Reduce] = []
+        for unit in units:
+            mesh = DeviceMesh.from_group(groups.shard if unit.trains else groups.frozen_shard, device.type)
+            modules = _shard(unit, mesh, dtype, unit.trains and self._keeps_weights)
+            self._modules += modules if unit.trains else []
+        for module in self._modules:
+            module.set_gradient_divide_factor(1)
+            module.set_force_sum_reduction_for_comms(True)
+            module.set_reduce_scatter_unused_params(True, recurse=False)  # ranks may use different heads
+            if layout.weights == "node":
+                self._gathers.append(Gather(groups))
+                module.set_custom_all_gather(self._gathers[-1])
+            if layout.gradients != "nobody" or layout.compressed or groups.replicas:
+                self._reductions.append(Reduce(layout, groups, self._rng))
+                module.set_custom_reduce_scatter(self._reductions[-1])
+
+    def before_step(self, step: int) -> None:
+        self._rng.manual_seed(step * dist.get_world_size() + dist.get_rank())
+
+    def before_pass(self, last: bool) -> None:
+        for reduction in self._reductions:
+            reduction.last_pass = last
+        for module in self._modules if self._keeps_weights else ():
+            module.set_reshard_after_backward(last, recurse=False)
+
+    def after_step(self) -> None:
+        for gather in self._gathers:
+            gather.held = None
 
 
-def _shard(unit: Unit, mesh: DeviceMesh, dtype: torch.dtype) -> None:
+def _shard(unit: Unit, mesh: DeviceMesh, dtype: torch.dtype, keeps_weights: bool) -> list[FSDPModule]:
     exact = unit.exact_parameters()
     precision = MixedPrecisionPolicy(
         param_dtype=dtype,
@@ -28,10 +66,13 @@ def _shard(unit: Unit, mesh: DeviceMesh, dtype: torch.dtype) -> None:
         param_dtype_override_fn=lambda parameter: torch.float32 if parameter in exact else None,
     )
     # Weights are freed after their forward pass, but for those that backward needs straight away.
-    for block in unit.blocks:
-        needed_next = unit.trains and block is unit.blocks[-1]
-        fully_shard(block, mesh=mesh, mp_policy=precision, reshard_after_forward=not needed_next)
-    fully_shard(unit.root, mesh=mesh, mp_policy=precision, reshard_after_forward=not unit.trains)
+    for module in (*unit.blocks, unit.root):
+        kept = keeps_weights or (unit.trains and module in (unit.blocks[-1], unit.root))
+        fully_shard(module, mesh=mesh, mp_policy=precision, reshard_after_forward=not kept)
+    modules = cast(list[FSDPModule], [unit.root, *unit.blocks])
+    for module, following in pairwise(modules):  # backward prefetches by itself
+        module.set_modules_to_forward_prefetch([following])
+    return modules
 
 
 def accelerate(blocks: Sequence[nn.Module], recompute: Sequence[Recompute], compiled: bool) -> None:

@@ -1,6 +1,6 @@
 """A training recipe: the files in configs/."""
 
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
 
 from pydantic import (
     Field,
@@ -9,6 +9,8 @@ from pydantic import (
     PositiveFloat,
     PositiveInt,
     SerializeAsAny,
+    ValidationError,
+    ValidationInfo,
     field_validator,
 )
 
@@ -52,16 +54,34 @@ class Recipe(Schema):
     save_untrained: bool = False
     held_out_windows: PositiveInt = 256  # of each data set, at each checkpoint
 
-    micro_batch: PositiveInt | None = None  # windows in one pass of one rank; by default, its whole share
-    compile: bool = True
+    micro_batch: Literal["auto"] | PositiveInt = "auto"  # windows in one pass of one rank
+    shard: Literal["auto"] | Annotated[int, Field(ge=2)] = "auto"  # ranks that share a copy of the model
     recompute: Literal["auto", "none", "cheap", "all"] = "auto"
-    memory_gib: PositiveFloat | None = None  # what `auto` may use; by default, the device's memory
+    memory_gib: PositiveFloat | None = None  # what a rank may use; by default, 90% of its device
+    sequence_parallel: PositiveInt = 1  # ranks that split each sample's tokens
+    compress_gradients: bool = False  # to 8 bits, between nodes
+    compile: bool = True
     loader_threads: PositiveInt = 3
+    collective_timeout: PositiveFloat = 300  # seconds
+    plan_card: str = "droid"  # the robot that `plan` assumes when it is given no data
 
     @field_validator("policy", mode="before")
     @classmethod
     def _by_type(cls, values: Any) -> Any:
         return parse_settings(values) if isinstance(values, dict) else values
+
+    @field_validator("micro_batch", "shard", mode="wrap")
+    @classmethod
+    def _one_message(cls, value: Any, check: Any, about: ValidationInfo) -> Any:
+        try:
+            return check(value)
+        except ValidationError:
+            least = 2 if about.field_name == "shard" else 1
+            raise ValueError(f"give auto, or a whole number from {least} up") from None
+
+    @property
+    def compute_bytes(self) -> int:
+        return 4 if self.precision == "float32" else 2
 
     def essentials(self) -> dict[str, Any]:
         """The keys that a resumed run must keep. The rest decide only how far it goes, and how fast."""

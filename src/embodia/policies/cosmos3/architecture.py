@@ -45,6 +45,8 @@ class Architecture:
     base_fps: float = 24
     timestep_scale: float = 0.001
     unified_3d_mrope_temporal_modality_margin: int = 15000
+    sound_gen: bool = False
+    sound_dim: int = 64
 
     @property
     def query_size(self) -> int:
@@ -58,6 +60,12 @@ class Architecture:
     def gated(self) -> bool:
         return self.hidden_act == "silu"
 
+    @property
+    def unused_parameters(self) -> int:
+        """Those of the text and sound heads, which a policy never loads."""
+        sound = (2 * self.sound_dim + 2) * self.hidden_size + self.sound_dim
+        return (self.vocab_size + 1) * self.hidden_size + sound * self.sound_gen
+
     @classmethod
     def read(cls, folder: Path) -> Self:
         path = folder / CONFIG
@@ -68,6 +76,31 @@ class Architecture:
         axes = config.get("rope_axes_dim") or (config.get("rope_scaling") or {}).get("mrope_section")
         config["rope_axes_dim"] = axes and tuple(axes)
         return cls(**{f.name: config[f.name] for f in fields(cls) if config.get(f.name) is not None})
+
+
+# So that a job can be planned before its model is downloaded.
+PUBLISHED = {
+    "Edge": Architecture(
+        hidden_size=2048,
+        intermediate_size=9216,
+        num_hidden_layers=28,
+        num_attention_heads=16,
+        vocab_size=131072,
+        hidden_act="relu2",
+        rms_norm_eps=1e-5,
+        rope_theta=1e8,
+        qk_norm_for_text=False,
+        use_und_k_norm_for_gen=True,
+    ),
+    "Nano": Architecture(sound_gen=True),
+    "Super": Architecture(
+        hidden_size=5120,
+        intermediate_size=25600,
+        num_hidden_layers=64,
+        num_attention_heads=64,
+        sound_gen=True,
+    ),
+}
 
 
 def _refuse_variants(path: Path, config: dict[str, Any]) -> None:

@@ -28,16 +28,23 @@ def of_any_length(tensor: Tensor, dim: int) -> Tensor:
     return tensor
 
 
-def pack(text: Sequence[range], tokens: Sequence[int], device: torch.device, dtype: torch.dtype) -> Packing:
-    """For samples with so many `tokens` each, whose prompts' keys are at `text`. It is made on the host."""
-    counts, lengths = np.array(tokens)[:, None], np.array([len(keys) for keys in text])[:, None]
+def pack(
+    text: Sequence[range], tokens: Sequence[int], device: torch.device, dtype: torch.dtype, ranks: int = 1
+) -> Packing:
+    """For samples with so many `tokens` each, whose prompts' keys are at `text`. It is made on the host.
+
+    Each of `ranks` has an equal piece of every sample as its queries, and all ranks' pieces as its keys.
+    """
+    totals, lengths = np.array(tokens)[:, None], np.array([len(keys) for keys in text])[:, None]
+    counts = -(-totals // ranks)
     token_starts, text_starts = (
         np.cumsum(counts)[:, None] - counts,
         np.array([k.start for k in text])[:, None],
     )
-    slot = np.arange((counts + lengths).max())
-    own_keys = max(keys.stop for keys in text) + token_starts + slot - lengths
-    key_mask = slot < counts + lengths
+    slot = np.arange((totals + lengths).max())
+    piece, within = np.divmod(slot - lengths, counts)
+    own_keys = max(keys.stop for keys in text) + piece * counts.sum() + token_starts + within
+    key_mask = slot < totals + lengths
     key_table = np.where(slot < lengths, text_starts + slot, own_keys) * key_mask
     query_mask = slot[: counts.max()] < counts
 
@@ -47,7 +54,7 @@ def pack(text: Sequence[range], tokens: Sequence[int], device: torch.device, dty
     ragged = None
     if devices.has_ragged_attention(device, dtype):
         query_starts, key_starts = (
-            np.cumsum([0, *n[:, 0]], dtype=np.int32) for n in (counts, counts + lengths)
+            np.cumsum([0, *n[:, 0]], dtype=np.int32) for n in (counts, totals + lengths)
         )
         ragged = (of_any_length(upload(key_table[key_mask]), 0), upload(query_starts), upload(key_starts))
     return Packing(
@@ -62,7 +69,7 @@ def pack(text: Sequence[range], tokens: Sequence[int], device: torch.device, dty
 def attend(q: Tensor, k: Tensor, v: Tensor, packing: Packing) -> Tensor:
     """Takes and returns [tokens, heads, head_dim]."""
     samples, most_tokens = packing.query_table.shape
-    if packing.ragged is not None:  # CUDA's flash kernel takes lengths, and refuses a padding mask
+    if packing.ragged is not None:  # the flash kernel takes lengths, and refuses a padding mask
         keys, query_starts, key_starts = packing.ragged
         most_keys = packing.key_table.shape[1]
         out = varlen_attn(

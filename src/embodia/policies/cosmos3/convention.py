@@ -31,6 +31,7 @@ class Convention(Schema):
     relative_poses: bool
     action_range: Range | None
     state_range: Range | None
+    counts_idle: bool = True  # when acting; NVIDIA's DROID server leaves the field out
 
 
 class Adapter:

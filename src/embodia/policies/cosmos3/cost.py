@@ -1,4 +1,4 @@
-"""Operations and activation memory, computed from the sizes."""
+"""Tokens and operations, computed from the sizes."""
 
 import copy
 import math
@@ -38,16 +38,3 @@ def encoder_flops(encoder: VideoEncoder, adapter: Adapter) -> float:
     with FlopCounterMode(display=False) as counter:
         copy.deepcopy(encoder).to("meta")(clip)
     return counter.get_total_flops()
-
-
-def values_kept(arch: Architecture, compiled: bool) -> tuple[int, int, int]:
-    """What a block keeps for backward, for each token: all of it, the products only, and its input only."""
-    hidden, mlp = arch.hidden_size, (1 + arch.gated) * arch.intermediate_size
-    attention = 2 * arch.query_size + 2 * arch.key_size
-    products = 2 * hidden + attention + mlp
-    # The inputs of the products, which are cheap to make again. Eager mode also keeps the steps between.
-    cheap = 2 * hidden + arch.query_size + 2 * arch.key_size + arch.intermediate_size
-    if not compiled:
-        products += hidden
-        cheap += hidden + arch.query_size + arch.key_size + arch.intermediate_size
-    return products + cheap, products, hidden

@@ -1,6 +1,6 @@
 """Settles a Cosmos3 policy before training: its base model, and a convention for each embodiment."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
 import numpy as np
@@ -11,12 +11,13 @@ from embodia.datasets.windows import Windows
 from embodia.embodiment import Embodiment
 from embodia.errors import InputError, suggestion
 from embodia.platform.files import read_stored
+from embodia.platform.folders import filling
 from embodia.policies import Exported, PolicySpec, Robot
 from embodia.policies.actions import ActionSpace, Range, poses
 from embodia.policies.base_model import BaseModel
 from embodia.policies.cosmos3 import prompt, tiny
 from embodia.policies.cosmos3.architecture import Architecture
-from embodia.policies.cosmos3.canvas import composite_size, nearest_canvas
+from embodia.policies.cosmos3.canvas import Size, composite_size, nearest_canvas
 from embodia.policies.cosmos3.convention import Adapter, Convention
 from embodia.policies.cosmos3.generator import Generator
 from embodia.policies.cosmos3.reasoner import Reasoner
@@ -54,7 +55,10 @@ def define(
     reset = not earlier if settings.reset_action_heads is None else settings.reset_action_heads
     robots = _robots(settings, data, () if reset else earlier)
     adapters = {robot.embodiment: Adapter(robot, settings.chunk) for robot in robots}
-    base = base or BaseModel.find(str(tiny.make(run / "base", data, adapters)), MODEL_FILES)
+    if base is None:
+        with filling(run / "base") as folder:
+            tiny.make(folder, data, adapters)
+        base = BaseModel.find(str(run / "base"), MODEL_FILES)
     arch = check_model(base.folder())
     for robot in robots:
         _check_fit(robot.name, adapters[robot.embodiment], arch)
@@ -102,8 +106,7 @@ def _robots(
     for embodiment in dict.fromkeys(windows.dataset.embodiment for windows in data):
         its_data = [windows for windows in data if windows.dataset.embodiment == embodiment]
         name = its_data[0].dataset.name
-        keys = [windows.dataset.name for windows in its_data] + [embodiment.robot]
-        wanted = next((settings.robots[key] for key in keys if key in settings.robots), settings.robot)
+        wanted = settings.robot_called(*(windows.dataset.name for windows in its_data), embodiment.robot)
         taken = {robot.convention["domain"]: robot.name for robot in robots}
         if wanted.domain in taken:
             raise InputError(
@@ -129,38 +132,44 @@ def _convention(
     wanted: RobotSettings, data: Sequence[Windows], domain: int, earlier: Convention | None
 ) -> Convention:
     dataset = data[0].dataset
-    embodiment = dataset.embodiment
-    views = {camera.name: camera.view for camera in embodiment.cameras}
-    cameras = wanted.cameras if wanted.cameras is not None else _camera_order(views)
-    if unknown := [camera for camera in cameras if camera not in views]:
-        raise InputError(f"{dataset.root} has no camera '{unknown[0]}'. {suggestion(unknown[0], views)}")
-    view_size = wanted.view_size or (dataset.picture_size(cameras[0]) if cameras else _BLANK_VIEW)
-
-    relative = embodiment.robot in HAND_HELD if wanted.relative_poses is None else wanted.relative_poses
-    rot6d = relative if wanted.rot6d is None else wanted.rot6d
-    if relative and not 0 < len(poses(embodiment.action)) == len(poses(embodiment.state)):
-        raise InputError(
-            f"{dataset.root}: relative poses need a position followed by a rotation for each hand, in "
-            "both the state and the action. Mend the card, or set policy.robot.relative_poses=false."
-        )
-    if earlier and (earlier.rot6d, earlier.relative_poses) == (rot6d, relative):
+    new = unscaled_convention(wanted, dataset.embodiment, dataset.picture_size, str(dataset.root))
+    if earlier and (earlier.rot6d, earlier.relative_poses) == (new.rot6d, new.relative_poses):
         # The action heads that are kept learnt these.
         domain, ranges = earlier.domain, (earlier.action_range, earlier.state_range)
     else:
-        space = ActionSpace(embodiment, rot6d=rot6d, relative=relative)
-        ranges = _ranges(space, data, relative) if wanted.normalise else (None, None)
+        space = ActionSpace(dataset.embodiment, rot6d=new.rot6d, relative=new.relative_poses)
+        ranges = _ranges(space, data, new.relative_poses) if wanted.normalise else (None, None)
+    domain = domain if wanted.domain is None else wanted.domain
+    return new.model_copy(update={"domain": domain, "action_range": ranges[0], "state_range": ranges[1]})
+
+
+def unscaled_convention(
+    wanted: RobotSettings, embodiment: Embodiment, picture_size: Callable[[str], Size], origin: str
+) -> Convention:
+    """All that follows without reading a data set's numbers."""
+    views = {camera.name: camera.view for camera in embodiment.cameras}
+    cameras = wanted.cameras if wanted.cameras is not None else _camera_order(views)
+    if unknown := [camera for camera in cameras if camera not in views]:
+        raise InputError(f"{origin} has no camera '{unknown[0]}'. {suggestion(unknown[0], views)}")
+    view_size = wanted.view_size or (picture_size(cameras[0]) if cameras else _BLANK_VIEW)
+    relative = embodiment.robot in HAND_HELD if wanted.relative_poses is None else wanted.relative_poses
+    if relative and not 0 < len(poses(embodiment.action)) == len(poses(embodiment.state)):
+        raise InputError(
+            f"{origin}: relative poses need a position followed by a rotation for each hand, in "
+            "both the state and the action. Mend the card, or set policy.robot.relative_poses=false."
+        )
     return Convention(
-        domain=domain if wanted.domain is None else wanted.domain,
+        domain=wanted.domain or 0,
         cameras=cameras,
         view_size=view_size,
         canvas=wanted.canvas or nearest_canvas(composite_size(len(cameras), view_size)),
         framing=wanted.framing or prompt.framing([views[camera] for camera in cameras]),
         prompt=wanted.prompt,
         state_row=wanted.state_row and bool(embodiment.state),
-        rot6d=rot6d,
+        rot6d=relative if wanted.rot6d is None else wanted.rot6d,
         relative_poses=relative,
-        action_range=ranges[0],
-        state_range=ranges[1],
+        action_range=None,
+        state_range=None,
     )
 
 

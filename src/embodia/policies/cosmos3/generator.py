@@ -7,6 +7,8 @@ from itertools import accumulate
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+from torch.distributed import ProcessGroup
+from torch.distributed import _functional_collectives as collectives
 
 from embodia.platform.devices import upload
 from embodia.policies.cosmos3.architecture import Architecture
@@ -50,6 +52,7 @@ class JointAttention(nn.Module):
             return LoraLinear(inputs, outputs, lora_rank) if lora_rank else linear(inputs, outputs)
 
         self.head_dim = arch.head_dim
+        self.sequence: ProcessGroup | None = None
         self.add_q_proj = projection(arch.hidden_size, arch.query_size)
         self.add_k_proj = projection(arch.hidden_size, arch.key_size)
         self.add_v_proj = projection(arch.hidden_size, arch.key_size)
@@ -65,6 +68,8 @@ class JointAttention(nn.Module):
         projections = (self.add_q_proj, self.add_k_proj, self.add_v_proj)
         q, k, v = (proj(x).unflatten(-1, (-1, self.head_dim)) for proj in projections)
         q, k = rotate(self.norm_added_q(q), rotation), rotate(self.norm_added_k(k), rotation)
+        if self.sequence is not None:  # with grouped queries, keys and values are the least that can travel
+            k, v = _from_all(torch.stack([k, v], dim=1), self.sequence).unbind(1)
         text_keys = rotate(self.k_norm_und_for_gen(text[0]), text_rotation)
         return self.to_add_out(
             attend(q, torch.cat([text_keys, k]), torch.cat([text[1], v]), packing).flatten(1)
@@ -90,6 +95,7 @@ class Generator(nn.Module):
     def __init__(self, arch: Architecture, lora_rank: int | None = None) -> None:
         super().__init__()
         self.arch = arch
+        self.sequence: ProcessGroup | None = None
         size, patch_size = arch.hidden_size, arch.latent_channel * arch.latent_patch_size**2
         self.proj_in = nn.Linear(patch_size, size)
         self.action_proj_in = DomainLinear(arch.action_dim, size, arch.num_embodiment_domains)
@@ -103,25 +109,42 @@ class Generator(nn.Module):
             for name, parameter in self.named_parameters():
                 parameter.requires_grad_(".lora_" in name or name.startswith(ACTION_HEADS))
 
+    def split_sequences(self, group: ProcessGroup | None) -> None:
+        """From now on, each rank of `group` takes a piece of every sample through the layers."""
+        for module in self.modules():
+            if isinstance(module, Generator | JointAttention):
+                module.sequence = group
+
     def forward(self, batch: Sequence[Clips]) -> list[tuple[Tensor, Tensor]]:
         """The velocities of each group's video and rows. All groups go through the layers as one sequence."""
         embedded = [self._embed(clips) for clips in batch]
-        x = torch.cat([tokens.flatten(0, 1) for tokens in embedded])
-        rotation = rotary(torch.cat([self._positions(clips).flatten(0, 1) for clips in batch]), self.arch)
+        x = torch.cat([self._own_piece(tokens) for tokens in embedded])
+        rotation = rotary(torch.cat([self._own_piece(self._positions(clips)) for clips in batch]), self.arch)
         text, text_positions, places = _distinct_prompts([text for clips in batch for text in clips.text])
         text_rotation = of_any_length(text_rotary(upload(text_positions, x.device), self.arch), 0)
-        packing = pack(places, [len(sample) for tokens in embedded for sample in tokens], x.device, x.dtype)
-        shapes = [tokens.shape for tokens in embedded]
+        shapes, ranks = [tokens.shape for tokens in embedded], self.sequence.size() if self.sequence else 1
+        packing = pack(
+            places, [n for samples, n, _ in shapes for _ in range(samples)], x.device, x.dtype, ranks
+        )
         del embedded
 
         for layer, keys_values in zip(self.layers, text, strict=True):
             x = layer(x, rotation, of_any_length(keys_values, 1), text_rotation, packing)
 
-        outputs = self.norm_moe_gen(x).split([shape[0] * shape[1] for shape in shapes])
+        x = self.norm_moe_gen(x)
+        x = _from_all(x, self.sequence).view(ranks, *x.shape) if self.sequence else x[None]
+        pieces = x.split([samples * -(-n // ranks) for samples, n, _ in shapes], dim=1)
         return [
-            self._read_out(y.view(shape), clips)
-            for y, shape, clips in zip(outputs, shapes, batch, strict=True)
+            self._read_out(y.unflatten(1, (samples, -1)).transpose(0, 1).flatten(1, 2)[:, :n], clips)
+            for y, (samples, n, _), clips in zip(pieces, shapes, batch, strict=True)
         ]
+
+    def _own_piece(self, tokens: Tensor) -> Tensor:
+        """[samples, tokens, ...] to this rank's [tokens, ...]. Nothing attends to the last piece's padding."""
+        if self.sequence:
+            ranks = self.sequence.size()
+            tokens = F.pad(tokens, (0, 0, 0, -tokens.shape[1] % ranks)).chunk(ranks, 1)[self.sequence.rank()]
+        return tokens.flatten(0, 1)
 
     def _embed(self, clips: Clips) -> Tensor:
         dtype = self.proj_in.weight.dtype
@@ -154,6 +177,11 @@ class Generator(nn.Module):
         return video.float() * clips.noised_frames[:, None, :, None, None], rows.float() * clips.noised_rows[
             ..., None
         ]
+
+
+def _from_all(piece: Tensor, group: ProcessGroup) -> Tensor:
+    """All ranks' pieces end to end. Backward returns each its part of the summed gradient."""
+    return collectives.wait_tensor(collectives.all_gather_single(piece, 0, group))
 
 
 def _distinct_prompts(texts: Sequence[Tensor]) -> tuple[Tensor, Tensor, list[range]]:

@@ -8,13 +8,14 @@ from pathlib import Path
 
 import numpy as np
 import torch
+import torch.distributed as dist
 import torch.nn.functional as F
 from torch import Tensor, nn
 
 from embodia.datasets.windows import Window, Windows
 from embodia.embodiment import Situation
 from embodia.platform import devices
-from embodia.policies import Footprint, PolicySpec, Unit
+from embodia.policies import PolicySpec, Unit
 from embodia.policies.base_model import Overlay
 from embodia.policies.cosmos3 import cost, flow, samples
 from embodia.policies.cosmos3.architecture import Architecture
@@ -24,7 +25,7 @@ from embodia.policies.cosmos3.convention import Adapter
 from embodia.policies.cosmos3.generator import ACTION_HEADS, Generator
 from embodia.policies.cosmos3.latents import LatentCache
 from embodia.policies.cosmos3.prompt import Tokenizer, captions
-from embodia.policies.cosmos3.prompt_reader import PromptReader, bytes_per_token
+from embodia.policies.cosmos3.prompt_reader import PromptReader, prompts_to_keep
 from embodia.policies.cosmos3.reasoner import Prompt, Reasoner
 from embodia.policies.cosmos3.samples import Sample
 from embodia.policies.cosmos3.settings import Cosmos3Settings
@@ -65,11 +66,18 @@ class Cosmos3Policy:
         return [(1.0, trained), (self.settings.action_lr_factor, heads)]
 
     def load_for_training(
-        self, device: torch.device, data: Sequence[Windows], seed: int, compiled: bool
+        self,
+        device: torch.device,
+        data: Sequence[Windows],
+        seed: int,
+        compiled: bool,
+        sequence: dist.ProcessGroup | None = None,
     ) -> None:
         self._load_frozen(device)
-        if prompts := self._prompts_within_budget(data):
-            self.prompts.keep_all(prompts)  # before the generator takes up its memory
+        self.generator.split_sequences(sequence)
+        adapted = [(self._adapter(windows), windows) for windows in data]
+        if texts := prompts_to_keep(self.settings, self.arch, self.dtype, adapted):
+            self.prompts.keep_all(map(self.tokenizer.encode, texts))  # before the generator takes its memory
         weights = Weights(self.folder, self.spec.base.overlays)
 
         def read(name: str, rows: slice) -> Tensor:
@@ -85,7 +93,7 @@ class Cosmos3Policy:
             cache = LatentCache(
                 (self.spec.base.fingerprint, self.dtype), self.arch.latent_channel * self.dtype.itemsize
             )
-            self.latent_cache = cache if cache.has_room([(self._adapter(w), w) for w in data]) else None
+            self.latent_cache = cache if cache.has_room(adapted) else None
         if compiled and not self.latent_cache:
             self.vae.compile()
 
@@ -100,7 +108,7 @@ class Cosmos3Policy:
                 layer.compile(fullgraph=True)
             both_halves = sum(p.nbytes for unit in self.units() for p in unit.root.parameters())
             self._load_frozen(device, resident=both_halves < _SHARE_FOR_WEIGHTS * devices.memory(device))
-        texts = ["", *(_acting_prompt(adapter, task) for adapter in self.adapters for task in tasks)]
+        texts = ["", *(samples.acting_prompt(adapter, task) for adapter in self.adapters for task in tasks)]
         self.prompts.remember(map(self.tokenizer.encode, texts))
         overlays = [*self.spec.base.overlays, *([Overlay.at(trained)] if trained else [])]
         fill(self.generator, device, Weights(self.folder, overlays).read)
@@ -114,29 +122,8 @@ class Cosmos3Policy:
             fill_when_used(reasoner, device, read)
         self.vae = VideoEncoder(load_autoencoder(self.folder)).to(device, self.dtype)
 
-    def _prompts_within_budget(self, data: Sequence[Windows]) -> list[Prompt] | None:
-        tokens_left = self.settings.prompt_cache_gib * 2**30 / bytes_per_token(self.arch, self.dtype)
-        prompts: dict[Prompt, None] = {}
-        for windows in data:
-            for text in samples.possible_prompts(self._adapter(windows), windows, list(self.settings.modes)):
-                if (prompt := self.tokenizer.encode(text)) not in prompts:
-                    prompts[prompt], tokens_left = None, tokens_left - len(prompt)
-                if tokens_left < 0:
-                    return None
-        return list(prompts | {self.tokenizer.encode(""): None})
-
     def _adapter(self, windows: Windows) -> Adapter:
         return self.adapters[self.spec.robot_for(windows.dataset.embodiment)]
-
-    def footprint(self, micro_batch: int, load: int) -> Footprint:
-        tokens = micro_batch * max(cost.tokens(self.arch, adapter) for adapter in self.adapters)
-        kept, products, inputs = (
-            n * tokens * self.dtype.itemsize for n in cost.values_kept(self.arch, self._compiled)
-        )
-        typical_prompt = len(self.tokenizer.encode(self.adapters[0].prompt("A task of some six words", 0)))
-        text = (micro_batch + load * (self.prompts.reasoner is not None)) * typical_prompt
-        fixed = self.prompts.bytes_kept + text * bytes_per_token(self.arch, self.dtype)
-        return Footprint(fixed + sum(p.nbytes for p in self.vae.parameters()), kept, products, inputs)
 
     def prepare(self, robot: int, window: Window, rng: np.random.Generator) -> Sample:
         adapter, settings = self.adapters[robot], self.settings
@@ -168,15 +155,23 @@ class Cosmos3Policy:
         return self._encoded(samples, self.prompts(sample.prompt for sample in samples))
 
     def _encoded(self, samples: Sequence[Sample], text: Mapping[Prompt, Tensor]) -> list[Sample]:
+        group = self.generator.sequence  # its ranks have the same samples, and take turns to encode them
+        turn, ranks = (group.rank(), group.size()) if group else (0, 1)
+        mine = dict(list(enumerate(samples))[turn::ranks])
         latents = {
-            i: devices.upload(s.latents, self.device) for i, s in enumerate(samples) if s.latents is not None
+            i: devices.upload(s.latents, self.device) for i, s in mine.items() if s.latents is not None
         }
         for adapter in self.adapters:
-            todo = [i for i, sample in enumerate(samples) if sample.adapter is adapter and i not in latents]
+            todo = [i for i, sample in mine.items() if sample.adapter is adapter and i not in latents]
             for some in batched(todo, adapter.clips_per_pass):
                 latents.update(
                     zip(some, self._encode_pictures(adapter, [samples[i] for i in some]), strict=True)
                 )
+        for i, sample in enumerate(samples if group else ()):
+            shape = (self.arch.latent_channel, *sample.adapter.latent_shape)
+            blank = torch.empty(shape, device=self.device, dtype=self.dtype)
+            latents[i] = blank.copy_(latents[i]) if i in mine else blank
+            dist.broadcast(latents[i], group=group, group_src=i % ranks)
         return [
             replace(s, latents=latents[i], text=text[s.prompt], pictures=()) for i, s in enumerate(samples)
         ]
@@ -244,13 +239,9 @@ class Cosmos3Policy:
         now, rng = situation.history[-1], np.random.default_rng([situation.seed, situation.step])
         clean_frames, _, clean_rows = samples.conditioning("policy", adapter, rng)
         rows, _ = adapter.rows(now.state, None, self.arch.action_dim)
-        prompt = self.tokenizer.encode(_acting_prompt(adapter, situation.task))
+        prompt = self.tokenizer.encode(samples.acting_prompt(adapter, situation.task))
         noise = samples.draw_noise(adapter, self.arch.latent_channel, rows, rng)
         pictures = [torch.tensor(now.pictures[camera])[None] for camera in adapter.convention.cameras]
         return Sample(
             adapter, prompt, rows, clean_frames, clean_rows, *noise, 1.0, pictures or adapter.blank(1)
         )
-
-
-def _acting_prompt(adapter: Adapter, task: str) -> str:
-    return samples.prompt_text(adapter, "policy", captions(task)[0], 0)

@@ -1,14 +1,18 @@
 """Gives prompts their keys and values, with as few passes of the reasoner as the budget allows."""
 
 import gc
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from itertools import batched
 
 import torch
 from torch import Tensor
 
+from embodia.datasets.windows import Windows
 from embodia.policies.cosmos3.architecture import Architecture
+from embodia.policies.cosmos3.convention import Adapter
 from embodia.policies.cosmos3.reasoner import Prompt, Reasoner
+from embodia.policies.cosmos3.samples import possible_prompts
+from embodia.policies.cosmos3.settings import Cosmos3Settings
 
 _PROMPTS_PER_PASS = 32
 _REMEMBERED_WHEN_ACTING = 128
@@ -18,16 +22,32 @@ def bytes_per_token(arch: Architecture, dtype: torch.dtype) -> int:
     return arch.num_hidden_layers * 2 * arch.key_size * dtype.itemsize
 
 
+def typical_tokens(text: str) -> int:
+    """About what NVIDIA's tokenizers give. It lets a job be planned without them."""
+    return 10 + round(len(text) / 3.6)
+
+
+def prompts_to_keep(
+    settings: Cosmos3Settings, arch: Architecture, dtype: torch.dtype, data: Sequence[tuple[Adapter, Windows]]
+) -> list[str]:
+    """Every prompt that can come, or none if their keys and values exceed the budget."""
+    tokens_left = settings.prompt_cache_gib * 2**30 / bytes_per_token(arch, dtype)
+    texts = {"": None}
+    for adapter, windows in data:
+        for text in possible_prompts(adapter, windows, list(settings.modes)):
+            if text not in texts:
+                texts[text], tokens_left = None, tokens_left - typical_tokens(text)
+            if tokens_left <= 0:
+                return []
+    return list(texts)
+
+
 class PromptReader:
     """A sharded reasoner's pass is a collective, so whether it runs never depends on what one rank holds."""
 
     def __init__(self, reasoner: Reasoner) -> None:
         self.reasoner: Reasoner | None = reasoner
         self._kept: dict[Prompt, Tensor] = {}
-
-    @property
-    def bytes_kept(self) -> int:
-        return sum(text.nbytes for text in self._kept.values())
 
     def keep_all(self, prompts: Iterable[Prompt]) -> None:
         """Reads every prompt that will be asked for, then frees the reasoner. All ranks give the same."""

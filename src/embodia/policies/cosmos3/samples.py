@@ -52,11 +52,15 @@ def prompt_text(adapter: Adapter, mode: Mode, caption: str, idle: int) -> str:
     return adapter.prompt(caption, idle if mode in _COUNTS_IDLE_ROWS else None)
 
 
+def acting_prompt(adapter: Adapter, task: str) -> str:
+    return adapter.prompt(captions(task)[0], 0 if adapter.convention.counts_idle else None)
+
+
 def possible_prompts(adapter: Adapter, windows: Windows, modes: Sequence[Mode]) -> Iterator[str]:
     """Every prompt that training on a data set, or acting in its tasks, can ask for. Some come twice."""
     for task in windows.dataset.tasks.values():
         for caption in captions(task):
-            yield prompt_text(adapter, "policy", caption, 0)
+            yield acting_prompt(adapter, caption)
             for mode in modes:
                 yield from (
                     prompt_text(adapter, mode, caption, idle) for idle in range(adapter.row_count + 1)

@@ -9,7 +9,9 @@ from typing import TYPE_CHECKING, Annotated, Literal, Self
 from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
 
 from embodia.datasets.windows import Windows, WindowShape
+from embodia.embodiment import Embodiment
 from embodia.policies import Policy, PolicySettings, PolicySpec
+from embodia.policies.workload import Workload
 from embodia.schema import Schema
 
 if TYPE_CHECKING:
@@ -67,10 +69,24 @@ class Cosmos3Settings(PolicySettings):
     def window(self) -> WindowShape:
         return WindowShape(past=0, future=self.chunk, actions=self.chunk, padded=self.pad_windows)
 
+    def robot_called(self, *names: str) -> RobotSettings:
+        return next((self.robots[name] for name in names if name in self.robots), self.robot)
+
     def define(self, model: str | PolicySpec, data: Sequence[Windows], run: Path) -> PolicySpec:
         from embodia.policies.cosmos3.define import define
 
         return define(self, model, data, run)
+
+    def workload(
+        self,
+        model: str | PolicySpec,
+        data: Sequence[Windows] | Embodiment,
+        dtype: torch.dtype,
+        compiled: bool,
+    ) -> Workload:
+        from embodia.policies.cosmos3.workload import estimate
+
+        return estimate(self, model, data, dtype, compiled)
 
     def build(self, spec: PolicySpec, dtype: torch.dtype) -> Policy:
         from embodia.policies.cosmos3.policy import Cosmos3Policy

@@ -40,6 +40,7 @@ VAE: dict[str, Any] = {
     "latents_mean": [0.0] * 48,
     "latents_std": [1.0] * 48,
 }
+VOCABULARY = 1024  # at most
 _CHAT_TEMPLATE = (
     "{% for turn in messages %}<|im_start|>{{ turn.role }}\n"
     "{% if turn.content is string %}{{ turn.content }}{% else %}{{ turn.content[0].text }}{% endif %}"
@@ -49,7 +50,7 @@ _CLIPS_FOR_STATISTICS = 64
 _TASKS_FOR_VOCABULARY = 1000
 
 
-def make(folder: Path, data: Sequence[Windows], adapters: Mapping[Embodiment, Adapter]) -> Path:
+def make(folder: Path, data: Sequence[Windows], adapters: Mapping[Embodiment, Adapter]) -> None:
     """Its vocabulary is fitted to the data's prompts, and its latents are normalised on its pictures."""
     prompts, clips = [], []
     for windows in data:
@@ -61,7 +62,6 @@ def make(folder: Path, data: Sequence[Windows], adapters: Mapping[Embodiment, Ad
             clips.append(adapter.draw(pictures or adapter.blank(adapter.chunk + 1)))
     channels = max(TRANSFORMER["action_dim"], *(adapter.channels_needed for adapter in adapters.values()))
     write(folder, make_tokenizer(prompts), clips, transformer={"action_dim": channels})
-    return folder
 
 
 def write(
@@ -118,7 +118,7 @@ def make_tokenizer(texts: Iterable[str], longest_token: int = 64) -> Any:
     bpe.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
     bpe.decoder = decoders.ByteLevel()
     trainer = trainers.BpeTrainer(
-        vocab_size=1024,
+        vocab_size=VOCABULARY,
         max_token_length=longest_token,
         initial_alphabet=pre_tokenizers.ByteLevel.alphabet(),
         special_tokens=["<|endoftext|>", "<|im_start|>", "<|im_end|>", START_OF_GENERATION],

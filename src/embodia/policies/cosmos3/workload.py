@@ -1,0 +1,141 @@
+"""Estimates what training Cosmos3 costs, from its sizes alone."""
+
+import math
+import re
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+
+from embodia.datasets.windows import Windows
+from embodia.embodiment import Embodiment
+from embodia.platform.files import read_json
+from embodia.policies import PolicySpec, Robot, Unit
+from embodia.policies.base_model import BaseModel
+from embodia.policies.cosmos3 import cost, tiny
+from embodia.policies.cosmos3.architecture import CONFIG, PUBLISHED, Architecture
+from embodia.policies.cosmos3.canvas import Size
+from embodia.policies.cosmos3.convention import Adapter
+from embodia.policies.cosmos3.define import unscaled_convention
+from embodia.policies.cosmos3.generator import Generator
+from embodia.policies.cosmos3.prompt_reader import bytes_per_token, prompts_to_keep, typical_tokens
+from embodia.policies.cosmos3.reasoner import Reasoner
+from embodia.policies.cosmos3.settings import Cosmos3Settings
+from embodia.policies.workload import SampleCost, UnitShapes, Workload
+
+# The published VAE's encoder. Both figures go with the square of its width.
+_VAE_WIDTH, _VAE_PARAMETERS, _VAE_FLOPS_PER_PIXEL = 160, 150e6, 3.53e6
+_VAE_CONFIG = "vae/config.json"
+_UNSEEN_PICTURE = (360, 640)  # DROID's
+
+
+def estimate(
+    settings: Cosmos3Settings,
+    model: str | PolicySpec,
+    data: Sequence[Windows] | Embodiment,
+    dtype: torch.dtype,
+    compiled: bool,
+) -> Workload:
+    arch, vae_width = _sizes(model)
+    if isinstance(data, Embodiment):
+        adapters, kept = [_adapter(settings, data, "The card", lambda _: _UNSEEN_PICTURE)], []
+    else:
+        sets = [windows.dataset for windows in data]
+        adapters = [_adapter(settings, one.embodiment, one.name, one.picture_size) for one in sets]
+        kept = prompts_to_keep(settings, arch, dtype, list(zip(adapters, data, strict=True)))
+    with torch.device("meta"):
+        generator, reasoner = Generator(arch, settings.lora_rank), Reasoner(arch)
+    trained = UnitShapes.of(Unit(generator, list(generator.layers), trains=True))
+    frozen = UnitShapes.of(Unit(reasoner, list(reasoner.layers), trains=False))
+    vae_share = (vae_width / _VAE_WIDTH) ** 2
+    vae_flops = _VAE_FLOPS_PER_PIXEL * vae_share * (settings.augment or not settings.cache_latents)
+    return Workload(
+        trained=trained,
+        frozen=None if kept else frozen,
+        total_parameters=trained.whole.count().all + frozen.whole.count().all + arch.unused_parameters,
+        samples=tuple(
+            _sample(arch, adapter, dtype, compiled, bool(settings.lora_rank), not kept, vae_flops)
+            for adapter in adapters
+        ),
+        resident=round(_VAE_PARAMETERS * vae_share * dtype.itemsize)
+        + sum(map(typical_tokens, kept)) * bytes_per_token(arch, dtype),
+        encoding=max(_encoding_bytes(adapter, vae_width, dtype) for adapter in adapters),
+        splits_sequences=True,
+    )
+
+
+def _sizes(model: str | PolicySpec) -> tuple[Architecture, int]:
+    """The transformer's, and the VAE's width."""
+    name = model if isinstance(model, str) else model.base.location
+    if name == tiny.NAME:
+        sizes: dict[str, Any] = {k: v for k, v in tiny.TRANSFORMER.items() if hasattr(Architecture, k)}
+        return Architecture(**sizes, vocab_size=tiny.VOCABULARY), tiny.VAE["base_dim"]
+    if published := re.fullmatch(r"nvidia/Cosmos3-(Edge|Nano|Super)(-Policy-DROID)?", name):
+        return PUBLISHED[published[1]], _VAE_WIDTH
+    folder = (BaseModel.find(name, (CONFIG, _VAE_CONFIG)) if isinstance(model, str) else model.base).folder()
+    return Architecture.read(folder), read_json(folder / _VAE_CONFIG).get("base_dim", _VAE_WIDTH)
+
+
+def _adapter(
+    settings: Cosmos3Settings, embodiment: Embodiment, name: str, picture_size: Callable[[str], Size]
+) -> Adapter:
+    convention = unscaled_convention(
+        settings.robot_called(name, embodiment.robot), embodiment, picture_size, name
+    )
+    return Adapter(
+        Robot(name=name, embodiment=embodiment, convention=convention.model_dump()), settings.chunk
+    )
+
+
+def _pixels(adapter: Adapter) -> int:
+    return (adapter.chunk + 1) * math.prod(adapter.canvas.size)
+
+
+def _encoding_bytes(adapter: Adapter, vae_width: int, dtype: torch.dtype) -> int:
+    """The VAE's first stage has a quarter of the pixels; before it, the views are drawn in fp32."""
+    in_vae = _pixels(adapter) * (3 * (1 + 4) + 5 * vae_width / 4 * dtype.itemsize)
+    views = (adapter.chunk + 1) * math.prod(adapter.canvas.view_size) * max(adapter.canvas.views, 1)
+    return round(max(adapter.clips_per_pass * in_vae, 3 * 4 * (views + 3 * _pixels(adapter))))
+
+
+def _sample(
+    arch: Architecture,
+    adapter: Adapter,
+    dtype: torch.dtype,
+    compiled: bool,
+    lora: bool,
+    reads_prompts: bool,
+    vae_flops_per_pixel: float,
+) -> SampleCost:
+    tokens, size = cost.tokens(arch, adapter), dtype.itemsize
+    prompt = typical_tokens(adapter.prompt("A task of some six words", 0))
+    text, latents = (
+        prompt * bytes_per_token(arch, dtype),
+        arch.latent_channel * math.prod(adapter.latent_shape),
+    )
+    kept, products, scratch = _values_per_token(arch, compiled)
+    return SampleCost(
+        flops=cost.generator_flops(arch, tokens, prompt, lora),
+        other_flops=vae_flops_per_pixel * _pixels(adapter)
+        + reads_prompts * cost.reasoner_flops(arch, prompt),
+        loaded=latents * size + reads_prompts * text,
+        outside_blocks=text + 4 * (2 * latents + tokens * arch.head_dim),
+        shared=2 * arch.key_size * tokens * size,
+        kept=(kept * tokens + 2 * arch.key_size * prompt) * size,
+        products=products * tokens * size,
+        inputs=arch.hidden_size * tokens * size,
+        scratch=scratch * tokens * size,
+    )
+
+
+def _values_per_token(arch: Architecture, compiled: bool) -> tuple[int, int, int]:
+    """What a block keeps for backward: all of it, and the products only. Then what backward adds."""
+    hidden, mlp = arch.hidden_size, (1 + arch.gated) * arch.intermediate_size
+    attention = 2 * arch.query_size + 2 * arch.key_size
+    products = 2 * hidden + attention + mlp
+    # The inputs of the products, which are cheap to make again. Eager mode also keeps the steps between.
+    cheap = 2 * hidden + arch.query_size + 2 * arch.key_size + arch.intermediate_size
+    if not compiled:
+        products += hidden
+        cheap += hidden + arch.query_size + arch.key_size + arch.intermediate_size
+    return products + cheap, products, hidden + 2 * arch.intermediate_size

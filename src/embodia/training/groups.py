@@ -1,0 +1,53 @@
+"""The process groups of a layout."""
+
+import math
+import os
+from datetime import timedelta
+
+import torch
+import torch.distributed as dist
+
+from embodia.platform import devices
+from embodia.training import plan
+from embodia.training.layout import Cluster, Layout
+from embodia.training.recipe import Recipe
+
+
+def find_cluster(recipe: Recipe, device: torch.device, per_node: int | None) -> Cluster:
+    """Every rank calls it, and gets the same. Nodes of different sizes count as several equal ones."""
+    ranks = dist.get_world_size()
+    here = int(os.environ.get("LOCAL_WORLD_SIZE", ranks))
+    found = [(here, devices.memory(device) // (here if device.type == "cpu" else 1))] * ranks
+    dist.all_gather_object(found, found[0])
+    sizes, memories = zip(*found, strict=True)
+    return Cluster(ranks, math.gcd(per_node or 0, *sizes), plan.usable(recipe, min(memories)))
+
+
+class Groups:
+    """Every rank builds all of them, in the same order."""
+
+    def __init__(self, layout: Layout) -> None:
+        self._made: dict[tuple[int, int], dist.ProcessGroup] = {}
+        self.shard, self.frozen_shard = self._of(layout.shard), self._of(layout.frozen_shard)
+        self.sequence = self._of_several(layout.sequence)
+        # Of a copy's shards: those in this node, and those at this rank's place in every node.
+        self.inside = self._of_several(layout.neighbours)
+        self.across = self._of_several(layout.shard // layout.neighbours, stride=layout.neighbours)
+        self.replicas = self._of_several(layout.replicas, stride=layout.shard)
+
+    def _of_several(self, size: int, stride: int = 1) -> dist.ProcessGroup | None:
+        return self._of(size, stride) if size > 1 else None
+
+    def _of(self, size: int, stride: int = 1) -> dist.ProcessGroup:
+        ranks = dist.get_world_size()
+        if size == ranks and dist.group.WORLD:
+            return dist.group.WORLD
+        if (size, stride) not in self._made:
+            firsts = [start + offset for start in range(0, ranks, size * stride) for offset in range(stride)]
+            members = [list(range(first, first + size * stride, stride)) for first in firsts]
+            self._made[size, stride] = dist.new_subgroups_by_enumeration(members, devices.START_TIMEOUT)[0]
+        return self._made[size, stride]
+
+    def set_timeout(self, seconds: float) -> None:
+        for group in (None, *self._made.values()):
+            dist.set_timeout(timedelta(seconds=seconds), group)

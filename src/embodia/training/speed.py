@@ -1,0 +1,91 @@
+"""Estimates of a step's operations, traffic and time."""
+
+import math
+from dataclasses import dataclass
+from statistics import fmean
+
+from embodia.policies.workload import Workload
+from embodia.training.layout import Layout
+from embodia.training.memory import counts
+from embodia.training.recipe import Recipe
+
+_INSIDE_BYTES_PER_SECOND = 20e9  # PCIe, for each GPU
+_SECONDS_PER_HOP = 1e-5
+_COMPRESSED_BYTES = 1 + 4 / 256  # for each value, with its share of a scale
+
+
+@dataclass(frozen=True)
+class Hardware:
+    tflops: float = 989  # a GPU's peak; an H100's in bf16
+    mfu: float = 0.4
+    bandwidth: float = 400  # Gbit/s, of a node
+
+
+@dataclass(frozen=True)
+class Traffic:
+    between_nodes: float  # bytes that each node receives
+    inside: float  # bytes that each GPU receives from its node
+
+
+def flops(work: Workload, layout: Layout) -> float:
+    """Of a step on all ranks, without recomputation."""
+    return layout.batch * fmean(sample.flops + sample.other_flops for sample in work.samples)
+
+
+def traffic(recipe: Recipe, work: Workload, layout: Layout) -> Traffic:
+    """For collectives that bring each byte into a node once, as NCCL's rings do."""
+    size, passes, per_node = recipe.compute_bytes, layout.accumulation, layout.cluster.per_node
+    whole, block, rest = counts(work.trained, layout.shard)
+    nodes, neighbours = layout.shard // layout.neighbours, layout.neighbours
+    again = whole.all - block.all - rest.all  # the last block and the rest are still there for backward
+    gathered = size * (whole.all if layout.weights == "rank" else passes * (whole.all + again))
+    reduced = whole.trained * (1 if layout.gradients == "rank" else passes)
+    inside = _foreign(neighbours) * (gathered + size * reduced)
+
+    between = _foreign(nodes) * (size * whole.all if layout.weights == "node" else gathered)
+    reduced = whole.trained if layout.gradients == "node" else reduced
+    copies_in_node = per_node // neighbours
+    replicated = 2 * _foreign(layout.replicas / copies_in_node) / nodes
+    between += reduced * (_COMPRESSED_BYTES if layout.compressed else size) * (_foreign(nodes) + replicated)
+
+    if work.frozen:
+        frozen = size * counts(work.frozen, layout.frozen_shard)[0].all * len(layout.share(0).loads)
+        together = math.gcd(layout.frozen_shard, per_node)
+        between += frozen * _foreign(layout.frozen_shard / together)
+        inside += frozen * _foreign(together)
+    exchanges = sum(2 + (level != "none") for level in layout.recompute)
+    shared = exchanges * fmean(sample.shared for sample in work.samples) * layout.batch / layout.readers
+    together = math.gcd(layout.sequence, per_node)
+    return Traffic(
+        between + shared * _foreign(layout.sequence / together), inside + shared * _foreign(together)
+    )
+
+
+def _foreign(holders: float) -> float:
+    """The share of a sharded tensor that one of its holders lacks."""
+    return 1 - 1 / max(holders, 1)
+
+
+def _seconds(recipe: Recipe, work: Workload, layout: Layout, hardware: Hardware) -> tuple[float, float]:
+    """Of computation, and of communication, each as if alone."""
+    moved, blocks = traffic(recipe, work, layout), len(work.trained.blocks)
+    rounds = blocks * (1 if layout.weights != "nobody" else 2 * layout.accumulation)
+    hops = (rounds + blocks) * (layout.shard // layout.neighbours - 1) + 2 * blocks * (layout.replicas - 1)
+    talking = moved.between_nodes * 8 / (hardware.bandwidth * 1e9) + moved.inside / _INSIDE_BYTES_PER_SECOND
+    computing = flops(work, layout) / layout.cluster.ranks / (hardware.tflops * 1e12 * hardware.mfu)
+    return computing, talking + hops * _SECONDS_PER_HOP
+
+
+def seconds(recipe: Recipe, work: Workload, layout: Layout, hardware: Hardware) -> float:
+    """Of a step. Communication hides behind computation, but for the first block's."""
+    computing, talking = _seconds(recipe, work, layout, hardware)
+    return max(computing, talking) + min(computing, talking) / len(work.trained.blocks)
+
+
+def cost(recipe: Recipe, work: Workload, layout: Layout) -> float:
+    """What layouts are ranked by. It uses nominal hardware, so that `plan` and `train` always agree."""
+    computing, talking = _seconds(recipe, work, layout, Hardware())
+    repeated = fmean({"none": 0, "cheap": 0.03, "all": 1 / 3}[level] for level in layout.recompute)
+    launching = 1e-3 * len(layout.recompute) * layout.accumulation
+    # Hidden traffic is not free: it takes some of the GPU, and a real network is slower at times.
+    return max(computing * (1 + repeated), talking) + 0.2 * talking + launching
