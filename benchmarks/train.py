@@ -5,8 +5,8 @@ timed compiled and not, and the faster counts. The model is Nano with fewer laye
 """
 
 import argparse
-import gc
 import json
+import math
 import multiprocessing
 import os
 import statistics
@@ -20,11 +20,11 @@ from pathlib import Path
 import torch
 from torch.utils.flop_counter import FlopCounterMode
 
-from benchmarks import robots, train_sides
+from benchmarks import robots, tracing, train_sides
 from embodia.datasets.dataset import Dataset
 from embodia.pipelines.train import plan_job
 from embodia.platform import devices, settings
-from embodia.policies.cosmos3 import cost, prompt, tiny
+from embodia.policies.cosmos3 import cost, tiny
 from embodia.policies.cosmos3.architecture import Architecture
 from embodia.policies.cosmos3.vae import VideoEncoder
 from embodia.training.recipe import Recipe
@@ -65,21 +65,16 @@ def write_model(folder, layers, width):
     ]
     vae = min(vaes, key=lambda vae: abs(vae_share(vae) - DROID_VAE_FLOPS / nano))
 
-    form = prompt.PromptForm(
-        "json", prompt.framing(["wrist", "exterior", "exterior"]), (544, 736), 15, 32, 33
-    )
-    texts = [form(task, 0) for task in robots.TASKS] + [prompt.framing(["exterior", "wrist"])]
-    tokenizers = [tiny.make_tokenizer(texts, longest) for longest in range(3, 9)]
-    tokenizer = min(tokenizers, key=lambda t: abs(len(t.encode(texts[0])) + 10 - DROID_PROMPT_TOKENS))
-    tiny.write(folder, tokenizer, transformer=sizes, vae=vae)
+    tiny.write(folder, tracing.droid_tokenizer(), transformer=sizes, vae=vae)
     print(
-        f"{layers} layers of width {width}; a prompt has {len(tokenizer.encode(texts[0])) + 10} tokens; "
+        f"{layers} layers of width {width}; "
         f"the VAE costs {vae_share(vae):.0%} of the generator's FLOPs (Nano: {DROID_VAE_FLOPS / nano:.0%})"
     )
 
 
-def prepare(scratch, shape, batch, precision):
+def prepare(scratch, shape, batch, precision, layers, width):
     """Our job, and the same policy as LeRobot loads it."""
+    write_model(scratch / "model", layers, width)
     embodiment, size, frames = SHAPES[shape]
     data = robots.make_dataset(scratch / shape / "data", embodiment, episodes=3, frames=frames, size=size)
     keys = {"model": str(scratch / "model"), "batch": batch, "micro_batch": batch, "precision": precision}
@@ -94,37 +89,17 @@ def prepare(scratch, shape, batch, precision):
     return job, scratch / shape / "lerobot"
 
 
-def peak_tensor_bytes(work, device):
-    if device.type != "cpu":
-        torch.accelerator.reset_peak_memory_stats(device)
-        work()
-        return devices.peak_memory(device)
-    gc.collect()
-    tensors = [t for t in gc.get_objects() if type(t) in (torch.Tensor, torch.nn.Parameter) and not t.is_meta]
-    held = peak = sum(
-        {t.untyped_storage().data_ptr(): t.untyped_storage().nbytes() for t in tensors}.values()
-    )
-    del tensors
-    with torch.profiler.profile(profile_memory=True) as profile:
-        work()
-    changes = [event for event in profile.profiler.kineto_results.events() if event.name() == "[memory]"]
-    for event in sorted(changes, key=lambda event: event.start_ns()):
-        held += event.nbytes()
-        peak = max(peak, held)
-    return peak
-
-
 def measure(make, repeats):
     sys.stdout = sys.stderr
     work, device = make(), devices.current()
-    work()  # it compiles, and the optimizer takes its memory
-    peak, seconds = peak_tensor_bytes(work, device), []
+    about = work()  # it compiles, and the optimizer takes its memory
+    peak, seconds = tracing.peak_tensor_bytes(work, device), []
     for _ in range(repeats):
         start = time.perf_counter()
         about = work()
         devices.synchronize(device)
         seconds.append(time.perf_counter() - start)
-    return about | {"seconds": statistics.median(seconds), "bytes": peak}
+    return about | {"seconds": statistics.median(seconds or [math.nan]), "bytes": peak}
 
 
 class Bench:
@@ -132,9 +107,10 @@ class Bench:
         self.repeats, self.peak_flops = repeats, peak_flops
         print(f"{'case':<11}{'side':<42}{'seconds':>9}{'peak MiB':>10}{'of peak FLOPs':>15}")
 
-    def run(self, case, side, make, *arguments, **options):
+    def run(self, case, side, make, *arguments, timed=True, **options):
+        repeats, work = self.repeats * timed, partial(make, *arguments, **options)
         with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
-            found = process.submit(measure, partial(make, *arguments, **options), self.repeats).result()
+            found = process.submit(measure, work, repeats).result()
         share = f"{found['flops'] / found['seconds'] / self.peak_flops:.0%}" if "flops" in found else ""
         if set(found.get("recompute", ())) - {"none"}:
             side += f", recomputing {'/'.join(found['recompute'])}"
@@ -153,7 +129,8 @@ def speed(ours, theirs):
     return min(one["seconds"] for one in theirs) / ours["seconds"]
 
 
-def compare(bench, cases, libero, droid):
+def compare(bench, cases, prepared):
+    libero = prepared("libero") if cases & {"libero", "memory", "inference"} else None
     if cases & {"libero", "memory"}:
         ours = bench.run("libero", "Embodia", train_sides.our_step, libero[0])
         theirs = bench.lerobot("libero", train_sides.their_step, *libero, recompute=False)
@@ -162,11 +139,14 @@ def compare(bench, cases, libero, droid):
     if "inference" in cases:
         ours = bench.run("inference", "Embodia", train_sides.our_chunk, libero[0])
         yield "inference", speed(ours, bench.lerobot("inference", train_sides.their_chunk, *libero))
-    if cases & {"droid", "capped"}:
+    if "droid" in cases:
+        droid = prepared("droid")
         ours = bench.run("droid", "Embodia", train_sides.our_step, droid[0])
-        free = bench.lerobot("droid", train_sides.their_step, *droid, recompute=False)
-        yield "droid", speed(ours, free)
+        yield "droid", speed(ours, bench.lerobot("droid", train_sides.their_step, *droid, recompute=False))
     if "capped" in cases:
+        # With fewer layers the peak comes while pictures are encoded, and no recomputation lowers it.
+        droid = prepared("droid", least_layers=6)
+        free = bench.lerobot("uncapped", train_sides.their_step, *droid, recompute=False, timed=False)
         theirs = bench.lerobot("capped", train_sides.their_step, *droid, recompute=True)
         # Halfway between the least that LeRobot needs without recomputing and what it needs with.
         cap = (min(one["bytes"] for one in free) + min(theirs, key=lambda one: one["seconds"])["bytes"]) / 2
@@ -197,13 +177,17 @@ def main():
     with tempfile.TemporaryDirectory() as folder:
         scratch = Path(folder)
         os.environ["EMBODIA_HOME"] = str(scratch / "home")
-        write_model(scratch / "model", options.layers, options.width)
         peak = devices.measure_flops(device, getattr(torch, precision), seconds=2)
         threads = torch.get_num_threads()
         print(f"{device.type}, {precision}, {threads} threads; products peak at {peak / 1e9:.0f} GFLOP/s")
-        libero = prepare(scratch, "libero", options.libero_batch, precision)
-        droid = prepare(scratch, "droid", options.droid_batch, precision)
-        ratios = dict(compare(Bench(options.repeats, peak), set(options.cases), libero, droid))
+
+        def prepared(shape, least_layers=1):
+            batch, layers = getattr(options, f"{shape}_batch"), max(options.layers, least_layers)
+            return prepare(
+                scratch / f"{shape} {least_layers}", shape, batch, precision, layers, options.width
+            )
+
+        ratios = dict(compare(Bench(options.repeats, peak), set(options.cases), prepared))
     print(json.dumps({"ratios": {case: round(ratios[case], 2) for case in CASES if case in ratios}}))
 
 

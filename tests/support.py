@@ -1,10 +1,14 @@
 """Tiny models, jobs and commands for the tests."""
 
+import contextlib
 import json
 import multiprocessing
 import os
 import subprocess
 import sys
+import tempfile
+from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -113,38 +117,73 @@ def train(job):
     return job.run
 
 
-def train_on_ranks(job, ranks):
-    """On the CPU, without Ray. The ranks fork from one process that has done the imports."""
+def trainer(job):
+    from embodia.training.trainer import Trainer, choose_layout
+
+    return Trainer(job, choose_layout(job))
+
+
+def train_on_ranks(job, ranks, per_node=None, **layout):
+    """`layout` overrides what the plan chose."""
+    on_ranks(ranks, _train_laid_out, replace(job, per_node=per_node), layout)
+    return job.run
+
+
+def _train_laid_out(job, changes):
+    from embodia.training import loop
+
+    chosen = loop.choose_layout
+    loop.choose_layout = lambda job: replace(chosen(job), **changes)
+    loop.train(job)
+
+
+def on_ranks(ranks, function, *arguments):
+    """What `function` returns on the first rank."""
+    with started_ranks(ranks, function, *arguments) as (processes, result):
+        for process in processes:
+            process.join(600)
+            assert process.exitcode == 0
+        return json.loads(result.read_text())
+
+
+@contextlib.contextmanager
+def started_ranks(ranks, function, *arguments):
+    """On the CPU, without Ray. They fork from a process that has done the imports. 0 joins no group."""
     context = multiprocessing.get_context("forkserver")
     context.set_forkserver_preload(
         ["embodia.training.loop", "embodia.policies.cosmos3.policy", "tests.preload"]
     )
-    meeting = job.run / f"meeting-{job.resume.step if job.resume else 0}"
-    processes = [
-        context.Process(target=_rank, args=(job, rank, ranks, meeting, dict(os.environ)))
-        for rank in range(ranks)
-    ]
-    for process in processes:
-        process.start()
-    try:
+    with tempfile.TemporaryDirectory() as folder:
+        shared = (ranks, Path(folder), dict(os.environ), partial(function, *arguments))
+        processes = [context.Process(target=_rank, args=(rank, *shared)) for rank in range(ranks or 1)]
         for process in processes:
-            process.join(300)
-            assert process.exitcode == 0
-    finally:
-        for process in processes:
-            process.kill()
-    return job.run
+            process.start()
+        try:
+            yield processes, Path(folder, "0.json")
+        finally:
+            for process in processes:
+                process.kill()
+                process.join()
 
 
-def _rank(job, rank, ranks, meeting, environment):
+def _rank(rank, ranks, folder, environment, function):
     import torch
     import torch.distributed as dist
 
     os.environ.update(environment, CUDA_VISIBLE_DEVICES="")
     torch.set_num_threads(1)
-    dist.init_process_group("gloo", init_method=meeting.as_uri(), rank=rank, world_size=ranks)
-    train(job)
-    dist.destroy_process_group()
+    if ranks:
+        dist.init_process_group(
+            "gloo", init_method=(folder / "meeting").as_uri(), rank=rank, world_size=ranks
+        )
+    (folder / f"{rank}.json").write_text(json.dumps(function(), default=str))
+    if ranks:
+        dist.destroy_process_group()
+
+
+def events(run, name):
+    rows = map(json.loads, (run / "events.jsonl").read_text().splitlines())
+    return [row for row in rows if row["event"] == name]
 
 
 def metrics(run, name="loss"):

@@ -1,11 +1,14 @@
 import json
 import shutil
+import time
+from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
 
 from embodia import checkpoints
+from embodia.checkpoints import resuming, saving
 from embodia.errors import InputError
 from embodia.platform import devices
 from embodia.training.held_out import situation_at
@@ -36,7 +39,7 @@ def test_it_is_safetensors_and_json_under_diffusers_names(trained, models):
 
 
 def test_a_killed_run_goes_on_to_the_same_losses(run, trained, models, droid):
-    (run / "checkpoints/step-00000004").rename(run / ".checkpoint.partial")
+    (run / "checkpoints/step-00000004").rename(run / ".checkpoint-0.partial")
     with (run / "metrics.jsonl").open("a") as file:
         file.write('{"step": 5, "lo')
     support.train(support.job(run, models["qwen"], [droid], steps=4, save_every=2))
@@ -55,17 +58,101 @@ def test_only_old_resume_parts_are_pruned(run, models, droid):
 
 def test_one_flipped_bit_is_noticed(run):
     checkpoint = checkpoints.find(run)[-1]
-    for part, check in (("policy/ema", checkpoint.verify), ("resume", checkpoint.resume_files)):
-        flip_a_byte(next((checkpoint.path / part).glob("*.safetensors")))
-        with pytest.raises(InputError, match=f"{part}.*checksum"):
-            check()
+    assert checkpoint.seems_intact
+    flip_a_byte(next((checkpoint.path / "policy/ema").glob("*.safetensors")))
+    assert not checkpoint.seems_intact
+    with pytest.raises(InputError, match=r"policy/ema.*checksum"):
+        checkpoint.verify()
+
+
+@pytest.mark.parametrize(
+    ("file", "damage"),
+    [
+        ("resume/rank-00000.safetensors", flip_a_byte),
+        ("policy/weights/part-00000.safetensors", Path.unlink),
+        ("checkpoint.json", lambda file: file.write_text("{")),
+    ],
+)
+def test_a_damaged_checkpoint_is_set_aside_for_the_one_before(run, trained, models, droid, file, damage):
+    damage(run / "checkpoints/step-00000004" / file)
+    support.train(support.job(run, models["qwen"], [droid], steps=4, save_every=2))
+    assert [
+        (event["step"], "step-00000004" in event["cause"]) for event in support.events(run, "damaged")
+    ] == [(2, True)]
+    assert (run / "damaged/step-00000004/resume/resume.json").exists()
+    np.testing.assert_allclose(support.metrics(run), support.metrics(trained), atol=1e-5)
+
+
+def test_with_no_intact_checkpoint_nothing_is_touched(run, models, droid):
+    for file in run.glob("checkpoints/*/resume/*.safetensors"):
+        flip_a_byte(file)
+    with pytest.raises(InputError, match=r"No checkpoint .* can be resumed.*checksum"):
+        support.train(support.job(run, models["qwen"], [droid], steps=5))
+    assert (len(checkpoints.of_run(run)), len(support.metrics(run))) == (2, 4)
+
+
+def test_training_goes_on_while_a_checkpoint_is_written(
+    one_rank, trained, models, droid, tmp_path, monkeypatch
+):
+    write, seen = saving._write, []
+
+    def slow_disk(folder, contents):
+        while len(support.metrics(tmp_path)) < 4:
+            time.sleep(0.02)
+        seen.append(len(checkpoints.folders(tmp_path)))
+        return write(folder, contents)
+
+    monkeypatch.setattr(saving, "_write", slow_disk)
+    support.train(support.job(tmp_path, models["qwen"], [droid], steps=4, save_every=2))
+    assert seen == [0, 1]
+    ours, theirs = (support.tensors(r / "checkpoints/step-00000002/resume") for r in (tmp_path, trained))
+    torch.testing.assert_close(ours, theirs)
+
+
+@pytest.mark.slow
+def test_twenty_kills_lose_no_committed_checkpoint(models, droid, tmp_path):
+    def job(run, steps):
+        return support.job(tmp_path / run, models["qwen"], [droid], steps=steps, save_every=1)
+
+    rng, run, committed, during_saves = np.random.default_rng(0), tmp_path / "killed", {}, 0
+    for kill in range(20):
+        with support.started_ranks(2, support.train, job("killed", 1000)) as (ranks, _):
+            abandoned = set(run.glob(".checkpoint-*"))
+            while not set(run.glob(".checkpoint-*")) - abandoned:
+                assert ranks[0].is_alive()
+                time.sleep(0.002)
+            time.sleep(rng.uniform(0, 0.6) * (kill % 2))
+            ranks[rng.integers(2)].kill()
+            time.sleep(rng.uniform(0, 0.05))
+        during_saves += bool(set(run.glob(".checkpoint-*")) - abandoned)
+        now = {one.step: one.identity for one in checkpoints.of_run(run)}
+        assert committed.items() <= now.items()
+        assert not any(one.first_damaged(one.manifest.sha256) for one in checkpoints.of_run(run))
+        committed = now
+    assert during_saves >= 8 and len(committed) >= 5
+    resumed, undisturbed = (
+        support.train_on_ranks(job(name, max(committed) + 1), 2) for name in ("killed", "calm")
+    )
+    assert support.events(resumed, "damaged") == []
+    np.testing.assert_allclose(support.metrics(resumed), support.metrics(undisturbed), atol=1e-4)
+
+
+@pytest.mark.slow
+def test_in_s3_a_run_resumes_on_other_ranks_and_past_damage(s3_path, trained, models, droid):
+    support.train_on_ranks(support.job(s3_path, models["qwen"], [droid], steps=3, save_every=1), 2)
+    (s3_path / "checkpoints/step-00000003/resume/rank-00001.safetensors").write_bytes(b"cut short")
+    support.train_on_ranks(support.job(s3_path, models["qwen"], [droid], steps=4, save_every=1), 1)
+    np.testing.assert_allclose(support.metrics(s3_path), support.metrics(trained), atol=1e-4)
+    assert [one.can_resume for one in checkpoints.of_run(s3_path)] == [False, False, True, True]
+    assert (s3_path / "damaged/step-00000003/checkpoint.json").exists()
 
 
 def test_a_newer_format_is_refused(run):
     manifest = run / "checkpoints/step-00000004/checkpoint.json"
     manifest.write_text(json.dumps(json.loads(manifest.read_text()) | {"version": 2}))
-    with pytest.raises(InputError, match=r"format version 2.*Upgrade"):
-        checkpoints.find(run)
+    for read in (checkpoints.find, resuming.readable):
+        with pytest.raises(InputError, match=r"format version 2.*Upgrade"):
+            read(run)
 
 
 def test_a_run_with_its_own_base_model_can_be_moved_but_the_base_cannot_change(one_rank, libero, tmp_path):

@@ -1,5 +1,7 @@
 """Nothing that makes training faster or leaner changes a loss or a gradient."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 import torch
@@ -11,7 +13,7 @@ from embodia.platform.tensors import local
 from embodia.policies.cosmos3 import policy
 from embodia.policies.cosmos3.reasoner import Reasoner
 from embodia.training.held_out import situation_at
-from embodia.training.trainer import Trainer
+from embodia.training.trainer import Trainer, choose_layout
 from tests import support
 
 PLAIN = {
@@ -24,12 +26,12 @@ PLAIN = {
 
 def two_steps(job):
     """The trainer, its losses, and the gradients of its second step."""
-    trainer, gradients = Trainer(job), {}
+    trainer, gradients = support.trainer(job), {}
     step = trainer.optimizer.step
 
-    def spy():
+    def spy(loss):
         gradients.update({name: local(p.grad).clone() for name, p in trainer.optimizer.parameters.items()})
-        return step()
+        return step(loss)
 
     trainer.optimizer.step = spy
     losses = [trainer.step()["loss"] for _ in range(2)]
@@ -69,8 +71,11 @@ def test_levers_of_the_trainer(make_job, plain, keys):
 
 
 def test_recomputing_within_a_budget(make_job, plain):
-    assert assert_same(make_job(recompute="auto", memory_gib=1e-3), plain).recompute == ["all", "all", "none"]
-    assert Trainer(make_job(recompute="auto", memory_gib=1)).recompute == ["none"] * 3
+    job = make_job(recompute="auto", micro_batch=4)
+    assert support.trainer(job).layout.recompute == ("none",) * 3
+    mixed = replace(choose_layout(job), recompute=("all", "cheap", "none"))
+    losses = [trainer.step()["loss"] for trainer in [Trainer(job, mixed)] * 2]
+    np.testing.assert_allclose(losses, plain[0], atol=1e-4)
 
 
 def test_kept_prompts_free_the_reasoner_before_the_generator_takes_its_memory(make_job, plain, monkeypatch):
@@ -87,7 +92,7 @@ def test_kept_prompts_free_the_reasoner_before_the_generator_takes_its_memory(ma
 
 
 def test_without_them_the_reasoner_makes_one_pass_a_step_over_distinct_prompts(make_job, monkeypatch):
-    trainer, passes, forward = Trainer(make_job(batch=16, micro_batch=2)), [], Reasoner.forward
+    trainer, passes, forward = support.trainer(make_job(batch=16, micro_batch=2)), [], Reasoner.forward
     monkeypatch.setattr(
         Reasoner, "forward", lambda self, prompts: passes.append(prompts) or forward(self, prompts)
     )
@@ -167,11 +172,9 @@ def test_on_a_gpu_the_host_waits_for_nothing_inside_a_step(make_job):
     if not torch.cuda.is_available():
         pytest.skip("only CUDA reports synchronisation")
     trainer = two_steps(make_job(precision="bfloat16", policy__augment=True))[0]
-    samples = next(trainer.loads)
     torch.cuda.set_sync_debug_mode("error")
     try:
-        trainer.policy.loss(trainer.policy.encode(samples))["loss"].mean().backward()
-        norm = trainer.optimizer.step()
+        norm = trainer.work()[1]
     finally:
         torch.cuda.set_sync_debug_mode("default")
     assert norm.isfinite()

@@ -1,4 +1,6 @@
-"""The number of ranks changes nothing."""
+"""Neither the number of ranks nor their layout changes a result."""
+
+import time
 
 import numpy as np
 import pytest
@@ -43,7 +45,55 @@ def alone(make_job, tmp_path_factory):
 
 
 def test_two_ranks_train_as_one(make_job, alone, tmp_path):
+    assert_same_run(support.train_on_ranks(make_job(tmp_path), 2, weights="rank", gradients="rank"), alone)
+
+
+@pytest.mark.parametrize(
+    ("keys", "layout"),
+    [
+        pytest.param({"shard": 4}, {"weights": "nobody", "frozen_shard": 4}, id="four ranks"),
+        pytest.param({"shard": 2}, {}, id="HSDP 2x2"),
+        pytest.param(
+            {"shard": 4, "sequence_parallel": 2, "micro_batch": 1, "recompute": "all"},
+            {"weights": "node", "gradients": "node", "frozen_shard": 2},
+            id="sequence parallel 2, held by nodes",
+        ),
+    ],
+)
+def test_two_nodes_of_two_ranks_train_as_one(make_job, alone, tmp_path, keys, layout):
+    run = support.train_on_ranks(make_job(tmp_path, **keys), 4, per_node=2, **layout)
+    assert_same_run(run, alone)
+    (started,) = support.events(run, "started")
+    assert started["layout"]["replicas"] == 4 // keys["shard"]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("recompute", ["none", "cheap"])
+def test_compiled_sequence_parallelism(make_job, alone, tmp_path, recompute):
+    job = make_job(tmp_path, sequence_parallel=2, compile=True, recompute=recompute, steps=1)
+    run = support.train_on_ranks(job, 2)
+    for name in ("loss", "gradient_norm"):
+        np.testing.assert_allclose(support.metrics(run, name), support.metrics(alone, name)[:1], rtol=1e-5)
+
+
+def test_a_run_killed_on_four_ranks_resumes_on_two(make_job, alone, tmp_path):
+    with support.started_ranks(4, support.train, make_job(tmp_path, save_every=1, steps=100)) as (ranks, _):
+        while not checkpoints.folders(tmp_path):
+            assert ranks[0].is_alive()
+            time.sleep(0.01)
     assert_same_run(support.train_on_ranks(make_job(tmp_path), 2), alone)
+    assert [(start["ranks"], start["step"] > 0) for start in support.events(tmp_path, "started")] == [
+        (4, False),
+        (2, True),
+    ]
+
+
+@pytest.mark.parametrize("shard", [2, 4])
+def test_compressed_gradients_stay_near_the_exact_ones(make_job, alone, tmp_path, shard):
+    job = make_job(tmp_path, shard=shard, compress_gradients=True, steps=2)
+    norms = support.metrics(support.train_on_ranks(job, 4, per_node=2), "gradient_norm")
+    np.testing.assert_allclose(norms, support.metrics(alone, "gradient_norm")[:2], rtol=0.01)
+    assert norms[0] != pytest.approx(support.metrics(alone, "gradient_norm")[0], rel=1e-6)
 
 
 def test_a_run_resumes_on_another_number_of_ranks(make_job, alone, tmp_path):

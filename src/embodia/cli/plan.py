@@ -76,7 +76,7 @@ def _lines(found: dict[str, Any]) -> list[tuple[str, str]]:
         ("Between nodes", f"{_size(found['bytes_between_nodes'])} into each node in a step"),
         ("Operations", f"{found['flops_per_step']:.3g} FLOPs in a step"),
         ("Checkpoint", f"{_size(saved['policy'])}, and {_size(saved['resume'])} to resume from"),
-        ("Time", f"{found['seconds_per_step']:.3g} s a step, {found['hours']:,.1f} hours in all"),
+        ("Time", f"{found['seconds_per_step']:,.2f} s a step, {found['hours']:,.1f} hours in all"),
         (
             "  assuming",
             "an MFU of {mfu:g} of {tflops:g} TFLOP/s, and {bandwidth:g} Gbit/s a node".format(**hardware),

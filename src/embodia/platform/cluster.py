@@ -75,7 +75,7 @@ def _start_private(ray: Any, options: dict[str, Any]) -> None:
     (scratch / "ray_bootstrap_config.yaml").write_text("{}")
     user_home = str(Path.home())
     os.environ.update(HOME=str(scratch), EMBODIA_CLUSTER=str(scratch))
-    # Slurm and `timeout` send SIGTERM to all our processes. Ray's inherit this mask, and live until we have saved.
+    # Slurm and `timeout` send SIGTERM to all our processes. With this mask, Ray's live until we have saved.
     mask = signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGTERM})
     try:
         ray.init(

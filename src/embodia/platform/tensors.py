@@ -6,7 +6,6 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
-from typing import Any
 
 import torch
 from safetensors import SafetensorError, safe_open
@@ -15,7 +14,7 @@ from torch import Tensor
 from torch.distributed.tensor import DTensor
 
 from embodia.errors import InputError
-from embodia.platform.files import is_remote
+from embodia.platform.files import is_remote, read_range
 
 _FIRST_ROWS = "first_rows"  # in a file's metadata: where its piece of each tensor starts
 
@@ -36,7 +35,7 @@ def local_rows(tensor: Tensor) -> slice:
 
 
 def save_pieces(path: Path, pieces: Mapping[str, tuple[int, Tensor]]) -> None:
-    """Writes each tensor's rows from a first one on, so that TensorFiles can put the ranks' files together."""
+    """Writes each tensor's rows from a first one on, so that TensorFiles can join the ranks' files."""
     held = {name: rows.contiguous() for name, (_, rows) in pieces.items() if len(rows)}
     first_rows = {name: pieces[name][0] for name in held if pieces[name][0]}
     try:
@@ -48,10 +47,10 @@ def save_pieces(path: Path, pieces: Mapping[str, tuple[int, Tensor]]) -> None:
 class _StoredFile:
     """A safetensors file in an object store. Only what is read is fetched."""
 
-    def __init__(self, path: Any) -> None:
-        self._read = partial(path.fs.cat_file, path.path)
-        self._start = 8 + int.from_bytes(self._read(start=0, end=8), "little")
-        self._header = json.loads(self._read(start=8, end=self._start))
+    def __init__(self, path: Path) -> None:
+        self._read = partial(read_range, path)
+        self._start = 8 + int.from_bytes(self._read(0, 8), "little")
+        self._header = json.loads(self._read(8, self._start))
         self._metadata = self._header.pop("__metadata__", {})
 
     def metadata(self) -> dict[str, str]:
@@ -65,7 +64,7 @@ class _StoredFile:
         (first, last), (count, *row) = about["data_offsets"], about["shape"]
         begin, end = (self._start + first + n * (last - first) // count for n in (start, stop))
         dtype = {"F32": torch.float32, "BF16": torch.bfloat16}[about["dtype"]]
-        return torch.frombuffer(bytearray(self._read(start=begin, end=end)), dtype=dtype).view(-1, *row)
+        return torch.frombuffer(bytearray(self._read(begin, end)), dtype=dtype).view(-1, *row)
 
 
 class _MappedFile:

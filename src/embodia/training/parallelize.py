@@ -19,7 +19,7 @@ from embodia.training.layout import Layout, Recompute
 
 
 class Sharding:
-    """Shards the units with FSDP2, and tells it where in a step it is. Gradients are summed over the ranks."""
+    """Shards the units with FSDP2, and tells it where in a step it is. Gradients are summed over ranks."""
 
     def __init__(
         self, units: Sequence[Unit], layout: Layout, groups: Groups, device: torch.device, dtype: torch.dtype

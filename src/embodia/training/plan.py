@@ -114,6 +114,6 @@ def refusal(recipe: Recipe, work: Workload, layout: Layout) -> InputError:
     if (recipe.micro_batch, recipe.shard, recipe.recompute) != ("auto",) * 3:
         fix += "; or set `micro_batch`, `shard` and `recompute` to auto"
     return InputError(
-        f"This job does not fit: by estimate, each of {cluster.ranks} GPUs needs {needed / 2**30:.3g} GiB and "
-        f"may use {cluster.memory / 2**30:.3g} (the key `memory_gib`). {fix}."
+        f"This job does not fit: by estimate, each of {cluster.ranks} GPUs needs {needed / 2**30:.3g} GiB "
+        f"and may use {cluster.memory / 2**30:.3g} (the key `memory_gib`). {fix}."
     )

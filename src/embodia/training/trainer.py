@@ -75,9 +75,11 @@ class Trainer:
         step, precision = self.optimizer.done, self.recipe.precision
         self.saver.begin(Manifest(step=step, precision=precision, policy=self.job.spec), self.optimizer.state)
 
-    def step(self) -> dict[str, float]:
-        """One optimizer step. The host waits for the device once, at the end, to read the measurements."""
-        started, lr = time.perf_counter(), self.optimizer.lr
+    def work(self) -> tuple[dict[str, Tensor], Tensor, float, float]:
+        """One optimizer step, in which the host never waits for the device.
+
+        It returns this rank's part of the losses, the gradient's norm, FLOPs, and seconds waited for data.
+        """
         sums: dict[str, Any] = defaultdict(float)
         waited = flops = 0.0
         weight = 1 / (self.recipe.batch * self.layout.sequence)
@@ -97,7 +99,12 @@ class Trainer:
             del encoded
         gradient_norm = self.optimizer.step(sums["loss"])
         self.sharding.after_step()
+        return sums, gradient_norm, flops, waited
 
+    def step(self) -> dict[str, float]:
+        """One optimizer step, and its measurements over all ranks."""
+        started, lr = time.perf_counter(), self.optimizer.lr
+        sums, gradient_norm, flops, waited = self.work()
         busy = waited + 3 * self._own_time.read()  # backward takes twice as long as forward
         host = torch.tensor([flops, waited, busy, devices.peak_memory(self.device)])
         measured = torch.cat([torch.stack(list(sums.values())), devices.upload(host, self.device)])

@@ -140,7 +140,7 @@ class Generator(nn.Module):
         ]
 
     def _own_piece(self, tokens: Tensor) -> Tensor:
-        """[samples, tokens, ...] to this rank's [tokens, ...]. Nothing attends to the last piece's padding."""
+        """[samples, tokens, ...] to this rank's [tokens, ...]. Nothing attends to the padding."""
         if self.sequence:
             ranks = self.sequence.size()
             tokens = F.pad(tokens, (0, 0, 0, -tokens.shape[1] % ranks)).chunk(ranks, 1)[self.sequence.rank()]

@@ -113,7 +113,7 @@ def _sample(
         prompt * bytes_per_token(arch, dtype),
         arch.latent_channel * math.prod(adapter.latent_shape),
     )
-    kept, products, scratch = _values_per_token(arch, compiled)
+    kept, products, scratch = _bytes_per_token(arch, size, compiled)
     return SampleCost(
         flops=cost.generator_flops(arch, tokens, prompt, lora),
         other_flops=vae_flops_per_pixel * _pixels(adapter)
@@ -121,21 +121,21 @@ def _sample(
         loaded=latents * size + reads_prompts * text,
         outside_blocks=text + 4 * (2 * latents + tokens * arch.head_dim),
         shared=2 * arch.key_size * tokens * size,
-        kept=(kept * tokens + 2 * arch.key_size * prompt) * size,
-        products=products * tokens * size,
+        kept=kept * tokens + 2 * arch.key_size * prompt * size,
+        products=products * tokens,
         inputs=arch.hidden_size * tokens * size,
-        scratch=scratch * tokens * size,
+        scratch=scratch * tokens,
     )
 
 
-def _values_per_token(arch: Architecture, compiled: bool) -> tuple[int, int, int]:
+def _bytes_per_token(arch: Architecture, size: int, compiled: bool) -> tuple[int, int, int]:
     """What a block keeps for backward: all of it, and the products only. Then what backward adds."""
-    hidden, mlp = arch.hidden_size, (1 + arch.gated) * arch.intermediate_size
+    hidden, inner = arch.hidden_size, arch.intermediate_size
     attention = 2 * arch.query_size + 2 * arch.key_size
-    products = 2 * hidden + attention + mlp
-    # The inputs of the products, which are cheap to make again. Eager mode also keeps the steps between.
-    cheap = 2 * hidden + arch.query_size + 2 * arch.key_size + arch.intermediate_size
-    if not compiled:
-        products += hidden
-        cheap += hidden + arch.query_size + arch.key_size + arch.intermediate_size
-    return products + cheap, products, hidden + 2 * arch.intermediate_size
+    products = (2 + (not compiled)) * hidden + attention + (1 + arch.gated) * inner
+    normed = 2 * hidden + arch.query_size + arch.key_size
+    if compiled:  # each norm's input, and the inputs of the products
+        kept = size * (normed + 2 * hidden + attention + (2 + arch.gated) * inner)
+    else:  # also the steps between, which in a norm are in fp32
+        kept = 8 * normed + size * (2 * hidden + attention + 2 * (1 + arch.gated) * inner)
+    return kept, size * products, size * (2 - compiled) * inner

@@ -1,0 +1,63 @@
+"""The first rank's side of the run's journals. On the other ranks it does nothing."""
+
+import math
+import socket
+import time
+from typing import Any
+
+import torch.distributed as dist
+
+from embodia.platform.files import is_remote
+from embodia.training import plan
+from embodia.training.job import Job
+from embodia.training.trainer import Trainer
+
+_SECONDS_BETWEEN_UPLOADS = 5
+
+
+class Reporter:
+    def __init__(self, job: Job, done: int) -> None:
+        self._job, self._leads = job, dist.get_rank() == 0
+        self._rows: list[dict[str, float | None]] = []
+        self._written_at = -math.inf
+        if self._leads:  # the steps after the checkpoint are about to be taken again
+            job.metrics.rewrite([row for row in job.metrics.unread() if row["step"] <= done])
+
+    def event(self, name: str, **details: Any) -> None:
+        if self._leads:
+            self._job.events.append({"event": name, "time": round(time.time(), 1), **details})
+
+    def started(self, trainer: Trainer) -> None:
+        job, cluster, parameters = self._job, trainer.layout.cluster, trainer.optimizer.parameters
+        hosts = [""] * cluster.ranks
+        dist.all_gather_object(hosts, socket.gethostname())
+        fewest = plan.smallest(job.recipe, job.workload, cluster.per_node, cluster.memory) or cluster
+        self.event(
+            "started",
+            step=trainer.optimizer.done,
+            ranks=cluster.ranks,
+            hosts=hosts[:: cluster.per_node],
+            fewest_ranks=min(fewest.ranks, cluster.ranks),
+            device=trainer.device.type,
+            compiled=trainer.compiled,
+            missing_compiler=trainer.missing_compiler,
+            layout=trainer.layout.summary(),
+            trainable_tensors=len(parameters),
+            trainable_parameters=sum(parameter.numel() for parameter in parameters.values()),
+        )
+
+    def first_step(self, step: int) -> None:
+        name = "seconds_to_recover" if self._job.recovers else "seconds_to_first_step"
+        self.event("first_step", step=step, **{name: time.time() - self._job.asked_at})
+
+    def metrics(self, measured: dict[str, float], urgent: bool) -> None:
+        if not self._leads:
+            return
+        self._rows.append({name: value if math.isfinite(value) else None for name, value in measured.items()})
+        due = time.monotonic() - self._written_at > _SECONDS_BETWEEN_UPLOADS
+        if urgent or due or not is_remote(self._job.run):
+            self._job.metrics.append(*self._rows)
+            self._rows, self._written_at = [], time.monotonic()
+
+    def asked_to_stop(self) -> bool:
+        return self._leads and self._job.stop_request.exists()
