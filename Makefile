@@ -18,7 +18,7 @@ demo: $(READY)
 test: $(READY)
 	$(BIN)/pytest -m "not slow"
 
-test-all: $(READY) seaweedfs robotwin-stand-in
+test-all: $(READY) seaweedfs validators robotwin-stand-in
 	$(BIN)/pytest
 
 seaweedfs: $(READY)
@@ -29,6 +29,9 @@ robotwin-stand-in: $(ROBOTWIN)
 $(ROBOTWIN): $(wildcard tests/simulators/robotwin/stand_in/*.*) | $(READY)
 	$(BIN)/python -m tests.simulators.robotwin.stand_in.install $(@D)
 	touch $@
+
+validators: $(READY)
+	$(BIN)/python -m tests.platform.test_deployment
 
 lint: $(READY)
 	$(BIN)/ruff check .

@@ -17,12 +17,11 @@ from torch.utils._pytree import tree_leaves
 
 from benchmarks import robots
 from embodia.datasets.dataset import Dataset
-from embodia.pipelines.plan import training_windows, workload
+from embodia.pipelines.train import plan_job
 from embodia.platform import devices, settings
 from embodia.platform.tensors import local
 from embodia.policies.cosmos3 import define, policy, prompt, tiny
 from embodia.training import trainer as trainer_module
-from embodia.training.job import Job
 from embodia.training.recipe import Recipe
 from embodia.training.trainer import Trainer
 
@@ -126,10 +125,8 @@ def weightless_job(folder, arch, keys):
         (model / part).mkdir(exist_ok=True)
         (model / part / "config.json").write_text(json.dumps(config))
     recipe = settings.load("recipe", "super-droid", Recipe, {"model": str(model), "compile": False} | keys)
-    windows = training_windows(recipe, [Dataset(data)])
     with mock.patch.object(define, "check_model", lambda _: arch):
-        spec = recipe.policy.define(recipe.model, windows, folder)
-    return Job(recipe, spec, workload(recipe, spec, windows), (data,), None, folder, asked_at=0)
+        return plan_job(recipe, [Dataset(data)], None, folder)
 
 
 @contextlib.contextmanager

@@ -7,6 +7,7 @@ import os
 import subprocess
 import sys
 import tempfile
+import time
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -182,8 +183,15 @@ def _rank(rank, ranks, folder, environment, function):
 
 
 def events(run, name):
-    rows = map(json.loads, (run / "events.jsonl").read_text().splitlines())
-    return [row for row in rows if row["event"] == name]
+    lines = (run / "events.jsonl").read_text().split("\n")[:-1]
+    return [row for row in map(json.loads, lines) if row["event"] == name]
+
+
+def wait_until(condition, process, seconds=400):
+    deadline = time.monotonic() + seconds
+    while not condition():
+        assert process.poll() is None and time.monotonic() < deadline
+        time.sleep(0.1)
 
 
 def metrics(run, name="loss"):

@@ -32,3 +32,8 @@ def test_help_imports_nothing_heavy(command):
     imported = {line.rpartition("|")[2].strip() for line in found.stderr.splitlines()}
     assert "typer" in imported
     assert imported.isdisjoint({"torch", "ray", "mlflow", "numpy"})
+
+
+def test_only_one_module_names_a_makers_device():
+    naming = [p for p in (ROOT / "src").rglob("*.py") if "cuda" in p.read_text()]
+    assert naming == [ROOT / "src/embodia/platform/devices.py"]

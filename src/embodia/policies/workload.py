@@ -58,6 +58,8 @@ class SampleCost:
     flops: float  # of the blocks, forward and backward
     other_flops: float  # of the frozen parts
     loaded: int  # what it holds from `encode` until its load is done
+    encoding: int  # what `encode` needs for a moment
+    encoded_together: int  # at most so many samples need that at once
     outside_blocks: int  # what its pass holds beside the blocks' activations
     shared: int  # what one block gathers from the ranks that split its sequence
     # What one block keeps for backward:
@@ -74,5 +76,4 @@ class Workload:
     total_parameters: int
     samples: tuple[SampleCost, ...]  # by data set
     resident: int = 0  # bytes of caches and of modules that are not sharded
-    encoding: int = 0  # bytes that `encode` needs for a moment
     splits_sequences: bool = False

@@ -24,6 +24,7 @@ def peak(recipe: Recipe, work: Workload, layout: Layout) -> dict[str, int]:
     size, shard = recipe.compute_bytes, layout.shard
     whole, block, rest = counts(work.trained, shard)
     sample = max(work.samples, key=lambda sample: sample.kept)
+    load = layout.share(layout.readers - 1).load_size
     masters = whole.trained * MASTER_BYTES / shard
     always = {
         "weights": masters + (whole.all - whole.trained) * size / shard,
@@ -32,7 +33,7 @@ def peak(recipe: Recipe, work: Workload, layout: Layout) -> dict[str, int]:
         "gradients": 0,
         "gathered weights": 0,
         "activations": 0,
-        "inputs": layout.share(layout.readers - 1).load_size * sample.loaded,
+        "inputs": load * sample.loaded,
     }
     holders = {"nobody": float("inf"), "node": layout.neighbours, "rank": 1}
     held_weights = whole.all * size / holders[layout.weights]
@@ -42,7 +43,8 @@ def peak(recipe: Recipe, work: Workload, layout: Layout) -> dict[str, int]:
     # Encoding. From a step's second load on, the earlier passes have left their gradients and weights.
     later = len(layout.share(0).loads) > 1
     left = {"gradients": (masters + held_sums) * later, "gathered weights": held_weights * later}
-    moments.append(left | {"inputs": work.encoding})
+    encoding = max(one.encoding * min(one.encoded_together, load) for one in work.samples)
+    moments.append(left | {"inputs": encoding})
     if work.frozen:
         frozen, its_block, its_rest = counts(work.frozen, layout.frozen_shard)
         always["frozen model"] += frozen.all * size / layout.frozen_shard

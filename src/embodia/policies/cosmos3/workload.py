@@ -47,19 +47,15 @@ def estimate(
         generator, reasoner = Generator(arch, settings.lora_rank), Reasoner(arch)
     trained = UnitShapes.of(Unit(generator, list(generator.layers), trains=True))
     frozen = UnitShapes.of(Unit(reasoner, list(reasoner.layers), trains=False))
-    vae_share = (vae_width / _VAE_WIDTH) ** 2
-    vae_flops = _VAE_FLOPS_PER_PIXEL * vae_share * (settings.augment or not settings.cache_latents)
     return Workload(
         trained=trained,
         frozen=None if kept else frozen,
         total_parameters=trained.whole.count().all + frozen.whole.count().all + arch.unused_parameters,
         samples=tuple(
-            _sample(arch, adapter, dtype, compiled, bool(settings.lora_rank), not kept, vae_flops)
-            for adapter in adapters
+            _sample(settings, arch, vae_width, adapter, dtype, compiled, not kept) for adapter in adapters
         ),
-        resident=round(_VAE_PARAMETERS * vae_share * dtype.itemsize)
+        resident=round(_VAE_PARAMETERS * (vae_width / _VAE_WIDTH) ** 2 * dtype.itemsize)
         + sum(map(typical_tokens, kept)) * bytes_per_token(arch, dtype),
-        encoding=max(_encoding_bytes(adapter, vae_width, dtype) for adapter in adapters),
         splits_sequences=True,
     )
 
@@ -91,22 +87,24 @@ def _pixels(adapter: Adapter) -> int:
     return (adapter.chunk + 1) * math.prod(adapter.canvas.size)
 
 
-def _encoding_bytes(adapter: Adapter, vae_width: int, dtype: torch.dtype) -> int:
-    """The VAE's first stage has a quarter of the pixels; before it, the views are drawn in fp32."""
-    in_vae = _pixels(adapter) * (3 * (1 + 4) + 5 * vae_width / 4 * dtype.itemsize)
+def _encoding_bytes(adapter: Adapter, vae_width: int, size: int) -> int:
+    """The VAE's first stage holds eight tensors of a quarter of the pixels. Before it, views are in fp32."""
     views = (adapter.chunk + 1) * math.prod(adapter.canvas.view_size) * max(adapter.canvas.views, 1)
-    return round(max(adapter.clips_per_pass * in_vae, 3 * 4 * (views + 3 * _pixels(adapter))))
+    drawing = 3 * 4 * (views + 3 * _pixels(adapter)) // adapter.clips_per_pass  # one clip at a time
+    return max(_pixels(adapter) * (3 * (1 + 4) + 2 * vae_width * size), drawing)
 
 
 def _sample(
+    settings: Cosmos3Settings,
     arch: Architecture,
+    vae_width: int,
     adapter: Adapter,
     dtype: torch.dtype,
     compiled: bool,
-    lora: bool,
     reads_prompts: bool,
-    vae_flops_per_pixel: float,
 ) -> SampleCost:
+    encodes = settings.augment or not settings.cache_latents
+    vae_flops = _VAE_FLOPS_PER_PIXEL * (vae_width / _VAE_WIDTH) ** 2 * _pixels(adapter)
     tokens, size = cost.tokens(arch, adapter), dtype.itemsize
     prompt = typical_tokens(adapter.prompt("A task of some six words", 0))
     text, latents = (
@@ -115,10 +113,11 @@ def _sample(
     )
     kept, products, scratch = _bytes_per_token(arch, size, compiled)
     return SampleCost(
-        flops=cost.generator_flops(arch, tokens, prompt, lora),
-        other_flops=vae_flops_per_pixel * _pixels(adapter)
-        + reads_prompts * cost.reasoner_flops(arch, prompt),
+        flops=cost.generator_flops(arch, tokens, prompt, bool(settings.lora_rank)),
+        other_flops=encodes * vae_flops + reads_prompts * cost.reasoner_flops(arch, prompt),
         loaded=latents * size + reads_prompts * text,
+        encoding=_encoding_bytes(adapter, vae_width, size),
+        encoded_together=adapter.clips_per_pass,
         outside_blocks=text + 4 * (2 * latents + tokens * arch.head_dim),
         shared=2 * arch.key_size * tokens * size,
         kept=kept * tokens + 2 * arch.key_size * prompt * size,
