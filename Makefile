@@ -18,7 +18,7 @@ demo: $(READY)
 test: $(READY)
 	$(BIN)/pytest -m "not slow"
 
-test-all: $(READY) seaweedfs validators robotwin-stand-in
+test-all: $(READY) seaweedfs shellcheck robotwin-stand-in
 	$(BIN)/pytest
 
 seaweedfs: $(READY)
@@ -30,7 +30,7 @@ $(ROBOTWIN): $(wildcard tests/simulators/robotwin/stand_in/*.*) | $(READY)
 	$(BIN)/python -m tests.simulators.robotwin.stand_in.install $(@D)
 	touch $@
 
-validators: $(READY)
+shellcheck: $(READY)
 	$(BIN)/python -m tests.platform.test_deployment
 
 lint: $(READY)

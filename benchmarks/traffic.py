@@ -136,9 +136,8 @@ def main():
             if not plan.fits(job.recipe, job.workload, layout):
                 raise plan.refusal(job.recipe, job.workload, layout)
             counted = show(case, ours(job, layout))
-            print(
-                f"  {plan.peak_bytes(job.recipe, job.workload, layout) / 1e9:.1f} GB by estimate: {layout.summary()}"
-            )
+            peak = plan.peak_bytes(job.recipe, job.workload, layout)
+            print(f"  {peak / 1e9:.1f} GB by estimate: {layout.summary()}")
             ratios[case] = round(theirs.payload.total() / counted.payload.total(), 2)
             wire_ratios[case] = round(theirs.wire / counted.wire, 2)
     print(json.dumps({"ratios": ratios, "wire_ratios": wire_ratios}))

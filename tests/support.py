@@ -187,7 +187,7 @@ def events(run, name):
     return [row for row in map(json.loads, lines) if row["event"] == name]
 
 
-def wait_until(condition, process, seconds=400):
+def wait_until(condition, process, seconds=240):
     deadline = time.monotonic() + seconds
     while not condition():
         assert process.poll() is None and time.monotonic() < deadline

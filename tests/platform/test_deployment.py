@@ -1,4 +1,4 @@
-"""The files in platform/. Run as a module, this installs their validators from conda-forge."""
+"""The files in platform/. Run as a module, this installs ShellCheck from conda-forge."""
 
 import os
 import shlex
@@ -14,11 +14,12 @@ from embodia.cli import app
 from embodia.pipelines.plan import plan
 from tests.support import ROOT
 
-PREFIX = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache").expanduser() / "embodia/validators"
+PREFIX = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache").expanduser() / "embodia/shellcheck"
 
 
 def validator(name):
-    return shutil.which(name, path=PREFIX / "bin") or pytest.skip(f"`make validators` installs {name}")
+    found = shutil.which(name, path=PREFIX / "bin") or shutil.which(name)
+    return found or pytest.skip(f"{name} is not installed")
 
 
 def test_the_scripts_pass_shellcheck():
@@ -73,6 +74,4 @@ if __name__ == "__main__":
     tool = next(filter(shutil.which, ("micromamba", "mamba", "conda")), None)
     if tool and not PREFIX.exists():
         channel = ["--override-channels", "-c", "conda-forge"]
-        subprocess.run(
-            [tool, "create", "-y", "-q", *channel, "-p", PREFIX, "shellcheck", "slurm"], check=False
-        )
+        subprocess.run([tool, "create", "-y", "-q", *channel, "-p", PREFIX, "shellcheck"], check=False)

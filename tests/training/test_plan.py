@@ -78,10 +78,9 @@ def test_train_makes_the_same_choice_or_refuses_alike(one_rank, models, droid, t
         support.trainer(within(1e-4))
 
 
-@pytest.mark.parametrize("layers", [2, pytest.param(64, marks=pytest.mark.slow)])
-def test_super_takes_a_step_as_one_of_512_ranks_and_its_plan_holds(tmp_path, layers):
-    arch = replace(PUBLISHED["Super"], num_hidden_layers=layers)
-    job = tracing.weightless_job(tmp_path, arch, {"policy.prompt_cache_gib": 0})
+@pytest.mark.slow
+def test_super_takes_a_step_as_one_of_512_ranks_and_its_plan_holds(tmp_path):
+    job = tracing.weightless_job(tmp_path, PUBLISHED["Super"], {"policy.prompt_cache_gib": 0})
     layout = planning.choose(job.recipe, job.workload, Cluster(512, 8, planning.usable(job.recipe, 80e9)))
     peak, wire = support.on_ranks(0, trace, job, layout)
     assert peak < 80e9

@@ -18,7 +18,7 @@ from embodia.errors import InputError
 from embodia.pipelines import train_launch
 from embodia.pipelines.output import StageResult, claim
 from embodia.pipelines.plan import starting_point, training_windows, workload
-from embodia.platform import devices, ranks, settings, termination, tracking
+from embodia.platform import ranks, settings, termination, tracking
 from embodia.platform.files import Journal, location
 from embodia.training import loop, plan
 from embodia.training.job import METRICS, Job
@@ -44,7 +44,7 @@ def train(
         return stage(workers, partial(train_launch.with_ray, workers=workers, per_node=gpus_per_node))
     if workers not in (None, started := int(os.environ["WORLD_SIZE"])):
         raise InputError(f"torchrun started {started} ranks, not {workers}. Leave their number to it.")
-    devices.join_ranks(int(os.environ["LOCAL_RANK"]))
+    ranks.join_torchrun()
     with termination.deferred():
         if dist.get_rank() == 0:
             result = stage(started, train_launch.as_first_rank)

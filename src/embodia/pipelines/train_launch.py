@@ -1,6 +1,5 @@
 """Starts a job's ranks and watches them. Under Ray, it starts them again after a failure."""
 
-import os
 import time
 from concurrent.futures import Future, wait
 from dataclasses import replace
@@ -67,7 +66,7 @@ def as_first_rank(job: Job, run: tracking.Run) -> None:
     training: Future[None] = Future()
     with progress.bar("train", job.recipe.steps) as report:
         relay = Relay(job, run, report)
-        if int(os.environ.get("TORCHELASTIC_RESTART_COUNT", 0)):
+        if ranks.torchrun_restarts():
             relay.record_failure("torchrun restarted the ranks")
             last_heard = job.metrics.path.stat().st_mtime if job.metrics.path.exists() else time.time()
             job = replace(job, asked_at=last_heard, recovers=True)

@@ -185,28 +185,3 @@ def pool[Item, Result](
 def share(available: int, workers: int) -> float:
     """Each worker's claim on a resource: one, or less where asking for one would wait for ever."""
     return 1 if workers <= available else (100 // -(-workers // available)) / 100
-
-
-def map_stream[Item, Result](
-    function: Callable[[Item], Result], items: Sequence[Item], workers: int | None = None
-) -> Iterator[Result]:
-    """Applies `function` to `items` with Ray Data, and yields results as they finish."""
-    ray = connect()
-    from ray import cloudpickle, data
-    from ray.data._internal.execution.resource_manager import ResourceManager
-
-    # Ray Data runs one task at a time until its second look at the cluster's size, by default after a second.
-    ResourceManager.GLOBAL_LIMITS_UPDATE_INTERVAL_S = 0.1
-    context = data.DataContext.get_current()
-    context.enable_progress_bars = context.print_on_execution_start = False
-    logging.getLogger("ray.data").setLevel(logging.CRITICAL)
-
-    def apply(row: dict[str, bytes]) -> dict[str, bytes]:
-        return {"result": cloudpickle.dumps(function(cloudpickle.loads(row["item"])))}
-
-    # A block costs tens of milliseconds, and a large one leaves cores idle at the end.
-    blocks = min(len(items), max(16 * count("CPU"), len(items) // 32))
-    rows = data.from_items([{"item": cloudpickle.dumps(item)} for item in items], override_num_blocks=blocks)
-    with _input_errors_unwrapped(ray):
-        for row in rows.map(apply, compute=data.TaskPoolStrategy(workers)).iter_rows():
-            yield cloudpickle.loads(row["result"])

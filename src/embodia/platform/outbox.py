@@ -32,7 +32,8 @@ class Outbox:
         self._lock.acquire()
         self._posted = self._delivered = self._failures = 0
         self._last_delivery, self._closed, self._wake = time.monotonic(), False, Event()
-        Thread(target=self._work, daemon=True, name="outbox").start()
+        self._thread = Thread(target=self._work, daemon=True, name="outbox")
+        self._thread.start()
 
     def post(self, message: dict[str, Any]) -> None:
         Journal(self.folder / "messages.jsonl").append(message)
@@ -51,6 +52,8 @@ class Outbox:
 
     def close(self) -> bool:
         emptied, self._closed = self.flush(), True
+        self._wake.set()
+        self._thread.join(1)
         if emptied:
             shutil.rmtree(self.folder, ignore_errors=True)
         return emptied
@@ -58,7 +61,6 @@ class Outbox:
     def _work(self) -> None:
         journal, waiting = Journal(self.folder / "messages.jsonl"), list[dict[str, Any]]()
         while not self._closed:
-            self._wake.clear()
             try:
                 self._adopt()
                 waiting += journal.unread()
@@ -71,6 +73,7 @@ class Outbox:
                 if not self._closed:
                     self._on_failure(error)
             self._wake.wait(_SECONDS_BETWEEN_TRIES)
+            self._wake.clear()
         self._lock.release()
 
     def _adopt(self) -> None:

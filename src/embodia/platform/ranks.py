@@ -5,6 +5,7 @@ import os
 import socket
 import tempfile
 import time
+import uuid
 from collections.abc import Callable
 from concurrent.futures import Future
 from dataclasses import dataclass
@@ -13,6 +14,7 @@ from threading import Thread
 from typing import Any, cast
 
 import psutil
+import torch.distributed as dist
 
 from embodia.errors import InputError
 from embodia.platform import cluster, devices, progress, termination
@@ -24,6 +26,30 @@ _SECONDS_FOR_A_SILENT_NODE = 120
 
 def under_torchrun() -> bool:
     return all(name in os.environ for name in ("RANK", "LOCAL_RANK", "WORLD_SIZE", "MASTER_ADDR"))
+
+
+def torchrun_restarts() -> int:
+    return int(os.environ.get("TORCHELASTIC_RESTART_COUNT", 0))
+
+
+def join_torchrun() -> None:
+    store, rank, ranks = next(dist.rendezvous("env://", timeout=devices.START_TIMEOUT))
+    store = dist.PrefixStore(_name_of_this_start(store, rank, ranks), store)
+    devices.join_ranks(int(os.environ["LOCAL_RANK"]), store=store, rank=rank, world_size=ranks)
+
+
+def _name_of_this_start(store: dist.Store, rank: int, ranks: int) -> str:
+    """torchrun's store keeps the addresses of ranks that died, and its nodes count restarts differently."""
+    own = uuid.uuid4().hex
+    if rank:
+        store.set(f"asking {rank}", own)
+        store.add(name := store.get(own).decode(), 1)
+        return name
+    while store.add(own, 0) < ranks - 1:
+        for other in range(1, ranks):  # some may be the dead, until their successors ask
+            store.set(store.get(f"asking {other}").decode(), own)
+        time.sleep(0.1)
+    return own
 
 
 @dataclass(frozen=True)

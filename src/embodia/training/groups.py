@@ -3,6 +3,7 @@
 import math
 import os
 from datetime import timedelta
+from typing import cast
 
 import torch
 import torch.distributed as dist
@@ -45,7 +46,8 @@ class Groups:
         if (size, stride) not in self._made:
             firsts = [start + offset for start in range(0, ranks, size * stride) for offset in range(stride)]
             members = [list(range(first, first + size * stride, stride)) for first in firsts]
-            self._made[size, stride] = dist.new_subgroups_by_enumeration(members, devices.START_TIMEOUT)[0]
+            own, _ = dist.new_subgroups_by_enumeration(members, devices.START_TIMEOUT)
+            self._made[size, stride] = cast(dist.ProcessGroup, own)
         return self._made[size, stride]
 
     def set_timeout(self, seconds: float) -> None:

@@ -38,7 +38,7 @@ def peak(recipe: Recipe, work: Workload, layout: Layout) -> dict[str, int]:
     holders = {"nobody": float("inf"), "node": layout.neighbours, "rank": 1}
     held_weights = whole.all * size / holders[layout.weights]
     held_sums = whole.trained * MASTER_BYTES / holders[layout.gradients]
-    moments = []
+    moments: list[dict[str, float]] = []
 
     # Encoding. From a step's second load on, the earlier passes have left their gradients and weights.
     later = len(layout.share(0).loads) > 1
@@ -48,8 +48,8 @@ def peak(recipe: Recipe, work: Workload, layout: Layout) -> dict[str, int]:
     if work.frozen:
         frozen, its_block, its_rest = counts(work.frozen, layout.frozen_shard)
         always["frozen model"] += frozen.all * size / layout.frozen_shard
-        gathered = _gathering(its_block.all, its_rest.all, layout.frozen_shard) * size
-        moments.append(left | {"gathered weights": left["gathered weights"] + gathered})
+        in_flight = _gathering(its_block.all, its_rest.all, layout.frozen_shard) * size
+        moments.append(left | {"gathered weights": left["gathered weights"] + in_flight})
 
     # Backward, block by block: activations are freed while gradients come in.
     tokens = layout.micro_batch / layout.sequence

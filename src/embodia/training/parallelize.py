@@ -70,8 +70,8 @@ def _shard(unit: Unit, mesh: DeviceMesh, dtype: torch.dtype, keeps_weights: bool
         kept = keeps_weights or (unit.trains and module in (unit.blocks[-1], unit.root))
         fully_shard(module, mesh=mesh, mp_policy=precision, reshard_after_forward=not kept)
     modules = cast(list[FSDPModule], [unit.root, *unit.blocks])
-    for module, following in pairwise(modules):  # backward prefetches by itself
-        module.set_modules_to_forward_prefetch([following])
+    for earlier, following in pairwise(modules):  # backward prefetches by itself
+        earlier.set_modules_to_forward_prefetch([following])
     return modules
 
 

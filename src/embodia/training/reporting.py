@@ -35,6 +35,7 @@ class Reporter:
         self.event(
             "started",
             step=trainer.optimizer.done,
+            steps=job.recipe.steps,
             ranks=cluster.ranks,
             hosts=hosts[:: cluster.per_node],
             fewest_ranks=min(fewest.ranks, cluster.ranks),
