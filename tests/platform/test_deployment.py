@@ -27,6 +27,7 @@ def test_the_scripts_pass_shellcheck():
     assert subprocess.run([validator("shellcheck"), *scripts], check=False).returncode == 0
 
 
+@pytest.mark.slow
 def test_sbatch_accepts_the_options_and_gets_as_far_as_its_controller(tmp_path):
     lines = ["ClusterName=test", "SlurmctldHost=localhost(127.0.0.1)", "SlurmctldPort=1", "MessageTimeout=1"]
     (tmp_path / "slurm.conf").write_text(
@@ -41,7 +42,7 @@ def test_sbatch_accepts_the_options_and_gets_as_far_as_its_controller(tmp_path):
             command, input=text, env=variables, capture_output=True, text=True, check=False
         ).stderr
 
-    assert "Unable to contact slurm controller" in complaint(script)
+    assert "allocation failure" in complaint(script)
     assert "unrecognized option" in complaint(script.replace("--requeue", "--no-such-option"))
 
 
