@@ -1,4 +1,4 @@
-"""The error that users can mend themselves."""
+"""The errors that users can mend themselves."""
 
 import difflib
 from collections.abc import Iterable
@@ -6,6 +6,10 @@ from collections.abc import Iterable
 
 class InputError(Exception):
     """Bad input. The message names the file, the cause and the fix, and the command exits 2."""
+
+
+class Unfinished(Exception):
+    """Faults left some of the work undone. The message says how to go on, and the command exits 1."""
 
 
 def suggestion(name: str, known: Iterable[str]) -> str:

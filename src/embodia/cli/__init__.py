@@ -7,7 +7,7 @@ import sys
 import typer
 
 from embodia.cli import doctor, evaluate, export, ingest, inspect, plan, record, run, serve, train
-from embodia.errors import InputError
+from embodia.errors import InputError, Unfinished
 
 app = typer.Typer(
     help="From robot recordings to a fine-tuned, evaluated Cosmos3 policy.",
@@ -37,6 +37,9 @@ def main() -> None:
     except InputError as error:
         progress.say(f"error: {error}")
         sys.exit(2)
+    except Unfinished as error:
+        progress.say(f"error: {error}")
+        sys.exit(1)
     finally:
         signal.signal(signal.SIGINT, signal.SIG_IGN)  # a second Ctrl-C must not leave Ray half stopped
         cluster.disconnect()

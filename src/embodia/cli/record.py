@@ -1,4 +1,3 @@
-from pathlib import Path
 from typing import Annotated
 
 from typer import Argument, Option
@@ -8,7 +7,7 @@ from embodia.cli import shared
 
 def command(
     task: Annotated[str, Argument(metavar="SIMULATOR:TASK", help="For example, maniskill:PushCube-v1.")],
-    out: Annotated[Path, Argument(help="The folder for the recordings.")],
+    out: Annotated[str, Argument(help="The folder for the recordings.")],
     episodes: Annotated[int, Option(min=1, help="How many successful episodes to keep.")] = 100,
     seed: Annotated[int, Option(min=0, max=2**31, help="The first episode's seed.")] = 0,
     as_json: shared.Json = False,

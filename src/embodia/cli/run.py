@@ -1,4 +1,3 @@
-from pathlib import Path
 from typing import Annotated
 
 from typer import Argument, Option
@@ -8,7 +7,7 @@ from embodia.cli import evaluate, shared
 
 def command(
     pipeline: Annotated[str, Argument(help="A built-in pipeline, such as demo, or a YAML file.")],
-    out: Annotated[Path | None, Option(help="Where the stages write. By default, runs/PIPELINE.")] = None,
+    out: Annotated[str | None, Option(help="Where the stages write. By default, runs/PIPELINE.")] = None,
     dry_run: Annotated[bool, Option("--dry-run", help="Check the job, and run nothing.")] = False,
     assignments: shared.Set = None,
     as_json: shared.Json = False,

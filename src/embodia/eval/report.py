@@ -1,97 +1,81 @@
-"""report.html: one self-contained page of scores, curves and rollouts."""
+"""report.html: one self-contained page with the ranking, curves, scores, latency and videos."""
 
 import base64
-import io
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any
 
 import jinja2
 import numpy as np
-from matplotlib import rc_context
-from matplotlib.figure import Figure
-from matplotlib.ticker import PercentFormatter
 
 from embodia.eval import results
-from embodia.eval.results import Row, Score
-from embodia.eval.suite import Suite
-from embodia.platform.files import Journal, replacing
+from embodia.eval.results import Entry, Row
+from embodia.eval.verdict import Score, Verdict, by_cell, short_names
+from embodia.platform.files import replacing
 
 REPORT = "report.html"
-_POINTS_PER_CURVE = 150
-_STYLE: Any = {"text.parse_math": False, "axes.spines.top": False, "axes.spines.right": False, "font.size": 9}
+_FILMED_CHECKPOINTS = 3
+_MOST_VIDEOS = 60
 
 
-def write(out: Path, suite: Suite, rows: Sequence[Row], scores: Sequence[Score]) -> Path:
-    names = results.short_names(score.checkpoint for score in scores)
-    films = defaultdict(list)
-    for row in rows:
-        if row.video and (out / row.video).exists():
-            films[row.checkpoint].append((row, _data_url("video/mp4", (out / row.video).read_bytes())))
-    with rc_context(_STYLE):
-        charts = {"Success over training": _success_chart(scores), "Training loss": _loss_chart(scores)}
+def worth_a_film(verdict: Verdict, scored: Mapping[str, Sequence[Row]], each: int) -> list[Row]:
+    """The first successes and failures: of the best in every variation, and of the next in the first."""
+    chosen = []
+    for standing in verdict.ranking[:_FILMED_CHECKPOINTS]:
+        tasks = set()
+        for (task, _), rows in by_cell(scored[standing.checkpoint]).items():
+            if standing.verdict == "best" or task not in tasks:
+                chosen += [
+                    row for won in (True, False) for row in [r for r in rows if r.success == won][:each]
+                ]
+            tasks.add(task)
+    return chosen[: _MOST_VIDEOS * each]
+
+
+def write(
+    out: Path,
+    title: str,
+    verdict: Verdict,
+    scored: Mapping[str, Sequence[Row]],
+    entries: Sequence[Entry],
+    filmed: Sequence[Row],
+    runs: Mapping[str, Path],
+) -> Path:
+    """`scored` has each checkpoint's rows, and `runs` its training run, if it has one."""
+    from embodia.eval import charts
+
+    films: dict[str, dict[str, list]] = defaultdict(lambda: defaultdict(list))
+    for row in filmed:
+        if (file := results.video_file(out, row)).exists():
+            films[row.checkpoint][row.task].append((row, _data_url("video/mp4", file.read_bytes())))
+    grids: dict[str, dict[str, dict[str, Score]]] = defaultdict(lambda: defaultdict(dict))
+    for score in verdict.scores:
+        grids[score.checkpoint][score.task][score.variation] = score
+    seeds = [row.seed for row in scored[verdict.best]]
     templates = jinja2.Environment(loader=jinja2.PackageLoader("embodia.eval", "."), autoescape=True)
     page = templates.get_template("report.html.jinja").render(
-        suite=suite, scores=scores, best=results.best(scores), names=names, films=films, charts=charts
+        title=title,
+        verdict=verdict,
+        names=short_names(grids),
+        seeds=(min(seeds), max(seeds)),
+        grids=grids,
+        variations=list(dict.fromkeys(score.variation for score in verdict.scores)),
+        latencies={name: _latency(entries, rows[0].identity) for name, rows in scored.items() if rows},
+        charts={
+            name: _data_url("image/svg+xml", svg) for name, svg in charts.draw(verdict.ranking, runs).items()
+        },
+        films=films,
+        faults=[entry for entry in entries if entry.fault],
     )
     with replacing(out / REPORT) as scratch:
-        scratch.write_text(page, encoding="utf-8")
+        scratch.write_text(page, encoding="utf-8", errors="backslashreplace")
     return out / REPORT
 
 
-def _success_chart(scores: Sequence[Score]) -> str:
-    lines = defaultdict(list)
-    for score in sorted(scores, key=lambda score: score.step):
-        lines[score.run, score.task].append(score)
-    axes = _axes("episodes solved")
-    for (run, task), line in lines.items():
-        rates, intervals = np.array([s.rate for s in line]), np.array([s.ci95 for s in line]).T
-        steps, errors = [s.step for s in line], np.abs(intervals - rates)
-        axes.errorbar(steps, rates, errors, marker="o", capsize=3, label=f"{run.name}, {task}")
-    axes.set_ylim(-0.03, 1.03)
-    axes.yaxis.set_major_formatter(PercentFormatter(1))
-    return _as_picture(axes)
-
-
-def _metrics(run: Path) -> list[dict[str, Any]]:
-    return [row for row in Journal(run / "metrics.jsonl").unread() if row["loss"] is not None]
-
-
-def _loss_chart(scores: Sequence[Score]) -> str | None:
-    runs = dict.fromkeys(score.run for score in scores)
-    curves = {run: rows for run in runs if (rows := _metrics(run))}
-    if not curves:
-        return None
-    axes = _axes("loss")
-    for run, rows in curves.items():
-        points = np.array([(row["step"], row["loss"]) for row in rows])
-        means = [some.mean(axis=0) for some in np.array_split(points, min(len(points), _POINTS_PER_CURVE))]
-        (line,) = axes.plot(*np.transpose(means), label=run.name)
-        if held := [(row["step"], row["held_out_loss"]) for row in rows if row.get("held_out_loss")]:
-            axes.plot(
-                *np.transpose(held),
-                "o",
-                color=line.get_color(),
-                fillstyle="none",
-                label=f"{run.name}, held out",
-            )
-    axes.set_ylim(bottom=0)
-    return _as_picture(axes)
-
-
-def _axes(label: str) -> Any:
-    axes = Figure(figsize=(4.8, 3), layout="constrained").subplots()
-    axes.set(xlabel="training step", ylabel=label)
-    axes.grid(alpha=0.25)
-    return axes
-
-
-def _as_picture(axes: Any) -> str:
-    axes.legend(frameon=False)
-    svg = io.BytesIO()
-    axes.figure.savefig(svg, format="svg", metadata={"Date": None})
-    return _data_url("image/svg+xml", svg.getvalue())
+def _latency(entries: Sequence[Entry], identity: str) -> list[float]:
+    """The median and the 95th percentile in milliseconds, if a policy was asked at all."""
+    seconds = [one for entry in entries if entry.identity == identity for one in entry.latencies]
+    return (1000 * np.percentile(seconds, [50, 95])).tolist() if seconds else []
 
 
 def _data_url(media_type: str, content: bytes) -> str:

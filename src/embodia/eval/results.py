@@ -1,91 +1,119 @@
-"""One stored row for each episode, and the scores that are computed from the rows."""
+"""What an evaluation stores: a row for each episode, and a log of how each block went."""
 
-from collections import defaultdict
-from collections.abc import Iterable
+import hashlib
+import re
+from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
-
-from scipy.stats import binomtest
 
 from embodia.platform.files import Journal, parse_stored
 from embodia.schema import Schema
+from embodia.simulators import Setup
 
 ROWS = "episodes.jsonl"
+LOG = "log.jsonl"
 SUMMARY = "results.json"
-NOMINAL = "nominal"  # the variation that changes nothing
 
 
 class Row(Schema):
+    """Nothing in it depends on time, on the workers or on faults."""
+
     version: int = 1
     checkpoint: str
     identity: str  # of the checkpoint's contents
-    step: int
-    task: str
-    variation: str = NOMINAL
-    seed: int
-    success: bool  # at any step
-    steps: int
-    video: str | None  # relative to the results' folder
-
-
-class Score(Schema):
-    checkpoint: str
-    step: int
+    step: int | None
     task: str
     variation: str
-    episodes: int
-    successes: int
-    ci95: tuple[float, float]  # Wilson's interval
+    seed: int
+    scene_seed: int
+    instruction: str
+    backend: str
+    block: tuple[int, int]  # the first seed, and how many episodes stepped together
+    success: bool  # at any step
+    success_at_end: bool | None  # unknown where a success ends the episode
+    first_success: int | None  # after how many steps
+    steps: int
+    invalid_action: bool = False  # the policy gave a NaN, which ended the episode
 
     @property
-    def rate(self) -> float:
-        return self.successes / self.episodes
-
-    @property
-    def run(self) -> Path:
-        return Path(self.checkpoint).parent.parent
+    def place(self) -> "Place":
+        return self.identity, self.task, self.variation, self.block[0]
 
 
-def read_rows(folder: Path) -> list[Row]:
-    return [parse_stored(folder / ROWS, values, Row) for values in Journal(folder / ROWS).unread()]
+Place = tuple[str, str, str, int]  # of a block: identity, task, variation and first seed
 
 
-def score(rows: Iterable[Row]) -> list[Score]:
-    """In the order of the rows."""
-    outcomes = defaultdict(list)
-    for row in rows:
-        outcomes[row.checkpoint, row.step, row.task, row.variation].append(row.success)
-    return [
-        Score(
-            checkpoint=checkpoint,
-            step=step,
-            task=task,
-            variation=variation,
-            episodes=len(found),
-            successes=sum(found),
-            ci95=tuple(binomtest(sum(found), len(found)).proportion_ci(method="wilson")),
-        )
-        for (checkpoint, step, task, variation), found in outcomes.items()
-    ]
+class Entry(Schema):
+    """One try at a block."""
+
+    version: int = 1
+    identity: str
+    task: str
+    variation: str
+    first_seed: int
+    setup: Setup | None = None
+    latencies: tuple[float, ...] = ()  # seconds for each of the policy's answers
+    fault: str | None = None  # "simulator" or "policy"
+    reason: str | None = None
 
 
-def best(scores: Iterable[Score]) -> str:
-    """The checkpoint with the most successes. Of equals, the one that trained longest."""
-    totals: dict[tuple[int, str], int] = defaultdict(int)
-    for one in scores:
-        totals[one.step, one.checkpoint] += one.successes
-    return max(totals, key=lambda key: (totals[key], key))[1]
+def _stem(identity: str, task: str, variation: str, seed: int) -> str:
+    readable = re.sub(r"\W+", "-", f"{task} {variation}", flags=re.ASCII)[:80]
+    unique = hashlib.sha256(f"{task} {variation}".encode()).hexdigest()[:6]
+    return f"{re.sub(r'\W', '-', identity)}/{readable}-{unique}-{seed}"
 
 
-def summary(scores: list[Score]) -> dict[str, Any]:
-    return {"version": 1, "scores": [one.model_dump(mode="json") for one in scores], "best": best(scores)}
+def actions_file(out: Path, place: Place) -> Path:
+    return out / f"actions/{_stem(*place)}.safetensors"
 
 
-def short_names(checkpoints: Iterable[str]) -> dict[str, str]:
-    """As few of each path's last folders as tell the checkpoints apart."""
-    paths = {name: [part for part in Path(name).parts if part != "checkpoints"] for name in checkpoints}
-    for depth in range(1, max(map(len, paths.values()))):
-        names = {name: "/".join(parts[-depth:]) for name, parts in paths.items()}
-        if len(set(names.values())) == len(names):
-            return names
-    return {name: name for name in paths}
+def video_file(out: Path, row: Row) -> Path:
+    return out / f"videos/{_stem(row.identity, row.task, row.variation, row.seed)}.mp4"
+
+
+class Ledger:
+    """Only the launching process writes it. A block counts once all its rows are there."""
+
+    def __init__(self, out: Path) -> None:
+        self._rows, self._log = Journal(out / ROWS), Journal(out / LOG)
+        self.entries = [parse_stored(out / LOG, values, Entry) for values in self._log.unread()]
+        self._blocks: dict[Place, dict[int, Row]] = {}
+        for values in self._rows.unread():
+            self._keep(parse_stored(out / ROWS, values, Row))
+        self._mended = False
+
+    def rows(self, place: Place, count: int) -> list[Row]:
+        """All of a block's, or none."""
+        found = list(self._blocks.get(place, {}).values())
+        return found if len(found) == count == found[0].block[1] else []
+
+    def add(self, entry: Entry, rows: Sequence[Row] = ()) -> None:
+        if not self._mended:  # a kill may have left half a line
+            self._log.rewrite([old.model_dump(exclude_none=True) for old in self.entries])
+            self.tidy()
+            self._mended = True
+        self._log.append(entry.model_dump(exclude_none=True))
+        self.entries.append(entry)
+        if rows:
+            self._rows.append(*(row.model_dump() for row in rows))
+        for row in rows:
+            self._keep(row)
+
+    def tidy(self) -> None:
+        """Sorts the rows, so that equal results are equal files."""
+        rows = [row for _, block in sorted(self._blocks.items()) for row in block.values()]
+        rows.sort(key=lambda row: (row.step or 0, row.checkpoint))
+        self._rows.rewrite([row.model_dump() for row in rows])
+
+    def setups(self) -> dict[str, list[Setup]]:
+        """By simulator. There are several if nodes differ, or if something was upgraded on the way."""
+        found: dict[str, list[Setup]] = {}
+        for entry in self.entries:
+            if entry.setup and entry.setup not in found.setdefault(entry.task.partition(":")[0], []):
+                found[entry.task.partition(":")[0]].append(entry.setup)
+        return {name: sorted(found[name], key=Setup.model_dump_json) for name in sorted(found)}
+
+    def _keep(self, row: Row) -> None:
+        """A last block that was short gives way to a longer one."""
+        others = self._blocks.get(row.place, {})
+        self._blocks[row.place] = {s: old for s, old in others.items() if old.block == row.block}
+        self._blocks[row.place][row.seed] = row

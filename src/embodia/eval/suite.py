@@ -1,16 +1,33 @@
 """A suite: the files in eval/."""
 
-from pydantic import Field, NonNegativeInt, PositiveInt
+from typing import Any
+
+from pydantic import Field, NonNegativeInt, PositiveFloat, field_validator
 
 from embodia.schema import Schema
+
+_TO_FRESH_SEEDS = 500_000
 
 
 class Suite(Schema):
     tasks: tuple[str, ...] = Field(min_length=1)  # each SIMULATOR:TASK
-    episodes: PositiveInt = 50  # of each task, for each checkpoint
+    variations: tuple[str, ...] = ()  # by default, the one that changes nothing
+    episodes: int = Field(50, ge=1, le=100_000)  # of each task and variation, for each checkpoint
     seed: int = Field(1_000_000, ge=0, lt=2**31)  # of the first episode; `record` counts up from 0
-    videos: NonNegativeInt = 2  # how many of the first episodes are filmed
+    videos: NonNegativeInt = 1  # of successes, and of failures, for each task in the report
+    timeout: PositiveFloat = 120  # seconds for one step or picture, after which a simulator counts as hung
+    simulator: dict[str, Any] = Field(default_factory=dict)  # its own options
+
+    @field_validator("tasks", "variations")
+    @classmethod
+    def _once_each(cls, names: tuple[str, ...]) -> tuple[str, ...]:
+        return tuple(dict.fromkeys(names))
 
     @property
     def seeds(self) -> range:
         return range(self.seed, self.seed + self.episodes)
+
+    @property
+    def fresh_seeds(self) -> range:
+        """For the winner of a selection, which stays below them."""
+        return range(self.seed + _TO_FRESH_SEEDS, self.seeds.stop + _TO_FRESH_SEEDS)

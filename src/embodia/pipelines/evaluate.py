@@ -1,22 +1,27 @@
-"""The eval stage: checkpoints run closed-loop in a simulator, all on the same seeds."""
+"""The eval stage: policies run closed-loop in a simulator, all on the same seeds, and are ranked."""
 
-from collections.abc import Mapping, Sequence
-from dataclasses import replace
-from functools import partial
-from itertools import batched
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import ExitStack, closing
+from functools import cache
 from pathlib import Path
 from typing import Any
 
-from embodia import checkpoints, simulators
-from embodia.eval import report, results
-from embodia.eval.results import Row, Score
-from embodia.eval.rollout import Block, Evaluator, choose_robot
+from embodia.errors import InputError, Unfinished
+from embodia.eval import report, results, selection
+from embodia.eval.arena import Arena
+from embodia.eval.entrants import Entrant
+from embodia.eval.results import Row
 from embodia.eval.suite import Suite
+from embodia.eval.verdict import Verdict, judge, short_names
+from embodia.pipelines import evaluate_field
+from embodia.pipelines.evaluate_runner import Runner, counting
 from embodia.pipelines.output import StageResult, claim
-from embodia.platform import cluster, progress, settings, tracking
-from embodia.platform.files import Journal, write_json
+from embodia.platform import progress, registry, settings, tracking
+from embodia.platform.files import location, read_stored, write_json
+from embodia.policies.remote.client import is_address
 
-_SEEDS_PER_BLOCK = 5
+Scored = dict[str, list[Row]]  # by checkpoint: the rows that its scores come from
 
 
 def evaluate(
@@ -24,79 +29,147 @@ def evaluate(
     suite_name: str | Path,
     out: str | Path,
     *,
+    card: str | None = None,
     embodiment: str | None = None,
     workers: int | None = None,
+    policy_workers: int | None = None,
+    select: bool = False,
+    watch: bool = False,
+    replay: str | Path | None = None,
     overrides: Mapping[str, Any] | None = None,
 ) -> StageResult:
-    suite = settings.load("suite", suite_name, Suite, overrides)
-    found = list({c.identity: c for policy in policies for c in checkpoints.find(policy)}.values())
-    simulated = {task: simulators.create(task).embodiment for task in suite.tasks}
-    filmed = suite.seeds[: suite.videos]
-    wanted = [
-        Block(checkpoint, choose_robot(checkpoint, task, robot, embodiment), task, tuple(suite.seeds), filmed)
-        for checkpoint in found
-        for task, robot in simulated.items()
-    ]
+    suite, title = settings.load("suite", suite_name, Suite, overrides), Path(suite_name).stem
+    names = list(map(str, policies))
+    if replay and (select or watch):
+        raise InputError("--replay has nothing to select or to watch. Leave those flags out.")
+    if not (names or replay):
+        raise InputError("Name a checkpoint, a run or a policy server, or a data set with --replay.")
+    arena = Arena.open(suite, as_recorded=bool(replay))
+    arrivals: Iterator[list[Entrant]]
+    if replay:
+        arrivals = iter([evaluate_field.replays(replay, names, arena, card, embodiment)])
+    elif watch:
+        arrivals = evaluate_field.watching(names, arena, card, embodiment)
+    else:
+        arrivals = iter([evaluate_field.policies(names, arena, card, embodiment)])
     # A rerun may add episodes, and a run may have gained checkpoints.
-    request = {
-        "policies": [Path(policy).expanduser().resolve() for policy in policies],
-        "tasks": suite.tasks,
-        "seed": suite.seed,
+    request = suite.model_dump(include={"tasks", "variations", "seed", "simulator"}) | {
+        "policies": [
+            n if is_address(n) or not (watch or location(n).exists()) else location(n) for n in names
+        ],
+        "replay": replay and location(replay),
+        "card": card,
         "embodiment": embodiment,
     }
-    with claim(out, "eval", request) as out:
-        todo = _missing(wanted, out)
-        if not todo:
-            return StageResult(out, True, _conclude(wanted, suite, out)[1])
-        with tracking.run("eval", request | suite.model_dump() | {"out": out}) as run:
-            _roll_out(todo, out, workers)
-            scores, summary = _conclude(wanted, suite, out)
-            _track(run, scores, out)
-        return StageResult(out, False, summary)
+    with claim(out, "eval", request) as out, ExitStack() as stack:
+        parameters = request | suite.model_dump() | {"out": out, "select": select}
+        run = cache(lambda: stack.enter_context(tracking.run("eval", parameters)))
+        runner = stack.enter_context(closing(Runner(arena, out, workers, policy_workers, before_work=run)))
+        before = read_stored(out / results.SUMMARY, Verdict) if (out / results.SUMMARY).exists() else None
+        tracked: set[str] = set()
+
+        def conclude(field: Sequence[Entrant], verdict: Verdict, scored: Scored) -> Verdict:
+            verdict = _publish(runner, title, field, verdict, scored)
+            if verdict != before or run.cache_info().currsize:
+                _track(run(), field, verdict, out, tracked)
+            return verdict
+
+        for field in arrivals:
+            runner.admit(field)
+            if watch or not select:
+                verdict = conclude(field, *_equal_shares(runner, field))
+        if select:
+            verdict = conclude(field, *_select(runner, field))
+            _register(title, field, verdict, run().id if run.cache_info().currsize else None)
+        if verdict.missing_episodes:
+            raise Unfinished(
+                f"{verdict.missing_episodes} episodes were given up after repeated faults. The results in "
+                f"{out} leave them out. Repeat the command to try them again."
+            )
+        return StageResult(out, not run.cache_info().currsize, verdict.model_dump(mode="json"))
 
 
-def _stored(out: Path) -> dict[tuple[str, str, int], Row]:
-    return {(row.identity, row.task, row.seed): row for row in results.read_rows(out)}
+def _equal_shares(runner: Runner, field: Sequence[Entrant]) -> tuple[Verdict, Scored]:
+    rows = runner.play([(entrant, runner.arena.suite.seeds) for entrant in field])
+    scored = dict(zip((entrant.name for entrant in field), rows, strict=True))
+    return judge(_some(scored)), scored
 
 
-def _missing(wanted: Sequence[Block], out: Path) -> list[Block]:
-    stored, todo = _stored(out), []
-    for whole in wanted:
-        identity = whole.checkpoint.identity
-        seeds = [seed for seed in whole.seeds if (identity, whole.task, seed) not in stored]
-        todo += [replace(whole, seeds=some) for some in batched(seeds, _SEEDS_PER_BLOCK)]
-    return todo
+def _select(runner: Runner, field: Sequence[Entrant]) -> tuple[Verdict, Scored]:
+    suite, played = runner.arena.suite, {entrant.name: list[Row]() for entrant in field}
+    size = selection.seeds_per_turn(suite.episodes, runner.block_size)
+    total = selection.turns(len(field), suite.episodes, size) * size * len(runner.arena.cells)
+    with progress.bar("select", total) as bar:
+        advance = counting(bar)
+
+        def play(turns: Sequence[selection.Turn]) -> list[list[bool]]:
+            requests = [
+                (field[i], range(suite.seed + n * size, suite.seed + (n + 1) * size)) for i, n in turns
+            ]
+            found = runner.play(requests, report=lambda _: None)
+            for (entrant, _), rows in zip(requests, found, strict=True):
+                played[entrant.name] += rows
+            advance(sum(map(len, found)))
+            return [[row.success for row in rows] for rows in found]
+
+        order = [field[i] for i in selection.race(len(field), suite.episodes, size, play)]
+    winner = next(entrant for entrant in order if _some(played)[entrant.name])
+    (fresh,) = runner.play([(winner, suite.fresh_seeds)])
+    verdict = judge(played, [entrant.name for entrant in order], fresh)
+    return verdict, played | ({winner.name: fresh} if fresh else {})
 
 
-def _roll_out(todo: Sequence[Block], out: Path, workers: int | None) -> None:
-    journal, done = Journal(out / results.ROWS), 0
-    journal.rewrite(journal.unread())
-    with (
-        cluster.pool(partial(Evaluator, out), workers, most=len(todo)) as work,
-        progress.bar("eval", sum(len(block.seeds) for block in todo)) as report_progress,
-    ):
-        for rows in work(todo):
-            journal.append(*(row.model_dump() for row in rows))
-            report_progress(done := done + len(rows))
+def _some(scored: Scored) -> Scored:
+    if not any(scored.values()):
+        raise Unfinished("Faults kept every episode from running. Repeat the command to try again.")
+    return scored
 
 
-def _conclude(wanted: Sequence[Block], suite: Suite, out: Path) -> tuple[list[Score], dict[str, Any]]:
-    stored, rows = _stored(out), []
-    for whole in wanted:
-        identity, where = whole.checkpoint.identity, {"checkpoint": str(whole.checkpoint.path)}
-        rows += [stored[identity, whole.task, seed].model_copy(update=where) for seed in whole.seeds]
-    scores = results.score(rows)
-    write_json(out / results.SUMMARY, summary := results.summary(scores))
-    report.write(out, suite, rows, scores)
-    return scores, summary
-
-
-def _track(run: tracking.Run, scores: Sequence[Score], out: Path) -> None:
-    """A curve over training steps for each task, and for each training run if there are several."""
-    several = len({score.run for score in scores}) > 1
-    run.log_metrics(
-        (score.step, {"/".join(["success", *[score.run.name] * several, score.task]): score.rate})
-        for score in scores
+def _publish(
+    runner: Runner, title: str, field: Sequence[Entrant], verdict: Verdict, scored: Scored
+) -> Verdict:
+    ledger, out = runner.ledger, runner.out
+    faults = Counter(entry.fault for entry in ledger.entries)
+    verdict = verdict.model_copy(
+        update={
+            "setups": ledger.setups(),
+            "faults": {part: faults[part] for part in ("simulator", "policy")},
+            "missing_episodes": sum(runner.given_up.values()),
+        }
     )
+    ledger.tidy()
+    write_json(out / results.SUMMARY, verdict)
+    runner.film(filmed := report.worth_a_film(verdict, scored, runner.arena.suite.videos))
+    runs = {entrant.name: entrant.run for entrant in field if entrant.run}
+    report.write(out, title, verdict, scored, ledger.entries, filmed, runs)
+    return verdict
+
+
+def _track(run: tracking.Run, field: Sequence[Entrant], verdict: Verdict, out: Path, done: set[str]) -> None:
+    """A curve over training steps for each task and variation, and for each source if there are several."""
+    sources = {entrant.name: str(entrant.run or entrant.name) for entrant in field}
+    labels = short_names(sources.values())
+    varied = len({score.variation for score in verdict.scores}) > 1
+    points = []
+    for score in (score for score in verdict.scores if score.checkpoint not in done):
+        parts = [labels[sources[score.checkpoint]]] * (len(labels) > 1) + [
+            score.task,
+            *[score.variation] * varied,
+        ]
+        name = "/".join(part.replace("/", "-") for part in parts)
+        at_end = None if score.successes_at_end is None else score.successes_at_end / score.episodes
+        points.append((score.step or 0, {f"success/{name}": score.rate, f"success_at_end/{name}": at_end}))
+    done.update(sources)
+    best = {"best/success": verdict.ranking[0].rate} | {
+        f"faults/{part}": n for part, n in verdict.faults.items()
+    }
+    run.log_metrics([*points, (0, best)])
     for name in (results.SUMMARY, report.REPORT):
         run.log_file(out / name)
+
+
+def _register(title: str, field: Sequence[Entrant], verdict: Verdict, run_id: str | None) -> None:
+    if verdict.selected and not verdict.missing_episodes:
+        best, winner = verdict.ranking[0], next(entrant for entrant in field if entrant.name == verdict.best)
+        tags = {"success": f"{best.rate:.3f}", "ci95": "{:.3f} to {:.3f}".format(*best.ci95)}
+        registry.mark_best(title, winner.name, winner.identity, run_id, tags)

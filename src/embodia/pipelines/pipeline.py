@@ -7,9 +7,9 @@ from typing import Any, Self
 
 from pydantic import Field, NonNegativeInt, PositiveInt, model_validator
 
-from embodia import simulators
 from embodia.datasets.card import load_card
 from embodia.errors import InputError
+from embodia.eval.arena import Arena
 from embodia.eval.suite import Suite
 from embodia.pipelines.evaluate import evaluate
 from embodia.pipelines.ingest import ingest
@@ -17,6 +17,7 @@ from embodia.pipelines.output import StageResult
 from embodia.pipelines.record import demonstrator, record, seeds_within_reach
 from embodia.pipelines.train import train
 from embodia.platform import settings, tracking
+from embodia.platform.files import location
 from embodia.schema import Schema
 from embodia.training.recipe import Recipe
 
@@ -41,6 +42,7 @@ class TrainStage(Schema):
 class EvalStage(Schema):
     suite: str
     workers: PositiveInt | None = None
+    select: bool = False
     set: dict[str, Any] = Field(default_factory=dict)  # keys of the suite
 
 
@@ -58,11 +60,11 @@ class Pipeline(Schema):
 
 
 def run(
-    name: str, out: Path | None, *, dry_run: bool = False, overrides: Mapping[str, Any] | None = None
+    name: str, out: str | Path | None, *, dry_run: bool = False, overrides: Mapping[str, Any] | None = None
 ) -> dict[str, StageResult]:
     """Runs the stages in order, each in a folder of its name. A dry run stops after the checks."""
     pipeline = settings.load("pipeline", name, Pipeline, overrides)
-    out = (out or Path("runs") / Path(name).stem).expanduser().resolve()
+    out = location(out or Path("runs") / Path(name).stem)
     _check(pipeline, name)
     stages = _stages(pipeline, out)
     if dry_run:
@@ -81,8 +83,7 @@ def _check(pipeline: Pipeline, name: str) -> None:
     if not pipeline.eval:
         return
     suite = settings.load("suite", pipeline.eval.suite, Suite, tracking.flatten(pipeline.eval.set))
-    for task in suite.tasks:
-        simulators.create(task)
+    Arena.open(suite)
     if pipeline.record:
         shown = seeds_within_reach(pipeline.record.episodes, pipeline.record.seed)
         if shown.start < suite.seeds.stop and suite.seeds.start < shown.stop:
@@ -116,6 +117,7 @@ def _stages(pipeline: Pipeline, out: Path) -> dict[str, Callable[[], StageResult
             pipeline.eval.suite,
             out / "eval",
             workers=pipeline.eval.workers,
+            select=pipeline.eval.select,
             overrides=tracking.flatten(pipeline.eval.set),
         )
     return stages

@@ -1,5 +1,7 @@
 """The record stage: a simulator's scripted expert makes demonstrations."""
 
+import shutil
+import tempfile
 from collections.abc import Callable
 from functools import partial
 from itertools import batched
@@ -10,7 +12,7 @@ from embodia import simulators
 from embodia.errors import InputError
 from embodia.pipelines.output import BOOKKEEPING, StageResult, claim
 from embodia.platform import cluster, progress, tracking
-from embodia.platform.files import Journal
+from embodia.platform.files import Journal, replacing
 from embodia.simulators import Demonstrator
 
 _SEEDS_PER_FILE = 10
@@ -70,4 +72,13 @@ def _record_missing(
 def recorder(task: str, out: Path) -> Callable[[tuple[int, ...]], tuple[int, int]]:
     """What a worker runs."""
     expert = demonstrator(task)
-    return lambda seeds: (seeds[0], expert.record(seeds, out, f"trajectory_{seeds[0]}"))
+
+    def record_block(seeds: tuple[int, ...]) -> tuple[int, int]:
+        with tempfile.TemporaryDirectory() as scratch:
+            successes = expert.record(seeds, Path(scratch), f"trajectory_{seeds[0]}")
+            for file in sorted(filter(Path.is_file, Path(scratch).rglob("*"))):
+                with replacing(out / file.relative_to(scratch).as_posix()) as target:
+                    shutil.move(file, target)
+        return seeds[0], successes
+
+    return record_block

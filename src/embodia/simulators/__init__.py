@@ -1,26 +1,16 @@
 """A simulator declares its embodiment and runs a block of seeds. It registers under `embodia.simulators`."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Protocol
 
 import numpy as np
 
-from embodia.embodiment import Embodiment, Observation, Situation
+from embodia.embodiment import Embodiment, Observation
 from embodia.errors import InputError
 from embodia.platform import plugins
 from embodia.schema import Schema
-
-Act = Callable[[Sequence[Situation]], np.ndarray]  # to actions [episodes, steps, width]
-
-
-@dataclass(frozen=True)
-class Outcome:
-    seed: int
-    success: bool  # at any step
-    steps: int
-    film: list[np.ndarray]  # a picture of every step, if the episode was filmed
 
 
 class Setup(Schema):
@@ -53,7 +43,11 @@ class Scenes(Protocol):
 
 
 class Simulator(Protocol):
-    """Anything but an InputError that it raises, or a hang, gets its process replaced and the block rerun."""
+    """Anything but an InputError that it raises, or a hang, gets its process replaced and the block rerun.
+
+    It may also have `instructions`, every text that it can give, which lets a policy read them ahead; and
+    `as_recorded`, the options under which a seed gives the scene that `record` had.
+    """
 
     embodiment: Embodiment  # where there is no fixed rate, `fps` is that of its recordings
     variations: Sequence[str]  # of the scene; the first changes nothing
@@ -83,7 +77,7 @@ class Demonstrator(Protocol):
     def record(self, seeds: Sequence[int], folder: Path, name: str) -> int:
         """Writes the expert's successes in these scenes, in the simulator's own format, and returns how many.
 
-        Its files or folder in `folder` begin with `name`. Their reader gives each episode an `Origin`.
+        `folder` is empty and local, and paths in it begin with `name`. Their reader gives an `Origin`.
         """
 
 

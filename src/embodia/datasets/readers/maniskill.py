@@ -6,8 +6,10 @@ from typing import Any
 
 from embodia.datasets.card import Card, camera, side_by_side, whole
 from embodia.datasets.episode import BadEpisode, reading
+from embodia.datasets.origin import Origin
 from embodia.datasets.readers import Entry, Reader, hdf5
 from embodia.datasets.recording import Recording
+from embodia.embodiment import Part, gripper_conversion
 from embodia.errors import InputError
 from embodia.platform.storage import Source
 
@@ -18,6 +20,8 @@ INSTRUCTIONS = {
     "PickCube-v1": "Pick up the cube and carry it to the target",
     "StackCube-v1": "Stack the red cube on the green cube",
 }
+NOMINAL = "nominal"  # the variation that changes nothing
+DROID_PREFIX = "Droid"  # of a task's name, once it has DROID's cameras and rate
 _DEFAULT_RATE = 20
 _JOINTS = "obs/agent/qpos"
 _POSITION = {"name": "position", "size": 3, "meaning": "position_delta", "unit": "0.1 m"}
@@ -42,17 +46,45 @@ _PANDA_STATE: list[dict[str, Any]] = [
     {"name": "joints", "size": 7, "meaning": "joint_position", "unit": "rad"},
     {"name": "fingers", "size": 2, "meaning": "gripper", "unit": "m", "open": 0.04, "closed": 0},
 ]
+_DROID_PARTS: list[dict[str, Any]] = [
+    {"name": "joint", "size": 7, "meaning": "joint_position", "unit": "rad"},
+    {"name": "gripper", "size": 1, "meaning": "gripper", "unit": "fraction", "open": 0, "closed": 1},
+]
+DROID = Card(
+    format="maniskill",
+    robot="panda",
+    fps=15,
+    cameras=tuple(
+        camera(name, f"obs/sensor_data/{name}/rgb")
+        for name in ("wrist_image_left", "exterior_image_1_left", "exterior_image_2_left")
+    ),
+    state=side_by_side("droid/state", _DROID_PARTS),
+    action=side_by_side("droid/action", _DROID_PARTS),
+)
+# From ManiSkill's numbers to DROID's. Of the two fingers, the state takes the first.
+DROID_STATE = gripper_conversion(
+    (Part(**_PANDA_STATE[0]), Part(**_PANDA_STATE[1] | {"size": 1})), DROID.embodiment.state
+)
+DROID_ACTION = gripper_conversion(
+    tuple(Part(**part) for part in _PANDA_ACTIONS["pd_joint_pos"]), DROID.embodiment.action
+)
 
 
-def panda_card(control_mode: str, cameras: Sequence[str], fps: float = _DEFAULT_RATE) -> Card:
-    """What a Panda's numbers mean in ManiSkill, in its recordings and in the running simulator alike."""
+def robot_card(
+    robot: str, control_mode: str, cameras: Sequence[str], fps: float, joints: int, actions: int
+) -> Card:
+    """What a robot's numbers mean in ManiSkill, in its recordings and in the running simulator alike."""
+    known = _is_panda(robot) and control_mode in _PANDA_ACTIONS
+    state = side_by_side(_JOINTS, _PANDA_STATE) if _is_panda(robot) else whole("joints", _JOINTS, joints or 1)
     return Card(
         format="maniskill",
-        robot="panda",
+        robot="panda" if known else robot,
         fps=fps,
         cameras=tuple(camera(name, f"obs/sensor_data/{name}/rgb") for name in cameras),
-        state=side_by_side(_JOINTS, _PANDA_STATE),
-        action=side_by_side("actions", _PANDA_ACTIONS[control_mode]),
+        state=state if joints else (),
+        action=side_by_side("actions", _PANDA_ACTIONS[control_mode])
+        if known
+        else whole(control_mode, "actions", actions),
     )
 
 
@@ -85,7 +117,14 @@ class ManiSkillReader(Reader):
             hdf5.drop_last_row(recording, "obs", "env_states", rows=len(recording.numbers.get("actions", ())))
             if "obs" in recording.numbers and _is_panda(entry.key["robot"]):
                 recording.numbers[_JOINTS] = recording.numbers["obs"][:, :9]  # the flat form starts with them
-            recording.implied_task = INSTRUCTIONS.get(entry.key["task"], entry.key["task"])
+            simulator, task = "maniskill", entry.key["task"]
+            if task.startswith(DROID_PREFIX) and {_JOINTS, "actions"} <= recording.numbers.keys():
+                simulator, task = "maniskill-droid", task.removeprefix(DROID_PREFIX)
+                recording.numbers["droid/state"] = DROID_STATE(recording.numbers[_JOINTS][:, :8])
+                recording.numbers["droid/action"] = DROID_ACTION(recording.numbers["actions"])
+            if entry.key["seed"] is not None:
+                recording.episode_id = str(Origin(f"{simulator}:{task}", NOMINAL, entry.key["seed"]))
+            recording.implied_task = INSTRUCTIONS.get(task, task)
             recording.texts["robot"] = entry.key["robot"]
             recording.fps, recording.success = entry.key["fps"], entry.key["success"]
             yield recording
@@ -93,24 +132,19 @@ class ManiSkillReader(Reader):
     def usual_card(self, first: Recording) -> Card | None:
         if "actions" not in first.numbers:
             return None
+        if "droid/action" in first.numbers:
+            return DROID
         cameras = [
             name.split("/")[2] for name in first.pictures if name.endswith("/rgb") and name.count("/") == 3
         ]
-        known = _is_panda(first.texts["robot"]) and self._control_mode in _PANDA_ACTIONS
-        card = panda_card(
-            self._control_mode if known else "pd_joint_pos", cameras, first.fps or _DEFAULT_RATE
+        joints, actions = (
+            first.numbers[key].shape[1] if key in first.numbers else 0 for key in (_JOINTS, "actions")
         )
-        changes: dict[str, Any] = {}
-        if not known:
-            changes["robot"] = first.texts["robot"]
-            changes["action"] = whole(self._control_mode, "actions", first.numbers["actions"].shape[1])
-        if _JOINTS not in first.numbers:
-            changes["state"] = ()
-        elif not _is_panda(first.texts["robot"]):
-            changes["state"] = whole("joints", _JOINTS, first.numbers[_JOINTS].shape[1])
-        if not first.fps:
-            changes["assumed"] = {"fps": f"{_DEFAULT_RATE}, ManiSkill's default, as the files name no rate."}
-        return card.model_copy(update=changes)
+        card = robot_card(
+            first.texts["robot"], self._control_mode, cameras, first.fps or _DEFAULT_RATE, joints, actions
+        )
+        assumed = {"fps": f"{_DEFAULT_RATE}, ManiSkill's default, as the files name no rate."}
+        return card if first.fps else card.model_copy(update={"assumed": assumed})
 
 
 def _is_panda(robot: str) -> bool:
@@ -123,6 +157,7 @@ def _entry(name: str, environment: dict[str, Any], episode: dict[str, Any]) -> E
         "task": environment["env_id"],
         "robot": str(options.get("robot_uids", "panda")),
         "fps": options.get("sim_config", {}).get("control_freq"),
+        "seed": int(episode["episode_seed"]) if episode.get("episode_seed") is not None else None,
         "control_mode": str(episode["control_mode"]),
         "success": bool(episode["success"]) if episode.get("success") is not None else None,
     }

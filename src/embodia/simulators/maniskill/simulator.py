@@ -1,71 +1,163 @@
-"""Runs policies and experts in a ManiSkill task."""
+"""ManiSkill behind the simulator protocol."""
 
-import shutil
-from collections import deque
-from collections.abc import Collection, Iterator, Sequence
+import importlib
+from collections.abc import Iterator, Mapping, Sequence
 from functools import cached_property
+from importlib.metadata import version
 from pathlib import Path
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
+from pydantic import PositiveInt, ValidationError
 
-from embodia.datasets.readers.maniskill import INSTRUCTIONS, panda_card
-from embodia.embodiment import Observation, Situation
+from embodia import simulators
+from embodia.datasets.readers.maniskill import INSTRUCTIONS, robot_card
+from embodia.embodiment import Embodiment
 from embodia.errors import InputError, unknown_name
-from embodia.simulators import Act, Outcome
+from embodia.schema import Schema
+from embodia.simulators import Setup
 from embodia.simulators.maniskill import scene
 from embodia.simulators.maniskill.experts import EXPERTS
+from embodia.simulators.maniskill.scenes import Scenes
+from embodia.simulators.maniskill.variations import VARIATIONS
+
+_CAMERA, _PIXELS, _FIELD_OF_VIEW = "base_camera", 128, 0.9
+_EXPERT_CONTROL = "pd_ee_delta_pos"
+# Eye and target. ManiSkill's own views leave a cube a few pixels wide.
+_CLOSE_VIEWS = {
+    "PushCube-v1": ((0.45, 0, 0.45), (0.03, 0, 0.04)),
+    "PullCube-v1": ((0.3, 0, 0.45), (-0.08, 0, 0.04)),
+    "PickCube-v1": ((0.45, 0.2, 0.4), (0, 0, 0.16)),
+    "StackCube-v1": ((0.45, 0, 0.55), (0.02, 0, 0.02)),
+}
+_CPU_BLOCK, _GPU_BLOCK = 5, 10
+
+
+class Options(Schema):
+    """The `simulator` section of a suite."""
+
+    as_registered: bool = False  # a task with an expert keeps its own robot, cameras and control too
+    control_mode: str | None = None
+    steps: PositiveInt | None = None  # instead of the task's limit
+    instruction: str | None = None
+    gpu_physics: bool = True  # where there is a GPU
+    block: PositiveInt | None = None
+    module: str | None = None  # imported first, to register tasks
 
 
 class ManiSkill:
-    def __init__(self, task: str, options: Any) -> None:
-        self.task = next((name for name in (task, f"{task}-v1") if name in INSTRUCTIONS), "")
-        if not self.task:
-            raise unknown_name("ManiSkill task", task, INSTRUCTIONS)
-        self.embodiment = panda_card(scene.CONTROL_MODE, [scene.CAMERA]).embodiment
+    variations: Sequence[str] = tuple(VARIATIONS)
+    latches_success = False
+    as_recorded: ClassVar = {"gpu_physics": False}  # on a GPU, a seed gives another scene
+
+    def __init__(self, task: str, options: Mapping[str, Any]) -> None:
+        self.options = _parse(options)
+        self.task = self._registered_name(task)
+        self.instructions = [self.options.instruction or INSTRUCTIONS.get(self.task, self.task)]
+        self._adapted = self.task in _CLOSE_VIEWS and not self.options.as_registered
+        self._envs: list[Any] = []
+
+    def _registered_name(self, task: str) -> str:
+        names = (task, f"{task}-v1")
+        if self.options.module:
+            scene.registered_tasks()
+            try:
+                importlib.import_module(self.options.module)
+            except ImportError as error:
+                raise InputError(f"The suite's simulator.module cannot be imported: {error}.") from error
+        known = EXPERTS if EXPERTS.keys() & names else scene.registered_tasks()  # the second takes seconds
+        if found := [name for name in names if name in known]:
+            return found[0]
+        raise unknown_name("ManiSkill task", task, known)
 
     @cached_property
-    def _env(self) -> Any:
-        return scene.make(self.task, obs_mode="none")
+    def embodiment(self) -> Embodiment:
+        if self._adapted and self.options.control_mode is None:
+            return robot_card("panda", _EXPERT_CONTROL, [_CAMERA], 20, joints=9, actions=4).embodiment
+        env = self._environments(1, on_gpu=False)[0]
+        task, agents = env.unwrapped, scene.agents(env)
+        if "success" not in task.get_info() or not scene.registered_tasks()[self.task].max_episode_steps:
+            raise InputError(f"{self.task} defines no success or no step limit, so it cannot be scored.")
+        return robot_card(
+            "+".join(agent.uid for agent in agents),
+            agents[0].control_mode,
+            list(task.scene.sensors),
+            task.control_freq,
+            joints=sum(agent.robot.max_dof for agent in agents),
+            actions=sum(agent.single_action_space.shape[0] for agent in agents),
+        ).embodiment
 
-    @cached_property
-    def _filming_env(self) -> Any:
-        return scene.make(self.task, obs_mode="rgb")
+    @property
+    def _on_gpu(self) -> bool:
+        return self.options.gpu_physics and scene.has_gpu()
 
-    def run(self, seeds: Sequence[int], act: Act, past: int, filmed: Collection[int]) -> Iterator[Outcome]:
-        return (self._episode(seed, act, past, seed in filmed) for seed in seeds)
+    def setup(self) -> Setup:
+        block = self.options.block or (_GPU_BLOCK if self._on_gpu else _CPU_BLOCK)
+        if not self._envs:
+            self._environments(block, self._on_gpu)
+        return Setup(
+            backend="gpu" if self._on_gpu else "cpu",
+            block_size=block,
+            driver=scene.driver(),
+            versions={name: version(name) for name in ("mani_skill", "sapien")},
+        )
 
-    def _episode(self, seed: int, act: Act, past: int, filmed: bool) -> Outcome:
-        env = self._env
-        # Without a rebuild, contacts depend on the episodes that went before.
-        env.reset(seed=seed, options={"reconfigure": True})
-        plan: deque[np.ndarray] = deque()
-        history: deque[Observation] = deque(maxlen=past + 1)
-        film, steps, success, out_of_time = [], 0, False, False
-        while not (success or out_of_time):
-            if filmed or len(plan) <= past:
-                now = scene.observe(env.unwrapped)
-                history.extend([now] * (1 if history else past + 1))
-                film += [now.pictures[scene.CAMERA]] * filmed
-            if not plan:
-                plan.extend(act([Situation(INSTRUCTIONS[self.task], tuple(history), seed, steps)])[0])
-            _, _, _, truncated, info = env.step(plan.popleft())
-            steps, success, out_of_time = steps + 1, bool(info["success"]), bool(truncated)
-        return Outcome(seed, success, steps, [*film, scene.picture(env.unwrapped)] if filmed else [])
+    def scene_seeds(self, seeds: Sequence[int], variation: str) -> list[int]:
+        return list(seeds)
+
+    def start(self, scene_seeds: Sequence[int], variation: str) -> simulators.Scenes:
+        envs = self._environments(len(scene_seeds), self._on_gpu)
+        return Scenes(envs, scene_seeds, variation, self.instructions[0])
+
+    def close(self) -> None:
+        while self._envs:
+            self._envs.pop().close()
+
+    def _environments(self, scenes: int, on_gpu: bool) -> list[Any]:
+        kind = (on_gpu, scenes if on_gpu else 1)
+        if any((env.unwrapped.gpu_sim_enabled, env.unwrapped.num_envs) != kind for env in self._envs):
+            self.close()
+        count = 1 if on_gpu else scenes
+        self._envs += [self._make(scenes_on_gpu=scenes * on_gpu) for _ in range(count - len(self._envs))]
+        return self._envs[:count]
+
+    def _make(self, **options: Any) -> Any:
+        if self.options.steps:
+            options["max_episode_steps"] = self.options.steps
+        if self._adapted:
+            options |= {"robot_uids": "panda", "sensor_configs": {_CAMERA: _close_view(self.task)}}
+        mode = self.options.control_mode or (_EXPERT_CONTROL if self._adapted else None)
+        try:
+            env = scene.make(self.task, control_mode=mode, **options)
+        except AssertionError as error:
+            if not self.options.control_mode:
+                raise
+            raise InputError(
+                f"The suite's simulator.control_mode does not suit {self.task}: {error}"
+            ) from error
+        if self._adapted:
+            scene.show_markers(env)
+        return env
 
     def check_expert(self) -> None:
         if self.task not in EXPERTS:
             raise InputError(f"{self.task} has no scripted expert. These have one: {', '.join(EXPERTS)}.")
+
+    def _expert(self, env: Any, seed: int) -> Iterator[np.ndarray]:
+        return EXPERTS[self.task](env.unwrapped, np.random.default_rng(seed))
+
+    @cached_property
+    def _filming_env(self) -> Any:
+        return self._make(obs_mode="rgb")
 
     def record(self, seeds: Sequence[int], folder: Path, name: str) -> int:
         env = self._filming_env
         from gymnasium import Env
         from mani_skill.utils.wrappers.record import RecordEpisode
 
-        scratch = folder / f".{name}.partial"
         recorder = RecordEpisode(
             env,
-            str(scratch),
+            str(folder),
             trajectory_name=name,
             save_video=False,
             save_on_reset=False,
@@ -74,16 +166,31 @@ class ManiSkill:
         successes = 0
         for seed in seeds:
             recorder.reset(seed=seed, options={"reconfigure": seed == seeds[0]})
-            for action in EXPERTS[self.task](env.unwrapped, np.random.default_rng(seed)):
+            for action in self._expert(env, seed):
                 _, _, _, truncated, info = recorder.step(action)
                 if info["success"] or truncated:
                     break
             recorder.flush_trajectory(save=bool(info["success"]))
             successes += bool(info["success"])
-        recorder.env = Env()  # or closing the file closes the renderer too, whose shaders take long to build
+        recorder.env = Env()  # or closing the file closes the environment too
         recorder.close()
-        if successes:
-            for suffix in (".h5", ".json"):  # a reader looks for the second
-                (scratch / name).with_suffix(suffix).replace((folder / name).with_suffix(suffix))
-        shutil.rmtree(scratch)
+        for file in () if successes else folder.glob(f"{name}.*"):
+            file.unlink()
         return successes
+
+
+def _parse(options: Mapping[str, Any]) -> Options:
+    try:
+        return Options.model_validate(dict(options))
+    except ValidationError as error:
+        first = error.errors()[0]
+        key = first["loc"][0] if first["loc"] else first["ctx"]["key"]
+        raise InputError(f"The suite's simulator.{key}: {first['msg']}") from error
+
+
+def _close_view(task: str) -> dict[str, Any]:
+    scene.registered_tasks()
+    from mani_skill.utils.sapien_utils import look_at
+
+    pose = look_at(*_CLOSE_VIEWS[task]).raw_pose[0].tolist()
+    return {"pose": pose, "fov": _FIELD_OF_VIEW, "width": _PIXELS, "height": _PIXELS}

@@ -1,0 +1,52 @@
+"""What is evaluated, matched to the simulators' robots before any work starts."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import numpy as np
+
+from embodia.checkpoints.loading import Candidate, Stored
+from embodia.embodiment import Embodiment
+from embodia.errors import InputError
+
+Cell = tuple[str, str]  # a task and a variation
+
+
+@dataclass(frozen=True)
+class Entrant:
+    """A policy, or else recorded actions."""
+
+    name: str
+    identity: str
+    step: int | None
+    robots: Mapping[str, tuple[int, Embodiment]]  # by task: which of its embodiments drives it
+    policy: Candidate | None = None
+    recorded: Mapping[Cell, Mapping[int, np.ndarray]] = field(default_factory=dict)  # by scene seed
+
+    @property
+    def run(self) -> Path | None:
+        """The training run that it is part of."""
+        checkpoint = self.policy.checkpoint if isinstance(self.policy, Stored) else None
+        return checkpoint.path.parent.parent if checkpoint else None
+
+
+def enter(policy: Candidate, simulated: Mapping[str, Embodiment]) -> Entrant:
+    robots = {
+        task: fitting(policy.name, policy.embodiments, task, robot) for task, robot in simulated.items()
+    }
+    return Entrant(policy.name, policy.identity, policy.step, robots, policy)
+
+
+def fitting(
+    name: str, embodiments: Mapping[int, Embodiment], target: str, robot: Embodiment
+) -> tuple[int, Embodiment]:
+    """The one of `embodiments` that can drive `robot`."""
+    misfits = {number: embodiment.misfits(robot) for number, embodiment in embodiments.items()}
+    nearest = min(misfits, key=lambda number: len(misfits[number]))
+    if misfits[nearest]:
+        raise InputError(
+            f"{name} does not fit {target}: {'; '.join(misfits[nearest])}. "
+            "Choose a suite with its robot, or train on recordings from this one."
+        )
+    return nearest, embodiments[nearest]

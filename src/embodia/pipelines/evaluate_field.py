@@ -1,0 +1,89 @@
+"""Who takes part in an evaluation: the policies as they are, a run as it trains, or recorded actions."""
+
+import tempfile
+import time
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+from embodia import checkpoints
+from embodia.checkpoints import loading
+from embodia.errors import InputError
+from embodia.eval import entrants
+from embodia.eval.arena import Arena
+from embodia.eval.entrants import Entrant
+from embodia.pipelines.output import BOOKKEEPING, Job
+from embodia.platform import progress, settings
+from embodia.platform.files import Journal, location, read_stored
+from embodia.policies.remote.client import is_address
+
+_SECONDS_BETWEEN_LOOKS = 5
+_SECONDS_FOR_A_RUN_TO_APPEAR = 60
+_REPLAY_RECIPE = "tiny"
+
+
+def policies(names: Sequence[str], arena: Arena, card: str | None, embodiment: str | None) -> list[Entrant]:
+    found = {p.name: p for name in names for p in loading.resolve(name, card=card, embodiment=embodiment)}
+    return [entrants.enter(policy, arena.embodiments) for policy in found.values()]
+
+
+def watching(
+    names: Sequence[str], arena: Arena, card: str | None, embodiment: str | None
+) -> Iterator[list[Entrant]]:
+    """All entrants so far, whenever there is a new one, until every run has its last checkpoint."""
+    known: list[Entrant] = []
+    began = time.monotonic()
+    progress.say("Watching for checkpoints until training ends. Ctrl-C keeps what is scored.")
+    while True:
+        patient = time.monotonic() - began < _SECONDS_FOR_A_RUN_TO_APPEAR
+        training = [name for name in names if not is_address(name) and _is_training(location(name), patient)]
+        ready = [name for name in names if name not in training or checkpoints.of_run(location(name))]
+        field = policies(ready, arena, card, embodiment)
+        if [entrant.identity for entrant in field] != [entrant.identity for entrant in known]:
+            yield (known := field)
+        elif training:
+            time.sleep(_SECONDS_BETWEEN_LOOKS)
+        if not training:
+            return
+
+
+def _is_training(run: Path, patient: bool) -> bool:
+    """A run that was interrupted still is: it may be resumed."""
+    if not run.exists():
+        return patient
+    if not (job := run / BOOKKEEPING / "job.json").exists() or read_stored(job, Job).stage != "train":
+        return patient and not any(entry.name != BOOKKEEPING for entry in run.iterdir())
+    from embodia.training.job import EVENTS
+
+    goals = [event["steps"] for event in Journal(run / EVENTS).unread() if "steps" in event]
+    return not goals or all(checkpoint.step < goals[-1] for checkpoint in checkpoints.of_run(run))
+
+
+def replays(
+    data: str | Path, names: Sequence[str], arena: Arena, card: str | None, embodiment: str | None
+) -> list[Entrant]:
+    """Through each policy's adapter, or else through the one that training on the data set would make."""
+    from embodia.datasets.dataset import Dataset
+    from embodia.datasets.mix import split
+    from embodia.eval import replay
+    from embodia.training.recipe import Recipe
+
+    dataset = Dataset(data)
+    episodes = replay.episodes_of(dataset, arena.embodiments, arena.suite.episodes)
+    field = []
+    for name in names:
+        if not isinstance(
+            policy := loading.resolve(name, card=card, embodiment=embodiment)[-1], loading.Stored
+        ):
+            raise InputError(
+                f"The adapter of {name} is inside its server. Give --replay a checkpoint, or none."
+            )
+        robots = tuple(policy.spec.robots[number] for number in policy.embodiments)
+        spec = policy.spec.model_copy(update={"robots": robots})
+        field.append(replay.enter(dataset, episodes, arena.embodiments, spec, policy.name))
+    if field:
+        return field
+    recipe = settings.load("recipe", _REPLAY_RECIPE, Recipe)
+    with tempfile.TemporaryDirectory() as scratch:
+        windows = split(dataset, recipe.data, recipe.policy.window)[0]
+        spec = recipe.policy.define(recipe.model, [windows], Path(scratch))
+        return [replay.enter(dataset, episodes, arena.embodiments, spec, None)]

@@ -1,0 +1,38 @@
+"""MLflow's model registry. A version refers to a policy where it lies."""
+
+import re
+from collections.abc import Mapping
+
+from embodia.errors import InputError
+from embodia.platform import progress, tracking
+
+BEST = "best"
+
+
+def mark_best(model: str, location: str, identity: str, run_id: str | None, tags: Mapping[str, str]) -> bool:
+    """Gives the policy the alias `best` among the versions of `model`. Returns whether that worked."""
+    from mlflow import MlflowException
+
+    name = re.sub(r"[^\w.-]", "-", model)
+    try:
+        client, _ = tracking.open_store()
+        if not client.search_registered_models(f"name = '{name}'"):
+            client.create_registered_model(name)
+        versions = client.search_model_versions(f"name = '{name}'")
+        version = next((known for known in versions if known.tags.get("identity") == identity), None)
+        if version is None:
+            about = {"run_id": run_id, "tags": {"identity": identity, "location": location}}
+            try:
+                version = client.create_model_version(name, location, **about)
+            except MlflowException:  # a server refuses a path on a client's disk
+                version = client.create_model_version(name, f"runs:/{run_id}/results.json", **about)
+        for key, value in tags.items():
+            client.set_model_version_tag(name, version.version, key, value)
+        client.set_registered_model_alias(name, BEST, version.version)
+    except (InputError, MlflowException) as error:
+        progress.say(
+            f"MLflow did not register the winner ({type(error).__name__}). Repeat the command later."
+        )
+        return False
+    progress.say(f"In MLflow's model registry, {name}@{BEST} is {location}")
+    return True

@@ -1,0 +1,125 @@
+"""The stage's own logic, with a toy simulator and with the workers' functions called in this process."""
+
+import json
+from html.parser import HTMLParser
+from types import SimpleNamespace
+
+import pytest
+
+from embodia import simulators
+from embodia.checkpoints import loading
+from embodia.cli.evaluate import show_scores
+from embodia.errors import InputError, Unfinished
+from embodia.eval import charts
+from embodia.eval.verdict import judge
+from embodia.eval.workers import Block
+from embodia.pipelines import evaluate_runner
+from embodia.pipelines.evaluate import evaluate
+from embodia.platform import cluster, crew, tracking
+from tests.eval import toy
+
+
+@pytest.fixture
+def stage(monkeypatch, tmp_path):
+    state = SimpleNamespace(out=tmp_path / "out", blocks=[], broken=lambda block: False)
+
+    class InProcess:
+        size = 1
+
+        def __init__(self, build, *_, **__):
+            self.worker, self.close = build(), lambda: None
+
+        def run(self, jobs, key):
+            for job in jobs:
+                if isinstance(job, Block) and state.broken(job):
+                    yield job, crew.Fault(crew.WORKER, "<script>", final=True)
+                    continue
+                state.blocks += [job] * isinstance(job, Block)
+                yield job, self.worker(job)
+
+    def run(steps, task="toy:line", episodes=10, variations=(), **options):
+        (suite := tmp_path / "toy.yaml").write_text(json.dumps({"tasks": [task], "variations": variations}))
+        state.blocks.clear()
+        names = [f"run/{step}" for step in steps]
+        return evaluate(names, suite, state.out, overrides={"episodes": episodes}, **options)
+
+    monkeypatch.setattr(evaluate_runner, "Crew", InProcess)
+    monkeypatch.setattr(cluster, "count", lambda resource: int(resource == "CPU"))
+    monkeypatch.setattr(simulators, "create", toy.Simulator)
+    monkeypatch.setattr(loading, "resolve", lambda name, **_: [toy.policy(name)])
+    monkeypatch.setattr(loading.Holder, "load", lambda _, policy: policy)
+    state.run = run
+    return state
+
+
+def solved(result):
+    return [(score["successes"], score["episodes"]) for score in result.summary["scores"]]
+
+
+def test_every_checkpoint_plays_every_variation_and_the_best_is_filmed(stage):
+    result = stage.run([2, 9], variations=["plain", "dark", "delay"])
+    assert solved(result) == [(2, 10)] * 3 + [(9, 10)] * 3
+    assert [one["verdict"] for one in result.summary["ranking"]] == ["best", "worse"]
+    assert result.summary["best"] == "run/9"
+    assert result.summary["setups"]["toy"][0]["driver"] == "pencil"
+    rows = list(map(json.loads, (stage.out / "episodes.jsonl").read_text().splitlines()))
+    assert {row["scene_seed"] / row["seed"] for row in rows} == {10}
+    page = (stage.out / "report.html").read_text()
+    assert (page.count("Solved in"), page.count("Failed after")) == (4, 4)
+
+
+def test_a_rerun_plays_only_what_is_missing(stage):
+    stage.run([3], episodes=7)
+    assert stage.run([3], episodes=7).reused and not stage.blocks
+    assert solved(stage.run([3], episodes=15)) == [(6, 15)]
+    assert [block.seeds[0] % 100 for block in stage.blocks] == [5, 10]
+    whole = (stage.out / "episodes.jsonl").read_bytes()
+    assert whole.count(b"\n") == 15
+    (stage.out / "episodes.jsonl").write_bytes(whole[:-500])  # as a kill may leave it
+    stage.run([3], episodes=15)
+    assert (len(stage.blocks), (stage.out / "episodes.jsonl").read_bytes()) == (1, whole)
+
+
+def test_rows_of_another_back_end_are_not_mixed_in(stage, monkeypatch):
+    stage.run([3])
+    monkeypatch.setattr(toy.Simulator, "backend", "slate")
+    with pytest.raises(InputError, match="back end paper"):
+        stage.run([3], episodes=15)
+
+
+def test_a_block_that_keeps_failing_is_in_no_score_and_is_tried_again_later(stage):
+    stage.broken = lambda block: block.seeds[0] % 10 == 5
+    with pytest.raises(Unfinished, match="5 episodes"):
+        stage.run([7])
+    summary = json.loads((stage.out / "results.json").read_text())
+    assert (summary["scores"][0]["episodes"], summary["faults"]) == (5, {"simulator": 1, "policy": 0})
+    stage.broken = lambda block: False
+    assert solved(stage.run([7])) == [(7, 10)]
+
+
+def test_the_selected_winner_is_scored_on_fresh_seeds_and_registered(stage):
+    result = stage.run([1, 2, 3, 9, 4, 5], episodes=40, select=True)
+    assert (result.summary["best"], solved(result)[3]) == ("run/9", (36, 40))
+    fresh, chosen_on = stage.blocks[-8:], stage.blocks[:-8]
+    assert {b.name for b in fresh} == {"run/9"} and len(chosen_on) * 5 <= 6 * 40 / 2
+    assert {b.seeds for b in fresh}.isdisjoint(b.seeds for b in chosen_on)
+    assert stage.run([1, 2, 3, 9, 4, 5], episodes=40, select=True).reused
+    client, _ = tracking.open_store()
+    assert client.get_model_version_by_alias("toy", "best").source == "run/9"
+    assert len(client.search_model_versions("name = 'toy'")) == 1
+
+
+@pytest.mark.parametrize("text", ['<script>"[red]$\\oops$', "=1+1"])
+def test_users_text_stays_text(stage, text, capsys, tmp_path):
+    stage.broken = lambda block: block.seeds[0] % 10 == 5 and block.variation == "dark"
+    with pytest.raises(Unfinished):
+        stage.run([3], task=f"toy:{text}", variations=["plain", "dark"])
+    tags, texts, parser = [], [], HTMLParser()
+    parser.handle_starttag, parser.handle_data = lambda tag, _: tags.append(tag), texts.append
+    parser.feed((stage.out / "report.html").read_text())
+    assert text in texts and "video" in tags and "script" not in tags
+    assert json.loads((stage.out / "episodes.jsonl").read_text().splitlines()[0])["instruction"] == text
+    show_scores(json.loads((stage.out / "results.json").read_text()), stage.out, as_json=False)
+    assert text in capsys.readouterr().out
+    (svg,) = charts.draw(judge({"a": toy.rows("a", [1])}).ranking, {"a": tmp_path / text}).values()
+    assert b"<script" not in svg
