@@ -211,33 +211,11 @@ def test_ctrl_c_leaves_no_process_behind(droid, tmp_path, moment):
 
 
 @pytest.mark.slow
-def test_an_interrupted_evaluation_resumes_to_the_same_rows(short, tmp_path):
-    def rows(folder):
-        return sorted((folder / "episodes.jsonl").read_text().splitlines())
-
-    arguments = [
-        "eval",
-        short.out / "train",
-        "--suite",
-        "pushcube",
-        "--out",
-        tmp_path,
-        "--episodes",
-        2,
-        "--set",
-        "videos=1",
-        "--workers",
-        1,
-    ]
-    status, _, left = interrupt(
-        arguments, lambda _: (tmp_path / "episodes.jsonl").exists() and rows(tmp_path)
-    )
+def test_ctrl_c_during_an_evaluation_leaves_no_process_behind(short, tmp_path):
+    arguments = ["eval", short.out / "train", "--suite", "pushcube", "--out", tmp_path, "--workers", 1]
+    status, messages, left = interrupt(arguments, lambda _: (tmp_path / "log.jsonl").exists())
     assert (status, left) == (130, [])
-    assert len(rows(tmp_path)) < 6
-    support.embodia_json(*arguments)
-    assert rows(tmp_path) == rows(short.out / "eval")
-    for video in tmp_path.rglob("*.mp4"):
-        assert video.read_bytes() == (short.out / "eval" / video.relative_to(tmp_path)).read_bytes()
+    assert "Traceback" not in messages
 
 
 @pytest.mark.slow

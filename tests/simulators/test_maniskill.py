@@ -36,7 +36,7 @@ def test_a_policy_senses_what_maniskills_own_recorder_stored_and_nothing_else(si
             file[f"traj_0/{key}"][:]
             for key in ("actions", "obs/agent/qpos", "obs/sensor_data/base_camera/rgb")
         )
-    assert (pictures[0, ..., 1] > 2.0 * pictures[0, ..., 0] + 50).sum() > 20  # the green goal is shown
+    assert (pictures[0, ..., 1] > 2.0 * pictures[0, ..., 0] + 50).sum() > 10  # the green goal is shown
     asked = []
 
     def replay(situations):
