@@ -56,9 +56,9 @@ def select() -> None:
             f"To install one, run: {shlex.quote(sys.executable)} -m embodia.simulators.vulkan"
         )
     os.environ.update(variables)
-    if variables:
+    if chosen := os.environ.get(_DRIVER_VARIABLE):  # a worker may have inherited it
         # If the system's FFmpeg is loaded, so is its older copy of this library, which the driver cannot use.
-        for library in Path(variables[_DRIVER_VARIABLE]).parents[3].glob("lib/libxcb-dri3.so.0"):
+        for library in Path(chosen).parent.glob("../../../lib/libxcb-dri3.so.0"):
             ctypes.CDLL(str(library), os.RTLD_GLOBAL)
 
 
