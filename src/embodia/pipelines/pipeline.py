@@ -36,6 +36,8 @@ class IngestStage(Schema):
 class TrainStage(Schema):
     recipe: str
     workers: PositiveInt | None = None
+    nodes: PositiveInt | None = None
+    gpus_per_node: PositiveInt | None = None
     set: dict[str, Any] = Field(default_factory=dict)  # keys of the recipe
 
 
@@ -108,6 +110,8 @@ def _stages(pipeline: Pipeline, out: Path) -> dict[str, Callable[[], StageResult
         [out / "ingest"],
         out / "train",
         workers=pipeline.train.workers,
+        nodes=pipeline.train.nodes,
+        gpus_per_node=pipeline.train.gpus_per_node,
         overrides=tracking.flatten(pipeline.train.set),
     )
     if pipeline.eval:

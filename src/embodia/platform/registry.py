@@ -3,7 +3,6 @@
 import re
 from collections.abc import Mapping
 
-from embodia.errors import InputError
 from embodia.platform import progress, tracking
 
 BEST = "best"
@@ -11,11 +10,11 @@ BEST = "best"
 
 def mark_best(model: str, location: str, identity: str, run_id: str | None, tags: Mapping[str, str]) -> bool:
     """Gives the policy the alias `best` among the versions of `model`. Returns whether that worked."""
-    from mlflow import MlflowException
-
     name = re.sub(r"[^\w.-]", "-", model)
     try:
         client, _ = tracking.open_store()
+        from mlflow import MlflowException  # only now that its switches are set
+
         if not client.search_registered_models(f"name = '{name}'"):
             client.create_registered_model(name)
         versions = client.search_model_versions(f"name = '{name}'")
@@ -29,7 +28,7 @@ def mark_best(model: str, location: str, identity: str, run_id: str | None, tags
         for key, value in tags.items():
             client.set_model_version_tag(name, version.version, key, value)
         client.set_registered_model_alias(name, BEST, version.version)
-    except (InputError, MlflowException) as error:
+    except Exception as error:  # the results are stored, whatever happens to the registry
         progress.say(
             f"MLflow did not register the winner ({type(error).__name__}). Repeat the command later."
         )
