@@ -287,12 +287,12 @@ class Cases:
         return "MB: a tenth of the length", short, long
 
     def workers(self) -> Row:
-        many = repeated(self._videos, 15)
+        many = repeated(self._videos, 18)
         one, two = (partial(ours, many, RECUT, spread=partial(spread, workers=n)) for n in (1, 2))
         try:
             for number in range(2):  # until Ray and both workers have started
                 ours(self._videos, RECUT, self._folder / f"start-{number}", partial(spread, workers=2))
-            return "wall s: one worker", *timed(one, two, self._out, time.perf_counter)
+            return "wall s: one worker", *timed(one, two, self._out, time.perf_counter, rounds=1)
         finally:
             cluster.disconnect()
 
