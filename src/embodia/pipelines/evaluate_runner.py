@@ -51,10 +51,11 @@ class Runner:
         for task in self.arena.suite.tasks:
             if _simulator(task) in self._setups:
                 continue
-            workers = (
-                self._started()
-            )  # a second asks too, so as not to start only when the first has answered
-            for _, answer in workers.run([Describe(task)] * min(workers.size, 2), lambda _: None):
+            # All that will have work are asked, so that they warm up together.
+            busy = min(
+                self._started().size, len(entrants) * len(self.arena.cells) * self.arena.suite.episodes
+            )
+            for _, answer in self._started().run([Describe(task)] * busy, lambda _: None):
                 if not isinstance(answer, Fault):
                     self._setups[_simulator(task)] = answer
                 elif answer.final:

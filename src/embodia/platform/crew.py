@@ -19,7 +19,7 @@ WORKER, SERVICE = "worker", "service"  # what a fault is put down to
 
 _TRIES = 3
 _JOBS_PER_PROCESS = 200  # renderers leak memory on GPUs
-_WARM_UP_SECONDS = 120  # a process's first job also imports libraries and builds shaders
+_WARM_UP_SECONDS = 300  # a process's first job also imports libraries and builds shaders
 _SECONDS_BEFORE_NOTICE = 60
 _GPU_FOR_SERVICE = 0.6  # over half, so that no two share a GPU; its workers take the rest
 # Sums depend on how many threads share them, and results must not depend on the number of workers.

@@ -94,7 +94,7 @@ class ManiSkill:
     def setup(self) -> Setup:
         block = self.options.block or (_GPU_BLOCK if self._on_gpu else _CPU_BLOCK)
         if not self._envs:
-            self._environments(block, self._on_gpu)
+            scene.observe(self._environments(block, self._on_gpu)[0])  # a first picture is slow, and no hang
         return Setup(
             backend="gpu" if self._on_gpu else "cpu",
             block_size=block,
