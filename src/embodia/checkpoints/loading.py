@@ -93,7 +93,7 @@ class Holder:
     """Keeps one base model on this process's device, and swaps the trained tensors over it."""
 
     def __init__(self, tasks: Sequence[str] = ()) -> None:
-        """`tasks` are all the texts that will be asked about, if they are known ahead."""
+        """`tasks` are texts that are known ahead, which the policy may read first."""
         self._tasks = tuple(tasks)
         self._held: tuple[Stored, Policy] | None = None
         self._remote: dict[tuple[str, str], RemotePolicy] = {}

@@ -15,6 +15,7 @@ from embodia import simulators
 from embodia.datasets.dataset import Dataset
 from embodia.errors import InputError
 from embodia.simulators import Status
+from tests import support
 from tests.datasets import helpers
 
 TASK = """
@@ -160,3 +161,13 @@ def test_a_mistake_in_the_installation_says_how_to_mend_it(root, twin):
     del os.environ["EMBODIA_ROBOTWIN"]
     with pytest.raises(InputError, match="Set EMBODIA_ROBOTWIN to its checkout"):
         simulators.create("robotwin:reach")
+
+
+def test_an_8_wide_policy_is_refused_before_the_14_wide_robot_starts(root, trained, tmp_path):
+    (root / "envs/reach.py").write_text("raise SystemExit")
+    options = ("--suite", "robotwin", "--set", "tasks=[robotwin:reach]", "--out", tmp_path / "out")
+    finished = support.embodia("eval", trained, *options)
+    assert finished.returncode == 2
+    assert "the action is 7 joint_position (rad) + 1 gripper" in finished.stderr
+    assert "against 6 joint_position (rad) + 1 gripper" in finished.stderr
+    assert not (tmp_path / "out").exists()

@@ -69,6 +69,7 @@ def _droid(model: str, embodiment: Embodiment | None, arch: Architecture) -> Rob
         canvas=(544, 736),
         framing=prompt.framing(_DROID_VIEWS),
         prompt="json" if _is_edge(arch) else "plain",  # as NVIDIA serves each
+        counts_idle=False,
         state_row=True,
         rot6d=False,
         relative_poses=False,
