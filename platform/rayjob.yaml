@@ -34,8 +34,10 @@ spec:
         rayStartParams: {}
         template:
           spec:
+            terminationGracePeriodSeconds: 600  # an evicted pod's ranks save first
             containers:
               - name: worker
+                env: [{name: RAY_GRACEFUL_SHUTDOWN_DRAIN_TIMEOUT_S, value: "540"}]
                 image: registry.example.com/embodia
                 envFrom: [{secretRef: {name: embodia}}]
                 securityContext: {capabilities: {add: [IPC_LOCK]}}  # for RDMA; also add your RDMA resource below

@@ -2,15 +2,17 @@ import json
 import shutil
 import time
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import pytest
 import torch
+from safetensors import SafetensorError
 
 from embodia import checkpoints
 from embodia.checkpoints import resuming, saving
 from embodia.errors import InputError
-from embodia.platform import devices
+from embodia.platform import devices, tensors
 from embodia.training.held_out import situation_at
 from tests import support
 
@@ -81,6 +83,19 @@ def test_a_damaged_checkpoint_is_set_aside_for_the_one_before(run, trained, mode
     ] == [(2, True)]
     assert (run / "damaged/step-00000004/resume/resume.json").exists()
     np.testing.assert_allclose(support.metrics(run), support.metrics(trained), atol=1e-5)
+
+
+def test_a_store_that_does_not_answer_condemns_no_checkpoint(run, models, droid, monkeypatch):
+    monkeypatch.setattr(checkpoints, "checksum", mock.Mock(side_effect=TimeoutError))
+    with pytest.raises(TimeoutError):
+        support.train(support.job(run, models["qwen"], [droid], steps=5))
+    assert len(checkpoints.of_run(run)) == 2
+
+
+def test_a_full_disk_is_named(tmp_path, monkeypatch):
+    monkeypatch.setattr(tensors, "save_file", mock.Mock(side_effect=SafetensorError("I/O: (os error 28)")))
+    with pytest.raises(InputError, match="No space left"):
+        saving._write(tmp_path, {"a.safetensors": {"a": (0, torch.ones(2))}})
 
 
 def test_with_no_intact_checkpoint_nothing_is_touched(run, models, droid):

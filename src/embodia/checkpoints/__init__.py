@@ -10,6 +10,7 @@ step-00002000/
 import hashlib
 import json
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -103,8 +104,13 @@ class Checkpoint:
             )
 
     def first_damaged(self, expected: Mapping[str, str]) -> Path | None:
-        found = ((inside(self.path, name), sha256) for name, sha256 in expected.items())
-        return next((file for file, sha256 in found if not file.is_file() or checksum(file) != sha256), None)
+        """A store that fails to answer raises its error: that says nothing about the file."""
+        for name, sha256 in expected.items():
+            with suppress(FileNotFoundError):
+                if checksum(inside(self.path, name)) == sha256:
+                    continue
+            return self.path / name
+        return None
 
     @property
     def seems_intact(self) -> bool:

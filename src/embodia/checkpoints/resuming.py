@@ -56,10 +56,10 @@ def latest_intact(run: Path) -> tuple[Checkpoint | None, list[str]]:
 def _fault(folder: Path, rank: int, ranks: int) -> str | None:
     try:
         checkpoint = Checkpoint.open(folder)
-        if not checkpoint.can_resume:
-            return f"{folder} has no resume part."
         expected = list((checkpoint.manifest.sha256 | checkpoint.resume_checksums).items())
-    except InputError:
-        return f"{folder} has a manifest that cannot be read."
+    except InputError as error:
+        if isinstance(cause := error.__cause__, OSError) and not isinstance(cause, FileNotFoundError):
+            raise cause from None  # the store failed, not the checkpoint
+        return f"{folder} has no resume part, or a manifest that cannot be read."
     file = checkpoint.first_damaged(dict(expected[rank::ranks]))
     return f"{file} is missing or fails its checksum." if file else None

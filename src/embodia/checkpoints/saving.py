@@ -1,6 +1,8 @@
 """Writes a checkpoint from all ranks, while training goes on. It appears whole or not at all."""
 
+import errno
 import os
+import time
 import uuid
 from collections.abc import Iterator, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -20,6 +22,8 @@ from embodia.platform.tensors import local_rows, save_pieces
 
 _BYTES_PER_FILE = 2 * 10**9
 _RESUMABLE_KEPT = 2
+_SECONDS_BETWEEN_TRIES = 10
+_FOR_THE_USER_TO_MEND = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EACCES, errno.EROFS)
 _SCRATCH = ".checkpoint-{}.partial"
 
 type _Contents = dict[str, dict[str, tuple[int, Tensor]]]  # by file and name: a first row, and rows
@@ -136,20 +140,25 @@ def _gather(rows: Tensor, like: Tensor) -> tuple[Tensor, int]:
 
 
 def _write(folder: Path, contents: _Contents) -> dict[str, str]:
-    sums = {}
-    while contents:
-        name, pieces = contents.popitem()
-        try:
-            with files.replacing(folder / name) as scratch:
-                save_pieces(scratch, pieces)
-                _flush(scratch)
-                sums[name] = checkpoints.checksum(scratch)
-        except OSError as error:
+    return {name: _write_file(folder / name, contents.pop(name)) for name in list(contents)}
+
+
+def _write_file(path: Path, pieces: Mapping[str, tuple[int, Tensor]], tries: int = 3) -> str:
+    try:
+        with files.replacing(path) as scratch:
+            save_pieces(scratch, pieces)
+            _flush(scratch)
+            return checkpoints.checksum(scratch)
+    except OSError as error:
+        if error.errno in _FOR_THE_USER_TO_MEND:
             raise InputError(
-                f"Writing {folder / name} failed ({error.strerror or error}). Free some space or mend the "
-                "cause, then run the same command: it goes on from the last checkpoint."
+                f"Writing {path} failed ({error.strerror}). Free some space or mend the cause, "
+                "then run the same command: it goes on from the last checkpoint."
             ) from error
-    return sums
+        if tries == 1:
+            raise
+    time.sleep(_SECONDS_BETWEEN_TRIES)
+    return _write_file(path, pieces, tries - 1)
 
 
 def _flush(path: Path) -> None:

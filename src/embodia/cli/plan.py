@@ -13,7 +13,7 @@ def command(
     model: Annotated[str | None, Option(help="A diffusers folder, a hub name or a checkpoint.")] = None,
     nodes: Annotated[int | None, Option(min=1, help="By default, the fewest that are enough.")] = None,
     gpus_per_node: Annotated[int | None, Option(min=1, help="By default, up to 8.")] = None,
-    gpu_memory: Annotated[float, Option(min=0.001, metavar="GIB", help="Of each GPU.")] = 80,
+    gpu_memory: Annotated[float, Option(min=0.001, metavar="GIB", help="Of each GPU; an H100 has 79.")] = 79,
     tflops: Annotated[float, Option(min=0.001, help="A GPU's peak; the default is an H100's.")] = 989,
     mfu: Annotated[float, Option(min=0.001, max=1, help="The share of that peak that is reached.")] = 0.4,
     bandwidth: Annotated[float, Option(min=0.001, metavar="GBIT/S", help="Of each node's network.")] = 400,

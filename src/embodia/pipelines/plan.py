@@ -14,7 +14,7 @@ from embodia.datasets.mix import Mix, split
 from embodia.datasets.windows import Windows
 from embodia.embodiment import Embodiment
 from embodia.errors import InputError
-from embodia.platform import settings
+from embodia.platform import devices, settings
 from embodia.platform.files import location
 from embodia.policies import PolicySpec
 from embodia.policies.workload import Workload
@@ -33,7 +33,7 @@ def plan(
     card: str | None = None,
     nodes: int | None = None,
     gpus_per_node: int | None = None,
-    gpu_memory: float = 80,
+    gpu_memory: float = 79,
     hardware: speed.Hardware | None = None,
     overrides: Mapping[str, Any] | None = None,
 ) -> dict[str, Any]:
@@ -84,7 +84,8 @@ def _figures(recipe: Recipe, work: Workload, layout: Layout, hardware: speed.Har
 
 
 def workload(recipe: Recipe, model: str | PolicySpec, data: Sequence[Windows] | Embodiment) -> Workload:
-    return recipe.policy.workload(model, data, getattr(torch, recipe.precision), recipe.compile)
+    compiled = recipe.compile and not devices.missing_compiler(devices.current())
+    return recipe.policy.workload(model, data, getattr(torch, recipe.precision), compiled)
 
 
 def training_windows(recipe: Recipe, datasets: Sequence[Dataset]) -> list[Windows]:

@@ -2,6 +2,7 @@
 
 import time
 from concurrent.futures import Future, wait
+from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from threading import Thread
@@ -9,6 +10,7 @@ from threading import Thread
 import torch.distributed as dist
 
 from embodia.checkpoints import resuming
+from embodia.errors import InputError
 from embodia.pipelines.output import BOOKKEEPING
 from embodia.pipelines.train_relay import Relay
 from embodia.platform import files, progress, ranks, termination, tracking
@@ -33,6 +35,13 @@ def with_ray(job: Job, run: tracking.Run, workers: int | None, per_node: int | N
             fewest = relay.started.get("fewest_ranks", fewest)
             try:
                 attempt.result()
+            except InputError:
+                if relay.started or fewest in (None, wanted.count):
+                    raise
+                progress.say(
+                    f"The job does not fit the ranks that are left. It waits for all {wanted.count}."
+                )
+                fewest = None
             except ranks.RanksFailed as failure:
                 fruitless, furthest = 1 if relay.step > furthest else fruitless + 1, max(furthest, relay.step)
                 if fruitless == _MOST_FAILURES_WITHOUT_PROGRESS or not (furthest or failure.lost):
@@ -46,18 +55,25 @@ def with_ray(job: Job, run: tracking.Run, workers: int | None, per_node: int | N
 
 
 def _watch(attempt: Future[None], job: Job, relay: Relay, wanted: ranks.Ranks) -> None:
-    finished = stopping = False
+    # Not the ranks that start: room that another job has taken would be asked for again and again.
+    room, finished, stopping = wanted.possible(), False, False
     while not finished:
         finished = bool(wait([attempt], _SECONDS_BETWEEN_RELAYS).done)
         relay.poll()
         if termination.asked() and not relay.started:  # there is nothing to save yet
             raise KeyboardInterrupt
-        running = relay.started.get("ranks", wanted.count)
-        may_grow = running < wanted.count and relay.step > 0 and wanted.possible() > running
-        if (termination.asked() or may_grow) and not (stopping or finished):
-            progress.say("Saving, to go on with more ranks." if may_grow else "Saving before the end.")
-            files.write_json(job.stop_request, {})
-            stopping = True
+        if finished or stopping or not relay.started:
+            continue
+        reasons = {
+            "Saving before the end.": termination.asked(),
+            "Saving, because a node is about to leave.": ranks.leaving_hosts() & set(relay.started["hosts"]),
+            "Saving, to go on with more ranks.": wanted.possible() > max(room, relay.started["ranks"]),
+        }
+        if reason := next(filter(reasons.get, reasons), None):
+            with suppress(OSError):
+                files.write_json(job.stop_request, {})
+                progress.say(reason)
+                stopping = True
 
 
 def as_first_rank(job: Job, run: tracking.Run) -> None:

@@ -2,6 +2,7 @@
 
 import math
 import time
+from contextlib import suppress
 from typing import Any
 
 from embodia.platform import progress, tracking
@@ -20,6 +21,10 @@ class Relay:
         self.last_heard = job.asked_at
 
     def poll(self) -> None:
+        with suppress(OSError):  # the ranks may well outlast the store's outage
+            self._poll()
+
+    def _poll(self) -> None:
         for event in self._events.unread():
             self._announce(event)
         if not self.started:  # until then, the metrics may still be cut back to a checkpoint

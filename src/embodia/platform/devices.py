@@ -33,12 +33,20 @@ def current() -> torch.device:
     return torch.device(accelerator.type, torch.accelerator.current_device_index())
 
 
-def join_ranks(index: int, **rendezvous: Any) -> None:
-    """Takes this node's accelerator `index`, and joins the process group with that maker's back end."""
+def take_own() -> None:
+    """Makes this rank's accelerator the current one. That holds for one thread."""
     if torch.accelerator.is_available():
-        torch.accelerator.set_device_index(index % torch.accelerator.device_count())
-    backend = dist.get_default_backend_for_device(current())
-    dist.init_process_group(backend, timeout=START_TIMEOUT, **rendezvous)
+        torch.accelerator.set_device_index(int(os.environ["LOCAL_RANK"]) % torch.accelerator.device_count())
+
+
+def join_ranks(**rendezvous: Any) -> None:
+    """Joins the process group, with the back end of the accelerator's maker."""
+    if not {"PYTORCH_ALLOC_CONF", "PYTORCH_CUDA_ALLOC_CONF"} & os.environ.keys():
+        os.environ["PYTORCH_CUDA_ALLOC_CONF"] = "expandable_segments:True"  # prompts' lengths fragment memory
+    take_own()
+    device = current()
+    backend, bound = dist.get_default_backend_for_device(device), None if device.type == "cpu" else device
+    dist.init_process_group(backend, timeout=START_TIMEOUT, device_id=bound, **rendezvous)
 
 
 def upload(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:

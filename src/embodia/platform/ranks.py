@@ -6,7 +6,7 @@ import socket
 import tempfile
 import time
 import uuid
-from collections.abc import Callable
+from collections.abc import Callable, Container
 from concurrent.futures import Future
 from dataclasses import dataclass
 from pathlib import Path
@@ -35,7 +35,7 @@ def torchrun_restarts() -> int:
 def join_torchrun() -> None:
     store, rank, ranks = next(dist.rendezvous("env://", timeout=devices.START_TIMEOUT))
     store = dist.PrefixStore(_name_of_this_start(store, rank, ranks), store)
-    devices.join_ranks(int(os.environ["LOCAL_RANK"]), store=store, rank=rank, world_size=ranks)
+    devices.join_ranks(store=store, rank=rank, world_size=ranks)
 
 
 def _name_of_this_start(store: dist.Store, rank: int, ranks: int) -> str:
@@ -56,12 +56,13 @@ def _name_of_this_start(store: dist.Store, rank: int, ranks: int) -> str:
 class Ranks:
     count: int
     per_node: int | None = None
+    accelerator: str | None = None  # settled once, or losing the last GPU node would move the job to CPUs
 
     def _claim(self) -> dict[str, float]:
         """Ray gives a rank as many threads as it claims cores, and a node's cores limit its ranks."""
         nodes = [node["Resources"] for node in _nodes() if node["Resources"].get("CPU")]
         per_node = None if cluster.is_private() else self.per_node
-        if kind := _accelerator():
+        if kind := self.accelerator:
             cores = [node["CPU"] // (per_node or node[kind]) for node in nodes if node.get(kind)]
             return {"CPU": min(cores, default=1), kind: 1}
         if not (cluster.is_private() or per_node):
@@ -86,6 +87,7 @@ class Ranks:
         from ray.train.torch import TorchTrainer
 
         def on_rank() -> None:
+            devices.take_own()
             function()
 
         notes: dict[str, Any] = {"storage_path": str(storage)}
@@ -104,7 +106,9 @@ class Ranks:
                 resources_per_worker=claim,
                 elastic_resize_monitor_interval_s=float("inf"),  # Ray would resize without saving first
             ),
-            run_config=train.RunConfig(**notes),
+            run_config=train.RunConfig(
+                **notes, failure_config=train.FailureConfig(max_preemption_failures=0)
+            ),
         )
         finished: Future[None] = Future()
 
@@ -129,10 +133,12 @@ def wanted(workers: int | None, per_node: int | None) -> Ranks:
             progress.say(
                 f"There are only {have} GPUs for {workers} workers, so {have} train. The result is the same."
             )
-            return Ranks(have)
+            return Ranks(have, accelerator=kind)
         if per_node and per_node < workers:
             progress.say("RAY_ADDRESS is not set, so all ranks run on this machine, grouped as if in nodes.")
-    ranks = Ranks(workers or have or 1, per_node)
+    ranks = Ranks(workers or have or 1, per_node, kind)
+    if not (kind or cluster.is_private()):
+        progress.say("The cluster has no accelerator now, so this trains on its CPUs.")
     if (possible := ranks.possible()) < ranks.count:
         progress.say(f"The cluster has room for {possible} ranks. Training waits until it has {ranks.count}.")
     return ranks
@@ -152,7 +158,7 @@ def _explained(error: BaseException, storage: Path) -> BaseException:
         return refusal
     if "Unable to set up cluster storage" in str(error):
         return InputError(f"Not every node can see {storage.parent.parent}. Use a shared folder or s3://.")
-    signs = ("HealthCheck", "ActorDied", "Dist", "Connection", "Timed out", "timed out")
+    signs = ("HealthCheck", "ActorDied", "reempt", "Dist", "Connection", "Timed out", "timed out")
     causes = {rank: f"{type(cause).__name__}: {str(cause).strip()}" for rank, cause in failures.items()}
     # A dead rank makes the others' collectives fail, so it is the better explanation.
     rank = min(causes, key=lambda rank: "HealthCheck" not in causes[rank], default=None)
@@ -177,7 +183,22 @@ def wait_for_verdicts() -> None:
 
 
 def _nodes() -> list[dict[str, Any]]:
-    return [node for node in cluster.connect().nodes() if node["Alive"]]
+    """Those that can take ranks."""
+    leaving = _draining()
+    return [node for node in cluster.connect().nodes() if node["Alive"] and node["NodeID"] not in leaving]
+
+
+def _draining() -> Container[str]:
+    cluster.connect()
+    from ray._private.state import state
+
+    return state.get_draining_nodes()
+
+
+def leaving_hosts() -> set[str]:
+    """Of nodes that were given notice, as an evicted pod or a spot machine is."""
+    leaving, nodes = _draining(), cluster.connect().nodes()
+    return {node["NodeManagerHostname"] for node in nodes if node["Alive"] and node["NodeID"] in leaving}
 
 
 def _accelerator() -> str | None:
@@ -216,9 +237,7 @@ def _join(meeting: str) -> None:
     os.environ["LOCAL_WORLD_SIZE"] = str(context.get_local_world_size())
     termination.listen()
     index = ray.train.torch.get_device().index
+    os.environ["LOCAL_RANK"] = str(context.get_local_rank() if index is None else index)
     devices.join_ranks(
-        context.get_local_rank() if index is None else index,
-        init_method=meeting,
-        rank=context.get_world_rank(),
-        world_size=context.get_world_size(),
+        init_method=meeting, rank=context.get_world_rank(), world_size=context.get_world_size()
     )

@@ -1,6 +1,8 @@
 """Tensors that are sharded by rows, in memory and in safetensors files."""
 
 import json
+import os
+import re
 from collections import defaultdict
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
@@ -41,7 +43,9 @@ def save_pieces(path: Path, pieces: Mapping[str, tuple[int, Tensor]]) -> None:
     try:
         save_file(held, path, metadata={_FIRST_ROWS: json.dumps(first_rows)})
     except SafetensorError as error:
-        raise OSError(str(error)) from error
+        if number := re.search(r"os error (\d+)", str(error)):
+            raise OSError(int(number[1]), os.strerror(int(number[1]))) from error
+        raise
 
 
 class _StoredFile:
@@ -96,7 +100,7 @@ class TensorFiles:
         for path in paths:
             try:
                 file = _StoredFile(path) if is_remote(path) else _MappedFile(path)
-            except (OSError, ValueError, SafetensorError) as error:
+            except (FileNotFoundError, PermissionError, ValueError, SafetensorError) as error:
                 raise InputError(f"{path} is missing or damaged ({error}). Copy it again.") from error
             first_rows = json.loads(file.metadata().get(_FIRST_ROWS, "{}"))
             for name, shape in file.shapes().items():

@@ -2,6 +2,8 @@
 
 import math
 import os
+from collections.abc import Iterator
+from contextlib import contextmanager
 from datetime import timedelta
 from typing import cast
 
@@ -29,6 +31,7 @@ class Groups:
 
     def __init__(self, layout: Layout) -> None:
         self._made: dict[tuple[int, int], dist.ProcessGroup] = {}
+        self._timeout = devices.START_TIMEOUT
         self.shard, self.frozen_shard = self._of(layout.shard), self._of(layout.frozen_shard)
         self.sequence = self._of_several(layout.sequence)
         # Of a copy's shards: those in this node, and those at this rank's place in every node.
@@ -51,5 +54,16 @@ class Groups:
         return self._made[size, stride]
 
     def set_timeout(self, seconds: float) -> None:
+        self._timeout = timedelta(seconds=seconds)
+        self._apply(self._timeout)
+
+    @contextmanager
+    def patient(self) -> Iterator[None]:
+        """For waiting on another rank's disk, which is slow and not hung."""
+        self._apply(max(self._timeout, devices.START_TIMEOUT))
+        yield
+        self._apply(self._timeout)
+
+    def _apply(self, timeout: timedelta) -> None:
         for group in (None, *self._made.values()):
-            dist.set_timeout(timedelta(seconds=seconds), group)
+            dist.set_timeout(timeout, group)

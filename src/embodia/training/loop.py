@@ -56,9 +56,8 @@ def train(job: Job) -> None:
             if stops:
                 report.event("stopped", step=step)
                 break
-        # The last files may take long to write, and longer on some ranks than on others.
-        trainer.groups.set_timeout(devices.START_TIMEOUT.total_seconds())
-        trainer.saver.close()
+        with trainer.groups.patient():
+            trainer.saver.close()
 
 
 def _on_any_rank(*flags: bool) -> list[bool]:

@@ -59,10 +59,14 @@ def peak(recipe: Recipe, work: Workload, layout: Layout) -> dict[str, int]:
         gathered = held_weights
     else:
         gathered = held_weights + (rest.all + block.all * (1 + (shard > 1))) * size
+    # Splitting a collective at the node's edge takes one more copy of a block.
+    gathered += block.all * size * (layout.weights == "node")
+    staged = (layout.gradients != "nobody" or layout.compressed) * block.trained * size
+    staged += layout.compressed * 3 * MASTER_BYTES * block.trained // layout.neighbours
     earlier = 0.0
     for number, level in enumerate(layout.recompute):
         done = (len(layout.recompute) - 1 - number) * block.trained / whole.trained
-        reducing = (block.trained * (1 + (done > 0)) + rest.trained) * size
+        reducing = (block.trained * (1 + (done > 0)) + rest.trained) * size + staged
         moments.append(
             {
                 "gradients": (masters + held_sums) * (1 if layout.accumulation > 1 else done) + reducing,

@@ -3,6 +3,7 @@
 import math
 import socket
 import time
+from contextlib import suppress
 from typing import Any
 
 import torch.distributed as dist
@@ -57,8 +58,12 @@ class Reporter:
         self._rows.append({name: value if math.isfinite(value) else None for name, value in measured.items()})
         due = time.monotonic() - self._written_at > _SECONDS_BETWEEN_UPLOADS
         if urgent or due or not is_remote(self._job.run):
-            self._job.metrics.append(*self._rows)
-            self._rows, self._written_at = [], time.monotonic()
+            self._written_at = time.monotonic()
+            with suppress(OSError):  # they go with the next
+                self._job.metrics.append(*self._rows)
+                self._rows = []
 
     def asked_to_stop(self) -> bool:
-        return self._leads and self._job.stop_request.exists()
+        with suppress(OSError):
+            return self._leads and self._job.stop_request.exists()
+        return False

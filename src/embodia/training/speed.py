@@ -67,13 +67,17 @@ def _foreign(holders: float) -> float:
 
 
 def _seconds(recipe: Recipe, work: Workload, layout: Layout, hardware: Hardware) -> tuple[float, float]:
-    """Of computation, and of communication, each as if alone."""
+    """Of computation with the waits that it cannot avoid, and of communication."""
     moved, blocks = traffic(recipe, work, layout), len(work.trained.blocks)
     rounds = blocks * (1 if layout.weights != "nobody" else 2 * layout.accumulation)
     hops = (rounds + blocks) * (layout.shard // layout.neighbours - 1) + 2 * blocks * (layout.replicas - 1)
-    talking = moved.between_nodes * 8 / (hardware.bandwidth * 1e9) + moved.inside / _INSIDE_BYTES_PER_SECOND
+    crossing = moved.between_nodes * 8 / (hardware.bandwidth * 1e9)
     computing = flops(work, layout) / layout.cluster.ranks / (hardware.tflops * 1e12 * hardware.mfu)
-    return computing, talking + hops * _SECONDS_PER_HOP
+    # What crosses once has only the first pass's forward, or the last's backward, to hide behind.
+    each_way, one_pass = crossing / 2, computing / layout.accumulation
+    for holder, cover in ((layout.weights, one_pass / 3), (layout.gradients, 2 * one_pass / 3)):
+        computing += max(each_way - cover, 0) * (holder != "nobody")
+    return computing, crossing + moved.inside / _INSIDE_BYTES_PER_SECOND + hops * _SECONDS_PER_HOP
 
 
 def seconds(recipe: Recipe, work: Workload, layout: Layout, hardware: Hardware) -> float:

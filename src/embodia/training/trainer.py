@@ -73,7 +73,10 @@ class Trainer:
 
     def save(self) -> None:
         step, precision = self.optimizer.done, self.recipe.precision
-        self.saver.begin(Manifest(step=step, precision=precision, policy=self.job.spec), self.optimizer.state)
+        with self.groups.patient():
+            self.saver.begin(
+                Manifest(step=step, precision=precision, policy=self.job.spec), self.optimizer.state
+            )
 
     def work(self) -> tuple[dict[str, Tensor], Tensor, float, float]:
         """One optimizer step, in which the host never waits for the device.
