@@ -103,7 +103,7 @@ def check_on_real_ranks(folder):
     layout = replace(plan.choose(job.recipe, job.workload, Cluster(4, 2, GPU_BYTES)), shard=4, frozen_shard=4)
     layout = replace(layout, weights="node", gradients="node")
     context = multiprocessing.get_context("forkserver")
-    context.set_forkserver_preload(["benchmarks.traffic", "diffusers.models.autoencoders.autoencoder_kl_wan"])
+    context.set_forkserver_preload(["benchmarks.tracing", "diffusers.models.autoencoders.autoencoder_kl_wan"])
     with ProcessPoolExecutor(4, context) as processes:
         real, *_ = processes.map(on_real_rank, range(4), [job] * 4, [layout] * 4)
     traced = ours(job, layout).payload

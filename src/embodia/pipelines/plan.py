@@ -84,7 +84,7 @@ def _figures(recipe: Recipe, work: Workload, layout: Layout, hardware: speed.Har
 
 
 def workload(recipe: Recipe, model: str | PolicySpec, data: Sequence[Windows] | Embodiment) -> Workload:
-    compiled = recipe.compile and not devices.missing_compiler(devices.current())
+    compiled = recipe.compile and not devices.missing_compiler(devices.kind())
     return recipe.policy.workload(model, data, getattr(torch, recipe.precision), compiled)
 
 

@@ -26,11 +26,15 @@ _PUBLISHED_PEAKS = {
 }
 
 
+def kind() -> torch.device:
+    """Without an index, which would take some of the device's memory to learn."""
+    return torch.accelerator.current_accelerator(check_available=True) or torch.device("cpu")
+
+
 def current() -> torch.device:
-    accelerator = torch.accelerator.current_accelerator(check_available=True)
-    if accelerator is None:
-        return torch.device("cpu")
-    return torch.device(accelerator.type, torch.accelerator.current_device_index())
+    if kind().type == "cpu":
+        return kind()
+    return torch.device(kind().type, torch.accelerator.current_device_index())
 
 
 def take_own() -> None:
