@@ -239,10 +239,25 @@ def test_real_recordings_train_compiled_and_sharded(tmp_path):
     assert np.mean(losses[-20:]) < 0.5 * np.mean(losses[:5])
 
 
+@pytest.fixture(scope="module")
+def demo(tmp_path_factory):
+    out = tmp_path_factory.mktemp("demo")
+    support.embodia_json("run", "demo", "--out", out)
+    return out
+
+
 @pytest.mark.slow
-def test_the_demo_learns_to_push_the_cube(tmp_path):
-    support.embodia_json("run", "demo", "--out", tmp_path)
-    untrained, *_, last = json.loads((tmp_path / "eval/results.json").read_text())["scores"]
+def test_the_demo_keeps_its_score_with_compressed_gradients(demo, tmp_path):
+    nodes = ["--nodes", 2, "--gpus-per-node", 1, "--set", "compress_gradients=true"]
+    run = support.embodia_json("train", "tiny", "--data", demo / "ingest", "--out", tmp_path / "run", *nodes)
+    assert support.events(tmp_path / "run", "started")[0]["layout"]["compressed"]
+    scored = support.embodia_json("eval", run["checkpoints"][-1], "--suite", "pushcube", "--out", tmp_path / "eval")
+    assert scored["scores"][0]["successes"] >= 0.85 * 50
+
+
+@pytest.mark.slow
+def test_the_demo_learns_to_push_the_cube(demo):
+    untrained, *_, last = json.loads((demo / "eval/results.json").read_text())["scores"]
     assert (untrained["step"], untrained["episodes"], last["episodes"]) == (0, 50, 50)
     assert untrained["successes"] <= 0.4 * 50
     assert last["successes"] >= 0.85 * 50

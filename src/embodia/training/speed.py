@@ -66,12 +66,16 @@ def _foreign(holders: float) -> float:
     return 1 - 1 / max(holders, 1)
 
 
+def _crossing_seconds(moved: Traffic, hardware: Hardware) -> float:
+    return moved.between_nodes * 8 / (hardware.bandwidth * 1e9)
+
+
 def _seconds(recipe: Recipe, work: Workload, layout: Layout, hardware: Hardware) -> tuple[float, float]:
     """Of computation with the waits that it cannot avoid, and of communication."""
     moved, blocks = traffic(recipe, work, layout), len(work.trained.blocks)
     rounds = blocks * (1 if layout.weights != "nobody" else 2 * layout.accumulation)
     hops = (rounds + blocks) * (layout.shard // layout.neighbours - 1) + 2 * blocks * (layout.replicas - 1)
-    crossing = moved.between_nodes * 8 / (hardware.bandwidth * 1e9)
+    crossing = _crossing_seconds(moved, hardware)
     computing = flops(work, layout) / layout.cluster.ranks / (hardware.tflops * 1e12 * hardware.mfu)
     # What crosses once has only the first pass's forward, or the last's backward, to hide behind.
     each_way, one_pass = crossing / 2, computing / layout.accumulation
@@ -91,5 +95,7 @@ def cost(recipe: Recipe, work: Workload, layout: Layout) -> float:
     computing, talking = _seconds(recipe, work, layout, Hardware())
     repeated = fmean({"none": 0, "cheap": 0.03, "all": 1 / 3}[level] for level in layout.recompute)
     launching = 1e-3 * len(layout.recompute) * layout.accumulation
-    # Hidden traffic is not free: it takes some of the GPU, and a real network is slower at times.
-    return max(computing * (1 + repeated), talking) + 0.2 * talking + launching
+    # Hidden traffic takes some of the GPU. That between nodes counts in full: the network is shared with
+    # other jobs, and its slowest link sets the pace for all.
+    crossing = _crossing_seconds(traffic(recipe, work, layout), Hardware())
+    return max(computing * (1 + repeated), talking) + 0.1 * talking + crossing + launching
