@@ -251,7 +251,9 @@ def test_the_demo_keeps_its_score_with_compressed_gradients(demo, tmp_path):
     nodes = ["--nodes", 2, "--gpus-per-node", 1, "--set", "compress_gradients=true"]
     run = support.embodia_json("train", "tiny", "--data", demo / "ingest", "--out", tmp_path / "run", *nodes)
     assert support.events(tmp_path / "run", "started")[0]["layout"]["compressed"]
-    scored = support.embodia_json("eval", run["checkpoints"][-1], "--suite", "pushcube", "--out", tmp_path / "eval")
+    scored = support.embodia_json(
+        "eval", run["checkpoints"][-1], "--suite", "pushcube", "--out", tmp_path / "eval"
+    )
     assert scored["scores"][0]["successes"] >= 0.85 * 50
 
 

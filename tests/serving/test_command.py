@@ -44,7 +44,7 @@ def test_a_served_run_answers_as_its_last_checkpoint_does_here(trained):
         actions = loading.Holder().load(served).act(0, situations)
     assert reply["actions"] == pytest.approx(expected[0], abs=1e-4)
     assert actions == pytest.approx(expected, abs=1e-4)
-    assert (served.identity, summary["actions"]) == (last.identity, [2, 8])  # the recipe executes 2
+    assert (served.serves, summary["actions"]) == (last.identity, [2, 8])  # the recipe executes 2
 
 
 @pytest.mark.slow

@@ -5,6 +5,7 @@ import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
+from dataclasses import replace
 from http.client import HTTPConnection
 
 import numpy as np
@@ -230,10 +231,26 @@ def test_our_client_hands_over_seed_step_and_history():
     with serving(past=1) as echo:
         served = client.describe(echo.address, None)
         actions = client.RemotePolicy(served).act(0, [situation(seed, frames=2) for seed in (10, 20, 30)])
-    assert (served.identity, served.step, served.past) == ("abc", 7, 1)
+    assert (served.serves, served.step, served.past) == ("abc", 7, 1)
     assert actions[:, 0, 0].tolist() == [11, 21, 31]
     told = sorted((s.seed, s.step, s.history[0].state[0]) for batch in echo.batches for s in batch)
     assert told == [(10, 5, 10), (20, 5, 20), (30, 5, 30)]
+
+
+def test_to_our_client_a_nan_is_that_episodes_action_and_no_fault(echo):
+    remote = client.RemotePolicy(client.describe(echo.address, None))
+    actions = remote.act(0, [situation(1), replace(situation(2), task="nan")])
+    assert (actions[0, 0, 0], np.isnan(actions[1]).all()) == (1, True)
+    assert remote.act(0, [situation(3), situation(4)])[:, 0, 0].tolist() == [3, 4]
+
+
+def test_a_key_from_a_file_loses_its_line_break_and_is_never_shown(monkeypatch):
+    with serving(key="sesame") as echo:
+        monkeypatch.setenv("EMBODIA_API_KEY", "sesame\r\n")
+        assert client.describe(echo.address, None).identity != "abc"  # nor does it share a checkpoint's rows
+        monkeypatch.setenv("EMBODIA_API_KEY", "ses\name")
+        with pytest.raises(InputError, match=r"^(?!.*ses).*EMBODIA_API_KEY"):
+            client.describe(echo.address, None)
 
 
 def test_our_client_outlives_a_restart_but_not_a_change_of_policy():

@@ -1,7 +1,6 @@
 """The serve stage: one policy answers robots until it is stopped."""
 
 import asyncio
-import os
 import signal
 import socket
 from collections.abc import Callable
@@ -13,7 +12,7 @@ import numpy as np
 from embodia.checkpoints import loading
 from embodia.embodiment import Embodiment, Observation, Situation, width
 from embodia.errors import InputError
-from embodia.policies.remote import API_KEY, client
+from embodia.policies.remote import api_key, client
 from embodia.policies.remote.messages import Greeting
 from embodia.serving import access
 from embodia.serving.server import Server
@@ -31,7 +30,7 @@ def serve(
     """Of a run, the last checkpoint is served. It returns on SIGINT or SIGTERM."""
     if client.is_address(policy):
         raise InputError(f"{policy} is a server already. Give a checkpoint, a run or a model.")
-    key = os.environ.get(API_KEY) or None
+    key = api_key()
     with access.bind(host, port, key) as bound:
         stored = loading.resolve(policy, card=card, embodiment=embodiment)[-1]
         assert isinstance(stored, loading.Stored)

@@ -35,7 +35,7 @@ class Shapes:
         return Count(sum(size for size, _ in sizes), sum(size for size, trains in sizes if trains))
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)  # a cache's key, so it must be quick to hash
 class UnitShapes:
     blocks: tuple[Shapes, ...]
     rest: Shapes

@@ -16,7 +16,7 @@ from websockets.frames import CloseCode
 from websockets.http11 import Request, Response
 
 from embodia.platform.progress import say
-from embodia.policies.remote import Malformed, messages, wire
+from embodia.policies.remote import NOT_FINITE, Malformed, messages, wire
 from embodia.policies.remote.messages import REPLY_KEYS, Greeting
 from embodia.serving import access
 from embodia.serving.batcher import Act, Batcher
@@ -72,6 +72,6 @@ class Server:
             say(traceback.format_exc())
             return f"The policy failed ({type(error).__name__}). The server's log has the cause."
         if not np.isfinite(actions).all():
-            return "The policy gave an action that is not finite, which no robot should be sent."
+            return NOT_FINITE
         timing = {"infer_ms": 1000 * (time.perf_counter() - start)}
         return wire.pack({**dict.fromkeys(REPLY_KEYS, actions), "server_timing": timing})

@@ -3,6 +3,7 @@
 import math
 from collections import Counter
 from dataclasses import dataclass
+from functools import cached_property, lru_cache
 from itertools import batched, pairwise
 from typing import Literal
 
@@ -40,7 +41,7 @@ class Share:
     def passes(self) -> list[range]:
         return [places for load in self.loads for places in load]
 
-    @property
+    @cached_property
     def load_size(self) -> int:
         return max(sum(map(len, load)) for load in self.loads)
 
@@ -78,10 +79,8 @@ class Layout:
         return -(-self.batch // (self.readers * self.accumulation))
 
     def share(self, reader: int) -> Share:
-        passes = self.accumulation
-        edges = [self.batch * (reader * passes + i) // (self.readers * passes) for i in range(passes + 1)]
         per_load = max(max(_SAMPLES_PER_LOAD, self.span) // self.micro_batch, 1)
-        return Share(tuple(batched((range(*pair) for pair in pairwise(edges)), per_load)))
+        return _share(self.batch, reader, self.readers, self.accumulation, per_load)
 
     def summary(self) -> dict[str, object]:
         """The choices, as `plan` and a run's events show them."""
@@ -97,3 +96,9 @@ class Layout:
             "compressed": self.compressed,
             "recompute": dict(Counter(self.recompute)),
         }
+
+
+@lru_cache(maxsize=1024)
+def _share(batch: int, reader: int, readers: int, passes: int, per_load: int) -> Share:
+    edges = [batch * (reader * passes + i) // (readers * passes) for i in range(passes + 1)]
+    return Share(tuple(batched((range(*pair) for pair in pairwise(edges)), per_load)))

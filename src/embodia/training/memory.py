@@ -3,6 +3,7 @@
 from bisect import bisect_left
 from dataclasses import replace
 from functools import cache
+from itertools import accumulate
 
 from embodia.policies.workload import Count, UnitShapes, Workload
 from embodia.training.layout import Layout, Recompute
@@ -63,18 +64,19 @@ def peak(recipe: Recipe, work: Workload, layout: Layout) -> dict[str, int]:
     gathered += block.all * size * (layout.weights == "node")
     staged = (layout.gradients != "nobody" or layout.compressed) * block.trained * size
     staged += layout.compressed * 3 * MASTER_BYTES * block.trained // layout.neighbours
-    earlier = 0.0
-    for number, level in enumerate(layout.recompute):
-        done = (len(layout.recompute) - 1 - number) * block.trained / whole.trained
+    levels, last = layout.recompute, len(layout.recompute) - 1
+    earlier = list(accumulate((tokens * keeps[level] for level in levels), initial=0.0))
+    # Between these blocks, memory only rises or only falls.
+    for number in {0, max(last - 1, 0), last, *(n for n in range(1, last) if levels[n] != levels[n - 1])}:
+        done = (last - number) * block.trained / whole.trained
         reducing = (block.trained * (1 + (done > 0)) + rest.trained) * size + staged
         moments.append(
             {
                 "gradients": (masters + held_sums) * (1 if layout.accumulation > 1 else done) + reducing,
                 "gathered weights": gathered,
-                "activations": earlier + at_work,
+                "activations": earlier[number] + at_work,
             }
         )
-        earlier += tokens * keeps[level]
     fullest = max(moments, key=lambda parts: sum(parts.values()))
     return {part: round(held + fullest.get(part, 0)) for part, held in always.items()}
 

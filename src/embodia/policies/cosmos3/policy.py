@@ -107,7 +107,8 @@ class Cosmos3Policy:
             for layer in self.generator.layers if compiled else ():
                 layer.compile(fullgraph=True)
             both_halves = sum(p.nbytes for unit in self.units() for p in unit.root.parameters())
-            self._load_frozen(device, resident=both_halves < _SHARE_FOR_WEIGHTS * devices.memory(device))
+            both_fit = both_halves < _SHARE_FOR_WEIGHTS * devices.memory(device)
+            self._load_frozen(device, resident=both_fit and not tasks)
         texts = ["", *(samples.acting_prompt(adapter, task) for adapter in self.adapters for task in tasks)]
         self.prompts.remember(map(self.tokenizer.encode, texts))
         overlays = [*self.spec.base.overlays, *([Overlay.at(trained)] if trained else [])]

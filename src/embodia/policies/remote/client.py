@@ -1,7 +1,6 @@
 """A server that speaks openpi's protocol, as a policy to evaluate."""
 
 import hashlib
-import os
 import socket
 import threading
 from collections.abc import Sequence
@@ -17,7 +16,7 @@ from websockets.sync.client import ClientConnection, connect
 
 from embodia.embodiment import Embodiment, Situation, width
 from embodia.errors import InputError
-from embodia.policies.remote import API_KEY, Malformed, ServerFault, messages, wire
+from embodia.policies.remote import API_KEY, NOT_FINITE, Malformed, ServerFault, api_key, messages, wire
 from embodia.policies.remote.messages import REPLY_KEYS, Greeting
 
 TIMEOUT = 300.0  # seconds for one answer; a server's first may wait for a compiler
@@ -35,7 +34,12 @@ class Served:
     step: int | None
     past: int
     embodiments: dict[int, Embodiment]
-    ours: bool  # whether the server is `embodia serve`, which takes each episode's seed
+    serves: str | None  # the identity that the server gives, if it is `embodia serve`
+
+    @property
+    def ours(self) -> bool:
+        """Such a server takes each episode's seed."""
+        return self.serves is not None
 
 
 def is_address(name: str) -> bool:
@@ -45,26 +49,30 @@ def is_address(name: str) -> bool:
 def describe(address: str, embodiment: Embodiment | None) -> Served:
     """`embodiment` is for a server that does not give its own."""
     try:
-        if "@" in urlsplit(address).netloc:  # the address is stored with every result
-            raise InputError(f"A server's address cannot hold a password. Put the key in {API_KEY}.")
+        if "@" in urlsplit(address).netloc or "?" in address:  # the address is stored with every result
+            raise InputError(
+                f"A server's address cannot hold a password or a query. Put the key in {API_KEY}."
+            )
         connection, greeting = _open(address)
     except ValueError as error:
         raise InputError(f"{address} is not an address ({error}). An example: ws://localhost:8000") from error
     except ServerFault as error:
         raise InputError(f"{error} Check the address, and that the server is running.") from error
     connection.close()
-    if greeting:
-        return Served(
-            address, greeting.identity, greeting.step, greeting.past, {0: greeting.embodiment}, True
-        )
+    if greeting:  # its rows are its own, so that a deployment can be compared with its checkpoint
+        identity, robots = _digest(address, greeting.identity), {0: greeting.embodiment}
+        return Served(address, identity, greeting.step, greeting.past, robots, greeting.identity)
     if embodiment is None:
         raise InputError(f"{address} does not say which robot it drives. Describe it, as in --card droid.")
-    identity = hashlib.sha256(f"{address} {embodiment.model_dump_json()}".encode()).hexdigest()[:16]
-    return Served(address, identity, None, 0, {0: embodiment}, False)
+    return Served(address, _digest(address, embodiment.model_dump_json()), None, 0, {0: embodiment}, None)
+
+
+def _digest(*parts: str) -> str:
+    return hashlib.sha256(" ".join(parts).encode()).hexdigest()[:16]
 
 
 def _open(address: str) -> tuple[ClientConnection, Greeting | None]:
-    key = os.environ.get(API_KEY)
+    key = api_key()
     try:
         connection = connect(
             address,
@@ -104,14 +112,15 @@ class RemotePolicy:
         for some in batched(situations, _CONNECTIONS):
             frames = [wire.pack(messages.request(s, embodiment, ours=self.served.ours)) for s in some]
             chunks += [self._actions(reply, width(embodiment.action)) for reply in self._ask(frames)]
-        shortest = min(map(len, chunks))
-        return np.stack([chunk[:shortest] for chunk in chunks])
+        shortest = min((len(chunk) for chunk in chunks if chunk is not None), default=1)
+        not_finite = np.full((shortest, width(embodiment.action)), np.nan, np.float32)
+        return np.stack([not_finite if chunk is None else chunk[:shortest] for chunk in chunks])
 
     def close(self) -> None:
         while self._connections:
             self._connections.pop().close()
 
-    def _ask(self, frames: Sequence[bytes], retry: bool = True) -> list[bytes]:
+    def _ask(self, frames: Sequence[bytes], retry: bool = True) -> list[bytes | str]:
         try:
             return self._exchange(frames)
         except BaseException as error:
@@ -124,17 +133,17 @@ class RemotePolicy:
                 raise ServerFault(f"{self.served.name} closed the connection ({error}).") from error
         return self._ask(frames, retry=False)
 
-    def _exchange(self, frames: Sequence[bytes]) -> list[bytes]:
+    def _exchange(self, frames: Sequence[bytes]) -> list[bytes | str]:
         while len(self._connections) < len(frames):
             connection, greeting = _open(self.served.name)
             self._connections.append(connection)
-            if self.served.ours and (greeting and greeting.identity) != self.served.identity:
+            if self.served.ours and (greeting and greeting.identity) != self.served.serves:
                 raise InputError(f"{self.served.name} now serves another policy. Run the command again.")
         for connection, frame in zip(self._connections, frames, strict=False):
             self._send(connection, frame)
         replies = []
         for connection in self._connections[: len(frames)]:
-            if isinstance(reply := connection.recv(self.timeout), str):
+            if isinstance(reply := connection.recv(self.timeout), str) and reply != NOT_FINITE:
                 cause = reply.strip().rpartition("\n")[2]  # openpi sends a whole traceback
                 raise ServerFault(f"{self.served.name} answered with an error: {cause!r:.500}")
             replies.append(reply)
@@ -158,7 +167,9 @@ class RemotePolicy:
             if late.is_set():
                 raise TimeoutError
 
-    def _actions(self, reply: bytes, size: int) -> np.ndarray:
+    def _actions(self, reply: bytes | str, size: int) -> np.ndarray | None:
+        if reply == NOT_FINITE:  # the policy's failure, as it would be without a server, and not a fault
+            return None
         try:
             message = wire.unpack(reply)
             key = next((key for key in REPLY_KEYS if key in message), None)
