@@ -37,7 +37,7 @@ def make_checkpoints(folder, count, execute):
     recipe = settings.load("recipe", "tiny", Recipe, keys | {"policy.execute": execute})
     backend = dist.get_default_backend_for_device(devices.current())
     dist.init_process_group(backend, store=dist.HashStore(), rank=0, world_size=1)
-    (folder / "run").mkdir()
+    (folder / "run").mkdir(parents=True)
     loop.train(plan_job(recipe, [Dataset(data)], None, folder / "run"))
 
 
@@ -91,17 +91,18 @@ def main():
     parser.add_argument("--episodes", type=int, default=10)
     parser.add_argument("--execute", type=int, default=8, help="actions taken of each chunk of 8")
     parser.add_argument("--part", choices=["checkpoints", "loop"], help=argparse.SUPPRESS)
-    parser.add_argument("--folder", type=Path, help=argparse.SUPPRESS)
+    parser.add_argument("--folder", type=Path, help="keeps the checkpoints for another run")
     given = parser.parse_args()
     if given.part == "checkpoints":
         return make_checkpoints(given.folder, given.checkpoints, given.execute)
     if given.part == "loop":
         return usual_loop(given.folder / "run", given.episodes)
     with tempfile.TemporaryDirectory() as scratch:
-        folder = Path(scratch)
-        os.environ["EMBODIA_HOME"] = str(folder / "home")
+        folder, out = (given.folder or Path(scratch)).resolve(), Path(scratch, "out")
+        os.environ["EMBODIA_HOME"] = str(Path(scratch, "home"))
         part = ["benchmarks.eval", *sys.argv[1:], "--folder", folder, "--part"]
-        timed(*part, "checkpoints")
+        if not (folder / "run").exists():
+            timed(*part, "checkpoints")
         flags = [
             "--suite",
             "pushcube",
@@ -112,9 +113,9 @@ def main():
             "--set",
             "videos=0",
         ]
-        ours = timed("embodia", "eval", folder / "run", "--out", folder / "out", *flags)
+        ours = timed("embodia", "eval", folder / "run", "--out", out, *flags)
         usual = timed(*part, "loop")
-        rows = map(json.loads, (folder / "out/episodes.jsonl").read_text().splitlines())
+        rows = map(json.loads, (out / "episodes.jsonl").read_text().splitlines())
         outcomes = np.array([(row["success"], row["steps"]) for row in rows])
         same = (outcomes == json.loads((folder / "loop.json").read_text())).all(axis=1)
     print(

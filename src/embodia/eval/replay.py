@@ -55,7 +55,7 @@ def enter(
 
     policy, embodiments = spec.build(torch.float32), dict(enumerate(r.embodiment for r in spec.robots))
     robot, embodiment = fitting(through or "The policy", embodiments, str(dataset.root), dataset.embodiment)
-    name = str(dataset.root) + (f" through {through}" if through else "")
+    name = f"{through} replaying {dataset.name}" if through else str(dataset.root)
     robots = {task: fitting(name, {robot: embodiment}, task, simulated[task]) for task, _ in episodes}
     recorded = {
         cell: {seed: _adapted(policy, robot, embodiment, dataset, number) for seed, number in scenes.items()}
