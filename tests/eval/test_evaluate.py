@@ -21,7 +21,7 @@ from tests.eval import toy
 
 @pytest.fixture
 def stage(monkeypatch, tmp_path):
-    state = SimpleNamespace(out=tmp_path / "out", blocks=[], broken=lambda block: False)
+    state = SimpleNamespace(out=tmp_path / "out", blocks=[], broken=lambda block: False, part=crew.WORKER)
 
     class InProcess:
         size = 1
@@ -29,10 +29,10 @@ def stage(monkeypatch, tmp_path):
         def __init__(self, build, *_, **__):
             self.worker, self.close = build(), lambda: None
 
-        def run(self, jobs, key):
-            for job in jobs:
+        def run(self, jobs, key=None, wanted=None):
+            for job in filter(wanted, jobs):
                 if isinstance(job, Block) and state.broken(job):
-                    yield job, crew.Fault(crew.WORKER, "<script>", final=True)
+                    yield job, crew.Fault(state.part, "<script>", final=True)
                     continue
                 state.blocks += [job] * isinstance(job, Block)
                 yield job, self.worker(job)
@@ -95,6 +95,17 @@ def test_a_block_that_keeps_failing_is_in_no_score_and_is_tried_again_later(stag
     assert (summary["scores"][0]["episodes"], summary["faults"]) == (5, {"simulator": 1, "policy": 0})
     stage.broken = lambda block: False
     assert solved(stage.run([7])) == [(7, 10)]
+
+
+@pytest.mark.parametrize("select", [False, True])
+def test_a_policy_that_keeps_failing_is_left_out_and_the_others_are_ranked(stage, select):
+    stage.broken, stage.part = lambda block: block.name == "run/9", crew.SERVICE
+    with pytest.raises(Unfinished):
+        stage.run([9, 2, 6], select=select)
+    summary = json.loads((stage.out / "results.json").read_text())
+    assert [one["checkpoint"] for one in summary["ranking"]] == ["run/6", "run/2"]
+    assert summary["faults"] == {"simulator": 0, "policy": 1}
+    assert stage.run([2, 6]).summary["missing_episodes"] == 0
 
 
 def test_the_selected_winner_is_scored_on_fresh_seeds_and_registered(stage):

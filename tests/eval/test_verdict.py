@@ -52,6 +52,10 @@ def test_of_equals_the_later_checkpoint_is_best():
     assert judge(played).best == "b"
 
 
+def test_missing_episodes_do_not_decide_the_ranking():
+    assert judge({"whole": rows("whole", [1, 1, 1, 0, 0, 0]), "cut": rows("cut", [1, 1, 0])}).best == "whole"
+
+
 def test_names_are_as_short_as_tells_them_apart():
     assert list(short_names(["/r/a/checkpoints/s1", "/r/a/checkpoints/s2"]).values()) == ["s1", "s2"]
     names = short_names(["/r/a/checkpoints/s1", "s3://r/b/checkpoints/s1", "ws://host:80"])

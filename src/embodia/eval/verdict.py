@@ -103,10 +103,15 @@ def by_cell(rows: Iterable[Row]) -> dict[tuple[str, str], list[Row]]:
 
 
 def _by_rate(played: Mapping[str, Sequence[Row]]) -> list[str]:
-    """Of equals, the one that trained longest goes first."""
+    """On the episodes that all played. Of equals, the one that trained longest goes first."""
+    outcomes = {
+        name: {(r.task, r.variation, r.seed): r.success for r in rows} for name, rows in played.items()
+    }
+    shared = set.intersection(*map(set, outcomes.values()))
 
     def merit(name: str) -> tuple[float, int]:
-        return sum(row.success for row in played[name]) / len(played[name]), played[name][0].step or 0
+        counted = shared or outcomes[name].keys()
+        return sum(outcomes[name][episode] for episode in counted) / len(counted), played[name][0].step or 0
 
     return sorted(played, key=merit, reverse=True)
 

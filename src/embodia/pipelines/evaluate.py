@@ -1,7 +1,7 @@
 """The eval stage: policies run closed-loop in a simulator, all on the same seeds, and are ranked."""
 
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, closing
 from functools import cache
 from pathlib import Path
@@ -19,7 +19,6 @@ from embodia.pipelines.evaluate_runner import Runner, counting
 from embodia.pipelines.output import StageResult, claim
 from embodia.platform import progress, registry, settings, tracking
 from embodia.platform.files import location, read_stored, write_json
-from embodia.policies.remote.client import is_address
 
 Scored = dict[str, list[Row]]  # by checkpoint: the rows that its scores come from
 
@@ -52,19 +51,18 @@ def evaluate(
         arrivals = evaluate_field.watching(names, arena, card, embodiment)
     else:
         arrivals = iter([evaluate_field.policies(names, arena, card, embodiment)])
-    # A rerun may add episodes, and a run may have gained checkpoints.
+    # A rerun may change the episodes and the policies: rows go by a policy's identity, and are kept.
     request = suite.model_dump(include={"tasks", "variations", "seed", "simulator"}) | {
-        "policies": [
-            n if is_address(n) or not (watch or location(n).exists()) else location(n) for n in names
-        ],
         "replay": replay and location(replay),
         "card": card,
         "embodiment": embodiment,
     }
     with claim(out, "eval", request) as out, ExitStack() as stack:
-        parameters = request | suite.model_dump() | {"out": out, "select": select}
+        parameters = request | suite.model_dump() | {"policies": names, "out": out, "select": select}
         run = cache(lambda: stack.enter_context(tracking.run("eval", parameters)))
-        runner = stack.enter_context(closing(Runner(arena, out, workers, policy_workers, before_work=run)))
+        runner = stack.enter_context(
+            closing(Runner(arena, out, workers, policy_workers, run, beside_training=watch))
+        )
         before = read_stored(out / results.SUMMARY, Verdict) if (out / results.SUMMARY).exists() else None
         tracked: set[str] = set()
 
@@ -78,9 +76,11 @@ def evaluate(
             runner.admit(field)
             if watch or not select:
                 verdict = conclude(field, *_equal_shares(runner, field))
+            if watch:
+                runner.rest()
         if select:
             verdict = conclude(field, *_select(runner, field))
-            _register(title, field, verdict, run().id if run.cache_info().currsize else None)
+            _register(title, field, verdict, lambda: run().id)
         if verdict.missing_episodes:
             raise Unfinished(
                 f"{verdict.missing_episodes} episodes were given up after repeated faults. The results in "
@@ -91,7 +91,9 @@ def evaluate(
 
 def _equal_shares(runner: Runner, field: Sequence[Entrant]) -> tuple[Verdict, Scored]:
     rows = runner.play([(entrant, runner.arena.suite.seeds) for entrant in field])
-    scored = dict(zip((entrant.name for entrant in field), rows, strict=True))
+    scored = {
+        one.name: its for one, its in zip(field, rows, strict=True) if one.identity not in runner.dropped
+    }
     return judge(_some(scored)), scored
 
 
@@ -110,10 +112,14 @@ def _select(runner: Runner, field: Sequence[Entrant]) -> tuple[Verdict, Scored]:
             for (entrant, _), rows in zip(requests, found, strict=True):
                 played[entrant.name] += rows
             advance(sum(map(len, found)))
-            return [[row.success for row in rows] for rows in found]
+            return [
+                [False] * size if entrant.identity in runner.dropped else [row.success for row in rows]
+                for (entrant, _), rows in zip(requests, found, strict=True)
+            ]
 
         order = [field[i] for i in selection.race(len(field), suite.episodes, size, play)]
-    winner = next(entrant for entrant in order if _some(played)[entrant.name])
+    played = _some({one.name: played[one.name] for one in field if one.identity not in runner.dropped})
+    winner = next(entrant for entrant in order if played.get(entrant.name))
     (fresh,) = runner.play([(winner, suite.fresh_seeds)])
     verdict = judge(played, [entrant.name for entrant in order], fresh)
     return verdict, played | ({winner.name: fresh} if fresh else {})
@@ -121,7 +127,7 @@ def _select(runner: Runner, field: Sequence[Entrant]) -> tuple[Verdict, Scored]:
 
 def _some(scored: Scored) -> Scored:
     if not any(scored.values()):
-        raise Unfinished("Faults kept every episode from running. Repeat the command to try again.")
+        raise Unfinished("Faults left no policy to score. Repeat the command to try again.")
     return scored
 
 
@@ -168,7 +174,9 @@ def _track(run: tracking.Run, field: Sequence[Entrant], verdict: Verdict, out: P
         run.log_file(out / name)
 
 
-def _register(title: str, field: Sequence[Entrant], verdict: Verdict, run_id: str | None) -> None:
+def _register(
+    title: str, field: Sequence[Entrant], verdict: Verdict, run_id: Callable[[], str | None]
+) -> None:
     if verdict.selected and not verdict.missing_episodes:
         best, winner = verdict.ranking[0], next(entrant for entrant in field if entrant.name == verdict.best)
         tags = {"success": f"{best.rate:.3f}", "ci95": "{:.3f} to {:.3f}".format(*best.ci95)}

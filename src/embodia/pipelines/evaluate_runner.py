@@ -33,10 +33,13 @@ class Runner:
         workers: int | None,
         policy_workers: int | None,
         before_work: Callable[[], object],
+        beside_training: bool,
     ) -> None:
         self.arena, self.out, self.ledger = arena, out, Ledger(out)
         self.given_up: dict[Place, int] = {}  # how many episodes
+        self.dropped: dict[str, str] = {}  # why, by the identity of each policy that kept failing
         self._counts, self._before_work = (workers, policy_workers), before_work
+        self._beside_training = beside_training
         self._setups = {name: setups[0] for name, setups in self.ledger.setups().items()}
         self._crew: Crew | None = None
         self._holds_models = False
@@ -44,6 +47,12 @@ class Runner:
     def close(self) -> None:
         if self._crew:
             self._crew.close()
+        self._crew = None
+
+    def rest(self) -> None:
+        """Frees what a training run that restarts might be waiting for."""
+        if self._crew and (cluster.count("GPU") or not cluster.is_private()):
+            self.close()
 
     def admit(self, entrants: Sequence[Entrant]) -> None:
         """Before their first episodes. The block size is the simulator's to say, on the workers' machines."""
@@ -55,7 +64,7 @@ class Runner:
             busy = min(
                 self._started().size, len(entrants) * len(self.arena.cells) * self.arena.suite.episodes
             )
-            for _, answer in self._started().run([Describe(task)] * busy, lambda _: None):
+            for _, answer in self._started().run([Describe(task)] * busy):
                 if not isinstance(answer, Fault):
                     self._setups[_simulator(task)] = answer
                 elif answer.final:
@@ -74,13 +83,17 @@ class Runner:
             block.place: block
             for blocks in wanted
             for block in blocks
-            if not self._stored(block) and block.place not in self.given_up
+            if not self._stored(block) and block.place not in self.given_up and self._is_wanted(block)
         }
         if missing and report:
             self._run(list(missing.values()), report)
         elif missing:
             with progress.bar("eval", sum(len(block.seeds) for block in missing.values())) as bar:
                 self._run(list(missing.values()), counting(bar))
+        for block in (
+            b for blocks in wanted for b in blocks if not self._is_wanted(b) and not self._stored(b)
+        ):
+            self.given_up[block.place] = len(block.seeds)
         return [
             [row.model_copy(update={"checkpoint": b.name}) for b in blocks for row in self._stored(b)]
             for blocks in wanted
@@ -95,7 +108,7 @@ class Runner:
         if jobs := [Film(self.ledger.rows(*block), some) for block, some in seeds.items()]:
             with progress.bar("videos", len(jobs)) as bar:
                 report = counting(bar)
-                for _, answer in self._started().run(jobs, lambda _: None):
+                for _, answer in self._started().run(jobs):
                     report(int(not isinstance(answer, Fault) or answer.final))
 
     def _blocks(self, entrant: Entrant, seeds: range) -> list[Block]:
@@ -115,9 +128,12 @@ class Runner:
     def _stored(self, block: Block) -> list[Row]:
         return self.ledger.rows(block.place, len(block.seeds))
 
+    def _is_wanted(self, block: Block) -> bool:
+        return block.identity not in self.dropped
+
     def _run(self, blocks: Sequence[Block], report: Callable[[int], None]) -> None:
         in_a_row = 0
-        for block, answer in self._started().run(blocks, _checkpoint_held):
+        for block, answer in self._started().run(blocks, _checkpoint_held, self._is_wanted):
             entry = partial(
                 Entry,
                 identity=block.identity,
@@ -139,7 +155,10 @@ class Runner:
             progress.say(
                 f"The {part} failed in {block.task}, from seed {block.seeds[0]}: {answer.reason}. {then}."
             )
-            if answer.final:
+            if answer.final and part == "policy":
+                self.dropped[block.identity] = answer.reason
+                progress.say(f"{block.name} is left out of the ranking.")
+            elif answer.final:
                 self.given_up[block.place] = len(block.seeds)
                 if (in_a_row := in_a_row + 1) == _MOST_GIVEN_UP_IN_A_ROW:
                     raise Unfinished(f"The {part} keeps failing: {answer.reason}. {_where_to_look()}")
@@ -158,6 +177,8 @@ class Runner:
         if self._crew is None:
             self._before_work()
             gpus, (workers, policy_workers) = cluster.count("GPU"), self._counts
+            if self._beside_training:
+                gpus = min(gpus, policy_workers or 1)
             workers = workers or _SIMULATORS_PER_GPU * gpus or cluster.count("CPU")
             # Without a GPU the model is small, and a process of its own would cost more than it saves.
             policy_workers = min(gpus if policy_workers is None else policy_workers, workers)

@@ -3,20 +3,22 @@
 import shutil
 import tempfile
 from collections.abc import Callable
+from contextlib import closing
 from functools import partial
 from itertools import batched
 from pathlib import Path
 from typing import cast
 
 from embodia import simulators
-from embodia.errors import InputError
+from embodia.errors import InputError, Unfinished
 from embodia.pipelines.output import BOOKKEEPING, StageResult, claim
-from embodia.platform import cluster, progress, tracking
+from embodia.platform import cluster, crew, progress, tracking
 from embodia.platform.files import Journal, replacing
 from embodia.simulators import Demonstrator
 
 _SEEDS_PER_FILE = 10
 _TRIES_PER_EPISODE = 5
+_SECONDS_PER_SEED = 600  # after which a simulator counts as hung; ray tracing is slow
 
 
 def demonstrator(task: str) -> Demonstrator:
@@ -53,15 +55,21 @@ def _record_missing(
 ) -> int:
     """Returns how many seeds it took. Blocks of seeds are fixed, so workers and kills change nothing."""
     untried, missing = seeds_within_reach(episodes, seed), episodes
-    workers = cluster.pool(partial(recorder, task, out), None, most=-(-episodes // _SEEDS_PER_FILE))
-    with workers as work, progress.bar("record", episodes) as report:
+    size = cluster.count("GPU") or cluster.count("CPU")
+    workers = crew.Crew(partial(recorder, task, out), size, patience=_SECONDS_PER_SEED)
+    with closing(workers), progress.bar("record", episodes) as report:
         while missing:
             if missing > len(untried):
-                raise RuntimeError(
-                    f"The expert of {task} fails on most seeds. Check the simulator's version."
-                )
+                raise Unfinished(f"The expert of {task} fails on most seeds. Check the simulator's version.")
             blocks, untried = list(batched(untried[:missing], _SEEDS_PER_FILE)), untried[missing:]
-            for first_seed, successes in work([block for block in blocks if block[0] not in done]):
+            for block, answer in workers.run([block for block in blocks if block[0] not in done]):
+                if isinstance(answer, crew.Fault):
+                    problem = f"The simulator failed in {task}, from seed {block[0]}: {answer.reason}."
+                    if answer.final:
+                        raise Unfinished(f"{problem} Repeat the command to go on.")
+                    progress.say(f"{problem} Trying again.")
+                    continue
+                first_seed, successes = answer
                 journal.append({"first_seed": first_seed, "episodes": successes})
                 done[first_seed] = successes
                 report(sum(done.values()))
@@ -74,6 +82,7 @@ def recorder(task: str, out: Path) -> Callable[[tuple[int, ...]], tuple[int, int
     expert = demonstrator(task)
 
     def record_block(seeds: tuple[int, ...]) -> tuple[int, int]:
+        crew.expect(crew.WORKER, _SECONDS_PER_SEED * len(seeds))
         with tempfile.TemporaryDirectory() as scratch:
             successes = expert.record(seeds, Path(scratch), f"trajectory_{seeds[0]}")
             for file in sorted(filter(Path.is_file, Path(scratch).rglob("*"))):

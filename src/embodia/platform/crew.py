@@ -127,11 +127,11 @@ class Crew:
         self,
         build: Callable[[], Any],
         workers: int,
-        build_service: Callable[[], Call],
-        services: int,
+        build_service: Callable[[], Call] | None = None,
+        services: int = 0,
         *,
         patience: float,
-        environment: Mapping[str, str],
+        environment: Mapping[str, str] | None = None,
     ) -> None:
         self._ray, self.size, self._patience = cluster.connect(), workers, patience
         cores, gpus = cluster.count("CPU"), cluster.count("GPU")
@@ -140,7 +140,7 @@ class Crew:
         def starter(build: Any, gpu_share: float, count: int, threads: int) -> Callable[[], Any]:
             claim = gpus and count and round(gpu_share * cluster.share(gpus, count), 4)
             options = actor.options(num_gpus=claim, max_concurrency=threads)
-            return partial(options.remote, build, _ONE_THREAD | dict(environment))
+            return partial(options.remote, build, _ONE_THREAD | dict(environment or {}))
 
         self._new_service = starter(build_service, _GPU_FOR_SERVICE, services, 1)
         self._new_worker = starter(build, 1 - _GPU_FOR_SERVICE * bool(services), workers, 2)
@@ -152,8 +152,16 @@ class Crew:
         for actor in filter(None, [*self._workers, *self._services]):
             self._ray.kill(actor.handle)
 
-    def run[Job](self, jobs: Sequence[Job], key: Callable[[Job], Hashable]) -> Iterator[tuple[Job, Any]]:
-        """Yields each job with its result, or with a Fault for each try that failed. A key may be None."""
+    def run[Job](
+        self,
+        jobs: Sequence[Job],
+        key: Callable[[Job], Hashable] = lambda _: None,
+        wanted: Callable[[Job], bool] = lambda _: True,
+    ) -> Iterator[tuple[Job, Any]]:
+        """Yields each job with its result, or with a Fault for each try that failed.
+
+        After each fault, the waiting jobs that are no longer `wanted` are dropped.
+        """
         waiting: dict[Hashable, deque[tuple[Job, int]]] = defaultdict(deque)
         for job in jobs:
             waiting[key(job)].append((job, 1))
@@ -179,6 +187,10 @@ class Crew:
                     if not outcome.final:
                         waiting[key(running.job)].appendleft((running.job, running.tries + 1))
                 yield running.job, outcome
+                for name in list(waiting) if isinstance(outcome, Fault) else ():
+                    waiting[name] = deque(entry for entry in waiting[name] if wanted(entry[0]))
+                    if not waiting[name]:
+                        del waiting[name]
 
     def _start(self, new: Callable[[], Any]) -> _Actor:
         return _Actor(handle := new(), handle.locate.remote())

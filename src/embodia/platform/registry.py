@@ -1,15 +1,17 @@
 """MLflow's model registry. A version refers to a policy where it lies."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 
 from embodia.platform import progress, tracking
 
 BEST = "best"
 
 
-def mark_best(model: str, location: str, identity: str, run_id: str | None, tags: Mapping[str, str]) -> bool:
-    """Gives the policy the alias `best` among the versions of `model`. Returns whether that worked."""
+def mark_best(
+    model: str, location: str, identity: str, run: Callable[[], str | None], tags: Mapping[str, str]
+) -> None:
+    """Gives the policy the alias `best` among the versions of `model`. `run` opens the MLflow run."""
     name = re.sub(r"[^\w.-]", "-", model)
     try:
         client, _ = tracking.open_store()
@@ -20,6 +22,7 @@ def mark_best(model: str, location: str, identity: str, run_id: str | None, tags
         versions = client.search_model_versions(f"name = '{name}'")
         version = next((known for known in versions if known.tags.get("identity") == identity), None)
         if version is None:
+            run_id = run()
             about = {"run_id": run_id, "tags": {"identity": identity, "location": location}}
             try:
                 version = client.create_model_version(name, location, **about)
@@ -32,6 +35,5 @@ def mark_best(model: str, location: str, identity: str, run_id: str | None, tags
         progress.say(
             f"MLflow did not register the winner ({type(error).__name__}). Repeat the command later."
         )
-        return False
+        return
     progress.say(f"In MLflow's model registry, {name}@{BEST} is {location}")
-    return True

@@ -51,7 +51,7 @@ def has_gpu() -> bool:
 
 def make(task: str, *, scenes_on_gpu: int = 0, obs_mode: str = "none", **options: Any) -> Any:
     """With physics on the CPU, an environment holds one scene."""
-    registered_tasks()
+    rewards = registered_tasks()[task].cls.SUPPORTED_REWARD_MODES
     import gymnasium
     import sapien
 
@@ -62,7 +62,7 @@ def make(task: str, *, scenes_on_gpu: int = 0, obs_mode: str = "none", **options
                 task,
                 num_envs=scenes_on_gpu or 1,
                 obs_mode=obs_mode,
-                reward_mode="none",
+                reward_mode="none" if "none" in rewards else rewards[0],
                 sim_backend="gpu" if scenes_on_gpu else "cpu",
                 render_backend="gpu" if has_gpu() else "cpu",
                 **options,
@@ -70,6 +70,10 @@ def make(task: str, *, scenes_on_gpu: int = 0, obs_mode: str = "none", **options
     except (EOFError, FileNotFoundError) as error:
         raise InputError(
             f"{task} needs assets that are not here. Run: python -m mani_skill.utils.download_asset {task}"
+        ) from error
+    except NotImplementedError as error:
+        raise InputError(
+            f"{task} cannot be built as evaluation needs it ({error}). Choose another."
         ) from error
     finally:
         sys.stdin = keyboard

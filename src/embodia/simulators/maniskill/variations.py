@@ -1,6 +1,7 @@
 """Changes to how a scene looks. Each is drawn from the episode's seed, and a rebuild undoes it."""
 
 from collections.abc import Callable, Iterator
+from copy import deepcopy
 from typing import Any
 
 import numpy as np
@@ -34,17 +35,26 @@ def _light(env: Any, index: int, rng: np.random.Generator) -> None:
 
 def _colour(env: Any, index: int, rng: np.random.Generator) -> None:
     """The table takes any plain colour. The rest but the robot shifts a little, so a red cube stays red."""
+    if index:  # the scenes of one environment share materials, so all take the first's colours
+        return
+    for material, colour, plain in [c for one in env.scene.sub_scenes for c in _colours(one, deepcopy(rng))]:
+        material.base_color = colour
+        if plain:
+            material.base_color_texture = None
+
+
+def _colours(scene: Any, rng: np.random.Generator) -> Iterator[tuple[Any, list[float], bool]]:
+    """Each material, its new colour, and whether it loses its texture."""
     import sapien
 
-    for body in _components(env.scene.sub_scenes[index], sapien.render.RenderBodyComponent):
+    for body in _components(scene, sapien.render.RenderBodyComponent):
         if body.entity.find_component_by_type(sapien.physx.PhysxArticulationLinkComponent):
             continue
         shift, plain = rng.uniform(-0.2, 0.2, 3), rng.uniform(0.1, 0.7, 3)
+        is_table = "table" in body.entity.name
         for material in (part.material for shape in body.render_shapes for part in shape.parts):
             *rgb, alpha = material.base_color
-            material.base_color = [*np.clip(rgb + shift, 0, 1), alpha]
-            if "table" in body.entity.name:
-                material.base_color_texture, material.base_color = None, [*plain, 1]
+            yield material, [*(plain if is_table else np.clip(rgb + shift, 0, 1)), alpha], is_table
 
 
 def _components(scene: Any, kind: type) -> Iterator[Any]:
