@@ -33,6 +33,7 @@ def serve(job):
 
 workers = crew.Crew(lambda: work, 1, lambda: serve, 1, patience=30, environment={})
 found = list(workers.run(["fine", "hangs", "kills the service", "raises"], lambda job: job))
+workers.close()
 child = int((folder / "child").read_text())
 left = psutil.pid_exists(child) and psutil.Process(child).status() != "zombie"
 print(json.dumps([left, [[a.part, a.final] if isinstance(a, crew.Fault) else a for _, a in found]]))

@@ -1,11 +1,12 @@
 """Long-lived Ray workers under a watchdog. One that crashes or hangs is replaced, and its job is rerun."""
 
 import os
+import sys
 import time
 import traceback
 from collections import defaultdict, deque
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
-from contextlib import suppress
+from contextlib import ExitStack, redirect_stdout, suppress
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
@@ -147,10 +148,13 @@ class Crew:
         self._services = [self._start(self._new_service) for _ in range(services)]
         self._workers: list[_Actor | None] = [None] * workers  # each starts when there is a job for it
         self._running: dict[int, _Running] = {}
+        self._quiet = ExitStack()  # Ray announces a worker's death on stdout, which --json keeps for itself
+        self._quiet.enter_context(redirect_stdout(sys.stderr))
 
     def close(self) -> None:
         for actor in filter(None, [*self._workers, *self._services]):
             self._ray.kill(actor.handle)
+        self._quiet.close()
 
     def run[Job](
         self,
