@@ -78,14 +78,16 @@ def test_from_ingest_to_evaluation_in_s3(cluster, recordings, tmp_path):
 
 def test_a_run_outlives_a_node_takes_it_back_and_saves_on_sigterm(cluster, recordings, tmp_path):
     (head, other), run = cluster, tmp_path / "out/train"
-    command = head.popen(*pipeline(tmp_path, recordings, run.parent, steps=100_000, save_every=40))
+    command = head.popen(
+        *pipeline(tmp_path, recordings, run.parent, steps=100_000, save_every=40), stdout=subprocess.PIPE
+    )
     support.wait_until(lambda: checkpoints.folders(run), command)
     other.kill()
     support.wait_until(lambda: len(support.events(run, "first_step")) == 2, command)
     other.start_ray()
     support.wait_until(lambda: len(support.events(run, "first_step")) == 3, command)
     command.send_signal(signal.SIGTERM)
-    assert command.wait(120) == 130
+    assert (command.communicate(timeout=120)[0], command.returncode) == ("", 130)
 
     assert [start["ranks"] for start in support.events(run, "started")] == [2, 1, 2]
     assert len(support.events(run, "failure")) == 1

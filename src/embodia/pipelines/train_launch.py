@@ -47,10 +47,10 @@ def with_ray(job: Job, run: tracking.Run, workers: int | None, per_node: int | N
                 if fruitless == _MOST_FAILURES_WITHOUT_PROGRESS or not (furthest or failure.lost):
                     raise
                 relay.record_failure(str(failure))
-                ranks.wait_for_verdicts()
             else:
                 if resuming.readable(job.run)[-1].step >= job.recipe.steps:
                     return
+            ranks.wait_for_verdicts()
             job = replace(job, asked_at=relay.last_heard, recovers=True)
 
 

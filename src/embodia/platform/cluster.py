@@ -47,6 +47,7 @@ def connect() -> Any:
     import ray
 
     if not ray.is_initialized():
+        _keep_off_stdout(ray._private.worker)
         quiet = {"logging_level": logging.ERROR, "log_to_driver": False}
         if is_private():
             _start_private(ray, quiet)
@@ -62,6 +63,14 @@ def connect() -> Any:
         if threading.current_thread() is threading.main_thread():
             signal.signal(signal.SIGTERM, signal.default_int_handler)  # Ray's own prints a stack dump
     return ray
+
+
+def _keep_off_stdout(worker: Any) -> None:
+    """Ray announces a lost node or worker there, in the middle of our JSON."""
+    printing = worker.print_to_stdstream
+    worker.print_to_stdstream = lambda data, *more, **options: printing(
+        data | {"is_err": True}, *more, **options
+    )
 
 
 def _start_private(ray: Any, options: dict[str, Any]) -> None:

@@ -6,7 +6,7 @@ import socket
 import tempfile
 import time
 import uuid
-from collections.abc import Callable, Container
+from collections.abc import Callable
 from concurrent.futures import Future
 from dataclasses import dataclass
 from pathlib import Path
@@ -70,17 +70,18 @@ class Ranks:
         cores_of_node, sharing = int(min((n["CPU"] for n in nodes), default=1)), per_node or self.count
         return {"CPU": cores_of_node // sharing or cluster.share(cores_of_node, sharing)}
 
-    def possible(self) -> int:
-        """How many of them the cluster has room for now."""
+    def possible(self, free: bool = False) -> int:
+        """How many of them the cluster has room for: in all, or in what no job has taken."""
         claim = {name: amount for name, amount in self._claim().items() if amount}
-        room = (
-            min(node["Resources"].get(name, 0) / need for name, need in claim.items()) for node in _nodes()
-        )
+        unclaimed = _state().available_resources_per_node() if free else {}
+        nodes = [unclaimed.get(node["NodeID"], {}) if free else node["Resources"] for node in _nodes()]
+        room = (min(node.get(name, 0) / need for name, need in claim.items()) for node in nodes)
         return min(sum(int(ranks + 1e-6) for ranks in room), self.count)
 
     def launch(self, function: Callable[[], None], storage: Path, fewest: int | None = None) -> Future[None]:
         """Starts the ranks and returns at once: all, or with `fewest` as many as there is room for."""
         claim = self._claim()
+        fewest = fewest and max(fewest, self.possible(free=True))  # Ray Train learns of a new node late
         os.environ.setdefault("RAY_TRAIN_WORKER_HEALTH_CHECK_TIMEOUT_S", "180")
         from pyarrow.fs import FSSpecHandler, PyFileSystem
         from ray import train
@@ -184,20 +185,20 @@ def wait_for_verdicts() -> None:
 
 def _nodes() -> list[dict[str, Any]]:
     """Those that can take ranks."""
-    leaving = _draining()
+    leaving = _state().get_draining_nodes()
     return [node for node in cluster.connect().nodes() if node["Alive"] and node["NodeID"] not in leaving]
 
 
-def _draining() -> Container[str]:
+def _state() -> Any:
     cluster.connect()
     from ray._private.state import state
 
-    return state.get_draining_nodes()
+    return state
 
 
 def leaving_hosts() -> set[str]:
     """Of nodes that were given notice, as an evicted pod or a spot machine is."""
-    leaving, nodes = _draining(), cluster.connect().nodes()
+    leaving, nodes = _state().get_draining_nodes(), cluster.connect().nodes()
     return {node["NodeManagerHostname"] for node in nodes if node["Alive"] and node["NodeID"] in leaving}
 
 
