@@ -6,7 +6,7 @@ import time
 import traceback
 from collections import defaultdict, deque
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, redirect_stdout, suppress
+from contextlib import redirect_stdout, suppress
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
@@ -148,13 +148,10 @@ class Crew:
         self._services = [self._start(self._new_service) for _ in range(services)]
         self._workers: list[_Actor | None] = [None] * workers  # each starts when there is a job for it
         self._running: dict[int, _Running] = {}
-        self._quiet = ExitStack()  # Ray announces a worker's death on stdout, which --json keeps for itself
-        self._quiet.enter_context(redirect_stdout(sys.stderr))
 
     def close(self) -> None:
         for actor in filter(None, [*self._workers, *self._services]):
             self._ray.kill(actor.handle)
-        self._quiet.close()
 
     def run[Job](
         self,
@@ -166,6 +163,12 @@ class Crew:
 
         After each fault, the waiting jobs that are no longer `wanted` are dropped.
         """
+        with redirect_stdout(sys.stderr):  # Ray announces a worker's death on stdout, which --json needs
+            yield from self._run(jobs, key, wanted)
+
+    def _run[Job](
+        self, jobs: Sequence[Job], key: Callable[[Job], Hashable], wanted: Callable[[Job], bool]
+    ) -> Iterator[tuple[Job, Any]]:
         waiting: dict[Hashable, deque[tuple[Job, int]]] = defaultdict(deque)
         for job in jobs:
             waiting[key(job)].append((job, 1))
