@@ -33,6 +33,7 @@ def serve(job):
 
 workers = crew.Crew(lambda: work, 1, lambda: serve, 1, patience=30, environment={})
 found = list(workers.run(["fine", "hangs", "kills the service", "raises"], lambda job: job))
+found.sort(key=lambda pair: pair[0])
 workers.close()
 child = int((folder / "child").read_text())
 left = psutil.pid_exists(child) and psutil.Process(child).status() != "zombie"

@@ -69,7 +69,7 @@ def _loss(curves: Mapping[str, Sequence[dict[str, Any]]]) -> bytes:
 
 
 def _axes(label: str) -> Any:
-    axes = Figure(figsize=(4.8, 3), layout="constrained").subplots()
+    axes: Any = Figure(figsize=(4.8, 3), layout="constrained").subplots()
     axes.set(xlabel="training step", ylabel=label)
     axes.xaxis.get_major_locator().set_params(integer=True)
     axes.grid(alpha=0.25)

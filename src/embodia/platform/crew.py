@@ -215,8 +215,8 @@ class Crew:
 
     def _hand_out(self, waiting: dict[Hashable, deque[tuple[Any, int]]]) -> None:
         unclaimed = sum(map(len, waiting.values()))
-        for service in self._services:
-            self._is_up(service)
+        for starting in self._services:
+            self._is_up(starting)
         for number, worker in enumerate(self._workers):
             service = self._service(number)
             is_up = worker and self._is_up(worker)

@@ -33,7 +33,8 @@ class Status:
 class Scenes(Protocol):
     """The episodes of one block, by their position in it. They step together until each is over."""
 
-    instructions: Sequence[str]
+    @property
+    def instructions(self) -> Sequence[str]: ...
 
     def observe(self, episodes: Sequence[int]) -> list[Observation]:
         """Only this renders."""

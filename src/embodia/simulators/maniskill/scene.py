@@ -58,7 +58,7 @@ def make(task: str, *, scenes_on_gpu: int = 0, obs_mode: str = "none", **options
     keyboard, sys.stdin = sys.stdin, io.StringIO()  # ManiSkill would ask whether to download, and wait
     try:
         with redirect_stdout(io.StringIO()):
-            env = gymnasium.make(
+            env: Any = gymnasium.make(
                 task,
                 num_envs=scenes_on_gpu or 1,
                 obs_mode=obs_mode,
