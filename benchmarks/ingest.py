@@ -18,6 +18,7 @@ from typing import Any
 import av
 import h5py
 import numpy as np
+import psutil
 import pyarrow as pa
 import pyarrow.parquet as pq
 from PIL import Image
@@ -287,12 +288,22 @@ class Cases:
         return "MB: a tenth of the length", short, long
 
     def workers(self) -> Row:
-        many = repeated(self._videos, 18)
-        one, two = (partial(ours, many, RECUT, spread=partial(spread, workers=n)) for n in (1, 2))
+        many = repeated(self._videos, 9)
+
+        def seconds(workers: int) -> float:
+            # Ray ends a worker that idles, so start-up is paid again before each run.
+            ours(self._videos, RECUT, self._out, partial(spread, workers=2))
+            shutil.rmtree(self._out)
+            start, _ = time.perf_counter(), psutil.cpu_percent()
+            ours(many, RECUT, self._out, partial(spread, workers=workers))
+            spent, busy = time.perf_counter() - start, psutil.cpu_percent() / 100 * psutil.cpu_count()
+            shutil.rmtree(self._out)
+            print(f"  {workers} worker(s): {spent:.1f} s, with {busy:.2f} cores busy", flush=True)
+            return spent
+
         try:
-            for number in range(2):  # until Ray and both workers have started
-                ours(self._videos, RECUT, self._folder / f"start-{number}", partial(spread, workers=2))
-            return "wall s: one worker", *timed(one, two, self._out, time.perf_counter, rounds=1)
+            pairs = [(seconds(1), seconds(2)) for _ in range(3)]
+            return "wall s: one worker", *sorted(pairs, key=lambda pair: pair[0] / pair[1])[1]
         finally:
             cluster.disconnect()
 
