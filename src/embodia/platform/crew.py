@@ -1,12 +1,11 @@
 """Long-lived Ray workers under a watchdog. One that crashes or hangs is replaced, and its job is rerun."""
 
 import os
-import sys
 import time
 import traceback
 from collections import defaultdict, deque
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
-from contextlib import redirect_stdout, suppress
+from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
@@ -163,12 +162,6 @@ class Crew:
 
         After each fault, the waiting jobs that are no longer `wanted` are dropped.
         """
-        with redirect_stdout(sys.stderr):  # Ray announces a worker's death on stdout, which --json needs
-            yield from self._run(jobs, key, wanted)
-
-    def _run[Job](
-        self, jobs: Sequence[Job], key: Callable[[Job], Hashable], wanted: Callable[[Job], bool]
-    ) -> Iterator[tuple[Job, Any]]:
         waiting: dict[Hashable, deque[tuple[Job, int]]] = defaultdict(deque)
         for job in jobs:
             waiting[key(job)].append((job, 1))
