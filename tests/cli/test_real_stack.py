@@ -143,11 +143,11 @@ def test_a_second_run_finds_everything_done(short):
 def test_workers_find_the_users_hub_token_and_cache(tmp_path):
     program = """
 from embodia.platform import cluster
-def look(_):
+def look():
     import huggingface_hub
     return huggingface_hub.get_token(), huggingface_hub.constants.HF_HUB_CACHE
-with cluster.pool(lambda: look, 1, most=1) as work:
-    print(*next(work([0])))
+ray = cluster.connect()
+print(*ray.get(ray.remote(look).remote()))
 cluster.disconnect()
 """
     (tmp_path / ".cache/huggingface").mkdir(parents=True)

@@ -9,7 +9,6 @@ import signal
 import sys
 import tempfile
 import threading
-from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -139,56 +138,6 @@ def own_address() -> str:
 def count(resource: str) -> int:
     """How many of "CPU" or "GPU" the cluster has."""
     return int(connect().cluster_resources().get(resource, 0))
-
-
-@contextlib.contextmanager
-def _input_errors_unwrapped(ray: Any) -> Iterator[None]:
-    try:
-        yield
-    except ray.exceptions.RayTaskError as error:
-        cause: BaseException | None = error
-        while cause is not None:
-            if type(cause) is InputError:
-                raise cause from None
-            cause = getattr(cause, "cause", None) or cause.__cause__
-        raise
-
-
-class _Host:
-    """Builds its worker on first use, so that a failure to build comes back as an ordinary error."""
-
-    def __init__(self, build: Callable[[], Callable[[Any], Any]]) -> None:
-        self._build = build
-        self._worker: Callable[[Any], Any] | None = None
-
-    def work(self, item: Any) -> Any:
-        self._worker = self._worker or self._build()
-        return self._worker(item)
-
-
-@contextlib.contextmanager
-def pool[Item, Result](
-    build: Callable[[], Callable[[Item], Result]], workers: int | None, most: int
-) -> Iterator[Callable[[Sequence[Item]], Iterator[Result]]]:
-    """Long-lived workers, each made by `build`: by default one for each GPU, or else for each core.
-
-    It yields a function that hands them items, and yields their results as they finish.
-    """
-    ray = connect()
-    cores, gpus = count("CPU"), count("GPU")
-    workers = min(workers or gpus or cores, most)
-    host = ray.remote(_Host).options(num_cpus=share(cores, workers), num_gpus=gpus and share(gpus, workers))
-    actors = [host.remote(build) for _ in range(workers)]
-
-    def work(items: Sequence[Item]) -> Iterator[Result]:
-        with _input_errors_unwrapped(ray):
-            yield from ray.util.ActorPool(actors).map_unordered(lambda actor, x: actor.work.remote(x), items)
-
-    try:
-        yield work
-    finally:
-        for actor in actors:
-            ray.kill(actor)
 
 
 def share(available: int, workers: int) -> float:
