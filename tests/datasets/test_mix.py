@@ -10,8 +10,7 @@ from hypothesis import strategies as st
 from embodia.datasets.mix import DataSettings, Mix, split
 from embodia.datasets.windows import WindowShape
 from embodia.errors import InputError
-from embodia.training.loader import Share
-from embodia.training.recipe import Recipe
+from embodia.training.layout import Cluster, Layout
 
 SHAPE = WindowShape(past=0, future=4, actions=4, padded=False)
 seeded = settings(derandomize=True, database=None, deadline=None, max_examples=40)
@@ -49,13 +48,13 @@ def test_data_sets_mix_by_weight_or_else_by_size(weights, expected):
 
 
 @seeded
-@given(ranks=st.integers(1, 9), extra=st.integers(0, 200), micro_batch=st.none() | st.integers(1, 40))
-def test_ranks_share_the_whole_batch_in_equally_many_passes(ranks, extra, micro_batch):
-    recipe = Recipe(model="tiny", optimizer={"lr": 1}, steps=1, batch=ranks + extra, micro_batch=micro_batch)
-    shares = [Share.of(recipe, rank, ranks) for rank in range(ranks)]
-    passes = [one for share in shares for load in share.loads for one in load]
-    assert [place for one in passes for place in one] == list(range(recipe.batch))
-    assert all(passes)
+@given(ranks=st.integers(1, 9), extra=st.integers(0, 200), passes=st.integers(1, 40))
+def test_ranks_share_the_whole_batch_in_equally_many_passes(ranks, extra, passes):
+    layout = Layout(Cluster(ranks, ranks, 0), ranks * passes + extra, passes, ranks, ranks)
+    shares = [layout.share(rank) for rank in range(ranks)]
+    micro_batches = [one for share in shares for one in share.passes]
+    assert [place for one in micro_batches for place in one] == list(range(layout.batch))
+    assert all(0 < len(one) <= layout.micro_batch for one in micro_batches)
     assert len({tuple(map(len, share.loads)) for share in shares}) == 1
 
 
