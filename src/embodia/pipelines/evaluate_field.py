@@ -50,10 +50,11 @@ def _is_training(run: Path, patient: bool) -> bool:
     """A run that was interrupted still is: it may be resumed."""
     if not run.exists():
         return patient
-    if not (job := run / BOOKKEEPING / "job.json").exists() or read_stored(job, Job).stage != "train":
-        return patient and not any(entry.name != BOOKKEEPING for entry in run.iterdir())
     from embodia.training.job import EVENTS
 
+    job = run / BOOKKEEPING / "job.json"  # it comes first, but a copy of a run may lack hidden files
+    if not ((run / EVENTS).exists() or (job.exists() and read_stored(job, Job).stage == "train")):
+        return patient and not any(entry.name != BOOKKEEPING for entry in run.iterdir())
     goals = [event["steps"] for event in Journal(run / EVENTS).unread() if "steps" in event]
     return not goals or all(checkpoint.step < goals[-1] for checkpoint in checkpoints.of_run(run))
 
