@@ -133,10 +133,15 @@ def test_twenty_kills_lose_no_committed_checkpoint(models, droid, tmp_path):
     for kill in range(20):
         with support.started_ranks(2, support.train, job("killed", 1000)) as (ranks, _):
             abandoned = set(run.glob(".checkpoint-*"))
-            while not set(run.glob(".checkpoint-*")) - abandoned:
+            # Every other kill comes during a save, and the rest at some time after one.
+            while (
+                len(checkpoints.folders(run)) == len(committed)
+                if kill % 2
+                else not set(run.glob(".checkpoint-*")) - abandoned
+            ):
                 assert ranks[0].is_alive()
                 time.sleep(0.002)
-            time.sleep(rng.uniform(0, 0.6) * (kill % 2))
+            time.sleep(rng.uniform(0, 0.3 if kill % 2 else 0.03))
             ranks[rng.integers(2)].kill()
             time.sleep(rng.uniform(0, 0.05))
         during_saves += bool(set(run.glob(".checkpoint-*")) - abandoned)
@@ -144,7 +149,7 @@ def test_twenty_kills_lose_no_committed_checkpoint(models, droid, tmp_path):
         assert committed.items() <= now.items()
         assert not any(one.first_damaged(one.manifest.sha256) for one in checkpoints.of_run(run))
         committed = now
-    assert during_saves >= 8 and len(committed) >= 5
+    assert during_saves >= 8 and len(committed) >= 10
     resumed, undisturbed = (
         support.train_on_ranks(job(name, max(committed) + 1), 2) for name in ("killed", "calm")
     )
