@@ -87,11 +87,12 @@ def _pixels(adapter: Adapter) -> int:
     return (adapter.chunk + 1) * math.prod(adapter.canvas.size)
 
 
-def _encoding_bytes(adapter: Adapter, vae_width: int, size: int) -> int:
-    """The VAE's first stage holds eight tensors of a quarter of the pixels. Before it, views are in fp32."""
+def _encoding_bytes(adapter: Adapter, vae_width: int, size: int, compiled: bool) -> int:
+    """The VAE's first stage holds tensors of a quarter of the pixels. Before it, views are in fp32."""
+    tensors = 5 if compiled else 8  # compiling fuses the norms and the padding
     views = (adapter.chunk + 1) * math.prod(adapter.canvas.view_size) * max(adapter.canvas.views, 1)
     drawing = 3 * 4 * (views + 3 * _pixels(adapter)) // adapter.clips_per_pass  # one clip at a time
-    return max(_pixels(adapter) * (3 * (1 + 4) + 2 * vae_width * size), drawing)
+    return max(_pixels(adapter) * (3 * (1 + 4) + tensors * vae_width * size // 4), drawing)
 
 
 def _sample(
@@ -103,7 +104,7 @@ def _sample(
     compiled: bool,
     reads_prompts: bool,
 ) -> SampleCost:
-    encodes = settings.augment or not settings.cache_latents
+    encodes = bool(settings.augment) or not settings.cache_latents
     vae_flops = _VAE_FLOPS_PER_PIXEL * (vae_width / _VAE_WIDTH) ** 2 * _pixels(adapter)
     tokens, size = cost.tokens(arch, adapter), dtype.itemsize
     prompt = typical_tokens(adapter.prompt("A task of some six words", 0))
@@ -116,7 +117,7 @@ def _sample(
         flops=cost.generator_flops(arch, tokens, prompt, bool(settings.lora_rank)),
         other_flops=encodes * vae_flops + reads_prompts * cost.reasoner_flops(arch, prompt),
         loaded=latents * size + reads_prompts * text,
-        encoding=_encoding_bytes(adapter, vae_width, size),
+        encoding=_encoding_bytes(adapter, vae_width, size, compiled and encodes),
         encoded_together=adapter.clips_per_pass,
         outside_blocks=text + 4 * (2 * latents + tokens * arch.head_dim),
         shared=2 * arch.key_size * tokens * size,
