@@ -15,6 +15,7 @@ policy:
   # Also train on an episode's last frames, by repeating its last row. Short episodes need this.
   pad_windows: true
   # Crop and colour jitter help with real cameras. Without them, latents are cached and steps are faster.
+  # For example: {crop: 0.95, colour: 1, camera_dropout: 0.1}
   augment: false
   sampling_steps: 10
   robot:

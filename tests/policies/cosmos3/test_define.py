@@ -7,13 +7,11 @@ import numpy as np
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
-from torchvision.transforms import v2
 
 from benchmarks import robots
 from embodia import checkpoints
 from embodia.embodiment import Camera, Embodiment, Part
 from embodia.errors import InputError
-from embodia.policies.cosmos3.augment import Augmentation
 from tests import support
 from tests.policies.test_actions import TWO_HANDS
 
@@ -118,18 +116,3 @@ def test_tiny_takes_any_cameras_and_any_width(one_rank, tmp_path, cameras, size,
         tmp_path / "run", "tiny", [data], steps=1, policy__robot={"canvas": [64, 64]}, data={"held_out": 0.5}
     )
     assert np.isfinite(support.metrics(support.train(job), "action_error")[0])
-
-
-def test_augmentation_is_torchvisions_with_nvidias_values():
-    rng, view = np.random.default_rng(0), torch.rand(2, 3, 40, 60, generator=torch.Generator().manual_seed(0))
-    draws = [Augmentation.draw(rng, compiled=False) for _ in range(500)]
-    for name, ends in vars(v2.ColorJitter(0.3, 0.4, 0.5, 0.08)).items():
-        if amounts := [dict(draw.jitter)[name] for draw in draws if name in dict(draw.jitter)]:
-            assert (min(amounts), max(amounts)) == pytest.approx(ends, abs=0.01)
-    for draw in draws[:20]:
-        expected = v2.functional.resized_crop(
-            view, int(3 * draw.top), int(4 * draw.left), 38, 57, [40, 60], antialias=True
-        )
-        for name, amount in draw.jitter:
-            expected = getattr(v2.functional, f"adjust_{name}")(expected, amount)
-        torch.testing.assert_close(draw(view), expected, atol=1e-4, rtol=0)

@@ -10,7 +10,7 @@ from torch import Tensor
 from embodia.embodiment import width
 from embodia.policies import Robot
 from embodia.policies.actions import ActionSpace, Range
-from embodia.policies.cosmos3.augment import Augmentation
+from embodia.policies.augment import Augmentation
 from embodia.policies.cosmos3.canvas import Canvas, Size
 from embodia.policies.cosmos3.generator import FRAMES_PER_LATENT
 from embodia.policies.cosmos3.prompt import PromptForm, idle_rows
@@ -84,7 +84,7 @@ class Adapter:
     def draw(self, pictures: Sequence[Tensor], augmentation: Augmentation | None = None) -> Tensor:
         """The canvas, from each camera's uint8 [frames, height, width, 3]."""
         views = map(self.canvas.view, pictures)
-        return self.canvas.draw(list(map(augmentation, views) if augmentation else views))
+        return self.canvas.draw(augmentation(views) if augmentation else list(views))
 
     def blank(self, frames: int) -> list[Tensor]:
         """What stands in for the pictures of a robot that has no camera."""

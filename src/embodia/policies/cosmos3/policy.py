@@ -16,10 +16,10 @@ from embodia.datasets.windows import Window, Windows
 from embodia.embodiment import Situation
 from embodia.platform import devices
 from embodia.policies import PolicySpec, Unit
+from embodia.policies.augment import Augmentation
 from embodia.policies.base_model import Overlay
 from embodia.policies.cosmos3 import cost, flow, samples
 from embodia.policies.cosmos3.architecture import Architecture
-from embodia.policies.cosmos3.augment import Augmentation
 from embodia.policies.cosmos3.canvas import tier_of
 from embodia.policies.cosmos3.convention import Adapter
 from embodia.policies.cosmos3.generator import ACTION_HEADS, Generator
@@ -144,12 +144,10 @@ class Cosmos3Policy:
         if cache and path and (latents := cache.get(path)) is not None:
             return replace(sample, latents=latents)
         pictures = [torch.from_numpy(window.pictures(camera)) for camera in adapter.convention.cameras]
-        return replace(
-            sample,
-            pictures=pictures or adapter.blank(adapter.chunk + 1),
-            augmentation=Augmentation.draw(rng, self._compiled) if settings.augment else None,
-            cache_path=path,
-        )
+        if settings.augment:
+            drawn = Augmentation.draw(settings.augment, len(pictures), rng, self._compiled)
+            sample = replace(sample, augmentation=drawn)
+        return replace(sample, pictures=pictures or adapter.blank(adapter.chunk + 1), cache_path=path)
 
     @torch.no_grad()
     def encode(self, samples: Sequence[Sample]) -> list[Sample]:

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from embodia.datasets.windows import Windows
 from embodia.platform.devices import upload
-from embodia.policies.cosmos3.augment import Augmentation
+from embodia.policies.augment import Augmentation
 from embodia.policies.cosmos3.convention import Adapter
 from embodia.policies.cosmos3.flow import Noised
 from embodia.policies.cosmos3.generator import Clips

@@ -11,6 +11,7 @@ from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, Pos
 from embodia.datasets.windows import Windows, WindowShape
 from embodia.embodiment import Embodiment
 from embodia.policies import Policy, PolicySettings, PolicySpec
+from embodia.policies.augment_settings import Augment
 from embodia.policies.workload import Workload
 from embodia.schema import Schema
 
@@ -44,7 +45,7 @@ class Cosmos3Settings(PolicySettings):
     robots: dict[str, RobotSettings] = Field(default_factory=dict)  # in place of `robot`, by name
 
     modes: dict[Mode, PositiveFloat] = Field({"policy": 1}, min_length=1)  # with their weights
-    augment: bool = False
+    augment: Augment = False
     prompt_dropout: float = Field(0.1, ge=0, le=1)
     action_lr_factor: PositiveFloat = 5
     reset_action_heads: bool | None = None  # by default, unless we trained the model

@@ -1,6 +1,6 @@
-"""The crop and colour jitter of NVIDIA's DROID recipe: one draw for all of a window's views and frames."""
+"""Crop, colour jitter and camera dropout: one draw for all of a window's views and frames."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from functools import cache
 from typing import Self
@@ -10,30 +10,46 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-_CROP = 0.95
-_JITTER = {"brightness": (0.7, 1.3), "contrast": (0.6, 1.4), "saturation": (0.5, 1.5), "hue": (-0.08, 0.08)}
+from embodia.policies.augment_settings import AugmentSettings
+
+# The neutral amount, and how far NVIDIA's DROID recipe strays from it.
+_JITTER = {"brightness": (1, 0.3), "contrast": (1, 0.4), "saturation": (1, 0.5), "hue": (0, 0.08)}
 
 
 @dataclass(frozen=True)
 class Augmentation:
+    crop: float
     top: float  # where the crop lies, from 0 to 1 of the room that it has
     left: float
     jitter: tuple[tuple[str, float], ...]  # in the order in which it is applied
+    dropped: tuple[int, ...]  # cameras; never all of them
     compiled: bool
 
     @classmethod
-    def draw(cls, rng: np.random.Generator, compiled: bool) -> Self:
+    def draw(cls, settings: AugmentSettings, cameras: int, rng: np.random.Generator, compiled: bool) -> Self:
         jitter = tuple(
-            (name, rng.uniform(*_JITTER[name])) for name in rng.permutation(list(_JITTER)).tolist()
+            (name, _JITTER[name][0] + settings.colour * _JITTER[name][1] * rng.uniform(-1, 1))
+            for name in (rng.permutation(list(_JITTER)).tolist() if settings.colour else ())
         )
-        return cls(rng.random(), rng.random(), jitter, compiled)
+        top, left = rng.random(), rng.random()
+        dropped = np.flatnonzero(rng.random(cameras) < settings.camera_dropout)
+        if 0 < cameras == len(dropped):
+            dropped = np.delete(dropped, rng.integers(cameras))
+        return cls(settings.crop, top, left, jitter, tuple(dropped.tolist()), compiled)
 
-    def __call__(self, view: Tensor) -> Tensor:
-        """For [frames, 3, height, width], from 0 to 1."""
-        size = view.shape[-2:]
-        height, width = (max(int(_CROP * side), 1) for side in size)
-        top, left = int(self.top * (size[0] - height + 1)), int(self.left * (size[1] - width + 1))
-        view = F.interpolate(view[..., top : top + height, left : left + width], size, mode="bilinear")
+    def __call__(self, views: Iterable[Tensor]) -> list[Tensor]:
+        """For each camera's [frames, 3, height, width], from 0 to 1."""
+        return [
+            torch.zeros_like(view) if camera in self.dropped else self._changed(view)
+            for camera, view in enumerate(views)
+        ]
+
+    def _changed(self, view: Tensor) -> Tensor:
+        if self.crop < 1:
+            size = view.shape[-2:]
+            height, width = (max(int(self.crop * side), 1) for side in size)
+            top, left = int(self.top * (size[0] - height + 1)), int(self.left * (size[1] - width + 1))
+            view = F.interpolate(view[..., top : top + height, left : left + width], size, mode="bilinear")
         view = view.contiguous()
         for name, amount in self.jitter:
             view = _adjuster(self.compiled)(view, name, view.new_full((), amount))

@@ -1,0 +1,28 @@
+"""The key `policy.augment` of a recipe, which every kind of policy can take."""
+
+from typing import Annotated, Any, Literal
+
+from pydantic import Field, WrapValidator
+
+from embodia.schema import Schema
+
+
+class AugmentSettings(Schema):
+    crop: float = Field(1, gt=0, le=1)  # the share of each side that is kept
+    colour: float = Field(0, ge=0, le=2)  # as a multiple of NVIDIA's jitter
+    camera_dropout: float = Field(0, ge=0, lt=1)  # the chance that a camera is black
+
+
+NVIDIA_DROID = AugmentSettings(crop=0.95, colour=1)
+
+
+def _switch_or_keys(value: Any, _: Any) -> AugmentSettings | Literal[False]:
+    if isinstance(value, bool):
+        return value and NVIDIA_DROID
+    if not isinstance(value, dict | AugmentSettings):
+        raise ValueError(f"give true, false, or some of the keys {', '.join(AugmentSettings.model_fields)}")
+    settings = AugmentSettings.model_validate(value)
+    return settings != AugmentSettings() and settings
+
+
+Augment = Annotated[AugmentSettings | Literal[False], WrapValidator(_switch_or_keys)]
