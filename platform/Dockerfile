@@ -16,7 +16,7 @@ WORKDIR /opt/embodia
 # KubeRay submits jobs through Ray's dashboard, which is the extra `default`.
 # hadolint ignore=DL3013
 RUN pip install --no-cache-dir uv \
- && uv pip install --system --no-cache --compile-bytecode --constraint constraints.txt . "ray[default]"
+ && uv pip install --system --no-cache --compile-bytecode --constraint constraints.txt ".[sim]" "ray[default]"
 
 RUN useradd --create-home embodia
 USER embodia

@@ -2,8 +2,9 @@
 
 from typing import Any
 
-from pydantic import Field, NonNegativeInt, PositiveFloat, field_validator
+from pydantic import Field, NonNegativeInt, PositiveFloat, ValidationInfo, field_validator
 
+from embodia.platform import plugins
 from embodia.schema import Schema
 
 _TO_FRESH_SEEDS = 500_000
@@ -22,6 +23,16 @@ class Suite(Schema):
     @classmethod
     def _once_each(cls, names: tuple[str, ...]) -> tuple[str, ...]:
         return tuple(dict.fromkeys(names))
+
+    @field_validator("simulator")
+    @classmethod
+    def _known_options(cls, options: dict[str, Any], about: ValidationInfo) -> dict[str, Any]:
+        """Here a mistake gets its file and line."""
+        names = {task.partition(":")[0] for task in about.data.get("tasks", ())}
+        for name in sorted(names & plugins.available("simulators").keys()) if options else ():
+            if schema := getattr(plugins.load("simulators", name), "Options", None):
+                schema.model_validate(options)
+        return options
 
     @property
     def seeds(self) -> range:

@@ -1,6 +1,6 @@
 """Loads a pipeline, recipe, card or suite from a built-in name or a YAML file, with overrides."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -74,13 +74,30 @@ def _checked[T: BaseModel](
     for key, value in overrides.items():
         _assign(values, key, value)
     try:
-        return schema.model_validate(values)
+        loaded = schema.model_validate(values)
     except ValidationError as error:
         first = error.errors()[0]
         keys = [*first["loc"], *([first["ctx"]["key"]] if first["type"] == "unknown_key" else [])]
         problem = "this key is required" if first["type"] == "missing" else first["msg"]
+        if first["type"] == "string_type" and isinstance(first["input"], int | float):
+            problem = "this must be text. Put it in quotes"
         parts = [origin(keys), ".".join(map(str, keys)), problem.removeprefix("Value error, ")]
         raise InputError(": ".join(filter(None, parts))) from error
+    for keys in _switches_for_numbers(values, loaded.model_dump()):
+        raise InputError(f"{origin(keys)}: {'.'.join(map(str, keys))}: give a number, not true or false")
+    return loaded
+
+
+def _switches_for_numbers(given: Any, taken: Any, *keys: str | int) -> Iterator[list[str | int]]:
+    """pydantic takes true for 1. Its strict mode would also refuse 1e4 for a count, and a list for a pair."""
+    if isinstance(given, bool) and type(taken) in (int, float):
+        yield list(keys)
+    elif isinstance(given, dict) and isinstance(taken, dict):
+        for key in (key for key in given if key in taken):
+            yield from _switches_for_numbers(given[key], taken[key], *keys, key)
+    elif isinstance(given, list) and isinstance(taken, list | tuple):
+        for number, pair in enumerate(zip(given, taken, strict=False)):
+            yield from _switches_for_numbers(*pair, *keys, number)
 
 
 def _read(path: Path) -> tuple[dict[str, Any], yaml.Node]:

@@ -11,6 +11,7 @@ from functools import cache
 from pathlib import Path
 
 from embodia.errors import InputError
+from embodia.platform import plugins
 
 _DRIVER_VARIABLE = "VK_ICD_FILENAMES"
 # In a process of its own, because a process settles on a driver once, and a bad one can crash it.
@@ -37,6 +38,8 @@ def _prefixes() -> tuple[Path, Path]:
 
 def _working_driver(probe: str) -> dict[str, str] | None:
     """The variables that select a driver which passes `probe`: none for the system's own."""
+    for module in ("mani_skill", "sapien"):
+        plugins.require_extra("sim", module, "ManiSkill")
     software = [file for prefix in _prefixes() for file in prefix.glob("share/vulkan/icd.d/lvp_icd*.json")]
     for variables in [{}, *({_DRIVER_VARIABLE: str(file)} for file in software)]:
         with contextlib.suppress(subprocess.SubprocessError):
@@ -60,6 +63,18 @@ def select() -> None:
         # If the system's FFmpeg is loaded, so is its older copy of this library, which the driver cannot use.
         for library in Path(chosen).parent.glob("../../../lib/libxcb-dri3.so.0"):
             ctypes.CDLL(str(library), os.RTLD_GLOBAL)
+    _check_opencv()
+
+
+def _check_opencv() -> None:
+    """SAPIEN asks for OpenCV's desktop build, which overwrites LeRobot's headless one and needs libGL."""
+    try:
+        import cv2  # noqa: F401
+    except ImportError as error:
+        raise InputError(
+            f"ManiSkill needs OpenCV, which does not load ({error}). On a server, install its headless build "
+            "over it: pip install --force-reinstall --no-deps opencv-python-headless"
+        ) from error
 
 
 def _installers(prefix: Path) -> list[list[str]]:
@@ -89,4 +104,7 @@ def install() -> None:
 
 
 if __name__ == "__main__":
-    install()
+    try:
+        install()
+    except InputError as error:
+        sys.exit(str(error))

@@ -13,9 +13,11 @@ from pydantic import (
     ValidationInfo,
     field_validator,
 )
+from pydantic_core import PydanticCustomError
 
 from embodia.checkpoints import Precision
 from embodia.datasets.mix import DataSettings
+from embodia.errors import InputError
 from embodia.policies import PolicySettings, parse_settings
 from embodia.schema import Schema
 
@@ -68,7 +70,10 @@ class Recipe(Schema):
     @field_validator("policy", mode="before")
     @classmethod
     def _by_type(cls, values: Any) -> Any:
-        return parse_settings(values) if isinstance(values, dict) else values
+        try:
+            return parse_settings(values) if isinstance(values, dict) else values
+        except InputError as error:  # as pydantic's own, it gets its file and line
+            raise PydanticCustomError("unknown_key", "{hint}", {"key": "type", "hint": str(error)}) from error
 
     @field_validator("micro_batch", "shard", mode="wrap")
     @classmethod
