@@ -58,9 +58,8 @@ def _loss(curves: Mapping[str, Sequence[dict[str, Any]]]) -> bytes:
     for run, rows in curves.items():
         points = np.array([(row["step"], row["loss"]) for row in rows])
         means = [some.mean(axis=0) for some in np.array_split(points, min(len(points), _POINTS_PER_CURVE))]
-        (line,) = axes.plot(
-            *np.transpose(means), label=f" {run}"
-        )  # matplotlib hides a label that starts with _
+        # The space is there because matplotlib hides a label that starts with an underscore.
+        (line,) = axes.plot(*np.transpose(means), label=f" {run}")
         if held := [(row["step"], row["held_out_loss"]) for row in rows if row.get("held_out_loss")]:
             style = {"color": line.get_color(), "fillstyle": "none", "label": f" {run}, held out"}
             axes.plot(*np.transpose(held), "o", **style)

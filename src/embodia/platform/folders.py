@@ -22,7 +22,7 @@ def filling(folder: Path) -> Iterator[Path]:
 
 def move(folder: Path, target: Path) -> None:
     if files.is_remote(folder):
-        for file in [path for path in folder.glob("**/*") if path.is_file()]:
+        for file in [path for path in folder.rglob("*") if path.is_file()]:
             files.move(file, target / str(file.relative_to(folder)))
     else:
         target.parent.mkdir(parents=True, exist_ok=True)

@@ -58,6 +58,9 @@ class StorePath(S3Path):
             if (relative := name.removeprefix(folder).strip("/")) and wanted.match(relative):
                 yield self / relative
 
+    def rglob(self, pattern: str, **_: Any) -> Iterator[Self]:
+        return self.glob(f"**/{pattern}")
+
     def unlink(self, missing_ok: bool = False) -> None:
         if not missing_ok and not self.exists():
             raise FileNotFoundError(errno.ENOENT, os.strerror(errno.ENOENT), str(self))

@@ -37,7 +37,7 @@ class Share:
 
     loads: tuple[tuple[range, ...], ...]
 
-    @property
+    @cached_property
     def passes(self) -> list[range]:
         return [places for load in self.loads for places in load]
 

@@ -81,6 +81,14 @@ def peak(recipe: Recipe, work: Workload, layout: Layout) -> dict[str, int]:
     return {part: round(held + fullest.get(part, 0)) for part, held in always.items()}
 
 
+def peak_bytes(recipe: Recipe, work: Workload, layout: Layout) -> int:
+    return sum(peak(recipe, work, layout).values())
+
+
+def fits(recipe: Recipe, work: Workload, layout: Layout) -> bool:
+    return peak_bytes(recipe, work, layout) <= layout.cluster.memory
+
+
 def _gathering(block: int, rest: int, shards: int) -> int:
     """A gather fills a buffer, which is then copied into the parameters while the next one is fetched."""
     return rest + (max(rest + block, 3 * block) if shards > 1 else block)
@@ -100,7 +108,4 @@ def with_least_recomputation(recipe: Recipe, work: Workload, layout: Layout) -> 
             levels[number] = "all" if number < whole else "cheap"
         return replace(layout, recompute=tuple(levels))
 
-    def fits(moves: int) -> bool:
-        return sum(peak(recipe, work, after(moves)).values()) <= layout.cluster.memory
-
-    return after(bisect_left(range(2 * helpful), True, key=fits))
+    return after(bisect_left(range(2 * helpful), True, key=lambda moves: fits(recipe, work, after(moves))))

@@ -8,6 +8,7 @@ from embodia.errors import InputError
 from embodia.policies.workload import Workload
 from embodia.training import memory, speed
 from embodia.training.layout import Cluster, Holder, Layout
+from embodia.training.memory import fits, peak_bytes
 from embodia.training.recipe import Recipe
 
 _MOST_NODES = 128
@@ -32,14 +33,6 @@ def check(recipe: Recipe, work: Workload, ranks: int) -> None:
         raise InputError(
             f"A batch of {recipe.batch} is too small for {ranks} workers. Raise `batch` or use fewer workers."
         )
-
-
-def peak_bytes(recipe: Recipe, work: Workload, layout: Layout) -> int:
-    return sum(memory.peak(recipe, work, layout).values())
-
-
-def fits(recipe: Recipe, work: Workload, layout: Layout) -> bool:
-    return peak_bytes(recipe, work, layout) <= layout.cluster.memory
 
 
 def choose(recipe: Recipe, work: Workload, cluster: Cluster) -> Layout:
@@ -98,9 +91,8 @@ def smallest(recipe: Recipe, work: Workload, per_node: int, usable: float) -> Cl
         except InputError:
             continue
         cluster = Cluster(ranks, min(ranks, per_node), usable)
-        if fits(
-            recipe, work, memory.with_least_recomputation(recipe, work, next(_layouts(recipe, work, cluster)))
-        ):
+        leanest = next(_layouts(recipe, work, cluster))
+        if fits(recipe, work, memory.with_least_recomputation(recipe, work, leanest)):
             return cluster
     return None
 

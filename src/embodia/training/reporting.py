@@ -32,6 +32,8 @@ class Reporter:
         job, cluster, parameters = self._job, trainer.layout.cluster, trainer.optimizer.parameters
         hosts = [""] * cluster.ranks
         dist.all_gather_object(hosts, socket.gethostname())
+        if not self._leads:
+            return
         fewest = plan.smallest(job.recipe, job.workload, cluster.per_node, cluster.memory) or cluster
         self.event(
             "started",
