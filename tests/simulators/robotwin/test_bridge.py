@@ -14,6 +14,8 @@ import yaml
 from embodia import simulators
 from embodia.datasets.dataset import Dataset
 from embodia.errors import InputError
+from embodia.eval.suite import Suite
+from embodia.platform import settings
 from embodia.simulators import Status
 from tests import support
 from tests.datasets import helpers
@@ -150,8 +152,8 @@ def test_a_busy_bridge_ends_when_its_parent_is_killed(root):
 def test_a_mistake_in_the_installation_says_how_to_mend_it(root, twin):
     with pytest.raises(InputError, match="Did you mean 'reach'"):
         simulators.create("robotwin:reech")
-    with pytest.raises(InputError, match="seen or unseen"):
-        simulators.create("robotwin:reach", {"instructions": "new"})
+    with pytest.raises(InputError, match="'seen' or 'unseen'"):
+        settings.load("suite", "robotwin", Suite, {"simulator.instructions": "new"})
     (root / "envs/reach.py").write_text("import curobo")
     with pytest.raises(InputError, match="No module named 'curobo'"):
         twin.setup()

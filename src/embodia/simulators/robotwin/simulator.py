@@ -7,14 +7,15 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property, partial
 from pathlib import Path
-from typing import Any
+from typing import Any, ClassVar, Literal
 
 import numpy as np
 
 from embodia.datasets.origin import Origin
 from embodia.embodiment import Observation, width
-from embodia.errors import InputError, unknown_name
+from embodia.errors import InputError
 from embodia.platform.files import home
+from embodia.schema import Schema
 from embodia.simulators import Setup, Status
 from embodia.simulators.robotwin import checkout
 from embodia.simulators.robotwin.checkout import Checkout
@@ -23,16 +24,19 @@ from embodia.simulators.robotwin.process import Process
 from embodia.simulators.robotwin.seeds import FAILURES_IN_A_ROW, Seeds, Verdict, hopeless
 
 
+class Options(Schema):
+    """The `simulator` section of a suite."""
+
+    instructions: Literal["seen", "unseen"] = "unseen"
+
+
 class RoboTwin:
+    Options: ClassVar = Options
     variations = tuple(checkout.CONFIGS)
     latches_success = True
 
     def __init__(self, task: str, options: Mapping[str, Any]) -> None:
-        if unknown := options.keys() - {"instructions"}:
-            raise unknown_name("option of RoboTwin called", min(unknown), ["instructions"])
-        self._wording = options.get("instructions", "unseen")
-        if self._wording not in ("seen", "unseen"):
-            raise InputError(f"simulator.instructions is '{self._wording}'. Choose seen or unseen.")
+        self._wording = Options.model_validate(dict(options)).instructions
         self._task, self._checkout = task, Checkout.find()
         self._checkout.check_task(task)
         self._settings = {name: self._checkout.settings(task, name) for name in self.variations}
