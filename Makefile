@@ -3,7 +3,7 @@ BIN := .venv/bin
 READY := .venv/.ready
 ROBOTWIN := .tools/robotwin/.ready
 
-.PHONY: setup demo test test-all seaweedfs robotwin-stand-in lint
+.PHONY: chromium setup demo test test-all seaweedfs robotwin-stand-in lint
 
 setup: $(READY)
 
@@ -18,7 +18,7 @@ demo: $(READY)
 test: $(READY)
 	$(BIN)/pytest -m "not slow"
 
-test-all: $(READY) seaweedfs shellcheck robotwin-stand-in
+test-all: $(READY) seaweedfs shellcheck robotwin-stand-in chromium
 	$(BIN)/pytest
 
 seaweedfs: $(READY)
@@ -32,6 +32,10 @@ $(ROBOTWIN): $(wildcard tests/simulators/robotwin/stand_in/*.*) | $(READY)
 
 shellcheck: $(READY)
 	$(BIN)/python -m tests.platform.test_deployment
+
+# Without it, as for a user who is not root, the tests of the keyboard's page skip.
+chromium:
+	-command -v chromium || command -v google-chrome || { apt-get update -qq && apt-get install -y -qq chromium; }
 
 lint: $(READY)
 	$(BIN)/ruff check .

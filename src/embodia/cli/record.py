@@ -1,22 +1,54 @@
+import signal
 from typing import Annotated
 
 from typer import Argument, Option
 
 from embodia.cli import shared
+from embodia.errors import InputError
+
+_EPISODES = 100
 
 
 def command(
     task: Annotated[str, Argument(metavar="SIMULATOR:TASK", help="For example, maniskill:PushCube-v1.")],
     out: Annotated[str, Argument(help="The folder for the recordings.")],
-    episodes: Annotated[int, Option(min=1, help="How many successful episodes to keep.")] = 100,
-    seed: Annotated[int, Option(min=0, max=2**31, help="The first episode's seed.")] = 0,
+    episodes: Annotated[
+        int | None,
+        Option(
+            min=1,
+            help=f"How many successful episodes to keep: {_EPISODES}, or with --from "
+            "each demonstration under each variation.",
+        ),
+    ] = None,
+    seed: Annotated[
+        int, Option(min=0, max=2**31, help="The first episode's seed; with --from, the variations' seed.")
+    ] = 0,
+    keyboard: Annotated[bool, Option("--keyboard", help="Drive the arm yourself, from a web page.")] = False,
+    source: Annotated[
+        str | None,
+        Option("--from", metavar="SOURCE", help="Replay these demonstrations under the variations."),
+    ] = None,
     as_json: shared.Json = False,
 ) -> None:
-    """Record a scripted expert in a simulator."""
-    from embodia.pipelines.record import record
+    """Record demonstrations in a simulator: scripted, by keyboard, or replayed."""
     from embodia.platform.progress import say
 
-    result = record(task, out, episodes=episodes, seed=seed)
-    say(f"{episodes} episodes are in {result.out}")
+    if keyboard and source is not None:
+        raise InputError("Give either --keyboard or --from, and not both.")
+    if keyboard:
+        from embodia.pipelines.record_keyboard import teleoperate
+
+        signal.signal(signal.SIGTERM, signal.default_int_handler)
+        result = teleoperate(task, out, episodes=episodes or _EPISODES, seed=seed)
+    elif source is not None:
+        from embodia.pipelines.record_replay import replay
+
+        result = replay(task, source, out, episodes=episodes, seed=seed)
+        say("{episodes} of {tried} replays succeeded.".format(**result.summary))
+    else:
+        from embodia.pipelines.record import record
+
+        result = record(task, out, episodes=episodes or _EPISODES, seed=seed)
+    say(f"{result.summary['episodes']} episodes are in {result.out}")
     if as_json:
         shared.print_json(result.summary)

@@ -1,20 +1,22 @@
 """The record stage: a simulator's scripted expert makes demonstrations."""
 
-import shutil
-import tempfile
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import closing
 from functools import partial
 from itertools import batched
 from pathlib import Path
-from typing import cast
+from typing import Any, cast
 
 from embodia import simulators
 from embodia.errors import InputError, Unfinished
 from embodia.pipelines.output import BOOKKEEPING, StageResult, claim
 from embodia.platform import cluster, crew, progress, tracking
-from embodia.platform.files import Journal, replacing
+from embodia.platform.files import Journal
+from embodia.platform.folders import adding
 from embodia.simulators import Demonstrator
+
+type Block = tuple[int, ...]  # seeds, whose episodes share a file
+type Worker = Callable[[Block], tuple[int, int]]  # to the first seed, and how many episodes it kept
 
 _SEEDS_PER_FILE = 10
 _TRIES_PER_EPISODE = 5
@@ -38,56 +40,94 @@ def seeds_within_reach(episodes: int, seed: int) -> range:
 def record(task: str, out: str | Path, *, episodes: int, seed: int) -> StageResult:
     demonstrator(task)
     request = {"task": task, "episodes": episodes, "seed": seed}
-    with claim(out, "record", request) as out:
-        journal = Journal(out / BOOKKEEPING / "blocks.jsonl")
-        journal.rewrite(rows := journal.unread())
-        done = {row["first_seed"]: row["episodes"] for row in rows}
-        reused = sum(done.values()) == episodes
-        if not reused:
-            with tracking.run("record", request | {"out": out}) as run:
-                tried = _record_missing(task, out, episodes, seed, done, journal)
-                run.log_metrics([(0, {"episodes": episodes, "expert_success": episodes / tried})])
-        return StageResult(out, reused, {"episodes": episodes})
+    result = collect(
+        task, out, request, partial(recorder, task), seeds_within_reach(episodes, seed), episodes
+    )
+    if result.summary["episodes"] < episodes:
+        raise Unfinished(f"The expert of {task} fails on most seeds. Check the simulator's version.")
+    return result
 
 
-def _record_missing(
-    task: str, out: Path, episodes: int, seed: int, done: dict[int, int], journal: Journal
-) -> int:
-    """Returns how many seeds it took. Blocks of seeds are fixed, so workers and kills change nothing."""
-    untried, missing = seeds_within_reach(episodes, seed), episodes
-    size = cluster.count("GPU") or cluster.count("CPU")
-    workers = crew.Crew(partial(recorder, task, out), size, patience=_SECONDS_PER_SEED)
-    with closing(workers), progress.bar("record", episodes) as report:
-        while missing:
-            if missing > len(untried):
-                raise Unfinished(f"The expert of {task} fails on most seeds. Check the simulator's version.")
-            blocks, untried = list(batched(untried[:missing], _SEEDS_PER_FILE)), untried[missing:]
-            for block, answer in workers.run([block for block in blocks if block[0] not in done]):
-                if isinstance(answer, crew.Fault):
-                    problem = f"The simulator failed in {task}, from seed {block[0]}: {answer.reason}."
-                    if answer.final:
-                        raise Unfinished(f"{problem} Repeat the command to go on.")
-                    progress.say(f"{problem} Trying again.")
-                    continue
-                first_seed, successes = answer
-                journal.append({"first_seed": first_seed, "episodes": successes})
-                done[first_seed] = successes
-                report(sum(done.values()))
-            missing -= sum(done[block[0]] for block in blocks)
-    return untried.start - seed
+def recorder(task: str, out: Path) -> Worker:
+    return writing(demonstrator(task).record, out)
 
 
-def recorder(task: str, out: Path) -> Callable[[tuple[int, ...]], tuple[int, int]]:
-    """What a worker runs."""
-    expert = demonstrator(task)
-
-    def record_block(seeds: tuple[int, ...]) -> tuple[int, int]:
+def writing(attempt: Callable[[Block, Path, str], int], out: Path) -> Worker:
+    def record_block(seeds: Block) -> tuple[int, int]:
         crew.expect(crew.WORKER, _SECONDS_PER_SEED * len(seeds))
-        with tempfile.TemporaryDirectory() as scratch:
-            successes = expert.record(seeds, Path(scratch), f"trajectory_{seeds[0]}")
-            for file in sorted(filter(Path.is_file, Path(scratch).rglob("*"))):
-                with replacing(out / file.relative_to(scratch).as_posix()) as target:
-                    shutil.move(file, target)
-        return seeds[0], successes
+        with adding(out) as folder:
+            return seeds[0], attempt(seeds, folder, file_name(seeds[0]))
 
     return record_block
+
+
+def file_name(first_seed: int) -> str:
+    return f"trajectory_{first_seed}"
+
+
+class Tally:
+    """How many episodes each finished block has left in a folder."""
+
+    def __init__(self, out: Path) -> None:
+        self._journal = Journal(out / BOOKKEEPING / "blocks.jsonl")
+        rows = self._journal.unread()
+        if not any(row["episodes"] for row in rows):  # nothing binds the folder, so they may be of other work
+            rows = []
+        self._journal.rewrite(rows)
+        self.blocks: dict[int, int] = {row["first_seed"]: row["episodes"] for row in rows}
+
+    @property
+    def episodes(self) -> int:
+        return sum(self.blocks.values())
+
+    def add(self, first_seed: int, episodes: int) -> None:
+        self._journal.append({"first_seed": first_seed, "episodes": episodes})
+        self.blocks[first_seed] = episodes
+
+
+def collect(
+    task: str,
+    out: str | Path,
+    request: Mapping[str, Any],
+    build: Callable[[Path], Worker],
+    seeds: range,
+    episodes: int,
+) -> StageResult:
+    """Tries `seeds` in order, until `episodes` have succeeded or no seed is left."""
+    with claim(out, "record", request) as out:
+        tally = Tally(out)
+        blocks, tried = _next_blocks(seeds, episodes, tally)
+        if not blocks:
+            return StageResult(out, True, {"episodes": tally.episodes, "tried": tried})
+        with tracking.run("record", {**request, "out": out}) as run:
+            size = cluster.count("GPU") or cluster.count("CPU")
+            workers = crew.Crew(partial(build, out), size, patience=_SECONDS_PER_SEED)
+            with closing(workers), progress.bar("record", episodes) as report:
+                while blocks:
+                    for answer in _answers(task, workers, blocks):
+                        tally.add(*answer)
+                        report(tally.episodes)
+                    blocks, tried = _next_blocks(seeds, episodes, tally)
+            run.log_metrics([(0, {"episodes": tally.episodes, "expert_success": tally.episodes / tried})])
+        return StageResult(out, False, {"episodes": tally.episodes, "tried": tried})
+
+
+def _next_blocks(seeds: range, missing: int, tally: Tally) -> tuple[list[Block], int]:
+    """And how many seeds are then tried. Blocks are fixed, so workers and kills change nothing."""
+    untried, waiting = seeds, list[Block]()
+    while missing and untried and not waiting:
+        blocks, untried = list(batched(untried[:missing], _SEEDS_PER_FILE)), untried[missing:]
+        waiting = [block for block in blocks if block[0] not in tally.blocks]
+        missing -= sum(tally.blocks.get(block[0], 0) for block in blocks)
+    return waiting, len(seeds) - len(untried)
+
+
+def _answers(task: str, workers: crew.Crew, blocks: Sequence[Block]) -> Iterator[tuple[int, int]]:
+    for block, answer in workers.run(blocks):
+        if not isinstance(answer, crew.Fault):
+            yield answer
+            continue
+        problem = f"The simulator failed in {task}, on {file_name(block[0])}: {answer.reason}."
+        if answer.final:
+            raise Unfinished(f"{problem} Repeat the command to go on.")
+        progress.say(f"{problem} Trying again.")

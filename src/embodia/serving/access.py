@@ -40,12 +40,17 @@ def refusal(headers: Headers, key: str | None) -> tuple[HTTPStatus, str] | None:
         host = next(iter(headers.get_all("Host")), "")
         is_own = all(origin.partition("://")[2] == host for origin in origins)
         # A page can also point its own name at loopback.
-        if not (is_own and (key or _is_loopback(host.rpartition(":")[0].strip("[]") or host))):
+        if not (is_own and (key or names_loopback(host))):
             return HTTPStatus.FORBIDDEN, "Web pages cannot use this server.\n"
     given = "".join(headers.get_all("Authorization"))
     if key and not hmac.compare_digest(_bytes(given), _bytes(f"Api-Key {key}")):
         return HTTPStatus.UNAUTHORIZED, "Send the header 'Authorization: Api-Key <key>'.\n"
     return None
+
+
+def names_loopback(host: str) -> bool:
+    """Of a Host header. Its port may be a tunnel's."""
+    return _is_loopback(host.rpartition(":")[0].strip("[]") or host)
 
 
 def _bytes(text: str) -> bytes:

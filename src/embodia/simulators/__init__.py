@@ -1,12 +1,14 @@
 """A simulator declares its embodiment and runs a block of seeds. It registers under `embodia.simulators`."""
 
 from collections.abc import Mapping, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Protocol
 
 import numpy as np
 
+from embodia.datasets.origin import Origin
 from embodia.embodiment import Embodiment, Observation
 from embodia.errors import InputError
 from embodia.platform import plugins
@@ -46,8 +48,9 @@ class Scenes(Protocol):
 class Simulator(Protocol):
     """Anything but an InputError that it raises, or a hang, gets its process replaced and the block rerun.
 
-    It may also have `instructions`, every text that it can give, which lets a policy read them ahead; and
-    `as_recorded`, the options under which a seed gives the scene that `record` had.
+    It may also have `instructions`, every text that it can give, which lets a policy read them ahead;
+    `as_recorded`, the options under which a seed gives the scene that `record` had; and `Options`, the schema
+    of its options, against which a suite is checked as it is loaded.
     """
 
     embodiment: Embodiment  # where there is no fixed rate, `fps` is that of its recordings
@@ -55,7 +58,7 @@ class Simulator(Protocol):
     latches_success: bool  # an episode ends at its first success, so success at the last step is unknown
 
     def __init__(self, task: str, options: Mapping[str, Any]) -> None:
-        """Refuses an unknown task or option. It is quick, and starts nothing."""
+        """Refuses an unknown task. It is quick, and starts nothing."""
 
     def setup(self) -> Setup:
         """Called in a worker, so it may start the simulator."""
@@ -80,6 +83,50 @@ class Demonstrator(Protocol):
 
         `folder` is empty and local, and paths in it begin with `name`. Their reader gives an `Origin`.
         """
+
+
+@dataclass(frozen=True)
+class Take:
+    """A demonstration, to be played in the scene and under the variation that `origin` names."""
+
+    origin: Origin
+    actions: np.ndarray
+    first_rows: Mapping[str, np.ndarray]  # of the streams of its recording, which may tell more than a seed
+
+
+class Replayer(Protocol):
+    """A simulator that can also record given actions under its variations."""
+
+    def options_for(self, recorded: Embodiment) -> Mapping[str, Any]:
+        """Those under which it takes such actions, if there are any."""
+
+    def replay(self, takes: Sequence[Take], folder: Path, name: str) -> int:
+        """As `Demonstrator.record`, for the takes that end in success."""
+
+
+class Arm(Protocol):
+    """One episode that a person drives."""
+
+    instruction: str
+    step_limit: int  # in an evaluation; a person may take longer
+
+    def step(self, move: np.ndarray, grip: bool) -> bool:
+        """Whether the task is now solved. `move` is right, nearer and up in the first view, each within 1."""
+
+    def views(self) -> Mapping[str, np.ndarray]:
+        """Pictures for the person, by title."""
+
+    def cameras(self) -> Mapping[str, np.ndarray]:
+        """The pictures that are recorded."""
+
+    def save(self) -> None: ...
+
+
+class Drivable(Protocol):
+    """A simulator whose arm a person can also drive."""
+
+    def drive(self, seed: int, folder: Path, name: str) -> AbstractContextManager[Arm]:
+        """As `Demonstrator.record`, for one episode. Unless that is saved, `folder` stays empty."""
 
 
 def create(address: str, options: Mapping[str, Any] | None = None) -> Simulator:

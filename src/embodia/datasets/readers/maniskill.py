@@ -9,7 +9,7 @@ from embodia.datasets.episode import BadEpisode, reading
 from embodia.datasets.origin import Origin
 from embodia.datasets.readers import Entry, Reader, hdf5
 from embodia.datasets.recording import Recording
-from embodia.embodiment import Part, gripper_conversion
+from embodia.embodiment import Embodiment, Part, gripper_conversion
 from embodia.errors import InputError
 from embodia.platform.storage import Source
 
@@ -21,6 +21,7 @@ INSTRUCTIONS = {
     "StackCube-v1": "Stack the red cube on the green cube",
 }
 NOMINAL = "nominal"  # the variation that changes nothing
+VARIED = "embodia_variation"  # among the options of a replay's reset: the `name` and the `draw`
 DROID_PREFIX = "Droid"  # of a task's name, once it has DROID's cameras and rate
 _DEFAULT_RATE = 20
 _JOINTS = "obs/agent/qpos"
@@ -88,6 +89,12 @@ def robot_card(
     )
 
 
+def control_mode_of(embodiment: Embodiment) -> str:
+    """Undoes `robot_card`."""
+    known = {tuple(Part(**part) for part in parts): mode for mode, parts in _PANDA_ACTIONS.items()}
+    return known.get(embodiment.action, embodiment.action[0].name)
+
+
 class ManiSkillReader(Reader):
     def __init__(self, source: Source) -> None:
         super().__init__(source)
@@ -123,7 +130,8 @@ class ManiSkillReader(Reader):
                 recording.numbers["droid/state"] = DROID_STATE(recording.numbers[_JOINTS][:, :8])
                 recording.numbers["droid/action"] = DROID_ACTION(recording.numbers["actions"])
             if entry.key["seed"] is not None:
-                recording.episode_id = str(Origin(f"{simulator}:{task}", NOMINAL, entry.key["seed"]))
+                variation, draw = entry.key.get("varied", (NOMINAL, None))
+                recording.episode_id = str(Origin(f"{simulator}:{task}", variation, entry.key["seed"], draw))
             recording.implied_task = INSTRUCTIONS.get(task, task)
             recording.texts["robot"] = entry.key["robot"]
             recording.fps, recording.success = entry.key["fps"], entry.key["success"]
@@ -161,4 +169,6 @@ def _entry(name: str, environment: dict[str, Any], episode: dict[str, Any]) -> E
         "control_mode": str(episode["control_mode"]),
         "success": bool(episode["success"]) if episode.get("success") is not None else None,
     }
+    if varied := ((episode.get("reset_kwargs") or {}).get("options") or {}).get(VARIED):
+        key["varied"] = [str(varied["name"]), int(varied["draw"])]
     return Entry((name,), f"traj_{episode['episode_id']}", key)

@@ -1,17 +1,18 @@
 """ManiSkill's tasks with DROID's embodiment: absolute joint positions at 15 Hz, and three cameras."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cache
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from embodia import simulators
 from embodia.datasets.readers.maniskill import DROID, DROID_ACTION, DROID_PREFIX, DROID_STATE
-from embodia.embodiment import Observation
+from embodia.embodiment import Embodiment, Observation
 from embodia.errors import InputError
-from embodia.simulators import Status
+from embodia.simulators import Status, Take
 from embodia.simulators.maniskill import scene
 from embodia.simulators.maniskill.experts import EXPERTS
 from embodia.simulators.maniskill.simulator import ManiSkill
@@ -43,7 +44,7 @@ class ManiSkillDroid(ManiSkill):
     def start(self, scene_seeds: Sequence[int], variation: str) -> simulators.Scenes:
         return _Converted(super().start(scene_seeds, variation), self.instructions * len(scene_seeds))
 
-    def _make(self, **options: Any) -> Any:
+    def _make(self, control: str | None = None, **options: Any) -> Any:
         name, robot = _register(self.task)
         env = scene.make(
             name,
@@ -56,20 +57,30 @@ class ManiSkillDroid(ManiSkill):
         scene.show_markers(env)
         return env
 
-    def _expert(self, env: Any, seed: int) -> Iterator[np.ndarray]:
-        """The same expert, through inverse kinematics. The hand keeps its first orientation."""
+    def options_for(self, recorded: Embodiment) -> Mapping[str, Any]:
+        return {}
+
+    def replay(self, takes: Sequence[Take], folder: Path, name: str) -> int:
+        converted = [replace(take, actions=DROID_ACTION.inverse(take.actions)) for take in takes]
+        return super().replay(converted, folder, name)
+
+    def _steering(self, env: Any) -> Callable[[np.ndarray], np.ndarray]:
+        """Through inverse kinematics. The hand keeps its first orientation."""
         import sapien
 
         agent = env.unwrapped.agent
         kinematics, to_base = agent.robot.create_pinocchio_model(), agent.robot.pose.sp.inv()
         orientation, hand = agent.tcp.pose.sp.q, agent.robot.links.index(agent.tcp)
-        for action in super()._expert(env, seed):
+
+        def steer(action: np.ndarray) -> np.ndarray:
             target = sapien.Pose(agent.tcp.pose.sp.p + _METRES_PER_ACTION * action[:3], orientation)
             now = agent.robot.get_qpos()[0].numpy()
             joints, found, _ = kinematics.compute_inverse_kinematics(
                 hand, to_base * target, initial_qpos=now, active_qmask=[1] * 7 + [0] * 2, max_iterations=100
             )
-            yield np.append((joints if found else now)[:7], action[3]).astype(np.float32)
+            return np.append((joints if found else now)[:7], action[3]).astype(np.float32)
+
+        return steer
 
 
 @dataclass(frozen=True)

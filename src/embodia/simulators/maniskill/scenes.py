@@ -1,6 +1,5 @@
 """A block of episodes: one environment for each on the CPU, or all in one on a GPU."""
 
-import zlib
 from collections.abc import Sequence
 from typing import Any
 
@@ -9,7 +8,7 @@ import numpy as np
 from embodia.embodiment import Observation
 from embodia.simulators import Status
 from embodia.simulators.maniskill import scene
-from embodia.simulators.maniskill.variations import VARIATIONS
+from embodia.simulators.maniskill.variations import vary
 
 
 class Scenes:
@@ -22,8 +21,7 @@ class Scenes:
             # Without a rebuild, contacts depend on the episodes that went before.
             env.reset(seed=its_seeds, options={"reconfigure": True})
             for index, seed in enumerate(its_seeds):
-                rng = np.random.default_rng([seed, zlib.crc32(variation.encode())])
-                VARIATIONS[variation](env.unwrapped, index, rng)
+                vary(env, index, variation, seed)
 
     def observe(self, episodes: Sequence[int]) -> list[Observation]:
         seen: dict[int, Observation] = {}

@@ -1,23 +1,26 @@
 """ManiSkill behind the simulator protocol."""
 
 import importlib
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import closing, contextmanager
 from functools import cached_property
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any, ClassVar
 
 import numpy as np
-from pydantic import PositiveInt, ValidationError
+from pydantic import PositiveInt
 
 from embodia import simulators
-from embodia.datasets.readers.maniskill import INSTRUCTIONS, robot_card
+from embodia.datasets.readers.maniskill import INSTRUCTIONS, control_mode_of, robot_card
 from embodia.embodiment import Embodiment
 from embodia.errors import InputError, unknown_name
+from embodia.platform import plugins
 from embodia.schema import Schema
-from embodia.simulators import Setup
-from embodia.simulators.maniskill import scene
+from embodia.simulators import Setup, Take
+from embodia.simulators.maniskill import arm, scene
 from embodia.simulators.maniskill.experts import EXPERTS
+from embodia.simulators.maniskill.recorder import Recorder
 from embodia.simulators.maniskill.scenes import Scenes
 from embodia.simulators.maniskill.variations import VARIATIONS
 
@@ -46,12 +49,14 @@ class Options(Schema):
 
 
 class ManiSkill:
+    Options: ClassVar = Options
     variations: Sequence[str] = tuple(VARIATIONS)
     latches_success = False
     as_recorded: ClassVar = {"gpu_physics": False}  # on a GPU, a seed gives another scene
 
     def __init__(self, task: str, options: Mapping[str, Any]) -> None:
-        self.options = _parse(options)
+        plugins.require_extra("sim", "mani_skill", "ManiSkill")
+        self.options = Options.model_validate(dict(options))
         self.task = self._registered_name(task)
         self.instructions = [self.options.instruction or INSTRUCTIONS.get(self.task, self.task)]
         self._adapted = self.task in _CLOSE_VIEWS and not self.options.as_registered
@@ -121,20 +126,18 @@ class ManiSkill:
         self._envs += [self._make(scenes_on_gpu=scenes * on_gpu) for _ in range(count - len(self._envs))]
         return self._envs[:count]
 
-    def _make(self, **options: Any) -> Any:
+    def _make(self, control: str | None = None, **options: Any) -> Any:
         if self.options.steps:
             options["max_episode_steps"] = self.options.steps
         if self._adapted:
             options |= {"robot_uids": "panda", "sensor_configs": {_CAMERA: _close_view(self.task)}}
-        mode = self.options.control_mode or (_EXPERT_CONTROL if self._adapted else None)
+        mode = control or self.options.control_mode or (_EXPERT_CONTROL if self._adapted else None)
         try:
             env = scene.make(self.task, control_mode=mode, **options)
         except AssertionError as error:
             if not self.options.control_mode:
                 raise
-            raise InputError(
-                f"The suite's simulator.control_mode does not suit {self.task}: {error}"
-            ) from error
+            raise InputError(f"The control_mode {mode} does not suit {self.task}: {error}") from error
         if self._adapted:
             scene.show_markers(env)
         return env
@@ -144,48 +147,51 @@ class ManiSkill:
             raise InputError(f"{self.task} has no scripted expert. These have one: {', '.join(EXPERTS)}.")
 
     def _expert(self, env: Any, seed: int) -> Iterator[np.ndarray]:
-        return EXPERTS[self.task](env.unwrapped, np.random.default_rng(seed))
+        return map(self._steering(env), EXPERTS[self.task](env.unwrapped, np.random.default_rng(seed)))
 
     @cached_property
     def _filming_env(self) -> Any:
         return self._make(obs_mode="rgb")
 
     def record(self, seeds: Sequence[int], folder: Path, name: str) -> int:
-        env = self._filming_env
-        from gymnasium import Env
-        from mani_skill.utils.wrappers.record import RecordEpisode
+        with closing(Recorder(self._filming_env, folder, name)) as recorder:
+            for seed in seeds:
+                recorder.reset(seed, rebuild=seed == seeds[0])
+                for action in self._expert(self._filming_env, seed):
+                    if (status := recorder.step(action)).success or status.over:
+                        break
+                recorder.end(keep=status.success)
+        return recorder.kept
 
-        recorder = RecordEpisode(
-            env,
-            str(folder),
-            trajectory_name=name,
-            save_video=False,
-            save_on_reset=False,
-            record_reward=False,
-        )
-        successes = 0
-        for seed in seeds:
-            recorder.reset(seed=seed, options={"reconfigure": seed == seeds[0]})
-            for action in self._expert(env, seed):
-                _, _, _, truncated, info = recorder.step(action)
-                if info["success"] or truncated:
-                    break
-            recorder.flush_trajectory(save=bool(info["success"]))
-            successes += bool(info["success"])
-        recorder.env = Env()  # or closing the file closes the environment too
-        recorder.close()
-        for file in () if successes else folder.glob(f"{name}.*"):
-            file.unlink()
-        return successes
+    def options_for(self, recorded: Embodiment) -> Mapping[str, Any]:
+        mode = control_mode_of(recorded)
+        return {} if self._adapted and mode == _EXPERT_CONTROL else {"control_mode": mode}
 
+    def replay(self, takes: Sequence[Take], folder: Path, name: str) -> int:
+        with closing(Recorder(self._filming_env, folder, name)) as recorder:
+            for take in takes:
+                recorder.restage(take)
+                recorder.end(keep=[recorder.step(action) for action in take.actions][-1].success)
+        return recorder.kept
 
-def _parse(options: Mapping[str, Any]) -> Options:
-    try:
-        return Options.model_validate(dict(options))
-    except ValidationError as error:
-        first = error.errors()[0]
-        key = first["loc"][0] if first["loc"] else first["ctx"]["key"]
-        raise InputError(f"The suite's simulator.{key}: {first['msg']}") from error
+    @cached_property
+    def _driven_env(self) -> Any:
+        if not self._adapted:
+            env = self._environments(1, on_gpu=False)[0]
+            arm.check(env, self.task, _EXPERT_CONTROL)
+            self.close()
+        return self._make(_EXPERT_CONTROL, obs_mode="rgb", **arm.VIEWING)
+
+    def _steering(self, env: Any) -> Callable[[np.ndarray], np.ndarray]:
+        """From an action of `pd_ee_delta_pos` to the environment's, in the episode that has just begun."""
+        return lambda action: action
+
+    @contextmanager
+    def drive(self, seed: int, folder: Path, name: str) -> Iterator[simulators.Arm]:
+        env = self._driven_env
+        with closing(Recorder(env, folder, name)) as recorder:
+            recorder.reset(seed, rebuild=True)
+            yield arm.Arm(env, recorder, self._steering(env), self.instructions[0])
 
 
 def _close_view(task: str) -> dict[str, Any]:

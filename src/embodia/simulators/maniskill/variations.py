@@ -1,5 +1,6 @@
 """Changes to how a scene looks. Each is drawn from the episode's seed, and a rebuild undoes it."""
 
+import zlib
 from collections.abc import Callable, Iterator
 from copy import deepcopy
 from typing import Any
@@ -67,3 +68,10 @@ VARIATIONS: dict[str, Variation] = {
     "light": _light,
     "colour": _colour,
 }
+
+
+def vary(env: Any, index: int, variation: str, seed: int, draw: int | None = None) -> None:
+    """An evaluation gives no `draw`. With one, the numbers come from another stream, whatever the seed."""
+    entropy = [seed, zlib.crc32(variation.encode())]
+    stream = np.random.SeedSequence(entropy, spawn_key=() if draw is None else (draw,))
+    VARIATIONS[variation](env.unwrapped, index, np.random.default_rng(stream))
