@@ -8,6 +8,10 @@ class InputError(Exception):
     """Bad input. The message names the file, the cause and the fix, and the command exits 2."""
 
 
+class NewerFormat(InputError):
+    """A later version wrote the file. It is not damaged, and must be left as it is."""
+
+
 class Unfinished(Exception):
     """Faults left some of the work undone. The message says how to go on, and the command exits 1."""
 

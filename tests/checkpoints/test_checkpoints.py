@@ -28,6 +28,10 @@ def flip_a_byte(file):
     file.write_bytes(content)
 
 
+def can_resume(checkpoint):
+    return (checkpoint.path / "resume/resume.json").exists()
+
+
 def test_it_is_safetensors_and_json_under_diffusers_names(trained, models):
     assert [path.name for path in sorted((trained / "checkpoints").iterdir())] == [
         "step-00000002",
@@ -51,7 +55,7 @@ def test_a_killed_run_goes_on_to_the_same_losses(run, trained, models, droid):
 
 def test_only_old_resume_parts_are_pruned(run, models, droid):
     support.train(support.job(run, models["qwen"], [droid], steps=5, save_every=2))
-    assert [(c.step, c.can_resume, c.trained.exists()) for c in checkpoints.of_run(run)] == [
+    assert [(c.step, can_resume(c), c.trained.exists()) for c in checkpoints.of_run(run)] == [
         (2, False, True),
         (4, True, True),
         (5, True, True),
@@ -163,7 +167,7 @@ def test_in_s3_a_run_resumes_on_other_ranks_and_past_damage(s3_path, trained, mo
     (s3_path / "checkpoints/step-00000003/resume/rank-00001.safetensors").write_bytes(b"cut short")
     support.train_on_ranks(support.job(s3_path, models["qwen"], [droid], steps=4, save_every=1), 1)
     np.testing.assert_allclose(support.metrics(s3_path), support.metrics(trained), atol=1e-4)
-    assert [one.can_resume for one in checkpoints.of_run(s3_path)] == [False, False, True, True]
+    assert [can_resume(one) for one in checkpoints.of_run(s3_path)] == [False, False, True, True]
     assert (s3_path / "damaged/step-00000003/checkpoint.json").exists()
 
 

@@ -14,7 +14,7 @@ import pytest
 from PIL import Image
 
 from embodia.pipelines import ingest
-from embodia.platform import stream, tracking
+from embodia.platform import forking, stream, tracking
 
 SAMPLES = Path(__file__).parents[2].parent / "shared/samples"
 RED = np.full((32, 48, 3), (220, 30, 30), np.uint8)
@@ -30,6 +30,7 @@ def convert(source, out, **options):
     """`ingest` in this process, without the seconds that Ray and MLflow take to start."""
     with (
         mock.patch.object(stream, "map_stream", lambda function, items, *_, **__: map(function, items)),
+        mock.patch.object(forking, "map_apart", lambda function, items, **_: map(function, items)),
         mock.patch.object(tracking, "run", lambda *_: contextlib.nullcontext(mock.Mock())),
     ):
         return ingest.ingest(source, out, **options)

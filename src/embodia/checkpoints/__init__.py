@@ -1,7 +1,7 @@
 """The stored form of a trained policy: safetensors and JSON, with checksums.
 
 step-00002000/
-  checkpoint.json   the step, the policy's spec, and the checksums of policy/
+  checkpoint.json   the step, the policy's spec, how it was trained, and the checksums of policy/
   policy/weights/   the trained tensors, whole, in the precision that they compute in
   policy/ema/       their moving average, if the recipe keeps one
   resume/           each rank's rows of the master weights and the optimizer's state; pruned when old
@@ -14,7 +14,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
-from typing import Literal, Self
+from typing import Any, Literal, Self
 
 from pydantic import Field
 
@@ -22,6 +22,7 @@ from embodia.errors import InputError
 from embodia.platform.files import existing, inside, is_remote, local_copy, read_stored
 from embodia.policies import PolicySpec
 from embodia.policies.base_model import Overlay
+from embodia.policies.lineage import PolicyRecord, Training
 from embodia.schema import Schema
 
 FOLDER = "checkpoints"  # in a run
@@ -31,12 +32,21 @@ WEIGHTS, EMA = "policy/weights", "policy/ema"
 
 Precision = Literal["float32", "bfloat16"]
 
+_CIRCUMSTANCES: Any = {  # of a manifest: they tell where and when it was made, and not what it does
+    "training": True,
+    "policy": {
+        "base": {"location": True, "overlays": {"__all__": {"location"}}},
+        "robots": {"__all__": {"name"}},  # that of a data set's folder
+    },
+}
+
 
 class Manifest(Schema):
     version: int = 1
     step: int
     precision: Precision
     policy: PolicySpec
+    training: Training | None = None
     sha256: dict[str, str] = Field(default_factory=dict)
 
 
@@ -65,9 +75,20 @@ class Checkpoint:
 
     @cached_property
     def identity(self) -> str:
-        """The same for every copy of this checkpoint, and for no other."""
-        about = self.manifest.model_dump(mode="json", exclude={"policy": {"base": {"location"}}})
+        """Of its tensors and how they act. A key that a later version adds does not change it."""
+        about = self.manifest.model_dump(mode="json", exclude=_CIRCUMSTANCES, exclude_unset=True)
         return hashlib.sha256(json.dumps(about, sort_keys=True).encode()).hexdigest()[:16]
+
+    @property
+    def record(self) -> PolicyRecord:
+        return PolicyRecord(
+            kind="checkpoint",
+            location=str(self.path),
+            identity=self.identity,
+            step=self.step,
+            base=self.manifest.policy.base,
+            training=self.manifest.training,
+        )
 
     @property
     def spec(self) -> PolicySpec:
@@ -119,10 +140,6 @@ class Checkpoint:
         committed = (self.path / MANIFEST).stat().st_mtime
         changed = [n for n, file in files.items() if not file.is_file() or file.stat().st_mtime > committed]
         return not self.first_damaged({name: self.manifest.sha256[name] for name in changed})
-
-    @property
-    def can_resume(self) -> bool:
-        return (self.path / RESUME_MANIFEST).exists()
 
     @property
     def resume_checksums(self) -> dict[str, str]:

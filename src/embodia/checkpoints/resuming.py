@@ -1,15 +1,14 @@
 """Finds the checkpoint that a run goes on from. A damaged one is moved aside, and never deleted."""
 
-import contextlib
 from itertools import count
 from pathlib import Path
 
 import torch.distributed as dist
 
 from embodia import checkpoints
-from embodia.checkpoints import Checkpoint, Manifest
-from embodia.errors import InputError
-from embodia.platform import files, folders
+from embodia.checkpoints import Checkpoint
+from embodia.errors import InputError, NewerFormat
+from embodia.platform import folders
 
 DAMAGED = "damaged"  # a folder in the run
 
@@ -20,12 +19,10 @@ def readable(run: Path) -> list[Checkpoint]:
     for folder in checkpoints.folders(run):
         try:
             found.append(Checkpoint.open(folder))
-        except InputError as error:
-            version = None
-            with contextlib.suppress(InputError):
-                version = files.read_json(folder / checkpoints.MANIFEST).get("version")
-            if isinstance(version, int) and version > Manifest.model_fields["version"].default:
-                raise error
+        except NewerFormat:
+            raise
+        except InputError:
+            continue
     return found
 
 
@@ -57,6 +54,8 @@ def _fault(folder: Path, rank: int, ranks: int) -> str | None:
     try:
         checkpoint = Checkpoint.open(folder)
         expected = list((checkpoint.manifest.sha256 | checkpoint.resume_checksums).items())
+    except NewerFormat:
+        raise
     except InputError as error:
         if isinstance(cause := error.__cause__, OSError) and not isinstance(cause, FileNotFoundError):
             raise cause from None  # the store failed, not the checkpoint

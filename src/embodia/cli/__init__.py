@@ -6,7 +6,7 @@ import sys
 
 import typer
 
-from embodia.cli import doctor, evaluate, export, ingest, inspect, plan, record, run, serve, train
+from embodia.cli import doctor, evaluate, export, ingest, inspect, plan, record, run, serve, train, ui
 from embodia.errors import InputError, Unfinished
 
 app = typer.Typer(
@@ -26,11 +26,13 @@ app.command("eval")(evaluate.command)
 app.command("export")(export.command)
 app.command("serve")(serve.command)
 app.command("doctor")(doctor.command)
+app.command("ui")(ui.command)
 
 
 def main() -> None:
-    from embodia.platform import cluster, progress
+    from embodia.platform import cluster, progress, redaction
 
+    redaction.guard_stderr()
     os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
     try:
         app(prog_name="embodia")

@@ -4,27 +4,25 @@ from typing import Annotated, Any
 
 from typer import Argument, Option
 
-from embodia.cli import shared
+from embodia.cli import inspect_lineage, shared
 
 _SHOWN = 10
 
 
 def command(
-    path: Annotated[
-        str, Argument(help="Recordings or a data set: a path, an fsspec URL or a hub repository.")
-    ],
+    path: Annotated[str, Argument(help="Recordings, a data set, a run, a checkpoint, an export or results.")],
     card: Annotated[str | None, Option(help="A built-in card or a YAML file.")] = None,
     limit: Annotated[int | None, Option(min=1, help="Look only at the first N episodes.")] = None,
     out: Annotated[str | None, Option(help="The page to write; by default under EMBODIA_HOME.")] = None,
     assignments: shared.Set = None,
     as_json: shared.Json = False,
 ) -> None:
-    """Summarise and check recordings or a data set, and write a page with pictures and plots."""
+    """Check recordings or a data set and write a page of them, or trace a result back to its sources."""
     from embodia.pipelines.inspect import inspect
     from embodia.platform.progress import say
 
     summary = inspect(path, card=card, limit=limit, out=out, overrides=shared.overrides(assignments))
-    for line in _lines(summary):
+    for line in (_lines if summary["kind"] == "data" else inspect_lineage.lines)(summary):
         say(line)
     if as_json:
         shared.print_json(summary)
@@ -53,6 +51,9 @@ def _lines(summary: dict[str, Any]) -> Iterator[str]:
     if summary["messages"]:
         yield f"{sum(summary['messages'].values())} messages:"
         yield from (f"  {topic}: {count}" for topic, count in summary["messages"].items())
+    if lineage := summary["lineage"]:
+        yield f"The data set has the fingerprint {lineage['fingerprint']}."
+        yield from inspect_lineage.of_dataset(lineage)
     yield from summary["notes"]
     yield from summary["problems"]
     found = defaultdict(list)

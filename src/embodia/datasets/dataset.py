@@ -40,9 +40,8 @@ class Dataset:
         else:
             raise InputError(f"{self.root} does not say what its numbers mean. Describe them with --card.")
         with self._reading(self.root / "meta"):
-            self._episode_files = sorted((self.root / "meta/episodes").glob("*/*.parquet"), key=str)
             read = partial(_read_table, wanted=layout.is_no_statistic)
-            self.episodes = pa.concat_tables(each(read, self._episode_files, self.root))
+            self.episodes = pa.concat_tables(each(read, episode_files(self.root), self.root))
             self.episodes = self.episodes.sort_by("episode_index").combine_chunks()
             self.lengths: np.ndarray = self.episodes["length"].to_numpy()
             self.first_rows = np.cumsum(self.lengths) - self.lengths
@@ -53,17 +52,14 @@ class Dataset:
     def name(self) -> str:
         return self.root.name
 
+    @property
+    def described(self) -> dict[str, Any] | None:
+        """The card, if it needs one."""
+        return self._card.model_dump() if self._card else None
+
     @cached_property
     def fingerprint(self) -> str:
-        """Changes when the data set does, and not when it is moved."""
-        digest = hashlib.sha256(json.dumps(self._card.model_dump() if self._card else None).encode())
-        for file in [
-            self.root / layout.INFO,
-            *sorted(self.root.glob("meta/*.*"), key=str),
-            *self._episode_files,
-        ]:
-            digest.update(file.read_bytes())
-        return digest.hexdigest()[:16]
+        return fingerprint(self.root, self.described)
 
     def picture_size(self, camera: str) -> tuple[int, int]:
         """Height and width."""
@@ -156,6 +152,18 @@ class Dataset:
             raise InputError(
                 f"{path} is damaged or not LeRobot v3 ({cause}). Run `embodia inspect`."
             ) from error
+
+
+def fingerprint(root: Path, card: dict[str, Any] | None = None) -> str:
+    """Changes when the data set does, and not when it is moved."""
+    digest = hashlib.sha256(json.dumps(card).encode())
+    for file in [root / layout.INFO, *sorted(root.glob("meta/*.*"), key=str), *episode_files(root)]:
+        digest.update(file.read_bytes())
+    return digest.hexdigest()[:16]
+
+
+def episode_files(root: Path) -> list[Path]:
+    return sorted((root / "meta/episodes").glob("*/*.parquet"), key=str)
 
 
 def _read_table(file: Path, wanted: Callable[[str], bool]) -> pa.Table:

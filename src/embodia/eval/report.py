@@ -12,6 +12,7 @@ from embodia.eval import results
 from embodia.eval.results import Entry, Row
 from embodia.eval.verdict import Score, Verdict, by_cell, short_names
 from embodia.platform.files import replacing
+from embodia.policies.lineage import Training
 
 REPORT = "report.html"
 _FILMED_CHECKPOINTS = 3
@@ -34,7 +35,6 @@ def worth_a_film(verdict: Verdict, scored: Mapping[str, Sequence[Row]], each: in
 
 def write(
     out: Path,
-    title: str,
     verdict: Verdict,
     scored: Mapping[str, Sequence[Row]],
     entries: Sequence[Entry],
@@ -54,7 +54,7 @@ def write(
     seeds = [row.seed for row in scored[verdict.best]]
     templates = jinja2.Environment(loader=jinja2.PackageLoader("embodia.eval", "."), autoescape=True)
     page = templates.get_template("report.html.jinja").render(
-        title=title,
+        title=verdict.suite_name,
         verdict=verdict,
         names=short_names(grids),
         seeds=(min(seeds), max(seeds)),
@@ -65,11 +65,18 @@ def write(
             name: _data_url("image/svg+xml", svg) for name, svg in charts.draw(verdict.ranking, runs).items()
         },
         films=films,
+        trainings=_trainings(verdict),
         faults=[entry for entry in entries if entry.fault],
     )
     with replacing(out / REPORT) as scratch:
         scratch.write_text(page, encoding="utf-8", errors="backslashreplace")
     return out / REPORT
+
+
+def _trainings(verdict: Verdict) -> list[Training]:
+    """The latest of each run."""
+    made = (one.training for policy in verdict.policies.values() for one in policy.ancestry())
+    return list({training.run: training for training in made if training}.values())
 
 
 def _latency(entries: Sequence[Entry], identity: str) -> list[float]:

@@ -3,10 +3,12 @@
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import PurePosixPath
-from typing import Literal
+from typing import Any, Literal
 
 from embodia.eval import statistics
 from embodia.eval.results import Row
+from embodia.policies.lineage import PolicyRecord
+from embodia.policies.remote.client import is_address
 from embodia.schema import Schema
 from embodia.simulators import Setup
 
@@ -15,11 +17,9 @@ _LEVEL = 0.05
 Interval = tuple[float, float]
 
 
-class Score(Schema):
+class Tally(Schema):
     checkpoint: str
     step: int | None
-    task: str
-    variation: str
     episodes: int
     successes: int  # at any step
     ci95: Interval
@@ -31,24 +31,18 @@ class Score(Schema):
         return self.successes / self.episodes
 
 
-class Standing(Schema):
+class Score(Tally):
+    task: str
+    variation: str
+
+
+class Standing(Tally):
     """One checkpoint, over all tasks and variations."""
 
-    checkpoint: str
-    step: int | None
-    episodes: int
-    successes: int
-    ci95: Interval
-    successes_at_end: int | None
-    ci95_at_end: Interval | None
     invalid_actions: int
     verdict: Literal["best", "tie", "worse"]
     difference: float | None  # its rate less the best's, on the episodes that both played
     p: float | None  # of that difference, allowing for the number of comparisons
-
-    @property
-    def rate(self) -> float:
-        return self.successes / self.episodes
 
 
 class Verdict(Schema):
@@ -62,6 +56,9 @@ class Verdict(Schema):
     setups: dict[str, list[Setup]] = {}  # noqa: RUF012 (pydantic copies it)
     faults: dict[str, int] = {}  # noqa: RUF012
     missing_episodes: int = 0  # given up after repeated faults, and in no score
+    suite_name: str = ""
+    suite: dict[str, Any] = {}  # noqa: RUF012
+    policies: dict[str, PolicyRecord] = {}  # noqa: RUF012 (by the names in `scores`)
 
 
 def judge(
@@ -148,9 +145,7 @@ def _compare(rows: Sequence[Row], best: Sequence[Row]) -> tuple[float | None, fl
 def short_names(checkpoints: Iterable[str]) -> dict[str, str]:
     """As few of each path's last folders as tell the checkpoints apart. A server keeps its address."""
     paths = {
-        name: [name]
-        if name.startswith("ws")
-        else [p for p in PurePosixPath(name).parts if p != "checkpoints"]
+        name: [name] if is_address(name) else [p for p in PurePosixPath(name).parts if p != "checkpoints"]
         for name in checkpoints
     }
     for depth in range(1, max(map(len, paths.values()))):

@@ -1,7 +1,7 @@
 """The eval stage: policies run closed-loop in a simulator, all on the same seeds, and are ranked."""
 
 from collections import Counter
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, closing
 from functools import cache
 from pathlib import Path
@@ -14,11 +14,12 @@ from embodia.eval.entrants import Entrant
 from embodia.eval.results import Row
 from embodia.eval.suite import Suite
 from embodia.eval.verdict import Verdict, judge, short_names
-from embodia.pipelines import evaluate_field
+from embodia.pipelines import evaluate_field, lineage
 from embodia.pipelines.evaluate_runner import Runner, counting
 from embodia.pipelines.output import StageResult, claim
 from embodia.platform import progress, registry, settings, tracking
 from embodia.platform.files import location, read_stored, write_json
+from embodia.platform.redaction import redacted
 
 Scored = dict[str, list[Row]]  # by checkpoint: the rows that its scores come from
 
@@ -58,7 +59,11 @@ def evaluate(
         "embodiment": embodiment,
     }
     with claim(out, "eval", request) as out, ExitStack() as stack:
-        parameters = request | suite.model_dump() | {"policies": names, "out": out, "select": select}
+        parameters = (
+            request
+            | suite.model_dump()
+            | {"suite": suite_name, "policies": names, "out": out, "select": select}
+        )
         run = cache(lambda: stack.enter_context(tracking.run("eval", parameters)))
         runner = stack.enter_context(
             closing(Runner(arena, out, workers, policy_workers, run, beside_training=watch))
@@ -80,7 +85,6 @@ def evaluate(
                 runner.rest()
         if select:
             verdict = conclude(field, *_select(runner, field))
-            _register(title, field, verdict, lambda: run().id)
         if verdict.missing_episodes:
             raise Unfinished(
                 f"{verdict.missing_episodes} episodes were given up after repeated faults. The results in "
@@ -141,13 +145,16 @@ def _publish(
             "setups": ledger.setups(),
             "faults": {part: faults[part] for part in ("simulator", "policy")},
             "missing_episodes": sum(runner.given_up.values()),
+            "suite_name": title,
+            "suite": redacted(runner.arena.suite.model_dump(mode="json")),
+            "policies": {one.name: lineage.of_entrant(one) for one in field if scored.get(one.name)},
         }
     )
     ledger.tidy()
     write_json(out / results.SUMMARY, verdict)
     runner.film(filmed := report.worth_a_film(verdict, scored, runner.arena.suite.videos))
     runs = {entrant.name: entrant.run for entrant in field if entrant.run}
-    report.write(out, title, verdict, scored, ledger.entries, filmed, runs)
+    report.write(out, verdict, scored, ledger.entries, filmed, runs)
     return verdict
 
 
@@ -165,6 +172,7 @@ def _track(run: tracking.Run, field: Sequence[Entrant], verdict: Verdict, out: P
         name = "/".join(part.replace("/", "-") for part in parts)
         at_end = None if score.successes_at_end is None else score.successes_at_end / score.episodes
         points.append((score.step or 0, {f"success/{name}": score.rate, f"success_at_end/{name}": at_end}))
+    _link(run, verdict, out, done)
     done.update(sources)
     best = {"best/success": verdict.ranking[0].rate} | {
         f"faults/{part}": n for part, n in verdict.faults.items()
@@ -174,10 +182,17 @@ def _track(run: tracking.Run, field: Sequence[Entrant], verdict: Verdict, out: P
         run.log_file(out / name)
 
 
-def _register(
-    title: str, field: Sequence[Entrant], verdict: Verdict, run_id: Callable[[], str | None]
-) -> None:
-    if verdict.selected and not verdict.missing_episodes:
-        best, winner = verdict.ranking[0], next(entrant for entrant in field if entrant.name == verdict.best)
-        tags = {"success": f"{best.rate:.3f}", "ci95": "{:.3f} to {:.3f}".format(*best.ci95)}
-        registry.mark_best(title, winner.name, winner.identity, run_id, tags)
+def _link(run: tracking.Run, verdict: Verdict, out: Path, done: set[str]) -> None:
+    """From the scores to the model versions and their data, and from each version to its score."""
+    title, new = verdict.suite_name, [policy for name, policy in verdict.policies.items() if name not in done]
+    trainings = [one.training for policy in new for one in policy.ancestry() if one.training]
+    lineage.log_data(run, [data for training in trainings for data in training.data], "training")
+    for standing in verdict.ranking:
+        policy = verdict.policies[standing.checkpoint]
+        score = {"success": f"{standing.rate:.3f}", "ci95": "{:.3f} to {:.3f}".format(*standing.ci95)}
+        if standing.checkpoint not in done or verdict.selected:
+            lineage.register(run, policy, {f"success.{title}": score["success"], f"results.{title}": out})
+        if standing.verdict == "best" and verdict.selected and not verdict.missing_episodes:
+            tags = lineage.version_tags(policy) | score | {"results": out}
+            run.register(title, tags, alias=registry.BEST)
+            progress.say(f"In MLflow's registry, {registry.model_name(title)}@{registry.BEST} is the winner.")

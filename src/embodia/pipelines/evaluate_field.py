@@ -3,6 +3,7 @@
 import tempfile
 import time
 from collections.abc import Iterator, Sequence
+from functools import cache
 from pathlib import Path
 
 from embodia import checkpoints
@@ -32,18 +33,28 @@ def watching(
     """All entrants so far, whenever there is a new one, until every run has its last checkpoint."""
     known: list[Entrant] = []
     began = time.monotonic()
+    entered = cache(lambda name, _written: policies([name], arena, card, embodiment))
     progress.say("Watching for checkpoints until training ends. Ctrl-C keeps what is scored.")
     while True:
         patient = time.monotonic() - began < _SECONDS_FOR_A_RUN_TO_APPEAR
         training = [name for name in names if not is_address(name) and _is_training(location(name), patient)]
-        ready = [name for name in names if name not in training or checkpoints.of_run(location(name))]
-        field = policies(ready, arena, card, embodiment)
+        parts = [part for name in names for part in _parts(name, name in training)]
+        field = list({entrant.name: entrant for part in parts for entrant in entered(*part)}.values())
         if [entrant.identity for entrant in field] != [entrant.identity for entrant in known]:
             yield (known := field)
         elif training:
             time.sleep(_SECONDS_BETWEEN_LOOKS)
         if not training:
             return
+
+
+def _parts(name: str, training: bool) -> list[tuple[str, float]]:
+    """A run's checkpoints, each with the time of its manifest: a damaged one is written again."""
+    folders = [] if is_address(name) else checkpoints.folders(location(name))
+    if not (folders or training):
+        return [(name, 0)]
+    manifests = [folder / checkpoints.MANIFEST for folder in folders]
+    return [(str(file.parent), file.stat().st_mtime if file.exists() else 0) for file in manifests]
 
 
 def _is_training(run: Path, patient: bool) -> bool:
@@ -56,7 +67,9 @@ def _is_training(run: Path, patient: bool) -> bool:
     if not ((run / EVENTS).exists() or (job.exists() and read_stored(job, Job).stage == "train")):
         return patient and not any(entry.name != BOOKKEEPING for entry in run.iterdir())
     goals = [event["steps"] for event in Journal(run / EVENTS).unread() if "steps" in event]
-    return not goals or all(checkpoint.step < goals[-1] for checkpoint in checkpoints.of_run(run))
+    return not goals or all(
+        checkpoints.Checkpoint.open(last).step < goals[-1] for last in checkpoints.folders(run)[-1:]
+    )
 
 
 def replays(

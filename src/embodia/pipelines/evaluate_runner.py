@@ -4,7 +4,6 @@ import os
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from functools import partial
-from importlib.metadata import version
 from itertools import batched
 from pathlib import Path
 from typing import Any
@@ -17,7 +16,9 @@ from embodia.eval.entrants import Entrant
 from embodia.eval.results import Entry, Ledger, Place, Row
 from embodia.eval.workers import Block, Describe, Film, Played, PolicyWorker, SimulatorWorker
 from embodia.platform import cluster, crew, progress
+from embodia.platform.code import code_version
 from embodia.platform.crew import Crew, Fault
+from embodia.platform.redaction import redacted
 from embodia.policies.remote import API_KEY
 from embodia.simulators import Setup
 
@@ -143,14 +144,14 @@ class Runner:
             )
             if isinstance(answer, Played):
                 self._check(block.task, answer.setup)
-                versions = answer.setup.versions | {"embodia": version("embodia")}
+                versions = answer.setup.versions | {"embodia": code_version()}
                 setup = answer.setup.model_copy(update={"versions": versions})
                 self.ledger.add(entry(setup=setup, latencies=answer.latencies), answer.rows)
                 report(len(block.seeds))
                 in_a_row = 0
                 continue
             part = "policy" if answer.part == crew.SERVICE else "simulator"
-            self.ledger.add(entry(fault=part, reason=answer.reason))
+            self.ledger.add(entry(fault=part, reason=redacted(answer.reason)))
             then = "Giving up its episodes" if answer.final else "Trying again"
             progress.say(
                 f"The {part} failed in {block.task}, from seed {block.seeds[0]}: {answer.reason}. {then}."

@@ -12,6 +12,7 @@ import pyarrow.parquet as pq
 
 from embodia.datasets import draft, layout, mapping, staging, writer
 from embodia.datasets.card import Card
+from embodia.datasets.dataset import fingerprint
 from embodia.datasets.episode import CRASHED, BadEpisode
 from embodia.datasets.layout import Rejection, SideFile
 from embodia.datasets.sources import Recordings, none_usable, open_source
@@ -22,12 +23,13 @@ from embodia.pipelines.ingest_ledger import (
     Job,
     Ledger,
     Refusal,
+    SourceFiles,
     list_jobs,
     remove_unused,
     staged_folder,
 )
 from embodia.pipelines.output import StageResult, claim, scratch
-from embodia.platform import cluster, progress, stream, tracking
+from embodia.platform import cluster, forking, progress, stream, tracking
 from embodia.platform.blocks import open_seekable
 from embodia.platform.files import (
     check_shared,
@@ -39,6 +41,7 @@ from embodia.platform.files import (
     remove,
     write_json,
 )
+from embodia.platform.redaction import public_address, redacted
 from embodia.platform.storage import Source
 
 # So little is done here before Ray would have started.
@@ -85,6 +88,12 @@ def ingest(
                     convert(converter, todo, ledger, partial(spread, workers=workers), strict)
                     summary = _summary(out)
                     counts = {key: summary[key] for key in ("episodes", "frames")}
+                    about = {
+                        "location": str(out),
+                        "fingerprint": fingerprint(out),
+                        "sources": [*ledger.sources],
+                    }
+                    run.log_dataset(about | counts, "output")
                     run.log_metrics([(0, counts | {"rejected": len(summary["rejected"])})])
             return StageResult(out, reused, _summary(out))
 
@@ -117,7 +126,7 @@ class Converter:
                 episode = mapping.to_episode(recording, self.card)
                 staging.stage(episode, job.name, self.card.fps, folder, self.card.encoding)
         except BadEpisode as error:
-            return job.name, Refusal(version=job.version, reason=str(error))
+            return job.name, Refusal(version=job.version, reason=redacted(str(error)))
         return job.name, None
 
 
@@ -152,11 +161,14 @@ def convert(
     episodes = [(staged_folder(out, version), summaries[version]) for version in ledger.episodes.values()]
     side_file = SideFile(
         embodiment=card.embodiment,
-        card=card,
+        card=card.model_copy(
+            update={"droid_labels": card.droid_labels and public_address(card.droid_labels)}
+        ),
         rejected=tuple(Rejection(source=name, reason=refusal.reason) for name, refusal in rejected.items()),
         notes=Counter(note for _, episode in episodes for note in dict.fromkeys(episode.notes)),
     )
     (out / layout.INFO).unlink(missing_ok=True)  # unfinished from here on, so a kill is followed by a rebuild
+    SourceFiles.add(out, str(converter.recordings.reader.source), (job for job in jobs if job.name in added))
     ledger.write(out)
     remove_unused(out, ledger)
     writer.assemble(out, episodes, side_file)
@@ -165,7 +177,7 @@ def convert(
 def spread(converter: Converter, jobs: Sequence[Job], workers: int | None) -> Iterator[Outcome]:
     few = len(jobs) <= _FEW_EPISODES and sum(job.size for job in jobs) <= _FEW_BYTES
     if not jobs or (few and workers is None and cluster.is_private()):
-        return map(converter, jobs)
+        return forking.map_apart(converter, jobs, crashed=_crashed)
     return stream.map_stream(converter, jobs, workers, crashed=_crashed)
 
 

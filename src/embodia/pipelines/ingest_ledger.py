@@ -1,6 +1,7 @@
 """What a data set was made of, so that ingest can resume, append, and redo only what changed."""
 
 import hashlib
+from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import cache
 from itertools import islice
@@ -11,10 +12,12 @@ from pydantic import Field
 from embodia.datasets.readers import Entry
 from embodia.datasets.sources import Recordings, none_usable
 from embodia.pipelines.output import BOOKKEEPING
+from embodia.platform.code import code_version
 from embodia.platform.files import read_stored, remove, write_json
 from embodia.schema import Schema
 
 LEDGER = f"{BOOKKEEPING}/ledger.json"
+_SOURCE_FILES = f"{BOOKKEEPING}/sources.json"
 _STAGED = f"{BOOKKEEPING}/episodes"
 
 
@@ -26,6 +29,7 @@ class Job:
     version: str  # changes when its files or labels do
     entry: Entry
     size: int  # of those of its files that no earlier job reads
+    stamps: dict[str, str]  # of all its files
 
 
 def list_jobs(recordings: Recordings, limit: int | None) -> list[Job]:
@@ -38,7 +42,8 @@ def list_jobs(recordings: Recordings, limit: int | None) -> list[Job]:
         )
         size = sum(stamp(file)[0] for file in entry.files if file not in counted)
         counted.update(entry.files)
-        jobs.append(Job(name, hashlib.sha256(facts).hexdigest()[:24], entry, size))
+        seen = {file: SourceFiles.stamp(*stamp(file)) for file in entry.files}
+        jobs.append(Job(name, hashlib.sha256(facts).hexdigest()[:24], entry, size, seen))
     if not jobs:
         raise none_usable(recordings.reader.source)
     return jobs
@@ -66,6 +71,30 @@ class Ledger(Schema):
     def settles(self, job: Job) -> bool:
         refusal = self.rejected.get(job.name)
         return job.version == (refusal.version if refusal else self.episodes.get(job.name))
+
+
+class SourceFiles(Schema):
+    """The files as they were when read. Not in meta/, where their times would change the fingerprint."""
+
+    version: int = 1
+    code: tuple[str, ...] = ()  # oldest first
+    sources: dict[str, dict[str, str]] = Field(default_factory=dict)  # each with a stamp for each file
+
+    @staticmethod
+    def stamp(size: int, version: str) -> str:
+        return f"{size} {version}"
+
+    @staticmethod
+    def read(out: Path) -> "SourceFiles":
+        path = out / _SOURCE_FILES
+        return read_stored(path, SourceFiles) if path.exists() else SourceFiles()
+
+    @staticmethod
+    def add(out: Path, source: str, jobs: Iterable[Job]) -> None:
+        before = SourceFiles.read(out)
+        files = before.sources.get(source, {}) | dict(item for job in jobs for item in job.stamps.items())
+        code = tuple(dict.fromkeys([*before.code, code_version()]))
+        write_json(out / _SOURCE_FILES, SourceFiles(code=code, sources=before.sources | {source: files}))
 
 
 def staged_folder(out: Path, version: str) -> Path:

@@ -1,4 +1,4 @@
-"""Summarises a source or a data set, checks every episode, and writes a page to look at."""
+"""Says where an output came from. Or it summarises a source or a data set, checks every episode, and writes a page."""
 
 import hashlib
 from collections import Counter
@@ -7,19 +7,20 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from embodia.datasets import findings, mapping
+from embodia.datasets import dataset, findings, layout, mapping
 from embodia.datasets.episode import ACTION, CRASHED, STATE, BadEpisode
 from embodia.datasets.recording import Recording
 from embodia.datasets.sampling import Sample
 from embodia.datasets.sources import Recordings, open_source
 from embodia.embodiment import columns
 from embodia.errors import InputError
-from embodia.pipelines import inspect_page
+from embodia.pipelines import inspect_lineage, inspect_page
 from embodia.pipelines.ingest import finished_source
 from embodia.pipelines.ingest_ledger import Job, list_jobs
 from embodia.pipelines.inspect_page import Preview
-from embodia.platform import progress, stream
+from embodia.platform import forking, progress, stream
 from embodia.platform.files import home, location
+from embodia.platform.redaction import redacted
 
 _SHOWN = 4  # the first episodes, which go on the page
 _SHOWN_PER_FINDING = 2
@@ -35,6 +36,12 @@ def inspect(
     out: str | Path | None = None,
     overrides: Mapping[str, Any] | None = None,
 ) -> dict[str, Any]:
+    if traced := inspect_lineage.trace(path):
+        if card or limit or out or overrides:
+            raise InputError(
+                f"{traced['location']} holds no episodes. Leave out --card, --limit, --out and --set."
+            )
+        return traced
     source = finished_source(path)
     page = location(out or home() / f"inspect/{hashlib.sha256(str(source).encode()).hexdigest()[:12]}.html")
     if out and source.holds(page):
@@ -43,7 +50,10 @@ def inspect(
     recordings = open_source(source, card, overrides)
     jobs = list_jobs(recordings, limit)
     exams = _examine_all(recordings, jobs)
-    summary = _summary(recordings, exams)
+    summary = _summary(recordings, exams) | {"kind": "data", "lineage": None}
+    if source.may_be_ours and source.exists(layout.SIDE_FILE):
+        root = location(source.location)
+        summary["lineage"] = {"fingerprint": dataset.fingerprint(root)} | inspect_lineage.of_dataset(root)
     shown = [
         exams[n] if n < _SHOWN else Examiner(recordings, len(jobs))((n, jobs[n])) for n in _to_show(exams)
     ]
@@ -88,11 +98,11 @@ class Examiner:
                 try:
                     self._check(exam, recording)
                 except BadEpisode as error:
-                    exam.rejection = str(error)
+                    exam.rejection = redacted(str(error))
                 if exam.preview and exam.digest is None:
                     _show_streams(exam.preview, recording)
         except BadEpisode as error:
-            exam.rejection = exam.rejection or str(error)
+            exam.rejection = exam.rejection or redacted(str(error))
         return exam
 
     def _check(self, exam: Exam, recording: Recording) -> None:
@@ -132,11 +142,9 @@ def _show_streams(preview: Preview, recording: Recording) -> None:
 def _examine_all(recordings: Recordings, jobs: list[Job]) -> list[Exam]:
     examiner, numbered = Examiner(recordings, _SHOWN), list(enumerate(jobs))
     here = sum(job.size for job in jobs) <= _FEW_BYTES or len(jobs) == 1
-    exams = []
+    spread, exams = forking.map_apart if here else stream.map_stream, []
     with progress.bar("inspect", len(jobs)) as report:
-        for exam in (
-            map(examiner, numbered) if here else stream.map_stream(examiner, numbered, crashed=_crashed)
-        ):
+        for exam in spread(examiner, numbered, crashed=_crashed):
             exams.append(exam)
             report(len(exams))
     exams.sort(key=lambda exam: exam.number)

@@ -15,7 +15,7 @@ from embodia.checkpoints import resuming
 from embodia.datasets.card import Card, load_card
 from embodia.datasets.dataset import Dataset
 from embodia.errors import InputError
-from embodia.pipelines import train_launch
+from embodia.pipelines import lineage, train_launch
 from embodia.pipelines.output import StageResult, claim
 from embodia.pipelines.plan import starting_point, training_windows, workload
 from embodia.platform import ranks, settings, termination, tracking
@@ -74,11 +74,16 @@ def _train(
     with claim(out, "train", request, work=checkpoints.FOLDER) as out:
         reused = any(last.step >= recipe.steps and last.seems_intact for last in resuming.readable(out)[-1:])
         if not reused:
-            job = replace(plan_job(recipe, datasets, described, out), asked_at=asked_at)
+            job = replace(plan_job(recipe, datasets, described, out, str(recipe_name)), asked_at=asked_at)
             if workers:
                 plan.check(recipe, job.workload, workers)
-            parameters = recipe.model_dump(mode="json") | {"datasets": job.data, "out": str(out)}
-            with tracking.run("train", parameters) as run:
+            parameters = recipe.model_dump(mode="json") | {
+                "recipe": recipe_name,
+                "datasets": job.data,
+                "out": out,
+            }
+            with tracking.run("train", parameters) as run, lineage.registering(run, out):
+                lineage.log_data(run, job.lineage.data, "training")
                 launch(job, run)
         saved = resuming.readable(out)
         losses = {row["step"]: row["loss"] for row in Journal(out / METRICS).unread()}
@@ -86,7 +91,9 @@ def _train(
         return StageResult(out, reused, {"step": step, "loss": losses.get(step), "checkpoints": paths})
 
 
-def plan_job(recipe: Recipe, datasets: Sequence[Dataset], card: Card | None, out: Path) -> Job:
+def plan_job(
+    recipe: Recipe, datasets: Sequence[Dataset], card: Card | None, out: Path, name: str = "recipe"
+) -> Job:
     """Whatever can be refused before a rank starts is refused here."""
     training = training_windows(recipe, datasets)
     if saved := resuming.readable(out):
@@ -95,4 +102,7 @@ def plan_job(recipe: Recipe, datasets: Sequence[Dataset], card: Card | None, out
     else:
         spec = recipe.policy.define(starting_point(recipe), training, out)
     work = workload(recipe, spec, training)
-    return Job(recipe, spec, work, tuple(dataset.root for dataset in datasets), card, out, time.time())
+    record = lineage.of_training(name, recipe, datasets, out, saved[-1].manifest.training if saved else None)
+    return Job(
+        recipe, spec, work, tuple(dataset.root for dataset in datasets), card, record, out, time.time()
+    )

@@ -6,6 +6,7 @@ from contextlib import suppress
 from typing import Any
 
 from embodia.platform import progress, tracking
+from embodia.platform.redaction import redacted
 from embodia.training.job import Job
 
 
@@ -36,6 +37,7 @@ class Relay:
             self._run.log_metrics((row.pop("step"), row) for row in rows)
 
     def record_failure(self, cause: str) -> None:
+        cause = redacted(cause)
         self._events.rewrite(self._job.events.unread())  # a kill may have left half a line
         self._events.append(
             {"event": "failure", "time": round(time.time(), 1), "step": self.step, "cause": cause}

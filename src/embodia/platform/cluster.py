@@ -16,6 +16,7 @@ import psutil
 
 from embodia.errors import InputError
 from embodia.platform.files import home
+from embodia.platform.redaction import redacted
 
 _EVERYWHERE = {
     "RAY_USAGE_STATS_ENABLED": "0",
@@ -118,8 +119,12 @@ def log_folder() -> Path:
 def _remove_keeping_logs(scratch: Path) -> None:
     shutil.rmtree(log_folder(), ignore_errors=True)
     with contextlib.suppress(OSError):
-        shutil.copytree(scratch / "session_latest/logs", log_folder())
+        shutil.copytree(scratch / "session_latest/logs", log_folder(), copy_function=_copy_redacted)
     shutil.rmtree(scratch, ignore_errors=True)
+
+
+def _copy_redacted(log: str, copy: str) -> None:
+    Path(copy).write_text(redacted(Path(log).read_text(errors="replace")))
 
 
 def disconnect() -> None:

@@ -22,7 +22,7 @@ from typing import Any, cast
 from filelock import FileLock
 from pydantic import BaseModel, ValidationError
 
-from embodia.errors import InputError
+from embodia.errors import InputError, NewerFormat
 
 _REQUESTS_AT_ONCE = 10  # as many as S3's client keeps connections for
 
@@ -193,7 +193,7 @@ def parse_stored[T: BaseModel](path: Path, value: dict[str, Any], schema: type[T
     """Checks a value in one of our formats, whose schema has the current `version` as a default."""
     version, newest = value.get("version"), schema.model_fields["version"].default
     if isinstance(version, int) and version > newest:
-        raise InputError(
+        raise NewerFormat(
             f"{path} has format version {version}; this Embodia reads up to {newest}. Upgrade it."
         )
     try:

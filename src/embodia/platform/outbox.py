@@ -6,19 +6,30 @@ import time
 import uuid
 from collections.abc import Callable
 from pathlib import Path
-from threading import Event, Thread
+from threading import Event, Lock, Thread
 from typing import Any
 
 from filelock import FileLock, Timeout
+from pydantic import Field
 
-from embodia.platform.files import Journal, read_json, write_json
+from embodia.errors import InputError
+from embodia.platform import progress
+from embodia.platform.files import Journal, read_stored, write_json
+from embodia.schema import Schema
 
-type Deliver = Callable[
-    [dict[str, Any], dict[str, str]], None
-]  # a message, and notes that outlive the process
+type Notes = dict[str, str]  # what the receiver answered; they outlive the process
+type Deliver = Callable[[dict[str, Any], Notes], None]
+
+MESSAGES, STATE = "messages.jsonl", "state.json"
 
 _SECONDS_BETWEEN_TRIES = 2
 _PATIENCE = 10  # seconds without a delivery, after which `flush` gives up
+
+
+class State(Schema):
+    version: int = 1  # of the messages too
+    delivered: int = 0
+    notes: Notes = Field(default_factory=dict)
 
 
 class Outbox:
@@ -28,16 +39,19 @@ class Outbox:
         self.folder, self.notes = root / uuid.uuid4().hex, dict[str, str]()
         self._deliver, self._on_failure = deliver, on_failure
         self.folder.mkdir(parents=True)
-        self._lock = FileLock(self.folder / "lock", thread_local=False)
+        self._lock, self._posting = FileLock(self.folder / "lock", thread_local=False), Lock()
         self._lock.acquire()
+        write_json(self.folder / STATE, State())
+        self._not_ours = {self.folder}
         self._posted = self._delivered = self._failures = 0
         self._last_delivery, self._closed, self._wake = time.monotonic(), False, Event()
         self._thread = Thread(target=self._work, daemon=True, name="outbox")
         self._thread.start()
 
     def post(self, message: dict[str, Any]) -> None:
-        Journal(self.folder / "messages.jsonl").append(message)
-        self._posted += 1
+        with self._posting:
+            Journal(self.folder / MESSAGES).append(message)
+            self._posted += 1
         self._wake.set()
 
     def flush(self) -> bool:
@@ -59,7 +73,7 @@ class Outbox:
         return emptied
 
     def _work(self) -> None:
-        journal, waiting = Journal(self.folder / "messages.jsonl"), list[dict[str, Any]]()
+        journal, waiting = Journal(self.folder / MESSAGES), list[dict[str, Any]]()
         while not self._closed:
             try:
                 self._adopt()
@@ -77,16 +91,31 @@ class Outbox:
         self._lock.release()
 
     def _adopt(self) -> None:
-        for file in self.folder.parent.glob("*/messages.jsonl"):
-            folder = file.parent
+        for folder in left_in(self.folder.parent):
+            if folder in self._not_ours:
+                continue
             with contextlib.suppress(Timeout, FileNotFoundError), FileLock(folder / "lock", timeout=0):
-                state = read_json(folder / "state.json") if (folder / "state.json").exists() else {}
-                done, notes = state.get("delivered", 0), state.get("notes", {})
-                for number, message in enumerate(Journal(file).unread()[done:], start=done + 1):
-                    self._send(folder, message, number, notes)
+                try:
+                    state, messages = read_stored(folder / STATE, State), Journal(folder / MESSAGES).unread()
+                except InputError as error:
+                    self._not_ours.add(folder)
+                    if (folder / MESSAGES).exists():  # or else another process has just delivered them
+                        progress.say(f"warning: Some records for MLflow stay unsent: {error}")
+                    continue
+                for number, message in enumerate(messages[state.delivered :], start=state.delivered + 1):
+                    self._send(folder, message, number, state.notes)
                 shutil.rmtree(folder)
 
-    def _send(self, folder: Path, message: dict[str, Any], number: int, notes: dict[str, str]) -> None:
+    def _send(self, folder: Path, message: dict[str, Any], number: int, notes: Notes) -> None:
         self._deliver(message, notes)
-        write_json(folder / "state.json", {"version": 1, "delivered": number, "notes": notes})
+        write_json(folder / STATE, State(delivered=number, notes=notes))
         self._last_delivery = time.monotonic()
+
+
+def left_in(root: Path) -> list[Path]:
+    """The folders that hold messages, oldest first: an evaluation's refer to its training's."""
+    written = {}
+    for file in root.glob(f"*/{MESSAGES}"):
+        with contextlib.suppress(FileNotFoundError):
+            written[file.parent] = file.stat().st_mtime_ns
+    return sorted(written, key=written.__getitem__)

@@ -8,6 +8,8 @@ from typing import Protocol
 from rich import progress
 from rich.console import Console
 
+from embodia.platform.redaction import redacted
+
 # Without markup, brackets in a path or a task stay as they were written.
 console = Console(stderr=True, markup=False, highlight=False, emoji=False)
 
@@ -15,7 +17,7 @@ _SECONDS_BETWEEN_LINES = 15
 
 
 def say(message: str) -> None:
-    console.print(message, soft_wrap=True)
+    console.print(redacted(message), soft_wrap=True)
 
 
 class Report(Protocol):

@@ -14,6 +14,7 @@ from upath.implementations.cloud import S3Path
 from upath.registry import register_implementation
 
 from embodia.errors import InputError
+from embodia.platform.redaction import public_address
 
 _ENDPOINT_VARIABLES = ("FSSPEC_S3_ENDPOINT_URL", "AWS_ENDPOINT_URL_S3", "AWS_ENDPOINT_URL")
 _SMALLEST_PART = 5 << 20  # of an upload in parts
@@ -119,4 +120,4 @@ def reach(url: str) -> StorePath:
 
 def _server() -> str:
     url = next(filter(None, map(os.environ.get, _ENDPOINT_VARIABLES)), "the S3 server")
-    return re.sub(r"(?<=://).*@|^[^/]*@|\?.*", "", url)
+    return public_address(url) if "://" in url else url.rpartition("@")[2]

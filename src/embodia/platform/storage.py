@@ -19,11 +19,11 @@ import fsspec
 
 from embodia.errors import InputError
 from embodia.platform import files
+from embodia.platform.redaction import public_address, redacted
 
 _BLOCK = 4 << 20
 _BLOCKS_KEPT = 8
 _HUB_NAME = re.compile(r"(?:https://huggingface\.co/datasets/)?(\w[\w.-]*/\w[\w.-]*)/?")
-_SECRETS = re.compile(r"(?<=://)[^/\s]*:[^/\s]*@|\?[^\s'\"]*")  # a password, or a signed query
 _VERSION_KEYS = ("blob_id", "ETag", "etag", "md5Hash", "LastModified", "mtime")
 
 
@@ -39,7 +39,7 @@ class Source:
         if hub and not Path(text.split("/")[0]).exists():
             text = f"hf://datasets/{hub[1]}"
         self.remote = "://" in text.removeprefix("file://")
-        self.location = _SECRETS.sub("", text).rstrip("/") if self.remote else str(path.resolve())
+        self.location = public_address(text).rstrip("/") if self.remote else str(path.resolve())
         self._url, self._query = text, ""
         if self._is_web and "?" in text:  # it signs each request, and is no part of a name
             self._url, self._query = text[: text.index("?")], text[text.index("?") :]
@@ -203,7 +203,7 @@ def _reaching(location: str) -> Iterator[None]:
         cause = "it was not found" if isinstance(error, FileNotFoundError) else f"{error}".split("\n")[0]
         message = f"{location} cannot be read ({cause or type(error).__name__})."
         advice = "Check the address, the network and your credentials, then run this again."
-        raise InputError(f"{_SECRETS.sub('', message)} {advice}") from error
+        raise InputError(f"{redacted(message)} {advice}") from error
 
 
 class _RemoteFile(io.RawIOBase):

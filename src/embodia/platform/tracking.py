@@ -1,32 +1,30 @@
-"""MLflow: the server at MLFLOW_TRACKING_URI, or else a SQLite store under EMBODIA_HOME."""
+"""MLflow runs: their parameters, metrics, files, data sets and model versions."""
 
 import hashlib
 import json
-import logging
-import os
 import re
 import time
 import uuid
 from collections.abc import Iterable, Iterator, Mapping
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager, suppress
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 from itertools import batched
 from pathlib import Path
 from typing import Any
-from urllib.parse import quote
-
-from filelock import FileLock
 
 from embodia.errors import InputError
-from embodia.platform import progress
+from embodia.platform import mlflow_store, progress, registry
+from embodia.platform.code import code_version, commit_in
 from embodia.platform.files import home
+from embodia.platform.mlflow_store import open_store
 from embodia.platform.outbox import Outbox
+from embodia.platform.redaction import public_address, redacted
 
-EXPERIMENT = "embodia"
-_LONGEST_PARAMETER = 6000
+_LONGEST_VALUE = 5000
 _METRICS_PER_BATCH, _PARAMETERS_PER_BATCH = 1000, 100
 _HOPELESS = ("INVALID_PARAMETER_VALUE", "INVALID_STATE", "RESOURCE_DOES_NOT_EXIST")  # a run was deleted, say
+_NO_REGISTRY = ("PERMISSION_DENIED", "ENDPOINT_NOT_FOUND", "FEATURE_DISABLED")
 
 _enclosing: ContextVar["Run | None"] = ContextVar("enclosing_run", default=None)
 
@@ -61,6 +59,14 @@ class Run:
         copy.write_bytes(path.read_bytes())
         self._post(file=str(copy))
 
+    def log_dataset(self, about: Mapping[str, Any], context: str) -> None:
+        """By reference. `about` has its `location` and `fingerprint`, and the rest is its profile."""
+        self._post(dataset=redacted(dict(about)), context=context)
+
+    def register(self, model: str, tags: Mapping[str, Any], alias: str | None = None) -> None:
+        """Makes the policy with the `identity` and `location` in `tags` a version of `model`, once."""
+        self._post(model=registry.model_name(model), tags=_as_texts(tags), alias=alias)
+
     def _post(self, **message: Any) -> None:
         self._outbox.post({"run": self._key, "time": int(time.time() * 1000), **message})
 
@@ -68,11 +74,12 @@ class Run:
 @contextmanager
 def run(name: str, parameters: Mapping[str, Any]) -> Iterator[Run]:
     """An MLflow run, which becomes a child of the one that encloses it."""
-    parent = _enclosing.get()
+    parent, code = _enclosing.get(), code_version()
     current = Run(parent._outbox if parent else _Courier().outbox)
-    current._post(name=name, parent=parent and parent._key)
-    for batch in batched(flatten(parameters).items(), _PARAMETERS_PER_BATCH):
-        current._post(parameters={key: _as_text(value) for key, value in batch})
+    tags = {"code": code, "mlflow.source.name": "embodia", "mlflow.source.git.commit": commit_in(code)}
+    current._post(name=name, parent=parent and parent._key, tags=_as_texts(tags))
+    for batch in batched(_as_texts(flatten(parameters)).items(), _PARAMETERS_PER_BATCH):
+        current._post(parameters=dict(batch))
     token, status = _enclosing.set(current), "FAILED"
     try:
         yield current
@@ -89,87 +96,81 @@ def run(name: str, parameters: Mapping[str, Any]) -> Iterator[Run]:
             )
 
 
+def catch_up() -> None:
+    """Sends what earlier commands could not."""
+    nothing = Run(_Courier().outbox)
+    nothing._post()  # it waits its turn behind them
+    nothing._outbox.close()
+
+
+def outboxes() -> Path:
+    """One folder for each store, whatever the password."""
+    store = public_address(mlflow_store.server() or "")
+    return home() / "mlflow-outbox" / hashlib.sha256(store.encode()).hexdigest()[:16]
+
+
 class _Courier:
     def __init__(self) -> None:
-        server = os.environ.get("MLFLOW_TRACKING_URI", "")
-        _import_mlflow()  # not in the outbox's thread, where it would race with other imports
-        self._store, self._warned = None if server else open_store(), False
-        root = home() / "mlflow-outbox" / hashlib.sha256(server.encode()).hexdigest()[:16]
-        self.outbox = Outbox(root, self._deliver, self._warn)
+        self._store, self._warned = None, False
+        mlflow_store.import_mlflow()  # not in the outbox's thread, where it would race with other imports
+        if not mlflow_store.server():
+            with suppress(InputError):  # the first delivery tells it
+                self._store = open_store()
+        self.outbox = Outbox(outboxes(), self._deliver, self._warn)
 
     def _deliver(self, message: dict[str, Any], ids: dict[str, str]) -> None:
         from mlflow import MlflowException
-        from mlflow.entities import Metric, Param
 
         client, experiment = self._store = self._store or open_store()
-        when, run_id = message["time"], ids.get(message["run"])
         try:
             if "name" in message:
-                tags = {"mlflow.parentRunId": ids[message["parent"]]} if message["parent"] in ids else {}
-                ids[message["run"]] = client.create_run(experiment, when, tags, message["name"]).info.run_id
-            elif run_id is None:
-                return
-            elif "parameters" in message:
-                client.log_batch(run_id, params=[Param(*item) for item in message["parameters"].items()])
-            elif "metrics" in message:
-                client.log_batch(
-                    run_id, [Metric(key, value, when, step) for key, value, step in message["metrics"]]
+                parent = {"mlflow.parentRunId": ids[message["parent"]]} if message["parent"] in ids else {}
+                made = client.create_run(
+                    experiment, message["time"], message["tags"] | parent, message["name"]
                 )
-            elif "status" in message:
-                client.set_terminated(run_id, message["status"], when)
-            elif Path(message["file"]).exists():
-                client.log_artifact(run_id, message["file"])
+                ids[message["run"]] = made.info.run_id
+            elif message["run"] in ids:
+                _add_to_run(client, ids[message["run"]], message)
         except Exception as error:
-            # Artifacts may lie in a store that we cannot write to, which must not hold up the rest.
-            hopeless = (
-                error.error_code in _HOPELESS if isinstance(error, MlflowException) else "file" in message
-            )
-            if not hopeless:
+            # A registry or an artifact store that we may not write to must not hold up the rest.
+            codes = _HOPELESS + _NO_REGISTRY * ("model" in message)
+            if not (error.error_code in codes if isinstance(error, MlflowException) else "file" in message):
                 raise
-            self._warn(error)
+            self._say(f"MLflow refused a record, which is left out: {_cause(error)}")
 
     def _warn(self, error: Exception) -> None:
+        cause = error if isinstance(error, InputError) else f"MLflow failed: {_cause(error)}."
+        self._say(f"{cause}\nThe work goes on, and its records wait in {home()}.")
+
+    def _say(self, warning: str) -> None:
         if not self._warned:
-            cause = "does not answer, or refuses us" if isinstance(error, InputError) else "failed"
-            progress.say(f"MLflow {cause}. The work goes on, and its records wait in {home()}.")
+            progress.say(f"warning: {warning}")
         self._warned = True
 
 
-def _import_mlflow() -> Any:
-    # MLflow reads these on import.
-    os.environ.update(MLFLOW_DISABLE_TELEMETRY="true", MLFLOW_MODEL_CATALOG_URI="")
-    os.environ.setdefault("MLFLOW_SUPPRESS_PRINTING_URL_TO_STDOUT", "true")
-    os.environ.setdefault("MLFLOW_HTTP_REQUEST_MAX_RETRIES", "0")  # by default it tries for four minutes
-    os.environ.setdefault("MLFLOW_HTTP_REQUEST_TIMEOUT", "30")
-    import mlflow
+def _add_to_run(client: Any, run_id: str, message: dict[str, Any]) -> None:
+    from mlflow.entities import Dataset, DatasetInput, InputTag, Metric, Param
 
-    logging.getLogger("mlflow").setLevel(logging.ERROR)
-    return mlflow
+    match message:
+        case {"parameters": parameters}:
+            client.log_batch(run_id, params=[Param(*item) for item in parameters.items()])
+        case {"metrics": metrics, "time": when}:
+            client.log_batch(run_id, [Metric(key, value, when, step) for key, value, step in metrics])
+        case {"status": status, "time": when}:
+            client.set_terminated(run_id, status, when)
+        case {"file": file} if Path(file).exists():
+            client.log_artifact(run_id, file)
+        case {"dataset": {"location": location, "fingerprint": digest, **profile}, "context": context}:
+            # MLflow keeps one source for each name and digest, so the name has to tell copies apart.
+            kind, source = "s3" if "://" in location else "local", json.dumps({"uri": location})
+            dataset = Dataset(location[-500:], digest, kind, source, profile=json.dumps(profile))
+            client.log_inputs(run_id, [DatasetInput(dataset, [InputTag("mlflow.data.context", context)])])
+        case {"model": model, "tags": tags, "alias": alias}:
+            registry.register(client, run_id, model, tags, alias)
 
 
-def open_store() -> tuple[Any, str]:
-    """A client, and the id of our experiment."""
-    mlflow, server = _import_mlflow(), os.environ.get("MLFLOW_TRACKING_URI")
-    home().mkdir(parents=True, exist_ok=True)
-    # Two first users would race in the embedded store's migrations.
-    with nullcontext() if server else FileLock(home() / "mlflow.lock"):
-        client = mlflow.MlflowClient(server or f"sqlite:///{quote(str(home() / 'mlflow.db'))}")
-        try:
-            experiment = client.get_experiment_by_name(EXPERIMENT)
-        except mlflow.MlflowException as error:
-            if not server:
-                raise
-            raise InputError(
-                "The MLflow server at MLFLOW_TRACKING_URI does not answer, or refuses us. Start it, check "
-                "your credentials, or unset the variable to record on this machine."
-            ) from error
-        if experiment:
-            if experiment.lifecycle_stage == "deleted":
-                client.restore_experiment(experiment.experiment_id)
-            return client, experiment.experiment_id
-        return client, client.create_experiment(
-            EXPERIMENT, None if server else (home() / "artifacts").as_uri()
-        )
+def _cause(error: Exception) -> str:
+    return redacted(str(error)).partition("\n")[0][:300] or type(error).__name__
 
 
 def flatten(values: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
@@ -179,7 +180,11 @@ def flatten(values: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
     return flat
 
 
-def _as_text(value: Any) -> str:
-    return (str(value) if isinstance(value, str | Path) else json.dumps(value, default=str))[
-        :_LONGEST_PARAMETER
-    ]
+def _as_texts(values: Mapping[str, Any]) -> dict[str, str]:
+    plain = redacted(json.loads(json.dumps(dict(values), default=str)))
+    return {
+        re.sub(r"[^\w ./-]", "-", key): (value if isinstance(value, str) else json.dumps(value))[
+            :_LONGEST_VALUE
+        ]
+        for key, value in plain.items()
+    }

@@ -6,6 +6,7 @@ from pathlib import Path
 from embodia.datasets.card import Card
 from embodia.platform.files import Journal
 from embodia.policies import PolicySpec
+from embodia.policies.lineage import Training
 from embodia.policies.workload import Workload
 from embodia.training.recipe import Recipe
 
@@ -20,6 +21,7 @@ class Job:
     workload: Workload
     data: tuple[Path, ...]
     card: Card | None
+    lineage: Training
     run: Path
     asked_at: float  # by the wall clock: when the command was given, or when the last attempt failed
     per_node: int | None = None  # ranks, if the user said

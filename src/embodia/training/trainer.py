@@ -74,9 +74,10 @@ class Trainer:
     def save(self) -> None:
         step, precision = self.optimizer.done, self.recipe.precision
         with self.groups.patient():
-            self.saver.begin(
-                Manifest(step=step, precision=precision, policy=self.job.spec), self.optimizer.state
+            manifest = Manifest(
+                step=step, precision=precision, policy=self.job.spec, training=self.job.lineage
             )
+            self.saver.begin(manifest, self.optimizer.state)
 
     def work(self) -> tuple[dict[str, Tensor], Tensor, float, float]:
         """One optimizer step, in which the host never waits for the device.
