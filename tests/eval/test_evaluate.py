@@ -2,7 +2,6 @@
 
 import json
 from html.parser import HTMLParser
-from types import SimpleNamespace
 
 import pytest
 
@@ -12,30 +11,15 @@ from embodia.cli.evaluate import show_scores
 from embodia.errors import InputError, Unfinished
 from embodia.eval import charts
 from embodia.eval.verdict import judge
-from embodia.eval.workers import Block
-from embodia.pipelines import evaluate_runner
 from embodia.pipelines.evaluate import evaluate
-from embodia.platform import cluster, crew, tracking
+from embodia.platform import crew, tracking
 from tests.eval import toy
 
 
 @pytest.fixture
 def stage(monkeypatch, tmp_path):
-    state = SimpleNamespace(out=tmp_path / "out", blocks=[], broken=lambda block: False, part=crew.WORKER)
-
-    class InProcess:
-        size = 1
-
-        def __init__(self, build, *_, **__):
-            self.worker, self.close = build(), lambda: None
-
-        def run(self, jobs, key=None, wanted=None):
-            for job in filter(wanted, jobs):
-                if isinstance(job, Block) and state.broken(job):
-                    yield job, crew.Fault(state.part, "<script>", final=True)
-                    continue
-                state.blocks += [job] * isinstance(job, Block)
-                yield job, self.worker(job)
+    state = toy.without_ray(monkeypatch)
+    state.out = tmp_path / "out"
 
     def run(steps, task="toy:line", episodes=10, variations=(), **options):
         (suite := tmp_path / "toy.yaml").write_text(json.dumps({"tasks": [task], "variations": variations}))
@@ -43,8 +27,6 @@ def stage(monkeypatch, tmp_path):
         names = [f"run/{step}" for step in steps]
         return evaluate(names, suite, state.out, overrides={"episodes": episodes}, **options)
 
-    monkeypatch.setattr(evaluate_runner, "Crew", InProcess)
-    monkeypatch.setattr(cluster, "count", lambda resource: int(resource == "CPU"))
     monkeypatch.setattr(simulators, "create", toy.Simulator)
     monkeypatch.setattr(loading, "resolve", lambda name, **_: [toy.policy(name)])
     monkeypatch.setattr(loading.Holder, "load", lambda _, policy: policy)

@@ -6,6 +6,9 @@ import numpy as np
 
 from embodia.embodiment import Camera, Embodiment, Observation, Part
 from embodia.eval.results import Row
+from embodia.eval.workers import Block
+from embodia.pipelines import evaluate_runner
+from embodia.platform import cluster, crew
 from embodia.simulators import Setup, Status
 
 _PLACE = (Part(name="x", size=1, meaning="position", unit="m"),)
@@ -69,3 +72,26 @@ def rows(checkpoint, outcomes, step=1, variation="plain", first_seed=0):
         Row(**about, seed=seed, scene_seed=seed, block=(seed, 1), success=won, success_at_end=won)
         for seed, won in enumerate(map(bool, outcomes), first_seed)
     ]
+
+
+def without_ray(monkeypatch):
+    """The workers run in this process. What it returns tells their `blocks`, and sets which are `broken`."""
+    state = SimpleNamespace(blocks=[], broken=lambda block: False, part=crew.WORKER)
+
+    class InProcess:
+        size = 1
+
+        def __init__(self, build, *_, **__):
+            self.worker, self.close = build(), lambda: None
+
+        def run(self, jobs, key=None, wanted=None):
+            for job in filter(wanted, jobs):
+                if isinstance(job, Block) and state.broken(job):
+                    yield job, crew.Fault(state.part, "<script>", final=True)
+                    continue
+                state.blocks += [job] * isinstance(job, Block)
+                yield job, self.worker(job)
+
+    monkeypatch.setattr(evaluate_runner, "Crew", InProcess)
+    monkeypatch.setattr(cluster, "count", lambda resource: int(resource == "CPU"))
+    return state

@@ -1,4 +1,6 @@
+import ctypes
 import errno
+import faulthandler
 import os
 import pickle
 import random
@@ -225,3 +227,23 @@ from embodia.platform import plugins
 [plugins.load("readers", name) for name in plugins.available("readers")]
 print(sorted({"torch", "lerobot"} & sys.modules.keys()))"""
     assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == "[]"
+
+
+def test_a_crash_in_an_ingest_too_small_for_ray_costs_one_episode(source, out, monkeypatch):
+    from embodia.datasets import staging
+    from embodia.pipelines import ingest
+
+    stage = staging.stage
+
+    def crashing(episode, name, *more):
+        if name.endswith("episode_1.hdf5"):
+            faulthandler.disable()
+            resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+            ctypes.string_at(0)
+        stage(episode, name, *more)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(staging, "stage", crashing)
+        summary = ingest.ingest(source, out).summary
+    assert (summary["episodes"], ["crashed" in one["reason"] for one in summary["rejected"]]) == (2, [True])
+    assert ingest.ingest(source, out).summary["episodes"] == 3

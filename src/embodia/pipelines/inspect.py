@@ -1,4 +1,4 @@
-"""Says where an output came from. Or it summarises a source or a data set, checks every episode, and writes a page."""
+"""Checks every episode of a source or a data set, and writes a page. Other outputs are traced instead."""
 
 import hashlib
 from collections import Counter

@@ -36,7 +36,7 @@ def trace(name: str | Path) -> dict[str, Any] | None:
         return _traced("results", file.parent, verdict.policies.values()) | about
     if path.is_file():
         path = path.parent if path.name == checkpoints.MANIFEST else path
-    if (path / Exported.FILE).is_file() and path.name != "meta":
+    if (path / Exported.FILE).is_file() and path.name != "meta" and "code" in Exported.model_fields:
         exported = read_stored(path / Exported.FILE, Exported)
         about = {"code": [exported.code] if exported.code else []}
         return _traced("export", path, filter(None, [exported.checkpoint])) | about

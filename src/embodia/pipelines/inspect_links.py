@@ -44,7 +44,7 @@ def to_dataset(record: DataRecord, near: Path) -> Link:
 
 
 def to_source(name: str, stamps: Mapping[str, str], near: Path) -> Link:
-    """It also lists the files that are `gone` or `changed`. Without `stamps`, only its absence can be told."""
+    """It also lists the files that are `gone` or `changed`. Without `stamps`, it tells only absence."""
 
     def differences(path: Path) -> dict[str, list[str]]:
         source = Source(str(path))
