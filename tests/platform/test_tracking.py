@@ -1,6 +1,10 @@
 import contextlib
+import json
 import os
+import shutil
+import signal
 import socket
+import sqlite3
 import subprocess
 import sys
 import urllib.request
@@ -9,7 +13,7 @@ import psutil
 import pytest
 
 from embodia.errors import InputError
-from embodia.platform import tracking
+from embodia.platform import mlflow_store, tracking
 from tests import support
 
 
@@ -19,11 +23,19 @@ def history(name, key):
     return run, [(point.step, point.value) for point in client.get_metric_history(run.info.run_id, key)]
 
 
-def test_what_could_not_be_sent_arrives_with_the_next_command(monkeypatch, tmp_path):
+@pytest.fixture
+def home(monkeypatch, tmp_path):
+    """With a copy of the tests' store, which is quicker than making one."""
+    tracking.open_store()
+    shutil.copy(mlflow_store.database(), tmp_path)
+    monkeypatch.setenv("EMBODIA_HOME", str(tmp_path))
+    return tmp_path
+
+
+def test_what_could_not_be_sent_arrives_with_the_next_command(monkeypatch, home):
     def down(*_, **__):
         raise ConnectionError
 
-    monkeypatch.setenv("EMBODIA_HOME", str(tmp_path))
     with monkeypatch.context() as patch:
         patch.setattr(type(tracking.open_store()[0]), "log_batch", down)
         with tracking.run("outage", {"seed": 3}) as run:
@@ -33,7 +45,7 @@ def test_what_could_not_be_sent_arrives_with_the_next_command(monkeypatch, tmp_p
         pass
     run, points = history("outage", "success-10")
     assert (points, run.data.params, run.info.status) == ([(1, 0.5)], {"seed": "3"}, "FINISHED")
-    assert list(tmp_path.glob("mlflow-outbox/*/*")) == []
+    assert list(home.glob("mlflow-outbox/*/*")) == []
 
 
 def test_a_deleted_run_does_not_hold_up_the_next():
@@ -53,6 +65,85 @@ def test_a_server_that_is_not_there_is_named(monkeypatch):
             tracking.open_store()
 
 
+@pytest.mark.parametrize(
+    ("schema", "told"),
+    [("451aebb31d03", "an older MLflow .* db upgrade"), ("f0f0f0f0f0f0", "a newer MLflow")],
+)
+def test_a_store_of_another_mlflow_is_left_as_it_is_and_the_records_wait(home, capsys, schema, told):
+    store, sound = home / "mlflow.db", (home / "mlflow.db").read_bytes()
+    with contextlib.closing(sqlite3.connect(store)) as connection, connection:
+        connection.execute("UPDATE alembic_version SET version_num = ?", [schema])
+        connection.execute("DROP TABLE inputs")  # MLflow would take that for a store to migrate
+    other = store.read_bytes()
+    with pytest.raises(InputError, match=told):
+        tracking.open_store()
+    with tracking.run("waited", {}) as run:
+        run.log_metrics([(1, {"loss": 3})])
+    assert store.read_bytes() == other and told[:14] in capsys.readouterr().err
+    store.write_bytes(sound)
+    tracking.catch_up()
+    assert history("waited", "loss")[1] == [(1, 3)]
+
+
+def test_a_store_that_is_no_database_is_named(home):
+    (home / "mlflow.db").write_text("damaged" * 100)
+    with pytest.raises(InputError, match=r"mlflow\.db cannot be read .* move it away"):
+        tracking.open_store()
+
+
+def test_records_of_a_newer_version_stay_and_hold_up_nothing(home, capsys):
+    (newer := tracking.outboxes() / "newer").mkdir(parents=True)
+    (newer / "state.json").write_text('{"version": 2}')
+    (newer / "messages.jsonl").write_text('{"unheard of": 1}\n')
+    with tracking.run("after newer", {}) as run:
+        run.log_metrics([(1, {"loss": 4})])
+    assert history("after newer", "loss")[1] == [(1, 4)]
+    assert "format version 2" in capsys.readouterr().err and (newer / "messages.jsonl").exists()
+
+
+def test_no_secret_waits_in_the_outbox_or_is_told(home, monkeypatch, capsys):
+    monkeypatch.setenv("HF_TOKEN", "hush-a-token")
+    with socket.socket() as unused:
+        unused.bind(("127.0.0.1", 0))
+        monkeypatch.setenv("MLFLOW_TRACKING_URI", f"http://me:hush@127.0.0.1:{unused.getsockname()[1]}")
+        given = {"source": "https://me:hush@host/a?sig=hush", "simulator": {"api_key": "hush"}}
+        with tracking.run("secrets", given | {"notes": ["it is hush-a-token"]}) as run:
+            run.register("model", {"identity": "1", "location": given["source"]})
+    waiting = "".join(file.read_text() for file in home.glob("mlflow-outbox/*/*/*"))
+    assert "https://host/a" in waiting and "hush" not in waiting + capsys.readouterr().err
+
+
+def test_ui_says_where_a_server_is(home):
+    told = support.embodia("ui", env=os.environ | {"MLFLOW_TRACKING_URI": "https://me:hush@127.0.0.1:1"})
+    assert told.returncode == 0 and "at https://127.0.0.1:1." in told.stderr
+
+
+@pytest.mark.slow
+def test_ui_serves_the_store_on_loopback_until_ctrl_c(home):
+    with tracking.run("on show", {}) as run:
+        run_id = run.id
+    ui = subprocess.Popen(
+        [support.EMBODIA, "ui", "--port", "0", "--json"],
+        stdout=subprocess.PIPE,
+        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
+    )
+    try:
+        url = json.loads(ui.stdout.readline())["url"]
+        assert b"MLflow" in urllib.request.urlopen(url).read()
+        assert b"on show" in urllib.request.urlopen(f"{url}/api/2.0/mlflow/runs/get?run_id={run_id}").read()
+        telemetry = json.load(urllib.request.urlopen(f"{url}/ajax-api/3.0/mlflow/ui-telemetry"))
+        assert telemetry["disable_ui_telemetry"]
+        process = psutil.Process(ui.pid)
+        assert {one.laddr.ip for one in process.net_connections()} == {"127.0.0.1"}
+        assert process.children() == []
+        taken = support.embodia("ui", "--port", url.rpartition(":")[2])
+        assert taken.returncode == 2 and "--port" in taken.stderr
+        ui.send_signal(signal.SIGINT)
+        assert ui.wait(60) == 130
+    finally:
+        ui.kill()
+
+
 @pytest.mark.slow
 def test_a_real_server_that_starts_late_gets_everything(monkeypatch, tmp_path):
     with socket.create_server(("127.0.0.1", 0)) as free:
@@ -69,6 +160,10 @@ def test_a_real_server_that_starts_late_gets_everything(monkeypatch, tmp_path):
         with tracking.run("late", {"seed": 1}) as run:
             run.log_metrics([(1, {"loss": 2.0})])
             run.log_file(tmp_path / "note.txt")
+            run.log_dataset({"location": "/data/a", "fingerprint": "f1", "episodes": 2}, "training")
+            for place in ("/runs/a/step-1", "/moved/step-1"):
+                run.register("my recipe", {"identity": "a1", "location": place, "step": 1})
+            run.register("my recipe", {"identity": "b2", "location": "s3://bucket/step-2"}, alias="best")
             assert run.id is None
             path = f"{os.path.dirname(sys.executable)}:{os.environ['PATH']}"  # noqa: PTH120
             variables = os.environ | {"PATH": path, "PORT": str(port), "WORKERS": "1"}
@@ -81,3 +176,9 @@ def test_a_real_server_that_starts_late_gets_everything(monkeypatch, tmp_path):
         found, points = history("late", "loss")
         assert (points, found.info.status) == ([(1, 2.0), (2, 1.0)], "FINISHED")
         assert [file.read_text() for file in (tmp_path / "store").rglob("note.txt")] == ["hello"]
+        assert [one.dataset.digest for one in found.inputs.dataset_inputs] == ["f1"]
+        client = tracking.open_store()[0]
+        versions = client.search_model_versions("name = 'my-recipe'")
+        assert sorted(one.tags["location"] for one in versions) == ["/moved/step-1", "s3://bucket/step-2"]
+        assert {one.run_id for one in versions} == {found.info.run_id}
+        assert client.get_model_version_by_alias("my-recipe", "best").source == "s3://bucket/step-2"

@@ -12,14 +12,14 @@ def command(
     ] = None,
     as_json: shared.Json = False,
 ) -> None:
-    """Check this machine, or a model's weights."""
+    """Check this machine and the services that it is set to use, or a model's weights."""
     from embodia.pipelines import doctor
     from embodia.platform.progress import say
 
     checks = []
     for check in doctor.check_model(model) if model else doctor.check_machine():
-        say(f"{'ok' if check.ok else 'FAILED':<7}{check.name:<10}{check.detail}")
+        say(f"{check.status if check.ok else 'FAILED':<8}{check.name:<14}{check.detail}")
         checks.append(check)
     if as_json:
-        shared.print_json({"checks": [asdict(check) for check in checks]})
+        shared.print_json({"checks": [asdict(check) | {"ok": check.ok} for check in checks]})
     raise Exit(0 if all(check.ok for check in checks) else 1)

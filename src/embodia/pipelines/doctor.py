@@ -1,48 +1,88 @@
 """Checks of this machine, and of a model's weights, each with the fix for its failure."""
 
+import contextlib
+import json
+import subprocess
+import sys
+import tempfile
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Literal
 
-from embodia import checkpoints
-from embodia.errors import InputError
-from embodia.platform import devices
-from embodia.policies.base_model import BaseModel
-from embodia.policies.cosmos3 import reference
-from embodia.policies.cosmos3.define import MODEL_FILES
-from embodia.simulators import vulkan
+import psutil
+
+from embodia.pipelines import doctor_probes
+from embodia.pipelines.doctor_probes import PROBES
+from embodia.platform.files import location
+from embodia.platform.redaction import redacted
 
 _TOLERANCE = 1e-3  # fp32 rounding over 64 layers stays well below it, and a wrong formula does not
+_PATIENCE = 180  # seconds for one check
+_SECONDS_TO_CLEAN_UP = 5
 
 
 @dataclass(frozen=True)
 class Check:
     name: str
-    ok: bool
-    detail: str
+    status: Literal["ok", "absent", "failed"]  # what is absent is optional
+    detail: str  # of a failure, it ends with the fix
+
+    @property
+    def ok(self) -> bool:
+        return self.status != "failed"
 
 
 def check_machine() -> Iterator[Check]:
-    device = devices.current()
-    yield Check("device", True, f"training would run on {device.type}")
-    missing = devices.missing_compiler(device)
-    yield Check(
-        "compiler", not missing, f"install a {missing}, or training runs eagerly" if missing else "found"
-    )
-    try:
-        vulkan.select()
-        yield Check("vulkan", True, "the simulator has a driver")
-    except InputError as error:
-        yield Check("vulkan", False, str(error))
+    return map(check, PROBES)
+
+
+def check(name: str, patience: float = _PATIENCE) -> Check:
+    """In a process of its own, because a bad driver crashes or hangs whatever touches it."""
+    with tempfile.TemporaryDirectory() as folder, Path(folder, "log").open("w+", errors="replace") as log:
+        answer = Path(folder, "answer.json")
+        command = [sys.executable, "-P", "-m", doctor_probes.__name__, name, answer]
+        probe = subprocess.Popen(command, stdin=subprocess.DEVNULL, stdout=log, stderr=log)
+        try:
+            probe.wait(patience)
+            log.seek(0)
+            last_words = log.read().strip().rpartition("\n")[2][:300]
+            cause = f"The check ended with status {probe.returncode} ({last_words or 'no message'})."
+        except subprocess.TimeoutExpired:
+            cause = f"There was no answer in {patience:g} s."
+        except KeyboardInterrupt:  # it got that too
+            with contextlib.suppress(subprocess.TimeoutExpired):
+                probe.wait(_SECONDS_TO_CLEAN_UP)
+            raise
+        finally:
+            _end(probe)
+        status, detail = json.loads(answer.read_text()) if answer.exists() else ("failed", None)
+    return Check(name, status, redacted(detail or f"{cause} {PROBES[name].fix}"))
+
+
+def _end(probe: subprocess.Popen) -> None:
+    if probe.poll() is None:
+        for process in [*psutil.Process(probe.pid).children(recursive=True), probe]:
+            with contextlib.suppress(psutil.Error):
+                process.kill()
+        with contextlib.suppress(subprocess.TimeoutExpired):  # a hung driver or mount outlasts a kill
+            probe.wait(_SECONDS_TO_CLEAN_UP)
 
 
 def check_model(model: str) -> Iterator[Check]:
     """Of a checkpoint, the base model is checked."""
-    is_ours = checkpoints.holds_checkpoints(Path(model).expanduser())
+    from embodia import checkpoints
+    from embodia.platform import devices
+    from embodia.policies.base_model import BaseModel
+    from embodia.policies.cosmos3 import reference
+    from embodia.policies.cosmos3.define import MODEL_FILES
+
+    is_ours = checkpoints.holds_checkpoints(location(model))
     base = checkpoints.find(model)[-1].spec.base if is_ours else BaseModel.find(model, MODEL_FILES)
     for output, difference in reference.compare(base.folder(), devices.current()).items():
-        ok = difference <= _TOLERANCE
-        verdict = (
-            "" if ok else ". Do not train on this model; please report it with its transformer/config.json"
-        )
-        yield Check(output, ok, f"differs from diffusers by {difference:.1e} of the largest value{verdict}")
+        detail = f"differs from diffusers by {difference:.1e} of the largest value"
+        if difference <= _TOLERANCE:
+            yield Check(output, "ok", detail)
+        else:
+            fix = "Do not train on this model; please report it with its transformer/config.json"
+            yield Check(output, "failed", f"{detail}. {fix}")

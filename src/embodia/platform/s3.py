@@ -118,6 +118,11 @@ def reach(url: str) -> StorePath:
     return path
 
 
+def endpoint() -> str | None:
+    """That of a store other than AWS's own."""
+    return next(filter(None, map(os.environ.get, _ENDPOINT_VARIABLES)), None)
+
+
 def _server() -> str:
-    url = next(filter(None, map(os.environ.get, _ENDPOINT_VARIABLES)), "the S3 server")
+    url = endpoint() or "the S3 server"
     return public_address(url) if "://" in url else url.rpartition("@")[2]
