@@ -8,7 +8,6 @@ step-00002000/
 """
 
 import hashlib
-import json
 from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass
@@ -21,7 +20,7 @@ from pydantic import Field
 from embodia.errors import InputError
 from embodia.platform.files import existing, inside, is_remote, local_copy, read_stored
 from embodia.policies import PolicySpec
-from embodia.policies.base_model import Overlay
+from embodia.policies.base_model import Overlay, digest
 from embodia.policies.lineage import PolicyRecord, Training
 from embodia.schema import Schema
 
@@ -76,8 +75,7 @@ class Checkpoint:
     @cached_property
     def identity(self) -> str:
         """Of its tensors and how they act. A key that a later version adds does not change it."""
-        about = self.manifest.model_dump(mode="json", exclude=_CIRCUMSTANCES, exclude_unset=True)
-        return hashlib.sha256(json.dumps(about, sort_keys=True).encode()).hexdigest()[:16]
+        return digest(self.manifest.model_dump(mode="json", exclude=_CIRCUMSTANCES, exclude_unset=True))
 
     @property
     def record(self) -> PolicyRecord:

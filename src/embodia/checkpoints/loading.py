@@ -1,21 +1,22 @@
 """From what a user calls a POLICY to something that acts."""
 
 import gc
-import hashlib
-import json
-import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, Protocol
+from typing import Protocol
 
 import numpy as np
 
 from embodia import checkpoints
 from embodia.checkpoints import Checkpoint, Precision
+from embodia.datasets import layout
 from embodia.datasets.card import load_card
 from embodia.embodiment import Embodiment, Situation
-from embodia.platform.files import existing, location
+from embodia.platform import settings
+from embodia.platform.files import existing, location, read_stored
 from embodia.policies import Policy, PolicySpec
+from embodia.policies.base_model import BaseModel, digest, is_hub_name
+from embodia.policies.lerobot import folders
 from embodia.policies.remote import client
 from embodia.policies.remote.client import RemotePolicy, Served
 
@@ -44,14 +45,27 @@ class Acting(Protocol):
 
 def resolve(name: str, *, card: str | None = None, embodiment: str | None = None) -> list[Candidate]:
     """A run gives all its checkpoints, oldest first. `card` is for a policy that does not describe itself."""
-    described = load_card(card).embodiment if card else None
+    described, sources = _described(card) if card else (None, {})
     if client.is_address(name):
         return [client.describe(name, described)]
-    if location(name).exists() or not re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", name):
-        path = existing(name, "a checkpoint, a training run or a diffusers folder")
-        if not (path / "transformer").is_dir():
-            return [of_checkpoint(checkpoint, embodiment) for checkpoint in checkpoints.find(name)]
-    return [_of_model(name, described, embodiment)]
+    if is_hub_name(name):
+        if folders.is_policy(BaseModel.find(name, [folders.CONFIG]).folder()):
+            return [_of_lerobot(name, described, sources, embodiment)]
+        return [_of_diffusers(name, described, embodiment)]
+    path = existing(name, "a checkpoint, a training run, or a diffusers or LeRobot folder")
+    if (path / "transformer").is_dir():
+        return [_of_diffusers(name, described, embodiment)]
+    if saved := folders.policies_in(path):
+        return [_of_lerobot(str(folder), described, sources, embodiment) for folder in saved]
+    return [of_checkpoint(checkpoint, embodiment) for checkpoint in checkpoints.find(name)]
+
+
+def _described(card: str) -> tuple[Embodiment, dict[str, str]]:
+    """The robot of a card or of one of our data sets, and its cameras' names by their sources."""
+    if card not in settings.builtins("card") and (side_file := location(card) / layout.SIDE_FILE).exists():
+        return read_stored(side_file, layout.SideFile).embodiment, {}
+    loaded = load_card(card)
+    return loaded.embodiment, {camera.source: camera.name for camera in loaded.cameras}
 
 
 def of_checkpoint(checkpoint: Checkpoint, embodiment: str | None = None) -> Stored:
@@ -61,12 +75,23 @@ def of_checkpoint(checkpoint: Checkpoint, embodiment: str | None = None) -> Stor
     )
 
 
-def _of_model(name: str, described: Embodiment | None, embodiment: str | None) -> Stored:
+def _of_diffusers(name: str, described: Embodiment | None, embodiment: str | None) -> Stored:
     from embodia.policies.cosmos3 import foreign
 
     spec, step, dtype = foreign.adopt(name, described)
-    identity = _digest(spec.model_dump(mode="json", exclude={"base": {"location"}}))
-    precision: Precision = "float32" if dtype.itemsize >= 4 else "bfloat16"
+    return _of_model(spec, step, "float32" if dtype.itemsize >= 4 else "bfloat16", embodiment)
+
+
+def _of_lerobot(
+    name: str, described: Embodiment | None, sources: Mapping[str, str], embodiment: str | None
+) -> Stored:
+    from embodia.policies.lerobot import foreign
+
+    return _of_model(*foreign.adopt(name, described, sources), "float32", embodiment)
+
+
+def _of_model(spec: PolicySpec, step: int | None, precision: Precision, embodiment: str | None) -> Stored:
+    identity = digest(spec.model_dump(mode="json", exclude={"base": {"location"}}))
     return _stored(spec.base.location, identity, step, spec, precision, embodiment, None)
 
 
@@ -81,12 +106,8 @@ def _stored(
 ) -> Stored:
     numbers = range(len(spec.robots)) if embodiment is None else [spec.robot_named(embodiment)]
     embodiments = {number: spec.robots[number].embodiment for number in numbers}
-    base = _digest([spec.model_dump(mode="json"), precision])
+    base = digest([spec.model_dump(mode="json"), precision])
     return Stored(name, identity, step, spec.kind.window.past, embodiments, spec, precision, base, checkpoint)
-
-
-def _digest(about: Any) -> str:
-    return hashlib.sha256(json.dumps(about, sort_keys=True).encode()).hexdigest()[:16]
 
 
 class Holder:

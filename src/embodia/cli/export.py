@@ -10,8 +10,11 @@ def command(
     policy: Annotated[str, Argument(help="A checkpoint, or a run for its last one.")],
     out: Annotated[Path, Argument(help="The folder to make.")],
     to: Annotated[
-        str, Option(metavar="diffusers|lerobot", help="The library that will load it.")
-    ] = "diffusers",
+        str | None,
+        Option(
+            metavar="diffusers|lerobot", help="The library that will load it; by default, the policy's own."
+        ),
+    ] = None,
     embodiment: Annotated[
         str | None, Option(help="Which of the checkpoint's embodiments, for LeRobot.")
     ] = None,
@@ -22,6 +25,6 @@ def command(
     from embodia.platform.progress import say
 
     result = export(policy, out, to=to, embodiment=embodiment)
-    say(f"{result.summary['checkpoint']} is in {result.out}, for {to}")
+    say(f"{result.summary['checkpoint']} is in {result.out}, for {result.summary['to']}")
     if as_json:
         shared.print_json(result.summary)

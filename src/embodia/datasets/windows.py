@@ -61,22 +61,23 @@ class Window:
 
     @property
     def task(self) -> str:
-        return self.dataset.tasks[int(self._rows("task_index", 0, 1)[0])]
+        return self.dataset.tasks[int(self.rows("task_index", 0, 1)[0])]
 
     @cached_property
     def states(self) -> np.ndarray:
-        return self._rows(STATE, -self.shape.past, 1)
+        return self.rows(STATE, -self.shape.past, 1)
 
     @cached_property
     def actions(self) -> np.ndarray:
-        return self._rows(ACTION, 0, self.shape.actions)
+        return self.rows(ACTION, 0, self.shape.actions)
 
     def pictures(self, camera: str) -> np.ndarray:
         """[past + 1 + future, height, width, 3]"""
         now = self.frame - self.span.first
         return self.span.pictures(camera)[now - self.shape.past : now + self.shape.future + 1]
 
-    def _rows(self, key: str, start: int, stop: int) -> np.ndarray:
+    def rows(self, key: str, start: int, stop: int) -> np.ndarray:
+        """Counted from frame k. Outside the episode, its first or last row repeats."""
         last = self.dataset.lengths[self.episode] - 1
         frames = np.minimum(np.maximum(np.arange(self.frame + start, self.frame + stop), 0), last)
         return self.dataset.rows[key][self.dataset.first_rows[self.episode] + frames]

@@ -6,18 +6,24 @@ from pathlib import Path
 from embodia import checkpoints
 from embodia.errors import InputError, unknown_name
 from embodia.pipelines.output import StageResult, claim, scratch
+from embodia.platform.code import code_version
 from embodia.platform.files import write_json
-from embodia.policies import Exported
-
-LIBRARIES = ("diffusers", "lerobot")
+from embodia.policies import Exported, PolicySettings
 
 
-def export(policy: str | Path, out: str | Path, *, to: str, embodiment: str | None = None) -> StageResult:
-    """Of a run, the last checkpoint is exported."""
-    if to not in LIBRARIES:
-        raise unknown_name("library to export to called", to, LIBRARIES)
+def export(
+    policy: str | Path, out: str | Path, *, to: str | None = None, embodiment: str | None = None
+) -> StageResult:
+    """Of a run, the last checkpoint is exported. Without `to`, it is for the policy's own library."""
+    if to is not None and to not in PolicySettings.LIBRARIES:
+        raise unknown_name("library to export to called", to, PolicySettings.LIBRARIES)
     checkpoint = checkpoints.find(policy)[-1]
     spec = checkpoint.as_base()
+    libraries = spec.kind.LIBRARIES
+    if (to := to or libraries[0]) not in libraries:
+        raise InputError(
+            f"{checkpoint.path} is a {spec.type} policy, which {to} cannot load. Leave out --to."
+        )
     if to == "lerobot" and embodiment is None and len(spec.robots) > 1:
         names = ", ".join(robot.name for robot in spec.robots)
         raise InputError(
@@ -34,8 +40,12 @@ def export(policy: str | Path, out: str | Path, *, to: str, embodiment: str | No
                 shutil.rmtree(out / entry.name, ignore_errors=True)
                 entry.replace(out / entry.name)
             scratch(out).rmdir()
-            write_json(
-                out / Exported.FILE,
-                Exported(step=checkpoint.step, settings=spec.settings, robots=spec.robots),
+            side_file = Exported(
+                step=checkpoint.step,
+                settings=spec.settings,
+                robots=spec.robots,
+                checkpoint=checkpoint.record,
+                code=code_version(),
             )
-        return StageResult(out, reused, {"checkpoint": str(checkpoint.path), "out": str(out)})
+            write_json(out / Exported.FILE, side_file)
+        return StageResult(out, reused, {"checkpoint": str(checkpoint.path), "out": str(out), "to": to})

@@ -11,6 +11,7 @@ from embodia.embodiment import Embodiment, Situation
 from embodia.errors import InputError, unknown_name
 from embodia.platform import plugins
 from embodia.policies.base_model import BaseModel
+from embodia.policies.lineage import PolicyRecord
 from embodia.policies.workload import Workload
 from embodia.schema import Schema
 
@@ -65,6 +66,8 @@ class Exported(Schema):
     step: int
     settings: dict[str, Any]
     robots: tuple[Robot, ...]
+    checkpoint: PolicyRecord | None = None
+    code: str | None = None  # the version of Embodia that exported it
 
 
 class PolicySettings(Schema):
@@ -72,6 +75,10 @@ class PolicySettings(Schema):
 
     type: str
     SPEED_KEYS: ClassVar[tuple[str, ...]] = ()  # they change no result, so a resumed run may change them
+    LIBRARIES: ClassVar[tuple[str, ...]] = (
+        "diffusers",
+        "lerobot",
+    )  # that `export` writes for; first the usual
 
     @property
     def window(self) -> WindowShape:
@@ -92,7 +99,7 @@ class PolicySettings(Schema):
         raise NotImplementedError
 
     def build(self, spec: PolicySpec, dtype: torch.dtype) -> Policy:
-        """The policy on the meta device, computing in `dtype`."""
+        """The policy, computing in `dtype`. It has read no weights yet."""
         raise NotImplementedError
 
     def export(self, spec: PolicySpec, robot: int, library: str, out: Path) -> None:

@@ -1,11 +1,12 @@
 """The identity of the model that a policy started from, and where to find it again."""
 
 import hashlib
+import json
 import os
 import re
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Self
+from typing import Any, Self
 
 from embodia.errors import InputError
 from embodia.platform.files import existing, local_copy, location
@@ -13,19 +14,25 @@ from embodia.schema import Schema
 
 _BYTES_HASHED = 1 << 16
 _PLACES_HASHED = 16
+_TENSORS = ("*.safetensors",)
+
+
+def digest(about: Any) -> str:
+    """A short name for JSON values, whatever the order of their keys."""
+    return hashlib.sha256(json.dumps(about, sort_keys=True).encode()).hexdigest()[:16]
 
 
 def fingerprint(folder: Path, patterns: Sequence[str]) -> str:
     """Tells models apart wherever they lie, from a few samples of each file: they can be 128 GB."""
-    digest = hashlib.sha256()
+    hashed = hashlib.sha256()
     for path in sorted(path for pattern in patterns for path in folder.glob(pattern) if path.is_file()):
         size = path.stat().st_size
-        digest.update(f"{path.relative_to(folder)} {size}".encode())
+        hashed.update(f"{path.relative_to(folder)} {size}".encode())
         with path.open("rb") as file:
             for start in range(0, size, max(size // _PLACES_HASHED, _BYTES_HASHED)):
                 file.seek(start)
-                digest.update(file.read(_BYTES_HASHED))
-    return digest.hexdigest()[:16]
+                hashed.update(file.read(_BYTES_HASHED))
+    return hashed.hexdigest()[:16]
 
 
 class Overlay(Schema):
@@ -36,14 +43,12 @@ class Overlay(Schema):
 
     @classmethod
     def at(cls, folder: Path) -> Self:
-        return cls(location=str(folder), fingerprint=fingerprint(local_copy(folder), ["*.safetensors"]))
+        return cls(location=str(folder), fingerprint=fingerprint(local_copy(folder), _TENSORS))
 
     def folder(self) -> Path:
-        if Overlay.at(location(self.location)) != self:
-            raise InputError(
-                f"This policy started from {self.location}, which is gone or changed. Restore it."
-            )
-        return local_copy(location(self.location))
+        if folder := _unchanged(location(self.location), _TENSORS, self.fingerprint):
+            return folder
+        raise InputError(f"This policy started from {self.location}, which is gone or changed. Restore it.")
 
 
 class BaseModel(Schema):
@@ -55,29 +60,37 @@ class BaseModel(Schema):
 
     @classmethod
     def find(cls, model: str, files: Sequence[str]) -> Self:
-        if _is_hub_name(model):
+        if is_hub_name(model):
             folder = _download(model, None, files)
             where, revision = model, folder.name
         else:
-            found = existing(model, "a diffusers folder or a checkpoint, or a name on the hub")
+            found = existing(model, "a model's folder or a checkpoint, or a name on the hub")
             folder, where, revision = local_copy(found), str(found), None
         return cls(
             location=where, revision=revision, files=tuple(files), fingerprint=fingerprint(folder, files)
         )
 
     def lies_in(self, folder: Path) -> bool:
-        return folder.exists() and fingerprint(local_copy(folder), self.files) == self.fingerprint
+        return _unchanged(folder, self.files, self.fingerprint) is not None
 
     def folder(self, *, whole: bool = False) -> Path:
         """The model on this node. Of one on the hub, only `files` are fetched unless `whole` is set."""
         if self.revision:
             return _download(self.location, self.revision, None if whole else self.files)
-        if not self.lies_in(location(self.location)):
-            raise InputError(f"The policy's base model, {self.location}, is gone or has changed. Restore it.")
-        return local_copy(location(self.location))
+        if folder := _unchanged(location(self.location), self.files, self.fingerprint):
+            return folder
+        raise InputError(f"The policy's base model, {self.location}, is gone or has changed. Restore it.")
 
 
-def _is_hub_name(model: str) -> bool:
+def _unchanged(folder: Path, patterns: Sequence[str], expected: str) -> Path | None:
+    """The folder on this node, if it has the fingerprint."""
+    if not folder.exists():
+        return None
+    copy = local_copy(folder)
+    return copy if fingerprint(copy, patterns) == expected else None
+
+
+def is_hub_name(model: str) -> bool:
     if not re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", model) or Path(model).exists():
         return False
     owner = Path(model).parent

@@ -85,8 +85,8 @@ def accelerate(blocks: Sequence[nn.Module], recompute: Sequence[Recompute], comp
         block.forward = torch.compile(forward, fullgraph=True) if compiled else forward
 
 
-def _recomputed(forward: Any, options: dict[str, Any], *inputs: Any) -> Any:
-    return checkpoint(forward, *inputs, use_reentrant=False, preserve_rng_state=False, **options)
+def _recomputed(forward: Any, options: dict[str, Any], /, *inputs: Any, **named: Any) -> Any:
+    return checkpoint(forward, *inputs, use_reentrant=False, **options, **named)
 
 
 def _keeping_products() -> Any:

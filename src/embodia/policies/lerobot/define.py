@@ -1,0 +1,174 @@
+"""Settles a LeRobot policy before training. Its base is a whole LeRobot folder, made inside the run."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+
+from embodia.datasets import statistics
+from embodia.datasets.episode import ACTION, IMAGES, STATE
+from embodia.datasets.windows import Windows
+from embodia.embodiment import Embodiment, width
+from embodia.errors import InputError
+from embodia.platform.files import read_stored
+from embodia.platform.folders import filling
+from embodia.policies import Exported, PolicySpec, Robot
+from embodia.policies.base_model import BaseModel
+from embodia.policies.lerobot import cost, folders, library
+from embodia.policies.lerobot.adapter import Adapter, Convention, View
+from embodia.policies.lerobot.foreign import check_acting
+from embodia.policies.lerobot.settings import LeRobotSettings
+from embodia.policies.workload import Workload
+
+NEW = "new"  # as a recipe's model: what LeRobot builds from the configuration
+
+_IMAGENET = {"mean": [[[0.485]], [[0.456]], [[0.406]]], "std": [[[0.229]], [[0.224]], [[0.225]]]}
+_UNSEEN_VIEW = (256, 256)
+
+
+@dataclass(frozen=True)
+class _Fitted:
+    """The settings, completed from the starting model and the data."""
+
+    settings: LeRobotSettings
+    embodiment: Embodiment
+    views: dict[str, View]
+    statistics: dict[str, dict[str, list[Any]]]
+
+    def config(self) -> Any:
+        return library.configure(self.settings.name, self.settings.config)
+
+    def processors(self) -> library.Processors:
+        return library.create_processors(self.config(), self.statistics, self.settings.view_size)
+
+    def workload(self, dtype: torch.dtype, sources: int) -> Workload:
+        config = self.config()
+        adapter = Adapter(config, self.embodiment, self.views)
+        return cost.estimate(config, adapter, self.processors().before, dtype, sources)
+
+
+def define(
+    settings: LeRobotSettings, model: str | PolicySpec, data: Sequence[Windows], run: Path
+) -> PolicySpec:
+    fitted, asked = _fit(settings, model, data)
+    flops = fitted.workload(torch.float32, 1).samples[0].flops
+    torch.manual_seed(0)
+    if model == NEW:
+        policy = library.create(asked)
+        policy.config = fitted.config()
+    else:
+        start = model.base if isinstance(model, PolicySpec) else BaseModel.find(model, folders.FILES)
+        policy = library.load(fitted.config(), start)
+        policy.config.pretrained_path = None
+    with filling(run / "base") as folder:
+        library.save(policy, fitted.processors(), folder)
+    convention = Convention(views=fitted.views, statistics=fitted.statistics, flops=flops)
+    robot = Robot(
+        name=data[0].dataset.name, embodiment=fitted.embodiment, convention=convention.model_dump(mode="json")
+    )
+    return PolicySpec(
+        type=settings.type,
+        settings=fitted.settings.model_dump(mode="json"),
+        base=BaseModel.find(str(run / "base"), folders.FILES),
+        robots=(robot,),
+    )
+
+
+def workload(
+    settings: LeRobotSettings,
+    model: str | PolicySpec,
+    data: Sequence[Windows] | Embodiment,
+    dtype: torch.dtype,
+) -> Workload:
+    return _fit(settings, model, data)[0].workload(dtype, 1 if isinstance(data, Embodiment) else len(data))
+
+
+def _fit(
+    settings: LeRobotSettings, model: str | PolicySpec, data: Sequence[Windows] | Embodiment
+) -> tuple[_Fitted, Any]:
+    """It also gives the configuration as it was asked for, which may download a backbone."""
+    values, earlier, view_size = _inherited(settings.name, model)
+    view_size = settings.view_size or view_size
+    embodiment = data if isinstance(data, Embodiment) else _one_embodiment(data)
+    views = {
+        IMAGES + camera.name: View(
+            camera=camera.name,
+            size=view_size
+            or (_UNSEEN_VIEW if isinstance(data, Embodiment) else data[0].dataset.picture_size(camera.name)),
+        )
+        for camera in embodiment.cameras
+    }
+    config = library.configure(settings.name, {**values, **settings.config, **_features(embodiment, views)})
+    check_acting(config, "policy.config")
+    if getattr(config, "use_relative_actions", False):
+        raise InputError(
+            "Relative actions cannot be trained here. Set policy.config.use_relative_actions=false."
+        )
+    # The weights that are kept learnt these.
+    kept = [robot.convention.get("statistics") for robot in earlier if robot.embodiment == embodiment]
+    found = next(filter(None, kept), None) or _statistics(data, embodiment) | dict.fromkeys(views, _IMAGENET)
+    resolved = settings.model_copy(update={"config": library.values_of(config), "view_size": view_size})
+    return _Fitted(resolved, embodiment, views, found), config
+
+
+def _inherited(
+    name: str, model: str | PolicySpec
+) -> tuple[Mapping[str, Any], Sequence[Robot], tuple[int, int] | None]:
+    """The starting model's configuration and, if it is ours, its robots and its size of pictures."""
+    if model == NEW:
+        return {}, (), None
+    ours: PolicySpec | Exported | None
+    if isinstance(model, PolicySpec):
+        origin, ours = "The checkpoint", model
+        kind, values = model.settings["name"], model.settings["config"]
+    else:
+        origin, folder = model, BaseModel.find(model, folders.FILES).folder()
+        kind, values = folders.read_config(folder, model)
+        ours = read_stored(folder / Exported.FILE, Exported) if (folder / Exported.FILE).exists() else None
+    if kind != name:
+        raise InputError(f"{origin} is LeRobot's {kind}, and the recipe trains {name}. Change either.")
+    view_size = ours.settings.get("view_size") if ours else None
+    return values, ours.robots if ours else (), (view_size[0], view_size[1]) if view_size else None
+
+
+def _one_embodiment(data: Sequence[Windows]) -> Embodiment:
+    first, *others = (windows.dataset for windows in data)
+    for other in others:
+        if other.embodiment != first.embodiment:
+            raise InputError(
+                f"{first.root} and {other.root} are different embodiments, and a LeRobot policy drives one. "
+                "Train a policy for each, or Cosmos3 on both."
+            )
+    return first.embodiment
+
+
+def _features(embodiment: Embodiment, views: Mapping[str, View]) -> dict[str, Any]:
+    inputs = {STATE: {"type": "STATE", "shape": [width(embodiment.state)]}} if embodiment.state else {}
+    inputs |= {key: {"type": "VISUAL", "shape": [3, *view.size]} for key, view in views.items()}
+    outputs = {ACTION: {"type": "ACTION", "shape": [width(embodiment.action)]}}
+    return {"input_features": inputs, "output_features": outputs}
+
+
+def _statistics(data: Sequence[Windows] | Embodiment, robot: Embodiment) -> dict[str, dict[str, list[Any]]]:
+    found = {}
+    for key, parts in ((STATE, robot.state), (ACTION, robot.action)):
+        if parts:
+            pieces = [] if isinstance(data, Embodiment) else [windows.dataset.rows[key] for windows in data]
+            rows = np.concatenate(pieces or [np.zeros((1, width(parts)))])
+            found[key] = _widened(statistics.of_numbers([rows]))
+    return found
+
+
+def _widened(found: Mapping[str, Any]) -> dict[str, list[Any]]:
+    """LeRobot divides a column that hardly moves by 1e-8. It gets its extremes, or is only centred."""
+    its = {name: np.array(values) for name, values in found.items() if name != "count"}
+    still = its["max"] - its["min"] < 1e-6
+    its["std"] = np.where(still, 1, its["std"])
+    its["min"], its["max"] = its["min"] - still, its["max"] + still
+    for low, high in (("q01", "q99"), ("q10", "q90")):
+        narrow = its[high] - its[low] < 1e-6
+        its[low], its[high] = np.where(narrow, (its["min"], its["max"]), (its[low], its[high]))
+    return {name: values.tolist() for name, values in its.items()}
