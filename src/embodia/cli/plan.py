@@ -13,15 +13,17 @@ def command(
     model: Annotated[str | None, Option(help="A diffusers folder, a hub name or a checkpoint.")] = None,
     nodes: Annotated[int | None, Option(min=1, help="By default, the fewest that are enough.")] = None,
     gpus_per_node: Annotated[int | None, Option(min=1, help="By default, up to 8.")] = None,
-    gpu_memory: Annotated[float, Option(min=0.001, metavar="GIB", help="Of each GPU; an H100 has 79.")] = 79,
-    tflops: Annotated[float, Option(min=0.001, help="A GPU's peak; the default is an H100's.")] = 989,
-    mfu: Annotated[float, Option(min=0.001, max=1, help="The share of that peak that is reached.")] = 0.4,
-    bandwidth: Annotated[float, Option(min=0.001, metavar="GBIT/S", help="Of each node's network.")] = 400,
+    gpu_memory: Annotated[
+        float | None, Option(min=0.001, metavar="GIB", help="Of each GPU; by default, an H100's.")
+    ] = None,
+    tflops: Annotated[float | None, Option(min=0.001, help="A GPU's peak; by default, an H100's.")] = None,
+    mfu: Annotated[float | None, Option(min=0.001, max=1, help="The share of it that is reached.")] = None,
+    bandwidth: Annotated[float | None, Option(min=0.001, metavar="GBIT/S", help="Of each node.")] = None,
     assignments: shared.Set = None,
     as_json: shared.Json = False,
 ) -> None:
     """Estimate a training job's memory, traffic and time, and choose its layout."""
-    from embodia.pipelines.plan import plan
+    from embodia.pipelines.plan import GPU_MEMORY, plan
     from embodia.training.speed import Hardware
 
     found = plan(
@@ -30,8 +32,8 @@ def command(
         card=card,
         nodes=nodes,
         gpus_per_node=gpus_per_node,
-        gpu_memory=gpu_memory,
-        hardware=Hardware(tflops, mfu, bandwidth),
+        gpu_memory=gpu_memory or GPU_MEMORY,
+        hardware=Hardware(**shared.overrides(None, tflops=tflops, mfu=mfu, bandwidth=bandwidth)),
         overrides=shared.overrides(assignments, model=model),
     )
     if as_json:

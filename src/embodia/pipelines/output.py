@@ -38,10 +38,7 @@ def claim(out: str | Path, stage: str, request: Mapping[str, Any], work: str | N
     out = location(out)
     job = Job(stage=stage, request=json.loads(json.dumps(request, default=str)))
     job_file = out / BOOKKEEPING / "job.json"
-    if out.exists() and not job_file.exists() and (not out.is_dir() or _holds_work(out)):
-        raise InputError(
-            f"{out} exists, and `embodia {stage}` did not make it. Choose a new or empty folder."
-        )
+    refuse_foreign(out, stage)
     with ExitStack() as held:
         try:
             held.enter_context(locks.hold(job_file.with_name("lock")))
@@ -59,6 +56,19 @@ def claim(out: str | Path, stage: str, request: Mapping[str, Any], work: str | N
                 _refuse_other_work(out, old, job)
         write_json(job_file, job)
         yield out
+
+
+def refuse_foreign(out: Path, stage: str) -> None:
+    """It writes nothing, so a dry run can ask."""
+    job_file = out / BOOKKEEPING / "job.json"
+    if not out.exists() or (out.is_dir() and not _holds_work(out)):
+        return
+    if not job_file.exists():
+        raise InputError(
+            f"{out} exists, and `embodia {stage}` did not make it. Choose a new or empty folder."
+        )
+    if (maker := read_stored(job_file, Job).stage) != stage:
+        raise InputError(f"{out} holds the output of `embodia {maker}`. Choose another folder.")
 
 
 def scratch(out: Path) -> Path:

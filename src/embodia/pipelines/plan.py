@@ -14,7 +14,7 @@ from embodia.datasets.mix import Mix, split
 from embodia.datasets.windows import Windows
 from embodia.embodiment import Embodiment
 from embodia.errors import InputError
-from embodia.platform import devices, settings
+from embodia.platform import settings
 from embodia.platform.files import location
 from embodia.policies import PolicySpec
 from embodia.policies.workload import Workload
@@ -23,6 +23,7 @@ from embodia.training import plan as planning
 from embodia.training.layout import Cluster, Layout
 from embodia.training.recipe import Recipe
 
+GPU_MEMORY = 79  # GiB; an H100's
 _GPUS_PER_NODE = 8
 
 
@@ -33,7 +34,7 @@ def plan(
     card: str | None = None,
     nodes: int | None = None,
     gpus_per_node: int | None = None,
-    gpu_memory: float = 79,
+    gpu_memory: float = GPU_MEMORY,
     hardware: speed.Hardware | None = None,
     overrides: Mapping[str, Any] | None = None,
 ) -> dict[str, Any]:
@@ -83,9 +84,11 @@ def _figures(recipe: Recipe, work: Workload, layout: Layout, hardware: speed.Har
     }
 
 
-def workload(recipe: Recipe, model: str | PolicySpec, data: Sequence[Windows] | Embodiment) -> Workload:
-    compiled = recipe.compile and not devices.missing_compiler(devices.kind())
-    return recipe.policy.workload(model, data, getattr(torch, recipe.precision), compiled)
+def workload(
+    recipe: Recipe, model: str | PolicySpec, data: Sequence[Windows] | Embodiment, *, eager: bool = False
+) -> Workload:
+    """`eager` is for a machine that is known to lack a compiler."""
+    return recipe.policy.workload(model, data, getattr(torch, recipe.precision), recipe.compile and not eager)
 
 
 def training_windows(recipe: Recipe, datasets: Sequence[Dataset]) -> list[Windows]:

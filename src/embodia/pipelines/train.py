@@ -18,7 +18,7 @@ from embodia.errors import InputError
 from embodia.pipelines import lineage, train_launch
 from embodia.pipelines.output import StageResult, claim
 from embodia.pipelines.plan import starting_point, training_windows, workload
-from embodia.platform import ranks, settings, termination, tracking
+from embodia.platform import devices, ranks, settings, termination, tracking
 from embodia.platform.files import Journal, location
 from embodia.training import loop, plan
 from embodia.training.job import METRICS, Job
@@ -101,7 +101,7 @@ def plan_job(
         spec = saved[-1].spec.model_copy(update={"settings": saved[-1].spec.settings | speed})
     else:
         spec = recipe.policy.define(starting_point(recipe), training, out)
-    work = workload(recipe, spec, training)
+    work = workload(recipe, spec, training, eager=bool(devices.missing_compiler(devices.kind())))
     record = lineage.of_training(name, recipe, datasets, out, saved[-1].manifest.training if saved else None)
     return Job(
         recipe, spec, work, tuple(dataset.root for dataset in datasets), card, record, out, time.time()

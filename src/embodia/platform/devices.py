@@ -105,6 +105,12 @@ def memory(device: torch.device) -> int:
     return torch.accelerator.get_memory_info(device)[1]
 
 
+def accelerator_sizes() -> list[int]:
+    """The memory of each of this machine's accelerators. Unlike `memory`, it takes none of it."""
+    describe = getattr(torch.get_device_module(kind()), "get_device_properties", None)
+    return [describe(n).total_memory for n in range(torch.accelerator.device_count())] if describe else []
+
+
 def peak_memory(device: torch.device) -> int:
     """The most bytes held so far: in tensors on an accelerator, by the whole process on the CPU."""
     if device.type == "cpu":

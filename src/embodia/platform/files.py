@@ -128,6 +128,18 @@ def move(file: Path, target: Path) -> None:
         file.replace(target)
 
 
+def link(file: Path, target: Path) -> None:
+    """Within one disk or store, for a file that is never edited. Where a disk can, it keeps it once."""
+    if is_remote(file):
+        _store(file)[0].cp_file(_store(file)[1], _store(target)[1])
+        return
+    with replacing(target) as scratch:
+        try:
+            scratch.hardlink_to(file)
+        except OSError:
+            shutil.copyfile(file, scratch)
+
+
 def upload(file: Path, target: Path) -> None:
     """Copies a file on this machine to a remote path, where it appears whole or not at all."""
     store, key = _store(target)

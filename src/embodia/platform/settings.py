@@ -15,6 +15,17 @@ type Keys = Sequence[str | int]
 _FOLDERS = {"pipeline": "pipelines", "recipe": "configs", "card": "datasets", "suite": "eval"}
 
 
+class Placed(dict[str, Any]):
+    """Dotted keys that one file sets on another. A mistake in them is told with the place of its key."""
+
+    def __init__(self, values: Mapping[str, Any], places: Mapping[str, str]) -> None:
+        super().__init__(values)
+        self.places = dict(places)  # of the keys, of their sections, and under "" of the whole
+
+    def place(self, key: str) -> str:
+        return self.places[key] if key in self.places or not key else self.place(key.rpartition(".")[0])
+
+
 def builtins(kind: str) -> dict[str, Path]:
     package = Path(__file__).parents[1]
     root = package / "builtin" if (package / "builtin").is_dir() else package.parents[1]  # wheel or checkout
@@ -52,27 +63,34 @@ def load[T: BaseModel](
     kind: str, name: str | Path, schema: type[T], overrides: Mapping[str, Any] | None = None
 ) -> T:
     path = locate(kind, name)
-    values, tree = _read(path)
+    values, tree = read(path)
 
     def origin(keys: Keys) -> str:
         dotted = ".".join(map(str, keys))
         if any(f"{key}.".startswith(f"{dotted}.") or dotted.startswith(f"{key}.") for key in overrides or {}):
-            return f"{kind} {name}, as overridden"
-        return f"{path}, line {_line(tree, keys)}"
+            return _place(overrides, keys) or f"{kind} {name}, as overridden"
+        return f"{path}, line {line_of(tree, keys)}"
 
-    return _checked(values, overrides or {}, schema, origin)
+    return checked(values, overrides or {}, schema, origin)
 
 
 def overridden[T: BaseModel](kind: str, loaded: T, overrides: Mapping[str, Any]) -> T:
     values = loaded.model_dump(mode="json")
-    return _checked(values, overrides, type(loaded), lambda _: f"The {kind}, as overridden")
+    return checked(
+        values, overrides, type(loaded), lambda keys: _place(overrides, keys) or f"The {kind}, as overridden"
+    )
 
 
-def _checked[T: BaseModel](
+def _place(overrides: Mapping[str, Any] | None, keys: Keys) -> str | None:
+    return overrides.place(".".join(map(str, keys))) if isinstance(overrides, Placed) else None
+
+
+def checked[T: BaseModel](
     values: dict[str, Any], overrides: Mapping[str, Any], schema: type[T], origin: Callable[[Keys], str]
 ) -> T:
     for key, value in overrides.items():
-        _assign(values, key, value)
+        place = _place(overrides, [key])
+        _assign(values, key, value, f"{place}: {key}" if place else f"--set {key}")
     try:
         loaded = schema.model_validate(values)
     except ValidationError as error:
@@ -100,7 +118,7 @@ def _switches_for_numbers(given: Any, taken: Any, *keys: str | int) -> Iterator[
             yield from _switches_for_numbers(*pair, *keys, number)
 
 
-def _read(path: Path) -> tuple[dict[str, Any], yaml.Node]:
+def read(path: Path) -> tuple[dict[str, Any], yaml.Node]:
     try:
         values, tree = yaml_text.parse(path.read_bytes())
     except OSError as error:
@@ -112,7 +130,7 @@ def _read(path: Path) -> tuple[dict[str, Any], yaml.Node]:
     return values, tree
 
 
-def _assign(values: Any, dotted: str, value: Any) -> None:
+def _assign(values: Any, dotted: str, value: Any, where: str) -> None:
     """An item of a list goes by its name, as in `cameras.top.flip`."""
     *parents, last = dotted.split(".")
     for parent in parents:
@@ -120,20 +138,20 @@ def _assign(values: Any, dotted: str, value: Any) -> None:
             named = {str(item["name"]): item for item in values if isinstance(item, dict) and "name" in item}
             if parent not in named:
                 hint = suggestion(parent, named)
-                raise InputError(f"--set {dotted}: nothing there is called '{parent}'. {hint}")
+                raise InputError(f"{where}: nothing there is called '{parent}'. {hint}")
             values = named[parent]
         else:
             if values.get(parent) is None:
                 values[parent] = {}
             values = values[parent]
         if not isinstance(values, dict | list):
-            raise InputError(f"--set {dotted}: '{parent}' has no keys of its own. Set it as a whole.")
+            raise InputError(f"{where}: '{parent}' has no keys of its own. Set it as a whole.")
     if isinstance(values, list):
-        raise InputError(f"--set {dotted}: '{parents[-1]}' has no key '{last}'. Set it as a whole.")
+        raise InputError(f"{where}: '{parents[-1]}' has no key '{last}'. Set it as a whole.")
     values[last] = value
 
 
-def _line(node: yaml.Node, keys: Keys) -> int:
+def line_of(node: yaml.Node, keys: Keys) -> int:
     """The line of the deepest of `keys` that the file holds."""
     line = node.start_mark.line
     for key in keys:
