@@ -1,4 +1,5 @@
 # From recordings to an evaluated policy, on two cores.
-record: {task: "maniskill:PushCube-v1", episodes: 200}
+data:
+  pushcube: {record: "maniskill:PushCube-v1", episodes: 200}
 train: {recipe: tiny, workers: 2}
 eval: {suite: pushcube}

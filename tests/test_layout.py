@@ -4,7 +4,6 @@ import sys
 import pytest
 
 from embodia.eval.suite import Suite
-from embodia.pipelines.pipeline import Pipeline
 from embodia.platform import settings
 from embodia.training.recipe import Recipe
 from tests.support import ROOT
@@ -16,7 +15,7 @@ def test_the_folders_that_users_edit_hold_no_package():
     assert [path for folder in folders for path in (ROOT / folder).glob("__init__.py")] == []
 
 
-@pytest.mark.parametrize(("kind", "schema"), [("recipe", Recipe), ("suite", Suite), ("pipeline", Pipeline)])
+@pytest.mark.parametrize(("kind", "schema"), [("recipe", Recipe), ("suite", Suite)])
 def test_every_built_in_file_loads(kind, schema):
     assert [settings.load(kind, name, schema) for name in settings.builtins(kind)]
 

@@ -20,7 +20,7 @@ import pytest
 from tests import support
 
 SHORT = [
-    "record.episodes=3",
+    "data.pushcube.episodes=3",
     "train.set.steps=6",
     "train.set.save_every=3",
     "train.set.compile=false",

@@ -49,8 +49,9 @@ def recordings(cluster, tmp_path_factory):
 
 def pipeline(folder, source, out, **recipe):
     stages = {
-        "ingest": {"source": str(source)},
-        "train": {"recipe": "tiny", "nodes": 2, "gpus_per_node": 1, "set": RECIPE | recipe},
+        "data": {"pushes": {"source": str(source)}},
+        "train": {"recipe": "tiny", "set": RECIPE | recipe},
+        "cluster": {"nodes": 2, "gpus_per_node": 1},
         "eval": {"suite": "pushcube", "set": {"episodes": 2, "videos": 1}},
     }
     (folder / "job.yaml").write_text(yaml.safe_dump(stages))

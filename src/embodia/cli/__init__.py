@@ -6,7 +6,7 @@ import sys
 
 import typer
 
-from embodia.cli import doctor, evaluate, export, ingest, inspect, plan, record, run, serve, train, ui
+from embodia.cli import doctor, evaluate, export, ingest, init, inspect, plan, record, run, serve, train, ui
 from embodia.errors import InputError, Unfinished
 
 app = typer.Typer(
@@ -16,6 +16,7 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
+app.command("init")(init.command)
 app.command("run")(run.command)
 app.command("record")(record.command)
 app.command("ingest")(ingest.command)

@@ -24,16 +24,17 @@ from embodia.platform.files import each, existing, inside, read_json, read_store
 class Dataset:
     """One that `ingest` made describes itself. Any other needs a card, whose sources are its features."""
 
-    def __init__(self, root: str | Path, card: Card | None = None) -> None:
+    def __init__(self, root: str | Path, card: Card | None = None, name: str | None = None) -> None:
         self.root = existing(root, "a data set that `embodia ingest` made")
+        self.name = name or self.root.name
         self._info = self._read_info()
         if (self.root / layout.SIDE_FILE).exists():
-            self._card = None
+            self.card = None
             self.embodiment = read_stored(self.root / layout.SIDE_FILE, layout.SideFile).embodiment
             self._video_keys = {camera.name: IMAGES + camera.name for camera in self.embodiment.cameras}
             self._sources = [ACTION, STATE] if self.embodiment.state else [ACTION]
         elif card is not None:
-            self._card, self.embodiment = card, card.embodiment
+            self.card, self.embodiment = card, card.embodiment
             self._video_keys = {camera.name: camera.source for camera in card.cameras}
             self._sources = list(dict.fromkeys(part.source for part in card.action + card.state))
             self._check_card(card)
@@ -49,13 +50,9 @@ class Dataset:
         self.rows = self._read_all_rows()
 
     @property
-    def name(self) -> str:
-        return self.root.name
-
-    @property
     def described(self) -> dict[str, Any] | None:
         """The card, if it needs one."""
-        return self._card.model_dump() if self._card else None
+        return self.card.model_dump() if self.card else None
 
     @cached_property
     def fingerprint(self) -> str:
@@ -100,7 +97,7 @@ class Dataset:
         with self._reading(file):
             table = _read_table(file, [*self._sources, "task_index", "episode_index"].__contains__)
             numbers = {key: _as_matrix(table[key]) for key in self._sources}
-            vectors = self._card.columns(numbers) if self._card else numbers
+            vectors = self.card.columns(numbers) if self.card else numbers
         for key, values in vectors.items():
             if not np.isfinite(values).all():
                 raise InputError(f"{file}: {key} has NaNs. `embodia ingest` sets such episodes aside.")

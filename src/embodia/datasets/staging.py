@@ -21,7 +21,7 @@ from embodia.platform.files import is_remote, read_stored, upload, write_json
 from embodia.schema import Schema
 
 ARRAYS = "arrays.safetensors"  # the columns, and a histogram of each camera's sample
-_SUMMARY = "episode.json"
+SUMMARY = "episode.json"
 
 
 class StagedCamera(Schema):
@@ -48,12 +48,12 @@ class Staged(Schema):
 
 
 def is_staged(folder: Path) -> bool:
-    return (folder / _SUMMARY).exists()
+    return (folder / SUMMARY).exists()
 
 
 def staged(folder: Path) -> Staged | None:
     """The summary of an episode, if it was staged to the end."""
-    return read_stored(folder / _SUMMARY, Staged) if is_staged(folder) else None
+    return read_stored(folder / SUMMARY, Staged) if is_staged(folder) else None
 
 
 def stage(episode: Episode, source: str, fps: float, folder: Path, encoding: Encoding | None = None) -> None:
@@ -73,7 +73,7 @@ def _attempt_at(folder: Path) -> Iterator[Path]:
     if is_remote(folder):
         with tempfile.TemporaryDirectory(prefix="embodia-") as scratch:
             yield Path(scratch)
-            for file in sorted(Path(scratch).iterdir(), key=lambda file: file.name == _SUMMARY):
+            for file in sorted(Path(scratch).iterdir(), key=lambda file: file.name == SUMMARY):
                 upload(file, folder / file.name)
         return
     attempt = folder.with_name(f".{folder.name}.{uuid.uuid4().hex[:8]}.partial")
@@ -111,7 +111,7 @@ def _write(episode: Episode, source: str, fps: float, folder: Path, encoding: En
         widths=episode.widths,
         notes=episode.notes,
     )
-    write_json(folder / _SUMMARY, summary)
+    write_json(folder / SUMMARY, summary)
 
 
 def _check_numbers(episode: Episode) -> None:

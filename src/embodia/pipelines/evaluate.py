@@ -52,12 +52,7 @@ def evaluate(
         arrivals = evaluate_field.watching(names, arena, card, embodiment)
     else:
         arrivals = iter([evaluate_field.policies(names, arena, card, embodiment)])
-    # A rerun may change the episodes and the policies: rows go by a policy's identity, and are kept.
-    request = suite.model_dump(include={"tasks", "variations", "seed", "simulator"}) | {
-        "replay": replay and location(replay),
-        "card": card,
-        "embodiment": embodiment,
-    }
+    request = request_for(suite, replay, card, embodiment)
     with claim(out, "eval", request) as out, ExitStack() as stack:
         parameters = (
             request
@@ -91,6 +86,17 @@ def evaluate(
                 f"{out} leave them out. Repeat the command to try them again."
             )
         return StageResult(out, not run.cache_info().currsize, verdict.model_dump(mode="json"))
+
+
+def request_for(
+    suite: Suite, replay: str | Path | None = None, card: str | None = None, embodiment: str | None = None
+) -> dict[str, Any]:
+    """A rerun may change the episodes and the policies: rows go by a policy's identity, and are kept."""
+    return suite.model_dump(include={"tasks", "variations", "seed", "simulator"}) | {
+        "replay": replay and location(replay),
+        "card": card,
+        "embodiment": embodiment,
+    }
 
 
 def _equal_shares(runner: Runner, field: Sequence[Entrant]) -> tuple[Verdict, Scored]:

@@ -10,6 +10,7 @@ from typing import Any
 from embodia.errors import InputError
 from embodia.platform import locks
 from embodia.platform.files import location, read_stored, write_json
+from embodia.platform.redaction import redacted
 from embodia.platform.tracking import flatten
 from embodia.schema import Schema
 
@@ -36,7 +37,7 @@ def claim(out: str | Path, stage: str, request: Mapping[str, Any], work: str | N
     `work` names the only entry worth keeping, if the stage also leaves logs.
     """
     out = location(out)
-    job = Job(stage=stage, request=json.loads(json.dumps(request, default=str)))
+    job = Job(stage=stage, request=redacted(json.loads(json.dumps(request, default=str))))
     job_file = out / BOOKKEEPING / "job.json"
     refuse_foreign(out, stage)
     with ExitStack() as held:

@@ -27,7 +27,7 @@ from embodia.training.recipe import Recipe
 
 def train(
     recipe_name: str | Path,
-    data: Sequence[str | Path],
+    data: Sequence[str | Path | Dataset],
     out: str | Path,
     *,
     card: str | None = None,
@@ -59,7 +59,7 @@ def train(
 
 def _train(
     recipe_name: str | Path,
-    data: Sequence[str | Path],
+    data: Sequence[str | Path | Dataset],
     out: str | Path,
     card: str | None,
     overrides: Mapping[str, Any] | None,
@@ -69,7 +69,7 @@ def _train(
     asked_at = time.time()
     recipe = settings.load("recipe", recipe_name, Recipe, overrides)
     described = load_card(card) if card else None
-    datasets = [Dataset(path, described) for path in data]
+    datasets = [one if isinstance(one, Dataset) else Dataset(one, described) for one in data]
     request = recipe.essentials() | {"data fingerprints": [dataset.fingerprint for dataset in datasets]}
     with claim(out, "train", request, work=checkpoints.FOLDER) as out:
         reused = any(last.step >= recipe.steps and last.seems_intact for last in resuming.readable(out)[-1:])
@@ -103,6 +103,5 @@ def plan_job(
         spec = recipe.policy.define(starting_point(recipe), training, out)
     work = workload(recipe, spec, training, eager=bool(devices.missing_compiler(devices.kind())))
     record = lineage.of_training(name, recipe, datasets, out, saved[-1].manifest.training if saved else None)
-    return Job(
-        recipe, spec, work, tuple(dataset.root for dataset in datasets), card, record, out, time.time()
-    )
+    roots, cards = tuple(one.root for one in datasets), tuple(one.card for one in datasets)
+    return Job(recipe, spec, work, roots, cards, record, out, time.time())

@@ -20,7 +20,7 @@ class Job:
     spec: PolicySpec
     workload: Workload
     data: tuple[Path, ...]
-    card: Card | None
+    cards: tuple[Card | None, ...]  # of each data set
     lineage: Training
     run: Path
     asked_at: float  # by the wall clock: when the command was given, or when the last attempt failed

@@ -41,7 +41,7 @@ class Trainer:
         self.peak_flops = devices.peak_flops(self.device, self.dtype)
 
         self.policy = policy = job.spec.build(self.dtype)
-        datasets = [Dataset(path, job.card) for path in job.data]
+        datasets = list(map(Dataset, job.data, job.cards))
         robots = [job.spec.robot_for(dataset.embodiment) for dataset in datasets]
         training, held = zip(*(split(one, recipe.data, policy.window) for one in datasets), strict=True)
         self.held_out = list(zip(robots, held, strict=True))

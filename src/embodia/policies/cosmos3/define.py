@@ -78,6 +78,13 @@ def check_model(folder: Path) -> Architecture:
     return arch
 
 
+def check_robots(settings: Cosmos3Settings, data: Sequence[Windows], arch: Architecture | None) -> None:
+    """What `define` would refuse about the data, without the model's files."""
+    for robot in _robots(settings, data, ()):
+        if arch:
+            _check_fit(robot.name, Adapter(robot, settings.chunk), arch)
+
+
 def _check_fit(name: str, adapter: Adapter, arch: Architecture) -> None:
     if adapter.width > arch.action_dim:
         raise InputError(
@@ -100,7 +107,7 @@ def _robots(
     names = {name for windows in data for name in (windows.dataset.name, windows.dataset.embodiment.robot)}
     if unknown := sorted(settings.robots.keys() - names):
         hint = suggestion(unknown[0], names)
-        raise InputError(f"policy.robots.{unknown[0]} is neither a data set's folder nor its robot. {hint}")
+        raise InputError(f"policy.robots.{unknown[0]} is neither a data set's name nor its robot. {hint}")
     earlier = {robot.embodiment: Convention(**robot.convention) for robot in inherited}
     robots: list[Robot] = []
     for embodiment in dict.fromkeys(windows.dataset.embodiment for windows in data):

@@ -16,7 +16,7 @@ from embodia.policies.cosmos3 import cost, tiny
 from embodia.policies.cosmos3.architecture import CONFIG, PUBLISHED, Architecture
 from embodia.policies.cosmos3.canvas import Size
 from embodia.policies.cosmos3.convention import Adapter
-from embodia.policies.cosmos3.define import unscaled_convention
+from embodia.policies.cosmos3.define import check_robots, unscaled_convention
 from embodia.policies.cosmos3.generator import Generator
 from embodia.policies.cosmos3.prompt_reader import bytes_per_token, prompts_to_keep, typical_tokens
 from embodia.policies.cosmos3.reasoner import Reasoner
@@ -43,6 +43,8 @@ def estimate(
         sets = [windows.dataset for windows in data]
         adapters = [_adapter(settings, one.embodiment, one.name, one.picture_size) for one in sets]
         kept = prompts_to_keep(settings, arch, dtype, list(zip(adapters, data, strict=True)))
+        if isinstance(model, str):
+            check_robots(settings, data, None if model == tiny.NAME else arch)  # a tiny one is made to fit
     with torch.device("meta"):
         generator, reasoner = Generator(arch, settings.lora_rank), Reasoner(arch)
     trained = UnitShapes.of(Unit(generator, list(generator.layers), trains=True))
