@@ -4,12 +4,13 @@ import errno
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Literal
 
 import numpy as np
 
 from embodia.embodiment import Embodiment
 from embodia.errors import InputError
+from embodia.schema import Schema
 
 if TYPE_CHECKING:
     import av
@@ -43,6 +44,18 @@ def reading(what: str = "it") -> Iterator[None]:
         raise BadEpisode(f"{what} is truncated or damaged ({cause[:200]}). Copy it again.") from error
 
 
+class Generated(Schema):
+    """The origin of an episode whose pictures or actions a world model made."""
+
+    mode: str
+    checkpoint: str
+    identity: str  # the checkpoint's, which stays when it is moved
+    data: str  # the real data set, or folder of videos
+    fingerprint: str  # of that
+    episode: int  # in that
+    state: Literal["recorded", "commanded", "absent"]  # what the state column holds
+
+
 @dataclass(frozen=True)
 class Episode:
     task: str
@@ -55,6 +68,7 @@ class Episode:
     skew: float | None = None  # seconds between a frame and the farthest sample that stands for it
     widths: dict[str, int] = field(default_factory=dict)  # of the streams whose columns go by position
     notes: tuple[str, ...] = ()
+    generated: Generated | None = None
 
     def __len__(self) -> int:
         return len(self.columns[ACTION])

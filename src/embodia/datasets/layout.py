@@ -4,9 +4,11 @@ import re
 from collections.abc import Iterable, Mapping
 from typing import Any
 
+import pyarrow as pa
 from pydantic import Field
 
 from embodia.datasets.card import Card
+from embodia.datasets.episode import Generated
 from embodia.embodiment import Embodiment
 from embodia.schema import Schema
 
@@ -18,6 +20,7 @@ DATA = "data/chunk-{chunk_index:03d}/file-{file_index:03d}.parquet"
 VIDEO = "videos/{video_key}/chunk-{chunk_index:03d}/file-{file_index:03d}.mp4"
 SIDE_FILE = "meta/embodia.json"
 FILES_PER_CHUNK = 1000
+GENERATED = "generated"  # a column of the episodes, which a wholly real data set lacks
 
 
 def fill(template: str, **values: Any) -> str:
@@ -35,6 +38,19 @@ def task_texts(rows: Iterable[Mapping[str, Any]]) -> dict[int, str]:
 def is_no_statistic(column: str) -> bool:
     """Each episode's statistics are most of meta/episodes, and nothing here reads them."""
     return not column.startswith("stats/")
+
+
+def generated(episodes: pa.Table) -> list[Generated | None]:
+    """The origin of each episode that is not real."""
+    if GENERATED not in episodes.column_names:
+        return [None] * len(episodes)
+    return [origin_of(row) for row in episodes[GENERATED].to_pylist()]
+
+
+def origin_of(value: Any) -> Generated | None:
+    """Another program's data set may have a column of that name, with another meaning."""
+    ours = isinstance(value, dict) and value.keys() == Generated.model_fields.keys()
+    return Generated(**value) if ours else None
 
 
 class Rejection(Schema):

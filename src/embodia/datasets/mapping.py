@@ -84,6 +84,7 @@ def to_episode(recording: Recording, card: Card) -> Episode:
             p.source: recording.numbers[p.source].shape[1] for p in card.action + card.state if not p.names
         },
         notes=tuple(notes),
+        generated=recording.generated,
     )
 
 

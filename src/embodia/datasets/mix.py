@@ -7,6 +7,7 @@ from itertools import groupby
 import numpy as np
 from pydantic import Field, PositiveFloat, PositiveInt, field_validator
 
+from embodia.datasets import layout
 from embodia.datasets.dataset import Dataset
 from embodia.datasets.findings import FINDINGS
 from embodia.datasets.windows import Window, Windows, WindowShape
@@ -39,9 +40,7 @@ def split(dataset: Dataset, settings: DataSettings, shape: WindowShape) -> tuple
     episodes = _wanted_episodes(dataset, settings)
     if not len(episodes):
         raise InputError(f"No episode of {dataset.root} passes the recipe's filters. Loosen its `data` keys.")
-    count = min(round(settings.held_out * len(episodes)), len(episodes) - 1)
-    # Not the run's seed: runs that are compared must hold out the same episodes.
-    held = np.isin(episodes, np.random.default_rng(0).permutation(episodes)[:count])
+    held = np.isin(episodes, held_out_episodes(dataset, settings))
     training, held_out = (Windows(dataset, _stretches(dataset, episodes[m]), shape) for m in (~held, held))
     if not len(training):
         raise InputError(
@@ -49,6 +48,32 @@ def split(dataset: Dataset, settings: DataSettings, shape: WindowShape) -> tuple
             "Shorten the policy's chunk, or let it pad windows with --set policy.pad_windows=true."
         )
     return training, held_out
+
+
+def held_out_episodes(dataset: Dataset, settings: DataSettings) -> np.ndarray:
+    """Only real ones: a score on generated episodes would say nothing about the robot."""
+    origins = layout.generated(dataset.episodes)
+    real = np.array([episode for episode in _wanted_episodes(dataset, settings) if not origins[episode]], int)
+    count = min(round(settings.held_out * len(real)), len(real) - 1)
+    # Not the run's seed: runs that are compared must hold out the same episodes.
+    return np.sort(np.random.default_rng(0).permutation(real)[:count])
+
+
+def _without_copies(windows: Windows, settings: DataSettings, datasets: Sequence[Dataset]) -> Windows:
+    """Leaves out what was generated from an episode that this run holds out of one of `datasets`."""
+    origins = layout.generated(windows.dataset.episodes)
+    if not any(origins):
+        return windows
+    held = {(one.fingerprint, episode) for one in datasets for episode in held_out_episodes(one, settings)}
+    kept = windows.without(
+        [n for n, origin in enumerate(origins) if origin and (origin.fingerprint, origin.episode) in held]
+    )
+    if not len(kept):
+        raise InputError(
+            f"All of {windows.dataset.root} was generated from episodes that the recipe holds out. "
+            "Lower data.held_out, or imagine more episodes."
+        )
+    return kept
 
 
 def _column(dataset: Dataset, name: str) -> list:
@@ -86,6 +111,8 @@ class Mix:
         if settings.weights and len(settings.weights) != len(sources):
             counts = f"{len(settings.weights)} weights for {len(sources)} data sets"
             raise InputError(f"The recipe's data.weights has {counts}. Give one for each --data.")
+        datasets = [source.dataset for source in sources]
+        sources = [_without_copies(source, settings, datasets) for source in sources]
         self.sources, self._span, self._seed = sources, settings.windows_per_span, seed
         weights = np.array(settings.weights or [len(source) for source in sources], float)
         self._turns = np.maximum(np.round(_PERIOD * weights / weights.sum()), 1).astype(int)

@@ -8,7 +8,7 @@ import numpy as np
 
 from embodia.datasets import limits
 from embodia.datasets.clip import Clip
-from embodia.datasets.episode import BadEpisode
+from embodia.datasets.episode import BadEpisode, Generated
 from embodia.datasets.pictures import Footage
 from embodia.platform.storage import Source
 
@@ -30,6 +30,7 @@ class Recording:
     episode_id: str | None = None
     keep_ranges: list[tuple[int, int]] | None = None
     skew: float | None = None
+    generated: Generated | None = None
     notes: list[str] = field(default_factory=list)
 
     def add_numbers(self, name: str, values: np.ndarray) -> None:

@@ -1,7 +1,6 @@
 """The parallel half of writing a data set: each episode is checked and encoded into a folder of its own."""
 
 import shutil
-import tempfile
 import uuid
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
@@ -15,9 +14,10 @@ from safetensors.numpy import save
 from embodia.datasets import findings, limits, video
 from embodia.datasets.card import Encoding
 from embodia.datasets.clip import Clip
-from embodia.datasets.episode import EXTRA, IMAGES, BadEpisode, Episode, Picture
+from embodia.datasets.episode import EXTRA, IMAGES, BadEpisode, Episode, Generated, Picture
 from embodia.datasets.sampling import Sample
-from embodia.platform.files import is_remote, read_stored, upload, write_json
+from embodia.platform.files import is_remote, read_stored, write_json
+from embodia.platform.folders import filling
 from embodia.schema import Schema
 
 ARRAYS = "arrays.safetensors"  # the columns, and a histogram of each camera's sample
@@ -45,6 +45,7 @@ class Staged(Schema):
     skew: float | None
     widths: dict[str, int]
     notes: tuple[str, ...]
+    generated: Generated | None = None
 
 
 def is_staged(folder: Path) -> bool:
@@ -60,21 +61,20 @@ def stage(episode: Episode, source: str, fps: float, folder: Path, encoding: Enc
     _check_numbers(episode)
     try:
         with _attempt_at(folder) as attempt:
-            _write(episode, source, fps, attempt, encoding or Encoding())
+            summary = _write(episode, source, fps, attempt, encoding or Encoding())
     except av.FFmpegError as error:
         if isinstance(error, OSError):
             raise  # our disk is at fault
         raise BadEpisode(f"its pictures cannot be stored as video ({error.strerror}).") from error
+    write_json(folder / SUMMARY, summary)  # last, as it says that the rest is there
 
 
 @contextmanager
 def _attempt_at(folder: Path) -> Iterator[Path]:
     """A folder of this attempt's own, as the worker of a killed job may still be writing."""
     if is_remote(folder):
-        with tempfile.TemporaryDirectory(prefix="embodia-") as scratch:
-            yield Path(scratch)
-            for file in sorted(Path(scratch).iterdir(), key=lambda file: file.name == SUMMARY):
-                upload(file, folder / file.name)
+        with filling(folder) as local:
+            yield local
         return
     attempt = folder.with_name(f".{folder.name}.{uuid.uuid4().hex[:8]}.partial")
     attempt.mkdir(parents=True)
@@ -86,7 +86,7 @@ def _attempt_at(folder: Path) -> Iterator[Path]:
         shutil.rmtree(attempt, ignore_errors=True)
 
 
-def _write(episode: Episode, source: str, fps: float, folder: Path, encoding: Encoding) -> None:
+def _write(episode: Episode, source: str, fps: float, folder: Path, encoding: Encoding) -> Staged:
     samples = {name: Sample(name, len(episode), fps) for name in episode.cameras}
     cameras = {
         name: _write_video(folder / f"{name}.mp4", footage, samples[name], len(episode), fps, encoding)
@@ -96,7 +96,7 @@ def _write(episode: Episode, source: str, fps: float, folder: Path, encoding: En
     histograms = {IMAGES + name: sample.histogram for name, sample in samples.items()}
     (folder / ARRAYS).write_bytes(save(columns | histograms))
     thumbnails = {name: sample.thumbnails for name, sample in samples.items()}
-    summary = Staged(
+    return Staged(
         source=source,
         task=episode.task,
         length=len(episode),
@@ -110,8 +110,8 @@ def _write(episode: Episode, source: str, fps: float, folder: Path, encoding: En
         skew=episode.skew,
         widths=episode.widths,
         notes=episode.notes,
+        generated=episode.generated,
     )
-    write_json(folder / SUMMARY, summary)
 
 
 def _check_numbers(episode: Episode) -> None:

@@ -88,7 +88,7 @@ class Windows:
 
     def __init__(self, dataset: Dataset, stretches: np.ndarray, shape: WindowShape) -> None:
         """`stretches` has rows of episode, first frame and end."""
-        self.dataset, self.shape = dataset, shape
+        self.dataset, self.shape, self._stretches = dataset, shape, stretches
         self._episodes, self._starts, ends = stretches.T
         counts = np.maximum(ends - self._starts - shape.reach, 0)
         self._ends = np.cumsum(counts)
@@ -109,6 +109,9 @@ class Windows:
             span = Span(self.dataset, episode, first, last)
             windows += [Window(span, frame, self.shape) for frame in starts]
         return windows
+
+    def without(self, episodes: Sequence[int]) -> "Windows":
+        return Windows(self.dataset, self._stretches[~np.isin(self._episodes, episodes)], self.shape)
 
     def spread(self, count: int) -> list[Window]:
         """Up to `count` windows, evenly spaced."""

@@ -162,6 +162,8 @@ def _episode_table(rows: list[dict[str, Any]], episodes: Sequence[Staged]) -> pa
     table = pa.Table.from_pylist(rows)
     for name, kind in _OUR_COLUMNS.items():
         table = table.append_column(name, pa.array(ours[name], kind))
+    if any(origins := [episode.generated and episode.generated.model_dump() for episode in episodes]):
+        table = table.append_column(layout.GENERATED, pa.array(origins))
     return table
 
 

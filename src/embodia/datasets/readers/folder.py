@@ -17,7 +17,7 @@ from embodia.platform.storage import Source, beside
 
 TABLE = "table"  # the stream that holds the columns with one number in a cell
 _TABLES = (".csv", ".tsv", ".parquet")
-_VIDEOS = (".mp4", ".mov", ".mkv", ".webm", ".avi")
+VIDEOS = (".mp4", ".mov", ".mkv", ".webm", ".avi")
 _SEPARATORS = "_-. /"
 
 
@@ -35,7 +35,7 @@ class FolderReader(Reader):
         owners = {folder: only[0] for folder, only in in_folder.items() if len(only) == 1}
         owners |= {os.path.splitext(table)[0] + mark: table for table in tables for mark in _SEPARATORS}  # noqa: PTH122
         belonging: dict[str, dict[str, str]] = defaultdict(dict)
-        for name in self.source.ending(*_VIDEOS, ".txt"):
+        for name in self.source.ending(*VIDEOS, ".txt"):
             prefix = next((name[:end] for end in range(len(name), -1, -1) if name[:end] in owners), None)
             if prefix is not None:
                 rest = PurePosixPath(name[len(prefix) :])
@@ -61,7 +61,7 @@ class FolderReader(Reader):
             recording.numbers[TABLE] = np.stack(list(columns.values()), axis=1, dtype=np.float64)
             recording.labels[TABLE] = list(columns)
         for name, role in entry.key.items():
-            if name.lower().endswith(_VIDEOS):
+            if name.lower().endswith(VIDEOS):
                 recording.add_video(role or "video", self.source, name)
             elif role in ("", TASK):
                 recording.texts[TASK] = csv_table.decode(self.source.read(name)).strip()

@@ -54,7 +54,7 @@ class LeRobotReader(Reader):
                     "following": following.get(data),
                     **{
                         name: row.get(name)
-                        for name in ("length", "tasks", "success", "episode_id", "keep_ranges")
+                        for name in ("length", "tasks", "success", "episode_id", "keep_ranges", "generated")
                     },
                 }
                 yield Entry(
@@ -70,6 +70,7 @@ class LeRobotReader(Reader):
             )
         recording = Recording(fps=meta.fps, keep_ranges=key["keep_ranges"])
         recording.episode_id = None if key["episode_id"] is None else str(key["episode_id"])
+        recording.generated = layout.origin_of(key["generated"])
         file, table = entry.file, self._rows(entry.file, key["episode"])
         if not len(table) and key["following"]:  # a known fault of LeRobot's converter
             file, table = key["following"], self._rows(key["following"], key["episode"])

@@ -101,9 +101,39 @@ class Canvas:
             picture = (
                 F.interpolate(picture, self.content, mode="bicubic", antialias=True).clamp(0, 255).round()
             )
+        return self.pad(picture)
+
+    def pad(self, picture: Tensor) -> Tensor:
+        """[frames, 3, *content] to uint8 [frames, 3, *size]."""
         bottom, right = (side - used for side, used in zip(self.size, self.content, strict=True))
         mode = "reflect" if bottom < self.content[0] and right < self.content[1] else "replicate"
-        return F.pad(picture, (0, right, 0, bottom), mode=mode).to(torch.uint8)
+        return F.pad(picture.float(), (0, right, 0, bottom), mode=mode).to(torch.uint8)
+
+    def complete(self, decoded: Tensor) -> Tensor:
+        """To [frames, 3, *content]. Latents cover whole cells only, so the last row and column repeat."""
+        decoded = decoded[..., : self.content[0], : self.content[1]]
+        bottom, right = (side - has for side, has in zip(self.content, decoded.shape[-2:], strict=True))
+        return F.pad(decoded, (0, right, 0, bottom), mode="replicate")
+
+    def cut(self, picture: Tensor, view: int, size: Size) -> Tensor:
+        """One view of uint8 [frames, 3, *content], as its camera gives it: uint8 [frames, *size, 3]."""
+        whole, box = composite_size(self.views, self.view_size), _box(self.views, self.view_size, view)
+        rows, columns = (
+            slice(round(start * drawn / side), round(stop * drawn / side))
+            for (start, stop), drawn, side in zip(box, self.content, whole, strict=True)
+        )
+        piece = F.interpolate(picture[..., rows, columns].float(), size, mode="bicubic", antialias=True)
+        return piece.round().clamp(0, 255).to(torch.uint8).permute(0, 2, 3, 1)
+
+
+def _box(views: int, size: Size, view: int) -> tuple[tuple[int, int], tuple[int, int]]:
+    """The rows and the columns that `_compose` gives to a view."""
+    height, width = size
+    if views == 3:
+        below = (height, height + height // 2)
+        return [((0, height), (0, width)), (below, (0, width // 2)), (below, (width // 2, width))][view]
+    row, column = divmod(view, math.ceil(math.sqrt(views)))
+    return (row * height, (row + 1) * height), (column * width, (column + 1) * width)
 
 
 def _compose(views: Sequence[Tensor]) -> Tensor:

@@ -33,6 +33,10 @@ class Convention(Schema):
     state_range: Range | None
     counts_idle: bool = True  # when acting; NVIDIA's DROID server leaves the field out
 
+    @property
+    def reads_state(self) -> bool:
+        return self.state_row or self.relative_poses
+
 
 class Adapter:
     """Turns one embodiment's pictures, numbers and task into model input, in training and in inference."""

@@ -6,6 +6,7 @@ from pathlib import Path
 import numpy as np
 import torch
 
+from embodia.datasets import layout
 from embodia.datasets.episode import ACTION, STATE
 from embodia.datasets.windows import Windows
 from embodia.embodiment import Embodiment
@@ -110,9 +111,16 @@ def _robots(
         raise InputError(f"policy.robots.{unknown[0]} is neither a data set's name nor its robot. {hint}")
     earlier = {robot.embodiment: Convention(**robot.convention) for robot in inherited}
     robots: list[Robot] = []
-    for embodiment in dict.fromkeys(windows.dataset.embodiment for windows in data):
+    generated = {w.dataset.embodiment for w in data} - {w.dataset.embodiment for w in data if _is_real(w)}
+    embodiments = dict.fromkeys(windows.dataset.embodiment for windows in data)
+    for embodiment in sorted(embodiments, key=generated.__contains__):
         its_data = [windows for windows in data if windows.dataset.embodiment == embodiment]
         name = its_data[0].dataset.name
+        unique = name + (f"-{len(robots) + 1}" if any(robot.name == name for robot in robots) else "")
+        twins = [robot for robot in robots if embodiment in generated and _looks_the_same(robot, embodiment)]
+        if twins and name not in settings.robots:
+            robots.append(Robot(name=unique, embodiment=embodiment, convention=twins[0].convention))
+            continue
         wanted = settings.robot_called(*(windows.dataset.name for windows in its_data), embodiment.robot)
         taken = {robot.convention["domain"]: robot.name for robot in robots}
         if wanted.domain in taken:
@@ -122,9 +130,22 @@ def _robots(
             )
         free = _free_domain(embodiment, {*taken, *(convention.domain for convention in earlier.values())})
         convention = _convention(wanted, its_data, free, earlier.get(embodiment))
-        name += f"-{len(robots) + 1}" if name in taken.values() else ""
-        robots.append(Robot(name=name, embodiment=embodiment, convention=convention.model_dump(mode="json")))
+        robots.append(Robot(name=unique, embodiment=embodiment, convention=convention.model_dump(mode="json")))
     return tuple(robots)
+
+
+def _is_real(windows: Windows) -> bool:
+    return not all(layout.generated(windows.dataset.episodes))
+
+
+def _looks_the_same(robot: Robot, generated: Embodiment) -> bool:
+    """Generated data lacks what nothing predicts. If that is never read, it trains `robot`'s own heads."""
+    convention, real = Convention(**robot.convention), robot.embodiment
+    return (
+        (real.robot, real.fps, real.action) == (generated.robot, generated.fps, generated.action)
+        and {camera for camera in real.cameras if camera.name in convention.cameras} <= set(generated.cameras)
+        and (real.state == generated.state or not convention.reads_state)
+    )
 
 
 def _free_domain(embodiment: Embodiment, taken: set[int]) -> int:

@@ -11,14 +11,13 @@ from embodia.errors import InputError
 from embodia.platform.files import read_stored
 from embodia.policies import Exported, PolicySpec, Robot
 from embodia.policies.base_model import BaseModel
-from embodia.policies.cosmos3 import prompt
 from embodia.policies.cosmos3.architecture import Architecture
-from embodia.policies.cosmos3.convention import Convention
-from embodia.policies.cosmos3.define import MODEL_FILES, check_model
-from embodia.policies.cosmos3.settings import Cosmos3Settings
+from embodia.policies.cosmos3.define import MODEL_FILES, check_model, unscaled_convention
+from embodia.policies.cosmos3.settings import Cosmos3Settings, RobotSettings
 from embodia.policies.cosmos3.weights import Weights
 
 _DROID_VIEWS = ["wrist", "exterior", "exterior"]
+_DROID_PICTURE = (360, 640)
 
 
 def adopt(model: str, embodiment: Embodiment | None) -> tuple[PolicySpec, int | None, torch.dtype]:
@@ -62,18 +61,10 @@ def _droid(model: str, embodiment: Embodiment | None, arch: Architecture) -> Rob
             f"{model} has no {Exported.FILE}, so it is taken for a DROID policy, and the card does not fit: "
             f"{'; '.join(misfits)}. For another robot, fine-tune it, or evaluate it behind its own server."
         )
-    convention = Convention(
-        domain=8,
-        cameras=tuple(camera.name for camera in cameras),
-        view_size=(360, 640),
-        canvas=(544, 736),
-        framing=prompt.framing(_DROID_VIEWS),
-        prompt="json" if _is_edge(arch) else "plain",  # as NVIDIA serves each
-        counts_idle=False,
-        state_row=True,
-        rot6d=False,
-        relative_poses=False,
-        action_range=None,
-        state_range=None,
+    as_served = RobotSettings(domain=8, prompt="json" if _is_edge(arch) else "plain")  # by NVIDIA
+    convention = unscaled_convention(as_served, embodiment, lambda _: _DROID_PICTURE, model)
+    return Robot(
+        name="droid",
+        embodiment=embodiment,
+        convention=convention.model_dump(mode="json") | {"counts_idle": False},
     )
-    return Robot(name="droid", embodiment=embodiment, convention=convention.model_dump(mode="json"))

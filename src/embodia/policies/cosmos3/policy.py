@@ -22,7 +22,7 @@ from embodia.policies.cosmos3 import cost, flow, samples
 from embodia.policies.cosmos3.architecture import Architecture
 from embodia.policies.cosmos3.canvas import tier_of
 from embodia.policies.cosmos3.convention import Adapter
-from embodia.policies.cosmos3.generator import ACTION_HEADS, Generator
+from embodia.policies.cosmos3.generator import ACTION_HEADS, Clips, Generator
 from embodia.policies.cosmos3.latents import LatentCache
 from embodia.policies.cosmos3.prompt import Tokenizer, captions
 from embodia.policies.cosmos3.prompt_reader import PromptReader, prompts_to_keep
@@ -180,10 +180,14 @@ class Cosmos3Policy:
             adapter.draw([devices.upload(p, self.device) for p in s.pictures], s.augmentation)
             for s in samples
         ]
-        latents = adapter.crop(self.vae(torch.stack(canvases)))
+        latents = self.encode_canvases(adapter, torch.stack(canvases))
         for sample, its_latents in zip(samples, latents, strict=True):
             if self.latent_cache and sample.cache_path:
                 self.latent_cache.put(sample.cache_path, its_latents)
+        return latents
+
+    def encode_canvases(self, adapter: Adapter, canvases: Tensor) -> Tensor:
+        latents = adapter.crop(self.vae(canvases))
         # When acting there is only the present frame. The rest start as noise.
         return F.pad(latents, (0, 0, 0, 0, 0, adapter.latent_shape[0] - latents.shape[2]))
 
@@ -212,20 +216,23 @@ class Cosmos3Policy:
 
     @torch.no_grad()
     def act(self, robot: int, situations: Sequence[Situation]) -> np.ndarray:
-        adapter, settings = self.adapters[robot], self.settings
-        asked = [self._question(adapter, situation) for situation in situations]
+        adapter, execute = self.adapters[robot], self.settings.execute
+        clips = self.denoise([self._question(adapter, situation) for situation in situations])
+        chunks = zip(clips.rows.cpu().numpy(), situations, strict=True)
+        return np.stack([adapter.commands(rows, s.history[-1].state)[:execute] for rows, s in chunks])
+
+    @torch.no_grad()
+    def denoise(self, asked: Sequence[Sample]) -> Clips:
+        """Fills in the frames and rows that samples of one embodiment leave open."""
+        settings = self.settings
         unprompted = [self.tokenizer.encode("")] if settings.guidance != 1 else []
         wanted = [sample.prompt for sample in asked] + unprompted
         # While training, the reasoner is sharded, and every rank must make the same passes.
         text = self.prompts(wanted) if self._trains else self.prompts.remember(wanted)
         start, _ = samples.stack(self._encoded(asked, text), self.device)
         no_text = text[unprompted[0]] if unprompted else None
-        clips = flow.sample(
+        return flow.sample(
             self.generator, start, settings.sampling_steps, settings.guidance, settings.guide_above, no_text
-        )
-        chunks = zip(clips.rows.cpu().numpy(), situations, strict=True)
-        return np.stack(
-            [adapter.commands(rows, s.history[-1].state)[: settings.execute] for rows, s in chunks]
         )
 
     def through_adapter(self, robot: int, situation: Situation, actions: np.ndarray) -> np.ndarray:

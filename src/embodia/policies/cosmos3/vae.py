@@ -1,4 +1,4 @@
-"""The encoder of diffusers' Wan VAE, run on a whole clip at once."""
+"""diffusers' Wan VAE: its encoder, run on a whole clip at once, and its decoder."""
 
 from pathlib import Path
 from typing import Any
@@ -44,6 +44,23 @@ class VideoEncoder(nn.Module):
         x = (canvas.transpose(1, 2) / 127.5 - 1).to(self.mean.dtype)
         posterior = self.quant_conv(self.encoder(patchify(x, self.patch_size)))
         return (posterior[:, : len(self.mean)] - self.mean) / self.std
+
+
+class VideoDecoder(nn.Module):
+    """It takes over `vae`, and drops its encoder."""
+
+    def __init__(self, vae: Any) -> None:
+        super().__init__()
+        self.vae, vae.encoder = vae, None
+        self.mean = nn.Buffer(torch.tensor(vae.config.latents_mean).view(-1, 1, 1, 1))
+        self.std = nn.Buffer(torch.tensor(vae.config.latents_std).view(-1, 1, 1, 1))
+        self.requires_grad_(False).eval()
+
+    @torch.no_grad()
+    def forward(self, latents: Tensor) -> Tensor:
+        """[clips, 1 + 4n, 3, height, width], in whole levels from 0 to 255."""
+        video = self.vae.decode(latents.to(self.mean.dtype) * self.std + self.mean).sample
+        return ((video.float() + 1) * 127.5).round().transpose(1, 2)
 
 
 def _halve_time(module: Any, _: Any, x: Tensor) -> Tensor:
