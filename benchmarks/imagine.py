@@ -62,7 +62,10 @@ def write_model(folder, data, steps):
     recipe, dataset = settings.load("recipe", "tiny", Recipe, RECIPE), Dataset(data)
     convention = unscaled_convention(recipe.policy.robot, dataset.embodiment, dataset.picture_size, str(data))
     robot = Robot(name=dataset.name, embodiment=dataset.embodiment, convention=convention.model_dump())
-    adapter, training = Adapter(robot, recipe.policy.chunk), split(dataset, recipe.data, recipe.policy.window)[0]
+    adapter, training = (
+        Adapter(robot, recipe.policy.chunk),
+        split(dataset, recipe.data, recipe.policy.window)[0],
+    )
     clips = torch.stack(
         [
             adapter.draw([torch.from_numpy(window.pictures(camera)) for camera in convention.cameras])
@@ -113,7 +116,9 @@ def controls(run, data):
     episodes = held_out_episodes(source.dataset, held).tolist()
     reals = [source.open(episode, 0) for episode in episodes]
     others = [source.open(episode, 0) for episode in range(len(source)) if episode not in episodes]
-    mean_frame = torch.stack([frame for real in others for frame in real.seen(adapter)]).float().mean(0).numpy()
+    mean_frame = (
+        torch.stack([frame for real in others for frame in real.seen(adapter)]).float().mean(0).numpy()
+    )
 
     def round_trip(real):
         frames = torch.stack(list(real.seen(adapter)))

@@ -46,7 +46,9 @@ def rows(dataset, key, episode):
 
 @pytest.fixture(scope="module")
 def real(tmp_path_factory):
-    return Dataset(robots.make_dataset(tmp_path_factory.mktemp("data") / "real", robots.DROID, 6, FRAMES, SIZE))
+    return Dataset(
+        robots.make_dataset(tmp_path_factory.mktemp("data") / "real", robots.DROID, 6, FRAMES, SIZE)
+    )
 
 
 @pytest.fixture(scope="module")
@@ -90,7 +92,9 @@ def test_lerobot_opens_the_episodes_with_their_origin(forward, real, run, halves
         for key in ("action", "observation.state"):
             np.testing.assert_array_equal(later[key], rows(real, key, episode)[7])
         for camera in CAMERAS:
-            shown = [255 * one[f"observation.images.{camera}"].permute(1, 2, 0).numpy() for one in (first, later)]
+            shown = [
+                255 * one[f"observation.images.{camera}"].permute(1, 2, 0).numpy() for one in (first, later)
+            ]
             truth = pictures(real, episode, camera)
             assert np.abs(shown[0] - truth[0]).mean() < 6 < np.abs(shown[1] - truth[7]).mean()
 
@@ -143,7 +147,9 @@ def test_a_policy_is_told_nothing_after_the_first_frame(run, tmp_path):
             values[1:] += sense
             values[:, 7] = 1 - values[:, 7] if sense else values[:, 7]
         embodiment = robots.DROID.model_copy(update={"state": parts, "action": parts})
-        data = robots.write(tmp_path / f"{sense}", embodiment, [replace(start, columns=columns, cameras=cameras)])
+        data = robots.write(
+            tmp_path / f"{sense}", embodiment, [replace(start, columns=columns, cameras=cameras)]
+        )
         result = imagine(run, data, tmp_path / f"out{sense}", mode="policy")
         assert (result.summary["scored_on"], result.summary["state"]) == ("other_data", "commanded")
         made.append(Dataset(result.out).rows)
@@ -157,7 +163,9 @@ def test_training_mixes_them_in_and_holds_out_neither_them_nor_their_sources(for
     made, settings = Dataset(forward.out), DataSettings(held_out=0.67)
     (seen, held), (generated, none) = (split(one, settings, SHAPE) for one in (real, made))
     assert (len(episodes_of(held)), len(none)) == (4, 0)
-    drawn = [window.episode for source, window in Mix([seen, generated], settings, 0).take(range(200)) if source]
+    drawn = [
+        window.episode for source, window in Mix([seen, generated], settings, 0).take(range(200)) if source
+    ]
     assert sorted({layout.generated(made.episodes)[n].episode for n in drawn}) == episodes_of(seen)
     job = support.job(tmp_path, models["qwen"], [real.root, made.root], **KEYS)
     assert len(job.spec.robots) == 1
@@ -166,9 +174,9 @@ def test_training_mixes_them_in_and_holds_out_neither_them_nor_their_sources(for
 
 def test_ingest_keeps_the_mark(forward, tmp_path):
     made = Dataset(forward.out)
-    assert layout.generated(Dataset(ingest(forward.out, tmp_path / "again").out).episodes) == layout.generated(
-        made.episodes
-    )
+    assert layout.generated(
+        Dataset(ingest(forward.out, tmp_path / "again").out).episodes
+    ) == layout.generated(made.episodes)
 
 
 def test_it_resumes_grows_and_overwrites_nothing(forward, run, real, tmp_path, monkeypatch):
@@ -209,7 +217,11 @@ def test_plain_videos_get_actions_and_train_the_real_robots_heads(labeller, real
     assert (result.summary["mode"], result.summary["scores"]) == ("inverse_dynamics", [])
     assert "wipe the &lt;b&gt;table" in (result.out / "report.html").read_text()
     made = Dataset(result.out)
-    assert (made.tasks, made.embodiment.state, made.rows["action"].shape) == ({0: "wipe the <b>table"}, (), (10, 8))
+    assert (made.tasks, made.embodiment.state, made.rows["action"].shape) == (
+        {0: "wipe the <b>table"},
+        (),
+        (10, 8),
+    )
     np.testing.assert_allclose(pictures(made, 0, "wrist").mean((1, 2, 3)), 20 + 16 * np.arange(10), atol=4)
 
     job = support.job(tmp_path / "run", models["qwen"], [made.root, real.root], **NO_STATE)

@@ -6,7 +6,21 @@ import sys
 
 import typer
 
-from embodia.cli import doctor, evaluate, export, ingest, init, inspect, plan, record, run, serve, train, ui
+from embodia.cli import (
+    doctor,
+    evaluate,
+    export,
+    imagine,
+    ingest,
+    init,
+    inspect,
+    plan,
+    record,
+    run,
+    serve,
+    train,
+    ui,
+)
 from embodia.errors import InputError, Unfinished
 
 app = typer.Typer(
@@ -26,6 +40,7 @@ app.command("train")(train.command)
 app.command("eval")(evaluate.command)
 app.command("export")(export.command)
 app.command("serve")(serve.command)
+app.command("imagine")(imagine.command)
 app.command("doctor")(doctor.command)
 app.command("ui")(ui.command)
 

@@ -19,7 +19,9 @@ def command(
     task: Annotated[str | None, Option(help="The instruction for episodes that have none.")] = None,
     seed: Annotated[int, Option(min=0, help="Of the noise.")] = 0,
     workers: Annotated[int | None, Option(min=1, help="At most N at once; by default one a GPU.")] = None,
-    embodiment: Annotated[str | None, Option(help="Which of the policy's embodiments the data shows.")] = None,
+    embodiment: Annotated[
+        str | None, Option(help="Which of the policy's embodiments the data shows.")
+    ] = None,
     card: Annotated[str | None, Option(help="The robot of a data set or model made elsewhere.")] = None,
     as_json: shared.Json = False,
 ) -> None:

@@ -78,15 +78,25 @@ def imagine(
     card: str | None = None,
 ) -> StageResult:
     """Of a run, the last checkpoint is taken. A higher `limit` adds to what a lower one made."""
-    stored, opened, out = _world_model(str(policy), card, embodiment), open_data(str(data), card), location(out)
+    stored, opened, out = (
+        _world_model(str(policy), card, embodiment),
+        open_data(str(data), card),
+        location(out),
+    )
     chosen, robot = _mode(mode, stored, opened), _robot(stored, opened)
     adapter = Adapter(stored.spec.robots[robot], cast(Cosmos3Settings, stored.spec.kind).chunk)
-    source = Recorded(opened, task) if isinstance(opened, Dataset) else Videos(opened, stored.spec.robots[robot], task)
+    source = (
+        Recorded(opened, task)
+        if isinstance(opened, Dataset)
+        else Videos(opened, stored.spec.robots[robot], task)
+    )
     if f"{out}/".startswith(f"{source.location}/"):
         raise InputError(f"{out} lies inside --data, which is never written. Choose a folder outside it.")
     state = rollout.state_column(chosen, stored.embodiments[robot], isinstance(source, Recorded))
     its = source.embodiment
-    cameras = tuple(c for c in its.cameras if chosen == "inverse_dynamics" or c.name in adapter.convention.cameras)
+    cameras = tuple(
+        c for c in its.cameras if chosen == "inverse_dynamics" or c.name in adapter.convention.cameras
+    )
     made = its.model_copy(update={"cameras": cameras, "state": () if state == "absent" else its.state})
     order = Order(stored, robot, chosen, seed, source.location, card, task, state, made, out)
     record = lineage.of_entrant(Entrant(stored.name, stored.identity, stored.step, {}, stored))
@@ -115,7 +125,9 @@ def imagine(
                 run.log_metrics([(0, _metrics(summary))])
                 run.log_file(out / REPORT)
         summary = read_stored(out / SUMMARY, Summary)
-        return StageResult(out, reused, summary.model_dump(exclude={"version"}) | {"report": str(out / REPORT)})
+        return StageResult(
+            out, reused, summary.model_dump(exclude={"version"}) | {"report": str(out / REPORT)}
+        )
 
 
 def _world_model(policy: str, card: str | None, embodiment: str | None) -> Stored:
@@ -134,7 +146,9 @@ def _mode(asked: str | None, policy: Stored, data: Dataset | Source) -> Mode:
         raise unknown_name("mode", asked, MODES)
     possible = MODES if isinstance(data, Dataset) else ("inverse_dynamics",)
     if asked and asked not in possible:
-        raise InputError(f"{data} holds only videos, which can only be labelled. Use --mode inverse_dynamics.")
+        raise InputError(
+            f"{data} holds only videos, which can only be labelled. Use --mode inverse_dynamics."
+        )
     wanted = [mode for mode in possible if asked in (mode, None)]
     trained = cast(Cosmos3Settings, policy.spec.kind).modes
     if mode := next((mode for mode in wanted if mode in trained), None):
@@ -168,7 +182,9 @@ def _robot(policy: Stored, data: Dataset | Source) -> int:
                 "labelling with --set policy.robot.state_row=false --set policy.robot.relative_poses=false."
             )
     if not conventions[number].cameras:
-        raise InputError(f"{policy.name} was trained without a camera, so it knows no video. Train it with one.")
+        raise InputError(
+            f"{policy.name} was trained without a camera, so it knows no video. Train it with one."
+        )
     return number
 
 
@@ -176,11 +192,16 @@ def _jobs(policy: PolicyRecord, source: Recorded | Videos, limit: int | None) ->
     """What kind of episodes are scored, and the work. Held-out episodes are scored and never written."""
     scored_on, scored = _unseen(policy, source.dataset) if isinstance(source, Recorded) else (None, [])
     held_out = set(scored if scored_on == "held_out" else ())
-    written, scored = [episode for episode in range(len(source)) if episode not in held_out][:limit], scored[:limit]
+    written, scored = (
+        [episode for episode in range(len(source)) if episode not in held_out][:limit],
+        scored[:limit],
+    )
     shown = {*scored[:_HELD_OUT_SHOWN], *written[:_WRITTEN_SHOWN]}
     episodes = dict.fromkeys([*scored, *written])
     scoring = set(scored)
-    jobs = [Job(episode, episode not in held_out, episode in scoring, episode in shown) for episode in episodes]
+    jobs = [
+        Job(episode, episode not in held_out, episode in scoring, episode in shown) for episode in episodes
+    ]
     return scored_on if scored else None, jobs
 
 
@@ -203,7 +224,9 @@ def _notes(order: Order, adapter: Adapter, scored_on: str | None) -> list[str]:
     """What a reader of the scores, or a user of the episodes, could otherwise get wrong."""
     robot, notes = order.policy.embodiments[order.robot], []
     if order.state == "recorded" and adapter.convention.reads_state:
-        notes.append(f"The model was told the recorded state at the start of each chunk of {adapter.chunk} steps.")
+        notes.append(
+            f"The model was told the recorded state at the start of each chunk of {adapter.chunk} steps."
+        )
     if order.state == "commanded":
         notes.append("After the first frame, the state is where the previous action told the robot to go.")
     if rollout.stops_after_one_chunk(order.mode, robot, adapter):
@@ -267,7 +290,9 @@ def _finish(
     if not (folders := [staged_folder(out, job.episode) for job in outcomes if job.written]):
         remove(out / OUTCOMES)  # nothing was made, so the folder is free for another attempt
         remove(scratch(out))
-        raise InputError(f"No episode of {source.location} can be used. {rejected[0].source}: {rejected[0].reason}")
+        raise InputError(
+            f"No episode of {source.location} can be used. {rejected[0].source}: {rejected[0].reason}"
+        )
     episodes = cast(list[staging.Staged], each(staging.staged, folders, out))
     side_file = SideFile(embodiment=order.made, rejected=tuple(rejected))
     writer.assemble(out, list(zip(folders, episodes, strict=True)), side_file)
@@ -283,7 +308,9 @@ def _finish(
         scores=imagine_scores.scores((outcome.steps, outcome.errors) for outcome in outcomes.values()),
         notes=notes,
     )
-    shown = [(job, source.name(job.episode), one) for job, one in outcomes.items() if job.shown and one.preview]
+    shown = [
+        (job, source.name(job.episode), one) for job, one in outcomes.items() if job.shown and one.preview
+    ]
     template = jinja2.Environment(autoescape=True, trim_blocks=True).from_string(_TEMPLATE.read_text("utf-8"))
     with replacing(out / REPORT) as page:
         text = template.render(summary.model_dump(), shown=shown, baselines=imagine_scores.BASELINES)
@@ -296,5 +323,8 @@ def _metrics(summary: Summary) -> dict[str, float]:
     metrics: dict[str, float] = {"episodes": summary.episodes, "frames": summary.frames}
     for row in summary.scores:
         name = row["of"].replace(".", "/")
-        metrics |= {f"{name}_error": row["error"], f"{name}_error_of_{row['baseline']}": row["baseline_error"]}
+        metrics |= {
+            f"{name}_error": row["error"],
+            f"{name}_error_of_{row['baseline']}": row["baseline_error"],
+        }
     return metrics

@@ -34,7 +34,8 @@ def open_data(data: str, card: str | None) -> Dataset | Source:
     """A data set, or else files among which there are videos."""
     path = existing(data, "a data set, or a folder of videos")
     if (path / "meta").is_dir():
-        dataset = Dataset(path, load_card(card) if card else None)
+        is_foreign = not (path / layout.SIDE_FILE).exists()  # or else a card is about the model
+        dataset = Dataset(path, load_card(card) if card and is_foreign else None)
         if any(layout.generated(dataset.episodes)):
             raise InputError(f"{path} holds generated episodes. Give the real data that they came from.")
         return dataset
@@ -122,7 +123,9 @@ class Videos:
         def footage(clip: Clip) -> Iterator[np.ndarray]:
             size = self._convention.view_size[::-1]
             for picture in pictures.pick(clip, alignment.nearest(clip.times, ticks).tolist()):
-                yield np.asarray(Image.fromarray(pictures.rgb(picture)).resize(size, Image.Resampling.BILINEAR))
+                yield np.asarray(
+                    Image.fromarray(pictures.rgb(picture)).resize(size, Image.Resampling.BILINEAR)
+                )
 
         text = self._instruction(stem)
         task = (text and csv_table.decode(self._source.read(text)).strip()) or self._task or ""

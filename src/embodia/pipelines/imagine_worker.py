@@ -80,7 +80,9 @@ class Imaginer:
         robot = order.policy.spec.robots[order.robot]
         if source is None:
             data = open_data(order.data, order.card)
-            source = Recorded(data, order.task) if isinstance(data, Dataset) else Videos(data, robot, order.task)
+            source = (
+                Recorded(data, order.task) if isinstance(data, Dataset) else Videos(data, robot, order.task)
+            )
         self._order, self._source, self._robot = order, source, robot.embodiment
         self._model = WorldModel(cast(Cosmos3Policy, Holder().load(order.policy)), order.robot, order.mode)
         its = source.embodiment
@@ -143,7 +145,9 @@ class Imaginer:
         return Episode(
             task=real.task,
             columns=columns,
-            cameras={camera.name: self._footage(camera.name, real, imagined) for camera in order.made.cameras},
+            cameras={
+                camera.name: self._footage(camera.name, real, imagined) for camera in order.made.cameras
+            },
             success=source.label(job.episode, "success") if imagined.pictures is None else None,
             embodiment=order.made,
             keep_ranges=ranges and [(start, min(end, frames)) for start, end in ranges if start < frames],
@@ -185,6 +189,8 @@ class Imaginer:
         if imagined.pictures is not None:
             imagine_scores.add_frames(preview, "Predicted", imagined.pictures, frames)
         if self._order.mode != "forward_dynamics":
-            actions = {"predicted": imagined.actions} | ({"real": real.actions[:frames]} if real.actions.size else {})
+            actions = {"predicted": imagined.actions} | (
+                {"real": real.actions[:frames]} if real.actions.size else {}
+            )
             imagine_scores.add_actions(preview, actions, self._order.made.action)
         return preview

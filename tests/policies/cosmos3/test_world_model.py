@@ -89,7 +89,9 @@ def test_a_chunk_is_sampled_and_decoded_as_by_diffusers(pair, mode, monkeypatch)
     if mode != "inverse_dynamics":
         assert answer.pictures.shape == (4, 3, 40, 70)
         assert expected.video[1:].std() > 0.02
-        torch.testing.assert_close(answer.pictures[..., :32, :64].float(), 255 * expected.video[1:], atol=0.6, rtol=0)
+        torch.testing.assert_close(
+            answer.pictures[..., :32, :64].float(), 255 * expected.video[1:], atol=0.6, rtol=0
+        )
         assert torch.equal(answer.pictures[..., 39, :64], answer.pictures[..., 31, :64])
 
 
@@ -97,7 +99,9 @@ def test_a_chunk_is_sampled_and_decoded_as_by_diffusers(pair, mode, monkeypatch)
 @pytest.mark.parametrize("views", [1, 2, 3, 4, 5])
 def test_a_canvas_is_cut_back_into_its_cameras(views, size):
     y, x = np.mgrid[:54, :96]
-    cameras = [np.stack([4 * y, 2 * x, np.full_like(x, 50 * view)], -1).astype(np.uint8) for view in range(views)]
+    cameras = [
+        np.stack([4 * y, 2 * x, np.full_like(x, 50 * view)], -1).astype(np.uint8) for view in range(views)
+    ]
     canvas = Canvas(views, (54, 96), size)
     drawn = canvas.draw([canvas.view(torch.tensor(camera)[None]) for camera in cameras])
     for view, camera in enumerate(cameras):

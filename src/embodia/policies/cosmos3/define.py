@@ -130,7 +130,9 @@ def _robots(
             )
         free = _free_domain(embodiment, {*taken, *(convention.domain for convention in earlier.values())})
         convention = _convention(wanted, its_data, free, earlier.get(embodiment))
-        robots.append(Robot(name=unique, embodiment=embodiment, convention=convention.model_dump(mode="json")))
+        robots.append(
+            Robot(name=unique, embodiment=embodiment, convention=convention.model_dump(mode="json"))
+        )
     return tuple(robots)
 
 
