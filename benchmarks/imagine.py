@@ -108,7 +108,7 @@ def fit(vae, clips, steps):
 
 
 def controls(run, data):
-    """Video errors that put the model's in its place: of the VAE alone, and with another episode's actions."""
+    """Video errors to set beside the model's: without the transformer, and with the wrong actions."""
     source, stored = Recorded(Dataset(data), None), loading.resolve(str(run))[-1]
     policy, robot = loading.Holder().load(stored), stored.embodiments[0]
     model, held = WorldModel(policy, 0, "forward_dynamics"), DataSettings(held_out=RECIPE["data.held_out"])

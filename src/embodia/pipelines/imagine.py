@@ -136,7 +136,7 @@ def _world_model(policy: str, card: str | None, embodiment: str | None) -> Store
     stored = cast(Stored, loading.resolve(policy, card=card, embodiment=embodiment)[-1])
     if stored.spec.type != "cosmos3":
         raise InputError(
-            f"{stored.name} is a {stored.spec.type} policy, which predicts no video. Give a Cosmos3 checkpoint."
+            f"{stored.name} is a {stored.spec.type} policy, which predicts no video. Give a Cosmos3 one."
         )
     return stored
 
@@ -154,8 +154,8 @@ def _mode(asked: str | None, policy: Stored, data: Dataset | Source) -> Mode:
     if mode := next((mode for mode in wanted if mode in trained), None):
         return mode
     raise InputError(
-        f"{policy.name} was trained in the mode {' and '.join(trained)}, and not in {wanted[0]}. Fine-tune it: "
-        f"give it to `embodia train` as --model, with --set 'policy.modes={{policy: 1, {wanted[0]}: 1}}'."
+        f"{policy.name} was trained in the mode {' and '.join(trained)}, and not in {wanted[0]}. "
+        f"Train on from it with --model, and --set 'policy.modes={{policy: 1, {wanted[0]}: 1}}'."
     )
 
 
@@ -178,8 +178,8 @@ def _robot(policy: Stored, data: Dataset | Source) -> int:
             raise InputError(f"{policy.name} knows {names}. Say which the videos show, with --embodiment.")
         if conventions[number].reads_state:
             raise InputError(
-                f"{policy.name} reads the robot's state, and the videos in {data} have none. Train a model for "
-                "labelling with --set policy.robot.state_row=false --set policy.robot.relative_poses=false."
+                f"{policy.name} reads the robot's state, and the videos in {data} have none. Train a "
+                "model with --set policy.robot.state_row=false --set policy.robot.relative_poses=false."
             )
     if not conventions[number].cameras:
         raise InputError(
@@ -239,10 +239,10 @@ def _notes(order: Order, adapter: Adapter, scored_on: str | None) -> list[str]:
     return [
         *notes,
         {
-            "held_out": "The errors are of episodes that training held out. Those are not in the new data set.",
-            "other_data": "The errors are of all episodes, as the checkpoint was not trained on this data set.",
-            "unknown": "The errors are of all episodes, and training may have seen them: the checkpoint does "
-            "not name its data, or the data set has changed since.",
+            "held_out": "The errors are of episodes that training held out, which the new data set lacks.",
+            "other_data": "The checkpoint was not trained on this data set, so any episode can be scored.",
+            "unknown": "Training may have seen the episodes that are scored: the checkpoint does not name "
+            "its data, or the data set has changed since.",
             None: "Nothing is scored. That takes a data set with episodes that training never saw, as the "
             "recipe's data.held_out keeps.",
         }[scored_on],
