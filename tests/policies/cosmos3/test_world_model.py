@@ -36,7 +36,7 @@ def pair(models):
         type="cosmos3",
         settings=settings.model_dump(mode="json"),
         base=BaseModel.find(str(models["qwen"]), MODEL_FILES),
-        robots=(robot_of(embodiment, (40, 70), domain=7),),
+        robots=(robot_of(embodiment, (48, 80), domain=7),),
     )
     policy = spec.build(torch.float32)
     policy.load_for_acting(torch.device("cpu"), None, compiled=False)
@@ -49,7 +49,7 @@ def pair(models):
 @pytest.mark.parametrize("mode", ["forward_dynamics", "policy", "inverse_dynamics"])
 def test_a_chunk_is_sampled_and_decoded_as_by_diffusers(pair, mode, monkeypatch):
     (policy, pipeline), rng = pair, np.random.default_rng(0)
-    video = np.stack(list(robots.footage(5, (40, 70), rng)))[: 5 if mode == "inverse_dynamics" else 1]
+    video = np.stack(list(robots.footage(5, (48, 80), rng)))[: 5 if mode == "inverse_dynamics" else 1]
     actions = rng.normal(size=(4, 10)).astype(np.float32) if mode == "forward_dynamics" else None
     question = Question("fold the towel", torch.tensor(video).permute(0, 3, 1, 2), np.zeros(0), actions, (1,))
     model = WorldModel(policy, 0, mode)
@@ -87,12 +87,14 @@ def test_a_chunk_is_sampled_and_decoded_as_by_diffusers(pair, mode, monkeypatch)
     if mode != "forward_dynamics":
         np.testing.assert_allclose(answer.actions, expected.action[0], atol=1e-3)
     if mode != "inverse_dynamics":
-        assert answer.pictures.shape == (4, 3, 40, 70)
         assert expected.video[1:].std() > 0.02
-        torch.testing.assert_close(
-            answer.pictures[..., :32, :64].float(), 255 * expected.video[1:], atol=0.6, rtol=0
-        )
-        assert torch.equal(answer.pictures[..., 39, :64], answer.pictures[..., 31, :64])
+        torch.testing.assert_close(answer.pictures.float(), 255 * expected.video[1:], atol=0.6, rtol=0)
+
+
+def test_what_the_latents_leave_out_is_filled_and_not_stretched_over():
+    """DROID's picture has 540 rows, and its latents cover 528."""
+    rows = Canvas(3, (360, 640), (544, 736)).complete(torch.arange(528.0)[:, None].expand(1, 3, 528, 640))
+    assert rows[0, 0, :, 639].tolist() == [*range(528), *[527] * 12]
 
 
 @pytest.mark.parametrize("size", [(64, 96), (256, 320)])
