@@ -163,7 +163,7 @@ def main():
     parser.add_argument("data", type=Path)
     parser.add_argument("out", type=Path)
     parser.add_argument("--vae-steps", type=int, default=1400)
-    parser.add_argument("--steps", type=int, default=1500)
+    parser.add_argument("--steps", type=int, default=1000)
     options = parser.parse_args()
     try:
         rows = measure(options.data, options.out.resolve(), options.vae_steps, options.steps)

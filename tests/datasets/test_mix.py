@@ -22,6 +22,10 @@ def dataset(lengths, **columns):
     )
 
 
+def source(windows):
+    return split(dataset([windows + SHAPE.reach]), DataSettings(), SHAPE)[0]
+
+
 def places(windows):
     return [(window.episode, window.frame) for window in windows.spread(len(windows))]
 
@@ -29,20 +33,20 @@ def places(windows):
 @seeded
 @given(size=st.integers(1, 200), span=st.integers(1, 40), seed=st.integers(0, 9))
 def test_every_epoch_has_every_window_in_runs_of_neighbours(size, span, seed):
-    mix, epoch = Mix([range(size)], DataSettings(windows_per_span=span), seed), -(-size // span) * span
+    mix, epoch = Mix([source(size)], DataSettings(windows_per_span=span), seed), -(-size // span) * span
     drawn = np.array([mix.locate(position)[1] for position in range(2 * epoch)])
     assert set(drawn[:epoch]) == set(drawn[epoch:]) == set(range(size))
     assert (np.diff(drawn.reshape(-1, span)) % size == 1 % size).all()
 
 
 def test_the_order_follows_the_seed():
-    orders = [[Mix([range(50)], DataSettings(), seed).locate(i) for i in range(8)] for seed in (0, 0, 1)]
+    orders = [[Mix([source(50)], DataSettings(), seed).locate(i) for i in range(8)] for seed in (0, 0, 1)]
     assert orders[0] == orders[1] != orders[2]
 
 
 @pytest.mark.parametrize(("weights", "expected"), [((3, 1), [300, 100]), (None, [40, 360])])
 def test_data_sets_mix_by_weight_or_else_by_size(weights, expected):
-    mix = Mix([range(10), range(90)], DataSettings(weights=weights), 0)
+    mix = Mix([source(10), source(90)], DataSettings(weights=weights), 0)
     counts = Counter(mix.locate(position)[0] for position in range(400))
     assert [counts[0], counts[1]] == expected
 
