@@ -173,7 +173,8 @@ class Imaginer:
             yield adapter.canvas.cut(torch.tensor(picture)[None], view, size)[0].numpy()
 
     def _errors(self, real: Real, imagined: Imagined) -> Errors:
-        adapter, its, errors = self._model.adapter, self._source.embodiment, {}
+        adapter, its = self._model.adapter, self._source.embodiment
+        errors: Errors = {}
         if imagined.pictures is not None:
             errors |= imagine_scores.video_errors(imagined.pictures, real.seen(adapter))
         if self._order.mode != "forward_dynamics":
