@@ -188,6 +188,7 @@ def test_mlflow_leads_from_a_score_to_the_same_places_and_copies_nothing(made):
         one for one in client.search_model_versions("name = 'tiny'") if one.source == versions[0].source
     ]
     assert len(resumed) == 1
+    assert f"(#/models/tiny/versions/{versions[1].version})" in scored.data.tags["mlflow.note.content"]
     tags, run = versions[1].tags, client.get_run(versions[1].run_id)
     assert (tags["success.line"], tags["sources"]) == ("1.000", str(made / "raw"))
     assert (run.data.params["optimizer.lr"], run.data.tags["mlflow.source.git.commit"]) == ("0.003", commit())

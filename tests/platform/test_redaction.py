@@ -31,7 +31,14 @@ def test_secrets_go(text, shown):
 
 @pytest.mark.parametrize(
     "text",
-    ["hf://datasets/team/demos@main", "http://host:80/a@b", "http://[::1]:80/a@b", "/data/what?.h5", "a@b"],
+    [
+        "hf://datasets/team/demos@main",
+        "http://host:80/a@b",
+        "http://[::1]:80/a@b",
+        "/data/what?.h5",
+        "http://host/#/page?tab=1",
+        "a@b",
+    ],
 )
 def test_the_rest_stays(text):
     assert redacted(text) == text

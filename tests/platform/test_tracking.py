@@ -128,11 +128,13 @@ def test_ui_serves_the_store_on_loopback_until_ctrl_c(home):
         preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
     )
     try:
-        url = json.loads(ui.stdout.readline())["url"]
+        url = json.loads(ui.stdout.readline())["url"].partition("/#")[0]
         assert b"MLflow" in urllib.request.urlopen(url).read()
         assert b"on show" in urllib.request.urlopen(f"{url}/api/2.0/mlflow/runs/get?run_id={run_id}").read()
         telemetry = json.load(urllib.request.urlopen(f"{url}/ajax-api/3.0/mlflow/ui-telemetry"))
         assert telemetry["disable_ui_telemetry"]
+        with pytest.raises(urllib.error.HTTPError, match="403"):
+            urllib.request.urlopen(urllib.request.Request(url, headers={"Host": "another.example"}))
         process = psutil.Process(ui.pid)
         assert {one.laddr.ip for one in process.net_connections()} == {"127.0.0.1"}
         assert process.children() == []

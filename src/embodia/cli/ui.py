@@ -20,7 +20,7 @@ def command(
     from embodia.platform.redaction import public_address
 
     def ready(url: str) -> None:
-        say(f"MLflow shows {mlflow_store.database()} at {url} until Ctrl-C.")
+        say(f"MLflow shows {mlflow_store.database()} until Ctrl-C: {url}")
         if as_json:
             shared.print_json({"url": url})
             sys.stdout.flush()

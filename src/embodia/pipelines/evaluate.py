@@ -196,9 +196,11 @@ def _link(run: tracking.Run, verdict: Verdict, out: Path, done: set[str]) -> Non
     for standing in verdict.ranking:
         policy = verdict.policies[standing.checkpoint]
         score = {"success": f"{standing.rate:.3f}", "ci95": "{:.3f} to {:.3f}".format(*standing.ci95)}
-        if standing.checkpoint not in done or verdict.selected:
-            lineage.register(run, policy, {f"success.{title}": score["success"], f"results.{title}": out})
-        if standing.verdict == "best" and verdict.selected and not verdict.missing_episodes:
+        best = standing.verdict == "best"
+        if best or standing.checkpoint not in done:
+            tags = {f"success.{title}": score["success"], f"results.{title}": out}
+            lineage.register(run, policy, tags, f"The best solves {standing.rate:.0%}" if best else "")
+        if best and verdict.selected and not verdict.missing_episodes:
             tags = lineage.version_tags(policy) | score | {"results": out}
             run.register(title, tags, alias=registry.BEST)
             progress.say(f"In MLflow's registry, {registry.model_name(title)}@{registry.BEST} is the winner.")

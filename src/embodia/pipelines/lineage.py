@@ -91,10 +91,14 @@ def version_tags(policy: PolicyRecord) -> dict[str, Any]:
     return {key: value for key, value in tags.items() if value not in (None, "")}
 
 
-def register(run: tracking.Run, policy: PolicyRecord, more: Mapping[str, Any] | None = None) -> None:
+def register(
+    run: tracking.Run, policy: PolicyRecord, more: Mapping[str, Any] | None = None, headline: str = ""
+) -> None:
     """A checkpoint is a version of the model that has its recipe's name."""
     if policy.training:
-        run.register(Path(policy.training.recipe_name).stem, version_tags(policy) | dict(more or {}))
+        run.register(
+            Path(policy.training.recipe_name).stem, version_tags(policy) | dict(more or {}), headline=headline
+        )
 
 
 @contextmanager

@@ -19,7 +19,7 @@ _IN_AN_ADDRESS = re.compile(
     """,
     re.X,
 )
-_QUERY = re.compile(r"""(://[^\s?'"]*|url: /[^\s?'"]*)\?[^\s'"]*[^\s'".,:)]""")
+_QUERY = re.compile(r"""(://[^\s?#'"]*|url: /[^\s?'"]*)\?[^\s'"]*[^\s'".,:)]""")
 _IN_A_HEADER = re.compile(r"""(authorization\W{1,6}\w[\w-]* )[^\s'"]+|\bhf_[a-z0-9]{30,}""", re.I)
 
 

@@ -11,8 +11,8 @@ def model_name(text: str) -> str:
     return re.sub(r"[^\w.-]", "-", text)
 
 
-def register(client: Any, run_id: str, model: str, tags: Mapping[str, str], alias: str | None) -> None:
-    """`tags` hold its `identity` and `location`. It can be repeated, and then only updates them."""
+def register(client: Any, run_id: str, model: str, tags: Mapping[str, str], alias: str | None) -> str:
+    """`tags` hold its `identity` and `location`. Repeated, it only updates them. Returns the version."""
     from mlflow import MlflowException
 
     identity = tags["identity"]
@@ -34,3 +34,4 @@ def register(client: Any, run_id: str, model: str, tags: Mapping[str, str], alia
         client.set_tag(run_id, f"policy.{identity}", f"models:/{model}/{version.version}")
     if alias:
         client.set_registered_model_alias(model, alias, version.version)
+    return str(version.version)

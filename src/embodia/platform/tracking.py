@@ -63,9 +63,14 @@ class Run:
         """By reference. `about` has its `location` and `fingerprint`, and the rest is its profile."""
         self._post(dataset=redacted(dict(about)), context=context)
 
-    def register(self, model: str, tags: Mapping[str, Any], alias: str | None = None) -> None:
-        """Makes the policy with the `identity` and `location` in `tags` a version of `model`, once."""
-        self._post(model=registry.model_name(model), tags=_as_texts(tags), alias=alias)
+    def register(
+        self, model: str, tags: Mapping[str, Any], alias: str | None = None, headline: str = ""
+    ) -> None:
+        """Makes the policy with the `identity` and `location` in `tags` a version of `model`, once.
+
+        A `headline` becomes this run's description, with a link to that version.
+        """
+        self._post(model=registry.model_name(model), tags=_as_texts(tags), alias=alias, headline=headline)
 
     def _post(self, **message: Any) -> None:
         self._outbox.post({"run": self._key, "time": int(time.time() * 1000), **message})
@@ -166,7 +171,10 @@ def _add_to_run(client: Any, run_id: str, message: dict[str, Any]) -> None:
             dataset = Dataset(location[-500:], digest, kind, source, profile=json.dumps(profile))
             client.log_inputs(run_id, [DatasetInput(dataset, [InputTag("mlflow.data.context", context)])])
         case {"model": model, "tags": tags, "alias": alias}:
-            registry.register(client, run_id, model, tags, alias)
+            version = registry.register(client, run_id, model, tags, alias)
+            if headline := message.get("headline"):
+                link = f"[{model}, version {version}](#/models/{model}/versions/{version})"
+                client.set_tag(run_id, "mlflow.note.content", f"{headline}: {link}")
 
 
 def _cause(error: Exception) -> str:
