@@ -23,7 +23,6 @@ from embodia.pipelines.ingest import ingest
 from embodia.pipelines.inspect import inspect
 from embodia.pipelines.train import train
 from embodia.platform import tracking
-from embodia.policies import Exported
 from embodia.training import loop
 from tests import support
 from tests.datasets.helpers import write_aloha
@@ -120,12 +119,19 @@ def test_a_score_leads_to_the_checkpoint_recipe_code_data_and_source_files(made)
     assert str(made / "raw") in (made / "eval/report.html").read_text()
 
 
-@pytest.mark.skipif("code" not in Exported.model_fields, reason="an export does not name its checkpoint")
-def test_a_run_an_export_and_a_data_set_tell_their_part(made, tmp_path):
+def test_a_run_an_export_and_a_data_set_tell_their_part(made, tmp_path, monkeypatch):
     assert [policy["step"] for policy in inspect(made / "first")["policies"]] == [1, 2]
     export(made / "first", tmp_path / "export", to="diffusers")
     traced = inspect(tmp_path / "export")
     assert (traced["kind"], [policy["step"] for policy in traced["policies"]]) == ("export", [2])
+    in_this_process(monkeypatch, Dataset(made / "data").embodiment)
+    evaluate([tmp_path / "export"], made / "line.yaml", tmp_path / "eval")
+    exported, checkpoint = inspect(tmp_path / "eval")["policies"]
+    assert (exported["kind"], exported["state"], exported["made_from"]) == (
+        "model",
+        "ok",
+        checkpoint["identity"],
+    )
     (source,) = inspect(made / "data")["lineage"]["sources"]
     assert source == traced["datasets"][0]["sources"][0] and source["location"] == str(made / "raw")
     with pytest.raises(InputError, match="Leave out --card, --limit"):

@@ -67,7 +67,7 @@ def of_dataset(data: dict[str, Any]) -> Iterator[str]:
                 some = ", ".join(files[:_FILES_SHOWN]) + ", ..." * (len(files) > _FILES_SHOWN)
                 yield _row("", f"{len(files)} file{'s' * (len(files) > 1)}{word}: {some}")
     for made in data["generated"]:
-        by = f"{made['checkpoint']} (identity {made['identity']})"
+        by = _link(made)
         yield _row(
             "generated", f"{made['episodes']} episodes by {by} in mode {made['mode']} from {made['data']}"
         )

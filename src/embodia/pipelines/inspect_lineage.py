@@ -15,6 +15,7 @@ from embodia.eval import results
 from embodia.eval.verdict import Verdict
 from embodia.pipelines import inspect_links as links
 from embodia.pipelines.ingest_ledger import SourceFiles
+from embodia.pipelines.output import BOOKKEEPING, Job
 from embodia.platform.blocks import open_seekable
 from embodia.platform.files import location, read_json, read_stored
 from embodia.policies import Exported
@@ -36,7 +37,7 @@ def trace(name: str | Path) -> dict[str, Any] | None:
         return _traced("results", file.parent, verdict.policies.values()) | about
     if path.is_file():
         path = path.parent if path.name == checkpoints.MANIFEST else path
-    if (path / Exported.FILE).is_file() and path.name != "meta" and "code" in Exported.model_fields:
+    if (path / Exported.FILE).is_file() and path.name != "meta":
         exported = read_stored(path / Exported.FILE, Exported)
         about = {"code": [exported.code] if exported.code else []}
         return _traced("export", path, filter(None, [exported.checkpoint])) | about
@@ -44,6 +45,12 @@ def trace(name: str | Path) -> dict[str, Any] | None:
         return _traced("checkpoint", path, [checkpoints.Checkpoint.open(path).record])
     if found := checkpoints.of_run(run := path.parent if path.name == checkpoints.FOLDER else path):
         return _traced("run", run, [checkpoint.record for checkpoint in found])
+    if (job := path / BOOKKEEPING / "job.json").is_file():
+        if (stage := read_stored(job, Job).stage) == "run":
+            stages = ", ".join(sorted(entry.name for entry in path.iterdir() if entry.name != BOOKKEEPING))
+            raise InputError(f"{path} holds a whole job. Give the folder of one of its stages: {stages}.")
+        if stage in ("train", "eval", "export"):
+            raise InputError(f"{path} holds nothing finished yet. Wait for `embodia {stage}`, or repeat it.")
     return None
 
 
@@ -73,7 +80,7 @@ def _traced(kind: str, path: Path, records: Iterable[PolicyRecord]) -> dict[str,
         about = policy.model_dump(mode="json", exclude={"base", "exported_from", "training"})
         base = models[policy.base.location, policy.base.fingerprint] if policy.base else None
         if policy.kind == "checkpoint":
-            about |= links.to_checkpoint(policy, path)
+            about |= links.to_checkpoint(policy.location, policy.identity, path)
         else:
             about["state"] = base["state"] if base else links.UNCHECKED
         earlier = [one.identity for one in policy.ancestry()][1:]
@@ -88,7 +95,7 @@ def _traced(kind: str, path: Path, records: Iterable[PolicyRecord]) -> dict[str,
         "datasets": [_dataset(record, path) for record in used.values()],
     }
     every = [*found["policies"], *models.values(), *found["datasets"]]
-    every += [source for one in found["datasets"] for source in one["sources"]]
+    every += [link for one in found["datasets"] for link in one["sources"] + one["generated"]]
     return {"kind": kind, "location": str(path), **found, "broken": _broken(every)}
 
 
@@ -117,10 +124,11 @@ def of_dataset(root: Path, known: Iterable[str] = ()) -> dict[str, Any]:
 def _generated(root: Path) -> list[dict[str, Any]]:
     """How many episodes each checkpoint imagined, by mode and by the data that it went on from."""
     counts: Counter[tuple[Any, ...]] = Counter()
-    keys = ("checkpoint", "identity", "mode", "data", "fingerprint")
+    keys = ("location", "identity", "mode", "data", "fingerprint")
     for file in dataset.episode_files(root):
         with open_seekable(file) as stream, pq.ParquetFile(stream) as table:
             if "generated" in table.schema_arrow.names:
                 origins = layout.generated(table.read(["generated"], use_threads=False))
-                counts.update(tuple(getattr(one, key) for key in keys) for one in origins if one)
-    return [dict(zip(keys, origin, strict=True)) | {"episodes": count} for origin, count in counts.items()]
+                counts.update((o.checkpoint, o.identity, o.mode, o.data, o.fingerprint) for o in origins if o)
+    found = [dict(zip(keys, origin, strict=True)) | {"episodes": count} for origin, count in counts.items()]
+    return [one | links.to_checkpoint(one["location"], one["identity"], root) for one in found]

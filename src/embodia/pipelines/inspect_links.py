@@ -13,7 +13,7 @@ from embodia.pipelines.ingest_ledger import SourceFiles
 from embodia.platform.files import is_remote, location
 from embodia.platform.storage import Source
 from embodia.policies.base_model import BaseModel
-from embodia.policies.lineage import DataRecord, PolicyRecord
+from embodia.policies.lineage import DataRecord
 
 OK, MOVED, GONE, CHANGED, UNCHECKED = "ok", "moved", "gone", "changed", "unchecked"
 _LEVELS = 5  # of folders that may have moved together
@@ -21,14 +21,18 @@ _LEVELS = 5  # of folders that may have moved together
 type Link = dict[str, Any]  # its `state`, and where it was `found`
 
 
-def to_checkpoint(record: PolicyRecord, near: Path) -> Link:
+def to_checkpoint(name: str, identity: str, near: Path) -> Link:
     def same(path: Path) -> bool:
         if not (path / MANIFEST).exists():
             return False
         checkpoint = Checkpoint.open(path)
-        return checkpoint.identity == record.identity and checkpoint.seems_intact
+        return checkpoint.identity == identity and checkpoint.seems_intact
 
-    return _follow(record.location, near, same)
+    if not name.startswith(("/", "s3://")):  # a model on the hub
+        return {"state": UNCHECKED}
+    link = _follow(name, near, same)
+    is_model = link["state"] == CHANGED and not name.rpartition("/")[2].startswith("step-")
+    return {"state": UNCHECKED} if is_model and not (location(name) / MANIFEST).exists() else link
 
 
 def to_model(base: BaseModel, near: Path) -> Link:

@@ -68,7 +68,7 @@ def _checkpoint_behind(model: str) -> PolicyRecord | None:
     """The one that `model` is, or was exported from."""
     path = location(model)
     if (path / Exported.FILE).exists():
-        return getattr(read_stored(path / Exported.FILE, Exported), "checkpoint", None)
+        return read_stored(path / Exported.FILE, Exported).checkpoint
     return checkpoints.find(model)[-1].record if checkpoints.holds_checkpoints(path) else None
 
 
