@@ -38,7 +38,7 @@ def make_checkpoints(folder, count, execute):
     backend = dist.get_default_backend_for_device(devices.current())
     dist.init_process_group(backend, store=dist.HashStore(), rank=0, world_size=1)
     (folder / "run").mkdir(parents=True)
-    loop.train(plan_job(recipe, [Dataset(data)], None, folder / "run"))
+    loop.train(plan_job(recipe, [Dataset(data)], folder / "run"))
 
 
 def usual_loop(run, episodes):

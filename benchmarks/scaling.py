@@ -82,7 +82,7 @@ def main():
         print(f"{'ranks':>6}{'seconds':>10}{'samples/s':>11}{'efficiency':>12}")
         for count in counts:
             recipe = settings.load("recipe", options.recipe, Recipe, keys | {"batch": batch * count})
-            job = plan_job(recipe, datasets, None, scratch / f"{count} ranks")
+            job = plan_job(recipe, datasets, scratch / f"{count} ranks")
             took = seconds[count] = seconds_per_step(job, count)
             print(
                 f"{count:>6}{took:>10.2f}{recipe.batch / took:>11.3f}{seconds[counts[0]] / took:>12.2%}",

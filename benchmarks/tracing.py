@@ -126,7 +126,7 @@ def weightless_job(folder, arch, keys):
         (model / part / "config.json").write_text(json.dumps(config))
     recipe = settings.load("recipe", "super-droid", Recipe, {"model": str(model), "compile": False} | keys)
     with mock.patch.object(define, "check_model", lambda _: arch):
-        return plan_job(recipe, [Dataset(data)], None, folder)
+        return plan_job(recipe, [Dataset(data)], folder)
 
 
 @contextlib.contextmanager

@@ -99,7 +99,7 @@ def check_on_real_ranks(folder):
     keys |= CASES["compressed"] | {"model": "tiny", "policy.cache_latents": False, "compile": False}
     data = robots.make_dataset(folder / "data", robots.DROID, episodes=2, frames=36, size=(36, 64))
     recipe = settings.load("recipe", "super-droid", Recipe, keys | {"policy.robot.view_size": [36, 64]})
-    job = plan_job(recipe, [Dataset(data)], None, folder)
+    job = plan_job(recipe, [Dataset(data)], folder)
     layout = replace(plan.choose(job.recipe, job.workload, Cluster(4, 2, GPU_BYTES)), shard=4, frozen_shard=4)
     layout = replace(layout, weights="node", gradients="node")
     context = multiprocessing.get_context("forkserver")

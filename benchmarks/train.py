@@ -84,7 +84,7 @@ def prepare(scratch, shape, batch, precision, layers, width):
     if devices.current().type == "cpu":
         keys |= {"loader_threads": 1}
     recipe = settings.load("recipe", f"nano-{shape}", Recipe, keys)
-    job = plan_job(recipe, [Dataset(data)], None, scratch / shape)
+    job = plan_job(recipe, [Dataset(data)], scratch / shape)
     recipe.policy.export(job.spec, 0, "lerobot", scratch / shape / "lerobot")
     return job, scratch / shape / "lerobot"
 

@@ -86,7 +86,7 @@ def job(run, model, data, /, card=None, **keys):
     } | keys
     recipe = settings.load("recipe", "tiny", Recipe, {key.replace("__", "."): v for key, v in keys.items()})
     run.mkdir(parents=True, exist_ok=True)
-    return plan_job(recipe, [Dataset(path, card) for path in data], card, run)
+    return plan_job(recipe, [Dataset(path, card) for path in data], run)
 
 
 def unsharded_policy(job):

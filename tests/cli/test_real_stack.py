@@ -136,8 +136,10 @@ def test_it_listens_on_loopback_and_contacts_nothing_else(short):
     assert [(address, port) for port, address in contacts if outside(address) or port == "53"] == []
 
 
-def test_a_second_run_finds_everything_done(short):
+def test_a_second_run_finds_everything_done_and_starts_no_cluster(short):
+    sessions = (short.home / "ray-logs").stat().st_mtime_ns  # every private cluster replaces this folder
     assert [stage["reused"] for stage in short.again()["stages"]] == [True] * 4
+    assert (short.home / "ray-logs").stat().st_mtime_ns == sessions
 
 
 def test_workers_find_the_users_hub_token_and_cache(tmp_path):

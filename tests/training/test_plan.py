@@ -45,6 +45,15 @@ def test_as_in_the_published_run_super_needs_two_nodes():
     assert plan("super-droid", nodes=2)["fits"]
 
 
+def test_a_machine_without_a_compiler_plans_what_the_cluster_will_do(monkeypatch):
+    monkeypatch.setattr("shutil.which", lambda _: None)
+    compiled, eager = (
+        plan("edge-droid", nodes=1, overrides={"compile": on, "micro_batch": 1, "recompute": "none"})
+        for on in (True, False)
+    )
+    assert compiled["peak_bytes_per_gpu"] < eager["peak_bytes_per_gpu"]
+
+
 def test_lora_on_edge_fits_one_small_gpu():
     found = plan("own-robot", gpu_memory=24)
     assert (found["fits"], found["nodes"], found["gpus_per_node"]) == (True, 1, 1)

@@ -12,7 +12,7 @@ import torch.distributed as dist
 
 from embodia import checkpoints
 from embodia.checkpoints import resuming
-from embodia.datasets.card import Card, load_card
+from embodia.datasets.card import load_card
 from embodia.datasets.dataset import Dataset
 from embodia.errors import InputError
 from embodia.pipelines import lineage, train_launch
@@ -74,7 +74,7 @@ def _train(
     with claim(out, "train", request, work=checkpoints.FOLDER) as out:
         reused = any(last.step >= recipe.steps and last.seems_intact for last in resuming.readable(out)[-1:])
         if not reused:
-            job = replace(plan_job(recipe, datasets, described, out, str(recipe_name)), asked_at=asked_at)
+            job = replace(plan_job(recipe, datasets, out, str(recipe_name)), asked_at=asked_at)
             if workers:
                 plan.check(recipe, job.workload, workers)
             parameters = recipe.model_dump(mode="json") | {
@@ -91,9 +91,7 @@ def _train(
         return StageResult(out, reused, {"step": step, "loss": losses.get(step), "checkpoints": paths})
 
 
-def plan_job(
-    recipe: Recipe, datasets: Sequence[Dataset], card: Card | None, out: Path, name: str = "recipe"
-) -> Job:
+def plan_job(recipe: Recipe, datasets: Sequence[Dataset], out: Path, name: str = "recipe") -> Job:
     """Whatever can be refused before a rank starts is refused here."""
     training = training_windows(recipe, datasets)
     if saved := resuming.readable(out):

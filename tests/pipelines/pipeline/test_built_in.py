@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from pathlib import Path
 
 import pytest
 
@@ -30,8 +31,8 @@ def names(printed):
 
 
 def robots(printed):
-    with open(f"{printed['ranking'][0]['checkpoint']}/checkpoint.json") as file:  # noqa: PTH123
-        return {robot["name"]: robot["convention"]["domain"] for robot in json.load(file)["policy"]["robots"]}
+    manifest = json.loads(Path(printed["ranking"][0]["checkpoint"], "checkpoint.json").read_text())
+    return {robot["name"]: robot["convention"]["domain"] for robot in manifest["policy"]["robots"]}
 
 
 @pytest.fixture
@@ -43,7 +44,7 @@ def droid_source():
 def test_droid(name, droid_source, tmp_path):
     planned = support.embodia("run", name, "--dry-run", "--set", droid_source, cwd=tmp_path)
     assert (planned.returncode, list(tmp_path.iterdir())) == (0, []), planned.stderr
-    assert f"with {512 if name == 'super-droid' else 256}" in planned.stderr
+    assert f"each of {512 if name == 'super-droid' else 256} ranks" in planned.stderr
     printed = run(name, tmp_path, droid_source, *ONE_RANK, *SHORT_PUSH)
     assert (names(printed), robots(printed)) == (["ingest", "train", "eval"], {"droid": 8})
     assert printed["ranking"][0]["scores"]["maniskill-droid"]["episodes"] == 1

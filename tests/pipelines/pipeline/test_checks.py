@@ -5,6 +5,7 @@ from typer.testing import CliRunner
 
 from embodia.cli import app
 from embodia.errors import InputError
+from embodia.pipelines import pipeline
 from embodia.pipelines.pipeline import sweep
 from embodia.pipelines.pipeline.keys import Keys
 from embodia.platform import settings
@@ -67,6 +68,17 @@ def test_a_mix_whose_robots_would_share_action_heads_is_refused_before_ingest(jo
 def test_a_sweep_without_a_suite_needs_held_out_episodes(job):
     with pytest.raises(InputError, match="on held-out episodes, and there are none"):
         job.run("eval=null", "train.set.seed=[1, 2]", "train.set.data.held_out=0")
+
+
+def test_a_recorded_job_is_foretold_whole(tmp_path):
+    keys = {"data.varied": {"record": "maniskill:PushCube-v1", "replay": "pushcube"}, "export": {}}
+    stages = pipeline.run("demo", tmp_path / "out", dry_run=True, overrides=keys).summary["stages"]
+    assert [stage["name"] for stage in stages] == [
+        *("record-pushcube", "ingest-pushcube", "record-varied", "ingest-varied"),
+        *("train", "eval", "export"),
+    ]
+    with pytest.raises(InputError, match="the rate is 20 Hz against 15"):
+        pipeline.run("demo", tmp_path / "out", overrides={"eval.suite": "maniskill-droid"})
 
 
 def test_a_dry_run_writes_nothing_and_a_real_one_drafts_a_missing_card(job, tmp_path, monkeypatch):

@@ -49,7 +49,7 @@ def job(run, data, name, config, **keys):
     } | keys
     recipe = settings.load("recipe", "act", Recipe, {key.replace("__", "."): v for key, v in keys.items()})
     run.mkdir(parents=True, exist_ok=True)
-    return plan_job(recipe, [Dataset(path) for path in data], None, run)
+    return plan_job(recipe, [Dataset(path) for path in data], run)
 
 
 def situation(seed, past=0):

@@ -13,9 +13,11 @@ from embodia.eval.arena import Arena
 from embodia.eval.suite import Suite
 from embodia.pipelines import plan
 from embodia.pipelines.pipeline.data import Prepared
+from embodia.pipelines.pipeline.schema import Export
 from embodia.pipelines.pipeline.sweep import Variant
 from embodia.pipelines.record import seeds_within_reach
 from embodia.platform import cluster, devices, settings
+from embodia.policies import PolicySettings
 from embodia.training import plan as planning
 from embodia.training import speed
 from embodia.training.layout import Cluster
@@ -46,12 +48,18 @@ def fit(variant: Variant, data: Sequence[Prepared], arenas: Mapping[str, Arena])
         _check_seeds(variant, arena.suite)
     if export := variant.pipeline.export:
         with variant.keys.blaming("export"):
-            # Data sets with one embodiment share it, under the name of the first.
-            names = list({one.dataset.embodiment: one.dataset.name for one in reversed(data)}.values())
-            if export.embodiment and export.embodiment not in names:
-                raise unknown_name("embodiment", export.embodiment, names)
-            if export.to == "lerobot" and not export.embodiment and len(names) > 1:
-                raise InputError(f"LeRobot takes one embodiment. Set `embodiment` to {' or '.join(names)}.")
+            _check_export(export, variant.recipe.policy, data)
+
+
+def _check_export(export: Export, policy: PolicySettings, data: Sequence[Prepared]) -> None:
+    # Data sets with one embodiment share it, under the name of the first.
+    names = list({one.dataset.embodiment: one.dataset.name for one in reversed(data)}.values())
+    if export.to and export.to not in policy.LIBRARIES:
+        raise InputError(f"{export.to} cannot load a {policy.type} policy. Leave out `to`.")
+    if export.embodiment and export.embodiment not in names:
+        raise unknown_name("embodiment", export.embodiment, names)
+    if export.to == "lerobot" and not export.embodiment and len(names) > 1:
+        raise InputError(f"LeRobot takes one embodiment. Set `embodiment` to {' or '.join(names)}.")
 
 
 def _check_seeds(variant: Variant, suite: Suite) -> None:
@@ -84,7 +92,8 @@ def training(variant: Variant, data: Sequence[Prepared], *, ranks_by_error: bool
                 machine = "This machine is too small: set RAY_ADDRESS, and name the `cluster`. "
                 raise InputError(f"{machine * (key == 'train')}{planning.refusal(recipe, work, layout)}")
         needed, usable = planning.peak_bytes(recipe, work, layout) / 2**30, hardware.memory / 2**30
-        outlook = f"by estimate, {needed:.3g} of {usable:.3g} GiB a rank, with {hardware.ranks}"
+        ranks = f"each of {hardware.ranks} ranks" if hardware.ranks > 1 else "one rank"
+        outlook = f"by estimate, {needed:.3g} of {usable:.3g} GiB on {ranks}"
         if key == "cluster":
             hours = speed.seconds(recipe, work, layout, speed.Hardware()) * recipe.steps / 3600
             outlook += f", and {hours:,.1f} hours on H100s"

@@ -13,6 +13,7 @@ from embodia.platform import settings
 from embodia.platform.settings import Placed
 
 _OF_ANOTHER_FILE = re.compile(r"((?:data\.[^.]+|train|eval)\.set)\.(.+)")
+_MADE_IN_THE_RUN = ("tiny", "new")  # models
 _PATHS = {
     "source": r"data\.[^.]+\.(source|set\.droid_labels)",
     "dataset": r"data\.[^.]+\.dataset",
@@ -125,5 +126,5 @@ def _is_a_name(kind: str, name: str, folder: Path) -> bool:
         case "card" | "recipe" | "suite":
             return name in settings.builtins(kind) or (word and not (folder / name).is_file())
         case "model":
-            return name == "tiny" or ((word or on_the_hub) and not (folder / name).exists())
+            return name in _MADE_IN_THE_RUN or ((word or on_the_hub) and not (folder / name).exists())
     return kind == "source" and on_the_hub and not (folder / name).parent.exists()

@@ -64,7 +64,7 @@ class Eval(Schema):
 
 
 class Export(Schema):
-    to: Literal["diffusers", "lerobot"]
+    to: Literal["diffusers", "lerobot"] | None = None  # by default, the policy's own
     embodiment: str | None = None
 
 

@@ -69,9 +69,11 @@ def _find(folders: Folders, variant: Variant, data: Sequence[Prepared], variants
     unfinished: list[tuple[int, Folder]] = []
     for folder in folders.holding("train", inputs):
         if all(folder.note.recipe.get(key) == whole[key] for key in swept):
-            if steps in folder.note.reached and (saved := _up_to(folder.path, steps)):
+            step = max((one.step for one in resuming.readable(folder.path)), default=0)
+            # Any other checkpoint was on its way to more steps, under their schedule.
+            if steps in (step, *folder.note.reached) and (saved := _up_to(folder.path, steps)):
                 return Run(variant, data, folder, saved)
-            if (step := max((one.step for one in resuming.readable(folder.path)), default=0)) <= steps:
+            if step <= steps:
                 unfinished.append((step, folder))
     if unfinished:
         step, folder = max(unfinished, key=lambda one: one[0])
