@@ -53,7 +53,7 @@ def test_what_is_optional_is_absent_and_no_failure(monkeypatch):
     monkeypatch.setattr(doctor_probes, "find_spec", lambda name: None)
     monkeypatch.setenv("CXX", "no-such-compiler"), monkeypatch.setenv("PATH", "")
     assert [outcome(name)[0] for name in ("vulkan", "robotwin", "compiler")] == ["absent"] * 3
-    assert "embodia[sim]" in outcome("vulkan")[1]
+    assert "'.[sim]'" in outcome("vulkan")[1]
 
 
 def test_a_gpu_that_torch_cannot_use_is_a_failure(monkeypatch, tmp_path):

@@ -3,15 +3,19 @@
 import json
 import shutil
 import subprocess
+from dataclasses import replace
+from pathlib import Path
 from types import SimpleNamespace
 
 import numpy as np
 import pytest
 
+from benchmarks import robots
 from embodia import checkpoints, simulators
 from embodia.checkpoints import loading
 from embodia.cli import inspect_lineage
 from embodia.datasets.dataset import Dataset
+from embodia.datasets.episode import Generated
 from embodia.embodiment import Observation
 from embodia.errors import InputError
 from embodia.eval.arena import Arena
@@ -21,8 +25,9 @@ from embodia.pipelines.evaluate import evaluate
 from embodia.pipelines.export import export
 from embodia.pipelines.ingest import ingest
 from embodia.pipelines.inspect import inspect
+from embodia.pipelines.output import claim
 from embodia.pipelines.train import train
-from embodia.platform import tracking
+from embodia.platform import files, tracking
 from embodia.training import loop
 from tests import support
 from tests.datasets.helpers import write_aloha
@@ -233,3 +238,34 @@ def test_watching_opens_each_checkpoint_once(made, tmp_path, monkeypatch):
     fields = evaluate_field.watching([str(run)], Arena.open(Suite(tasks=("toy:line",))), None, None)
     assert [[entrant.step for entrant in field] for field in fields] == [[1], [1, 2]]
     assert opened == [str(checkpoints.place(run, step)) for step in (1, 2)]
+
+
+@pytest.mark.slow
+def test_links_into_s3_are_followed(made, s3_path):
+    for number in range(2):
+        files.upload(made / f"raw/episode_{number}.hdf5", s3_path / f"raw/episode_{number}.hdf5")
+    ingest(str(s3_path / "raw"), str(s3_path / "data"))
+    files.upload(made / "raw/episode_0.hdf5", s3_path / "raw/episode_1.hdf5")
+    (source,) = inspect(str(s3_path / "data"))["lineage"]["sources"]
+    assert (source["location"], source["changed"]) == (str(s3_path / "raw"), ["episode_1.hdf5"])
+    for file in filter(Path.is_file, (checkpoint := checkpoints.place(made / "first", 1)).rglob("*")):
+        files.upload(file, s3_path / "best" / str(file.relative_to(checkpoint)))
+    assert states(inspect(str(s3_path / "best"))) == ["ok"] * 3
+
+
+def test_an_unfinished_output_is_not_taken_for_recordings(tmp_path):
+    with claim(tmp_path, "train", {}), pytest.raises(InputError, match="nothing finished yet"):
+        inspect(tmp_path)
+
+
+def test_generated_episodes_lead_to_the_checkpoint_that_made_them(made, away, tmp_path):
+    maker, rng = checkpoints.of_run(made / "first")[-1], np.random.default_rng(0)
+    about = {"mode": "policy", "data": "/real", "fingerprint": "f1", "episode": 0, "state": "absent"}
+    origin = Generated(checkpoint=str(maker.path), identity=maker.identity, **about)
+    real = [robots.episode(robots.LIBERO, 4, (16, 16), "Push", rng) for _ in range(3)]
+    robots.write(
+        tmp_path / "mixed", robots.LIBERO, [real[0], *(replace(e, generated=origin) for e in real[1:])]
+    )
+    away("first")
+    (line,) = inspect_lineage.of_dataset(inspect(tmp_path / "mixed")["lineage"])
+    assert f"2 episodes by {maker.path}  [GONE] in mode policy from /real" in line

@@ -41,7 +41,7 @@ def check(name: str, patience: float = _PATIENCE) -> Check:
     """In a process of its own, because a bad driver crashes or hangs whatever touches it."""
     with tempfile.TemporaryDirectory() as folder, Path(folder, "log").open("w+", errors="replace") as log:
         answer = Path(folder, "answer.json")
-        command = [sys.executable, "-P", "-m", doctor_probes.__name__, name, answer]
+        command = [sys.executable, "-P", "-m", doctor_probes.__name__, name, str(answer)]
         probe = subprocess.Popen(command, stdin=subprocess.DEVNULL, stdout=log, stderr=log)
         try:
             probe.wait(patience)
@@ -56,8 +56,9 @@ def check(name: str, patience: float = _PATIENCE) -> Check:
             raise
         finally:
             _end(probe)
-        status, detail = json.loads(answer.read_text()) if answer.exists() else ("failed", None)
-    return Check(name, status, redacted(detail or f"{cause} {PROBES[name].fix}"))
+        if not answer.exists():
+            return Check(name, "failed", redacted(f"{cause} {PROBES[name].fix}"))
+        return Check(name, *redacted(json.loads(answer.read_text())))
 
 
 def _end(probe: subprocess.Popen) -> None:

@@ -98,7 +98,7 @@ def vulkan() -> str:
     from embodia.simulators import vulkan
 
     if not find_spec("mani_skill"):
-        raise Absent("Only ManiSkill needs it. To record and evaluate there, install embodia[sim].")
+        raise Absent("Only ManiSkill needs it. It is the extra `sim`, as in: pip install '.[sim]'")
     vulkan.select()
     return f"ManiSkill has a driver: {os.environ.get('VK_ICD_FILENAMES', 'the one of the system')}."
 

@@ -79,7 +79,7 @@ def log_data(run: tracking.Run, data: Sequence[DataRecord], context: str) -> Non
 
 def version_tags(policy: PolicyRecord) -> dict[str, Any]:
     """What a model version says of its policy."""
-    tags = {"identity": policy.identity, "location": policy.location, "step": policy.step}
+    tags: dict[str, Any] = {"identity": policy.identity, "location": policy.location, "step": policy.step}
     if training := next((one.training for one in policy.ancestry() if one.training), None):
         tags |= {
             "recipe": training.recipe_name,

@@ -5,6 +5,7 @@ import logging
 import os
 import signal
 import socket
+import warnings
 from collections.abc import Callable
 from socketserver import BaseServer
 from typing import Any
@@ -25,6 +26,7 @@ def serve(port: int | None, ready: Callable[[str], None]) -> None:
         server = make_server(_HOST, 0, _pages(), threaded=True, fd=listener.fileno())
         for name in ("mlflow", "werkzeug"):  # they tell of every request, and of files that a page only tries
             logging.getLogger(name).setLevel(logging.CRITICAL)
+        warnings.filterwarnings("ignore", module="mlflow")
         signal.signal(signal.SIGTERM, signal.default_int_handler)
         port = listener.getsockname()[1]
         ready(f"http://{_HOST}:{port}/#/experiments/{experiment}/runs?workflowType=machine_learning")
