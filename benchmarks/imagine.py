@@ -18,7 +18,8 @@ from diffusers import AutoencoderKLWan
 from embodia.checkpoints import loading
 from embodia.datasets.dataset import Dataset
 from embodia.datasets.mix import DataSettings, held_out_episodes, split
-from embodia.pipelines.imagine import MODES, imagine
+from embodia.pipelines.imagine import imagine
+from embodia.pipelines.imagine_plan import MODES
 from embodia.pipelines.imagine_scores import scores, video_errors
 from embodia.pipelines.imagine_sources import Recorded
 from embodia.pipelines.train import train

@@ -15,6 +15,7 @@ from embodia.embodiment import Part
 from embodia.errors import InputError
 from embodia.pipelines import imagine_worker
 from embodia.pipelines.imagine import imagine
+from embodia.pipelines.imagine_plan import unseen
 from embodia.pipelines.ingest import ingest
 from embodia.platform import tracking
 from tests import support
@@ -231,14 +232,12 @@ def test_plain_videos_get_actions_and_train_the_real_robots_heads(labeller, real
     assert len({robot.convention["domain"] for robot in reads_state.spec.robots}) == 2
 
 
-def test_what_a_parent_saw_is_not_held_out(run, real, tmp_path):
+def test_what_a_parent_saw_is_not_held_out(run, real):
     """The parent held out two episodes, and its child holds out four."""
-    from embodia.pipelines.imagine import _unseen
-
     parent = checkpoints.find(run)[-1].record
     more = parent.training.model_copy(update={"recipe": {"data": {"held_out": 0.67}}, "parent": parent})
-    assert _unseen(parent.model_copy(update={"training": more}), real) == _unseen(parent, real)
-    assert _unseen(parent.model_copy(update={"training": None}), real) == ("unknown", list(range(6)))
+    assert unseen(parent.model_copy(update={"training": more}), real) == unseen(parent, real)
+    assert unseen(parent.model_copy(update={"training": None}), real) == ("unknown", list(range(6)))
 
 
 def test_bad_requests_are_refused_before_any_work(run, trained, forward, real, libero, tmp_path):

@@ -22,6 +22,7 @@ from embodia.pipelines.output import BOOKKEEPING
 from embodia.platform import crew
 from embodia.platform.files import check_shared, write_json
 from embodia.policies.cosmos3 import rollout
+from embodia.policies.cosmos3.convention import Adapter
 from embodia.policies.cosmos3.policy import Cosmos3Policy
 from embodia.policies.cosmos3.rollout import Imagined, Real
 from embodia.policies.cosmos3.settings import Mode
@@ -46,6 +47,10 @@ class Order:
     state: rollout.State
     made: Embodiment  # the output's
     out: Path
+
+    @property
+    def adapter(self) -> Adapter:
+        return Adapter(self.policy.spec.robots[self.robot], self.policy.spec.settings["chunk"])
 
 
 @dataclass(frozen=True)
