@@ -16,8 +16,10 @@ from embodia.errors import InputError
 from embodia.pipelines import imagine_worker
 from embodia.pipelines.imagine import imagine
 from embodia.pipelines.imagine_plan import unseen
+from embodia.pipelines.imagine_sources import by_episode
 from embodia.pipelines.ingest import ingest
 from embodia.platform import tracking
+from embodia.platform.storage import Source
 from tests import support
 
 SIZE, FRAMES, CAMERAS = (32, 48), 10, ["wrist", "exterior_1", "exterior_2"]
@@ -230,6 +232,22 @@ def test_plain_videos_get_actions_and_train_the_real_robots_heads(labeller, real
     assert np.isfinite(support.metrics(support.train(job))).all()
     reads_state = support.job(tmp_path / "other", models["qwen"], [made.root, real.root], **KEYS)
     assert len({robot.convention["domain"] for robot in reads_state.spec.robots}) == 2
+
+
+@pytest.mark.parametrize(
+    ("cameras", "expected"),
+    [
+        (["eye"], {"a": {"eye": "a.mp4"}, "day/b": {"eye": "day/b.MOV"}}),
+        (["left", "wrist_left"], {"1": {"left": "1_left.mp4", "wrist_left": "1_wrist_left.mp4"}}),
+        (["left", "right"], {"": {"left": "left.mp4", "right": "right.mp4"}}),
+    ],
+)
+def test_videos_are_told_apart_by_their_names(cameras, expected, tmp_path):
+    (tmp_path / "day").mkdir()
+    for files in expected.values():
+        for name in files.values():
+            (tmp_path / name).touch()
+    assert by_episode(Source(tmp_path), cameras) == expected
 
 
 def test_what_a_parent_saw_is_not_held_out(run, real):

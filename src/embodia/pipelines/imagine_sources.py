@@ -87,7 +87,7 @@ class Videos:
         self._source, self._task, self._convention = source, task, Convention(**robot.convention)
         cameras = tuple(c for c in robot.embodiment.cameras if c.name in self._convention.cameras)
         self.embodiment = robot.embodiment.model_copy(update={"cameras": cameras, "state": ()})
-        self._episodes = list(_by_episode(source, self._convention.cameras).items())
+        self._episodes = list(by_episode(source, self._convention.cameras).items())
         files = [(name, source.stamp(name)) for name in source.ending(*VIDEOS, ".txt")]
         self.location = str(source)
         self.fingerprint = hashlib.sha256(repr(files).encode(errors="replace")).hexdigest()[:16]
@@ -138,7 +138,7 @@ class Videos:
         return next(filter(self._source.exists, names), None)
 
 
-def _by_episode(source: Source, cameras: Sequence[str]) -> dict[str, dict[str, str]]:
+def by_episode(source: Source, cameras: Sequence[str]) -> dict[str, dict[str, str]]:
     """Each camera's file, by the episode's stem. With several cameras, a file's name ends in its camera's."""
     ending = re.compile(rf"(.*?)(?:^|[{re.escape(_SEPARATORS)}])({'|'.join(map(re.escape, cameras))})")
     episodes: dict[str, dict[str, str]] = defaultdict(dict)
