@@ -137,7 +137,7 @@ def test_the_plan_counts_what_a_pass_does_and_batch_norm_stays_fixed(diffusion, 
 
 
 def test_a_plan_needs_no_data_and_downloads_no_backbone():
-    planned = plan("diffusion")
+    planned = plan("diffusion", overrides={"policy.config": {}})
     assert planned["fits"] and planned["trainable_parameters"] > 250e6
 
 
@@ -165,6 +165,26 @@ def test_an_output_of_lerobot_train_acts_once_its_robot_is_described(foreign, ex
     assert np.array_equal(acts(foreign, card=str(tmp_path / "card.yaml")), acts(exported))
     with pytest.raises(InputError, match="its action has 8 values, and the card's 7"):
         loading.resolve(str(foreign), card="bridge")
+
+
+def test_a_name_on_the_hub_acts_and_its_plan_fetches_no_weights(exported, monkeypatch):
+    asked = []
+
+    def download(name, revision, allow_patterns):
+        asked.extend(allow_patterns)
+        return exported
+
+    monkeypatch.setattr("huggingface_hub.snapshot_download", download)
+    assert plan("act", overrides={"model": "acme/arm", "policy.config": {}})["fits"]
+    assert set(asked) == {"config.json", "embodia.json"}
+    assert np.array_equal(acts("acme/arm"), acts(exported))
+
+
+def test_a_policy_that_names_no_blocks_is_sharded_whole(run, data, tmp_path, monkeypatch):
+    monkeypatch.setattr("lerobot.policies.act.modeling_act.ACTPolicy._fsdp_wrap_modules", None)
+    job = act_job(tmp_path, data)
+    assert len(job.workload.trained.blocks) == 1
+    assert support.metrics(support.train(job)) == pytest.approx(support.metrics(run))
 
 
 def test_a_folder_cannot_have_code_run_or_lack_weights(foreign, data, tmp_path, monkeypatch):

@@ -21,6 +21,7 @@ _TASK = "pick up the red block and put it in the bowl on the left"
 
 
 def estimate(config: Any, adapter: Adapter, preprocessor: Any, dtype: torch.dtype, sources: int) -> Workload:
+    config.dtype = config.dtype and torch.float32  # as it trains; converting would fill its weights' memory
     with library.Undrawn():
         model = library.create(config)
     unit, sample = sharding.unit_of(model), adapter.on_device(adapter.blank(_TASK), _CPU)

@@ -125,7 +125,7 @@ def _inherited(
         origin, ours = "The checkpoint", model
         kind, values = model.settings["name"], model.settings["config"]
     else:
-        origin, folder = model, BaseModel.find(model, folders.FILES).folder()
+        origin, folder = model, BaseModel.find(model, (folders.CONFIG, Exported.FILE)).folder()
         kind, values = folders.read_config(folder, model)
         ours = read_stored(folder / Exported.FILE, Exported) if (folder / Exported.FILE).exists() else None
     if kind != name:

@@ -41,12 +41,15 @@ def read_config(folder: Path, origin: str) -> tuple[str, dict[str, Any]]:
             f"{origin} is not a LeRobot policy: it has no {CONFIG} with a type and input features. "
             f"Give a {_SAVED} folder or its name on the hub."
         )
+    config = read_json(folder / CONFIG)
+    return str(config.pop("type")), config
+
+
+def check_weights(folder: Path, origin: str) -> None:
     if not any(folder.glob("model*.safetensors")):
         raise InputError(
             f"{origin} has no model.safetensors. Copy it again; if it is a PEFT adapter, merge it first."
         )
-    config = read_json(folder / CONFIG)
-    return str(config.pop("type")), config
 
 
 def read_steps(file: Path) -> dict[str, dict[str, Any]]:

@@ -23,6 +23,7 @@ def adopt(
     base = BaseModel.find(model, folders.FILES)
     folder, step = base.folder(), folders.step_of(location(base.location))
     name, values = folders.read_config(folder, model)
+    folders.check_weights(folder, model)
     origin = f"{model}/{folders.CONFIG}"
     config = library.configure(name, values, origin)
     check_acting(config, origin)

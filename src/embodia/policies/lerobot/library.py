@@ -14,7 +14,7 @@ from draccus.utils import DecodingError
 from lerobot.configs import PreTrainedConfig
 from lerobot.policies.factory import get_policy_class, make_pre_post_processors
 from lerobot.processor import ImageCropResizeProcessorStep
-from torch import Tensor, nn
+from torch import nn
 from torch.overrides import TorchFunctionMode
 
 from embodia.errors import InputError, suggestion, unknown_name
@@ -27,7 +27,7 @@ _EXTRAS = {"smolvla": "num2words", "groot": "tree"}  # each of our extras, and a
 _ALWAYS = {"device": "cpu", "trust_remote_code": False, "pretrained_path": None, "pretrained_revision": None}
 # Where all weights come from a folder, no backbone need be downloaded first.
 _NO_DOWNLOADS = {"pretrained_backbone_weights": None, "load_vlm_weights": False}
-_DRAWS = (Tensor.normal_, Tensor.uniform_, nn.init.normal_, nn.init.uniform_, nn.init.kaiming_uniform_)
+_DRAWS = ("normal_", "uniform_", "kaiming_uniform_")  # by name: transformers swaps the functions for its own
 
 
 class Processors(NamedTuple):
@@ -75,7 +75,7 @@ def load(config: Any, base: BaseModel) -> Any:
     """On the CPU, with the base's overlays."""
     problem = f"LeRobot could not load {base.location} as its {config.type}"
     fix = "Check that the files are whole, and that the configuration and the robot's sizes are its own."
-    folder = base.folder()
+    folders.check_weights(folder := base.folder(), base.location)
     with blamed(problem, fix) as printed, _only_data(), Undrawn(poison=True):
         model = get_policy_class(config.type).from_pretrained(folder, config=config, strict=True)
         # Some loaders print their failure, and go on with random weights.
@@ -181,7 +181,8 @@ class Undrawn(TorchFunctionMode):
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        if func in _DRAWS and isinstance(tensor := args[0] if args else kwargs["tensor"], nn.Parameter):
+        tensor = args[0] if args else kwargs.get("tensor")
+        if isinstance(tensor, nn.Parameter) and getattr(func, "__name__", None) in _DRAWS:
             if self._poison:
                 tensor.data.fill_(torch.nan)
             return tensor
