@@ -2,7 +2,6 @@
 
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -28,7 +27,7 @@ from embodia.pipelines.ingest_ledger import (
     remove_unused,
     staged_folder,
 )
-from embodia.pipelines.output import StageResult, claim, scratch
+from embodia.pipelines.output import StageResult, claim, scratch, writing
 from embodia.platform import cluster, forking, progress, stream, tracking
 from embodia.platform.blocks import open_seekable
 from embodia.platform.files import (
@@ -67,7 +66,7 @@ def ingest(
     folder, out = finished_source(source), location(out)
     if folder.holds(out):
         raise InputError(f"{out} lies inside the source, which is never written. Choose a folder outside it.")
-    with _writing(out):
+    with writing(out):
         recordings = open_source(folder, card, {**(overrides or {}), **({"fps": fps} if fps else {})}, task)
         if recordings.card is None:
             raise draft.ask_for_card(recordings, _draft_path(out), fps)
@@ -122,7 +121,7 @@ class Converter:
         check_shared(self.out / LEDGER)
         folder = staged_folder(self.out, job.version)
         try:
-            with _writing(self.out), self.recordings.open(job.entry) as recording:
+            with writing(self.out), self.recordings.open(job.entry) as recording:
                 episode = mapping.to_episode(recording, self.card)
                 staging.stage(episode, job.name, self.card.fps, folder, self.card.encoding)
         except BadEpisode as error:
@@ -222,18 +221,6 @@ def _continued(ledger: Ledger, recordings: Recordings, out: Path, append: bool, 
 def _refuse_any(refused: Mapping[str, Refusal]) -> None:
     for name, refusal in refused.items():
         raise InputError(f"{name}: {refusal.reason} Without --strict it is set aside.")
-
-
-@contextmanager
-def _writing(out: Path) -> Iterator[None]:
-    """Faults in reading have been named by now, so what is left is the output's disk."""
-    try:
-        yield
-    except OSError as error:
-        raise InputError(
-            f"Writing {error.filename or out} failed ({error.strerror or error}). "
-            "Free some space or mend the cause, then run the same command: it goes on from here."
-        ) from error
 
 
 def _summary_of(out: Path, version: str) -> Staged:

@@ -59,6 +59,18 @@ def claim(out: str | Path, stage: str, request: Mapping[str, Any], work: str | N
         yield out
 
 
+@contextmanager
+def writing(out: Path) -> Iterator[None]:
+    """Faults in reading have been named by now, so what is left is the output's disk."""
+    try:
+        yield
+    except OSError as error:
+        raise InputError(
+            f"Writing {error.filename or out} failed ({error.strerror or error}). "
+            "Free some space or mend the cause, then run the same command: it goes on from here."
+        ) from error
+
+
 def refuse_foreign(out: Path, stage: str) -> None:
     """It writes nothing, so a dry run can ask."""
     job_file = out / BOOKKEEPING / "job.json"
