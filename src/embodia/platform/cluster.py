@@ -9,6 +9,7 @@ import signal
 import sys
 import tempfile
 import threading
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -31,6 +32,7 @@ _ON_ONE_MACHINE = {
 }
 _LONGEST_SOCKET_FOLDER = 40  # a socket's path has 107 bytes, and Ray adds up to 64
 
+_PRIVATE_TOKEN = secrets.token_hex(32)  # a process reads it once, so its clusters share it
 _cleanup = contextlib.ExitStack()
 
 
@@ -43,7 +45,7 @@ def connect() -> Any:
     os.environ.update(_EVERYWHERE)
     if is_private():
         os.environ.update(_ON_ONE_MACHINE)
-        os.environ.setdefault("RAY_AUTH_TOKEN", secrets.token_hex(32))
+        os.environ.setdefault("RAY_AUTH_TOKEN", _PRIVATE_TOKEN)
     import ray
 
     if not ray.is_initialized():
@@ -74,6 +76,7 @@ def _keep_off_stdout(worker: Any) -> None:
 
 
 def _start_private(ray: Any, options: dict[str, Any]) -> None:
+    ray._private.ray_constants.ENABLE_RAY_CLUSTER = False  # the calling program may have imported Ray first
     short = len(tempfile.gettempdir()) + len("/embodia-12345678") <= _LONGEST_SOCKET_FOLDER
     scratch = Path(tempfile.mkdtemp(prefix="embodia-", dir=None if short else "/tmp"))
     _cleanup.callback(_remove_keeping_logs, scratch)
@@ -131,6 +134,23 @@ def disconnect() -> None:
     """Leaves the cluster, and ends it if it is private."""
     with contextlib.redirect_stdout(sys.stderr):
         _cleanup.close()
+
+
+@contextlib.contextmanager
+def as_guest() -> Iterator[None]:
+    """In someone else's program: it uses their Ray, if they are connected, and leaves all as it was."""
+    environment, on_sigterm = dict(os.environ), signal.getsignal(signal.SIGTERM)
+    if (ray := sys.modules.get("ray")) and ray.is_initialized():
+        os.environ["RAY_ADDRESS"] = ray.get_runtime_context().gcs_address
+    try:
+        yield
+    finally:
+        disconnect()
+        for name in (*_EVERYWHERE, *_ON_ONE_MACHINE, "RAY_ADDRESS", "RAY_AUTH_TOKEN"):
+            os.environ.pop(name, None)
+            os.environ.update({name: environment[name]} if name in environment else {})
+        if on_sigterm is not None and threading.current_thread() is threading.main_thread():
+            signal.signal(signal.SIGTERM, on_sigterm)
 
 
 def own_address() -> str:
