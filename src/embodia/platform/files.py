@@ -201,7 +201,7 @@ def read_stored[T: BaseModel](path: Path, schema: type[T]) -> T:
     return parse_stored(path, read_json(path), schema)
 
 
-def parse_stored[T: BaseModel](path: Path, value: dict[str, Any], schema: type[T]) -> T:
+def parse_stored[T: BaseModel](path: Path | str, value: dict[str, Any], schema: type[T]) -> T:
     """Checks a value in one of our formats, whose schema has the current `version` as a default."""
     version, newest = value.get("version"), schema.model_fields["version"].default
     if isinstance(version, int) and version > newest:

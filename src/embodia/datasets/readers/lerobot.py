@@ -20,6 +20,7 @@ from embodia.datasets.readers import Entry, Reader, arrow, droid_labels, parquet
 from embodia.datasets.readers.lerobot_checks import disagreements
 from embodia.datasets.readers.lerobot_meta import Metadata
 from embodia.datasets.recording import TASK, Recording
+from embodia.platform.files import parse_stored
 from embodia.platform.storage import Source, beside
 
 _BOOKKEEPING = ("frame_index", "episode_index", "index", "task_index")
@@ -237,7 +238,8 @@ def _parts(meta: Metadata, first: Recording, key: str, kind: str) -> tuple[CardP
 
 
 def _own_card(meta: Metadata) -> Card:
-    side_file = layout.SideFile.model_validate(meta.source.read_json(meta.root + layout.SIDE_FILE))
+    name = meta.root + layout.SIDE_FILE
+    side_file = parse_stored(meta.source.locate(name), meta.source.read_json(name), layout.SideFile)
     embodiment = side_file.embodiment
     return Card(
         format="lerobot",
