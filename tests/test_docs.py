@@ -1,0 +1,194 @@
+"""The docs' commands, examples and links."""
+
+import re
+import shlex
+import shutil
+import signal
+import subprocess
+from importlib.metadata import EntryPoint
+
+import numpy as np
+import pytest
+import typer
+
+import embodia
+from embodia import cli
+from embodia.platform import cluster, plugins
+from tests import support
+from tests.datasets import helpers
+
+PAGES = {path.stem: path for path in [support.ROOT / "README.md", *sorted(support.ROOT.glob("docs/*.md"))]}
+COMMANDS = typer.main.get_command(cli.app).commands
+ELSEWHERE = {  # what a command needs that is not here
+    r"s3://|hf://|ws://": "the user's own server or the hub",
+    r"robotwin|runs/twin": "RoboTwin, whose stand-in has its own tests",
+    r"nvidia/|lerobot/": "published weights",
+    r"^doctor$": "a minute; tests/pipelines/test_doctor.py runs it",
+}
+_ONE_CHUNK = [
+    "policy.robot={canvas: [64, 64]}",
+    "policy.chunk=4",
+    "policy.execute=4",
+    "policy.sampling_steps=1",
+]
+_SHORT = ["batch=2", "steps=1", "compile=false", "precision=float32", "held_out_windows=2"]
+_TINY = [*_SHORT, *_ONE_CHUNK, "model=tiny", "data.windows_per_span=1"]
+
+
+def blocks(page, *languages):
+    found = re.findall(r"^```(\w*)\n(.*?)^```", PAGES[page].read_text(), re.S | re.M)
+    return [text for language, text in found if language in languages]
+
+
+def commands(page):
+    """The words after `embodia`. The reference's synopsis has placeholders, and a test of its own."""
+    lines = "".join(blocks(page, "", "sh") if page != "reference" else ()).replace("\\\n", "").splitlines()
+    return [shlex.split(line, comments=True)[1:] for line in lines if line.startswith("embodia ")]
+
+
+@pytest.mark.parametrize("page", PAGES)
+def test_every_link_leads_somewhere(page):
+    for file, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", PAGES[page].read_text()):
+        target = PAGES[page].parent / file if file else PAGES[page]
+        assert target.exists(), file
+        if anchor:
+            titles = re.findall(r"^#+ (.*)", target.read_text(), re.M)
+            assert anchor in [re.sub(r"[^\w -]", "", title).lower().replace(" ", "-") for title in titles]
+
+
+@pytest.mark.parametrize("page", [page for page in PAGES if commands(page)])
+def test_every_command_parses(page):
+    for name, *words in commands(page):
+        assert COMMANDS[name].make_context(name, words).args == []
+
+
+def test_the_reference_has_every_command_and_flag():
+    entries = re.split(r"^embodia ", blocks("reference", "")[0], flags=re.M)[1:]
+    shown = {entry.split()[0]: set(re.findall(r"--[\w-]+", entry)) for entry in entries}
+    flags = {
+        name: {flag for one in command.params for flag in one.opts} for name, command in COMMANDS.items()
+    }
+    assert shown == {
+        name: {f for f in its if f[:2] == "--"} - {"--json", "--set"} for name, its in flags.items()
+    }
+
+
+def test_the_example_reader_reads(tmp_path, monkeypatch):
+    (tmp_path / "my_package.py").write_text(blocks("architecture", "python")[0])
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.setitem(
+        plugins.available("readers"), "npz", EntryPoint("npz", "my_package:NpzReader", "embodia.readers")
+    )
+    joints = np.arange(12, dtype=np.float32).reshape(6, 2)
+    (tmp_path / "raw").mkdir()
+    np.savez(tmp_path / "raw/0.npz", joints=joints, front=[helpers.numbered(step) for step in range(6)])
+    (tmp_path / "card.yaml").write_text(
+        "{format: npz, robot: arm, fps: 10, cameras: [{name: front, source: front}],"
+        " action: [{name: arm, source: joints, size: 2, meaning: other}]}"
+    )
+    helpers.convert(tmp_path / "raw", tmp_path / "data", card=str(tmp_path / "card.yaml"))
+    assert np.array_equal(helpers.column(tmp_path / "data", "action"), joints)
+    assert helpers.numbers_shown(helpers.open_in_lerobot(tmp_path / "data"), "front") == [*range(6)]
+
+
+def sets(assignments, section=""):
+    return [word for assignment in assignments for word in ("--set", section + assignment)]
+
+
+def shrunk(name, words):
+    """The command as it is written, with flags after it that make it small."""
+    cosmos3 = name in ("train", "plan") and words[0] not in ("act", "diffusion")
+    more = {
+        "record": ["--episodes", "2"],
+        "train": [*sets(_TINY if cosmos3 else _SHORT), "--steps", "1"],
+        "eval": [
+            "--episodes",
+            "1",
+            *sets(["videos=0", "simulator.block=1", "tasks=[maniskill:PushCube-v1]"]),
+        ],
+        "run": sets(_TINY, "train.set."),
+    }
+    return [name, *words, *more.get(name, ())]
+
+
+def call(words):
+    assert not cli.app(words, standalone_mode=False), words
+
+
+def serve_until_ready(words):
+    """For a command that goes on until it is stopped."""
+    port = ["--port", "0"] * (words[0] != "record")
+    with subprocess.Popen([support.EMBODIA, *words, *port], stderr=subprocess.PIPE, text=True) as process:
+        said = []
+        for line in process.stderr:
+            said.append(line)
+            if "://127.0.0.1:" in line:
+                process.send_signal(signal.SIGTERM)
+                break
+        process.communicate(timeout=120)
+    assert "://127.0.0.1:" in said[-1], said
+
+
+@pytest.fixture(scope="module")
+def given(tmp_path_factory):
+    """What the pages take for granted, by their names for it. All commands share one Ray cluster."""
+    root = tmp_path_factory.mktemp("given")
+    raw, data, run, scores = (str(root / name) for name in ("raw", "data", "run", "scores"))
+    modes = ["policy.modes={policy: 1, inverse_dynamics: 1}", "policy.robot.state_row=false"]
+    with cluster.as_guest():
+        call(shrunk("record", ["maniskill:PushCube-v1", raw]))
+        call(["ingest", raw, data])
+        call(
+            [
+                *shrunk("train", ["tiny", "--data", data, "--out", run]),
+                *sets([*modes, "save_untrained=false"]),
+            ]
+        )
+        call(shrunk("eval", [run, "--suite", "pushcube", "--out", scores]))
+        (root / "videos").mkdir()
+        shutil.copy(helpers.video_of(root / "data", "base_camera"), root / "videos/fold.mp4")
+        demo = {"runs/demo/ingest": data, "runs/demo/train": run, "runs/demo/eval": scores}
+        yield {
+            "README": {"recordings": raw},
+            "data": {"recordings": raw},
+            "evaluation": {"runs/a": run, "runs/b": run, "data": data},
+            "imagine": {"data/mine": data, "runs/labeller": run, "videos": root / "videos"},
+            "lineage": demo,
+            "pipelines": {"recordings": raw},
+            "policies": demo,
+            "recording": {"mine": raw},
+            "reference": {"recordings": raw},
+            "serving": demo,
+            "training": {"data/droid": data},
+        }
+
+
+def runs_here(words):
+    return not any(re.search(pattern, " ".join(words)) for pattern in ELSEWHERE)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("page", [page for page in PAGES if any(map(runs_here, commands(page)))])
+def test_the_commands_run(page, given, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    for name, source in given.get(page, {}).items():
+        shutil.copytree(source, name)
+    for name, *words in filter(runs_here, commands(page)):
+        if name in ("serve", "ui"):
+            serve_until_ready([name, *words])
+        elif "--keyboard" in words:  # nobody presses a key, so the page's recordings are given
+            serve_until_ready([name, *("by hand" if word == words[1] else word for word in words)])
+        else:
+            call(shrunk(name, words))
+
+
+@pytest.mark.slow
+def test_the_python_example_runs(given, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    shutil.copytree(given["reference"]["recordings"], "recordings")
+    train, small = embodia.train, cli.shared.overrides(_TINY)
+    monkeypatch.setattr(
+        embodia, "train", lambda *words, overrides: train(*words, overrides=overrides | small)
+    )
+    exec(blocks("reference", "python")[0], {})
+    assert (tmp_path / "exported/mine/transformer/config.json").exists()
