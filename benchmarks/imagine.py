@@ -19,9 +19,9 @@ from embodia.checkpoints import loading
 from embodia.datasets.dataset import Dataset
 from embodia.datasets.mix import DataSettings, held_out_episodes, split
 from embodia.pipelines.imagine import imagine
-from embodia.pipelines.imagine_plan import MODES
-from embodia.pipelines.imagine_scores import scores, video_errors
-from embodia.pipelines.imagine_sources import Recorded
+from embodia.pipelines.imagine.planning import MODES
+from embodia.pipelines.imagine.scoring import scores, video_errors
+from embodia.pipelines.imagine.sources import Recorded
 from embodia.pipelines.train import train
 from embodia.platform import cluster, progress, settings
 from embodia.policies import Robot

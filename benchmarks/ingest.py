@@ -26,7 +26,7 @@ from PIL import Image
 from embodia.datasets.card import Encoding
 from embodia.datasets.sources import open_source
 from embodia.pipelines.ingest import Converter, convert, spread
-from embodia.pipelines.ingest_ledger import Ledger, list_jobs
+from embodia.pipelines.ingest.ledger import Ledger, list_jobs
 from embodia.platform import cluster, progress
 from embodia.platform.storage import Source
 

@@ -11,7 +11,7 @@ from embodia.eval import statistics
 from embodia.pipelines.evaluate import evaluate
 from embodia.pipelines.ingest import ingest
 from embodia.pipelines.pipeline import run
-from embodia.pipelines.record_replay import replay
+from embodia.pipelines.record.replaying import replay
 from embodia.pipelines.train import train
 from embodia.platform import cluster
 

@@ -147,7 +147,7 @@ def evaluate(
     """Scores and ranks policies in a simulator: the command `eval`."""
     from embodia.pipelines.evaluate import evaluate
 
-    options = _positive(workers=workers) | {"select": select, "embodiment": embodiment}
+    options: dict[str, Any] = _positive(workers=workers) | {"select": select, "embodiment": embodiment}
     keys = _keys(overrides, episodes=episodes, seed=seed)
     return evaluate(_several(policies), suite, out, card=_text(card), overrides=keys, **options).summary
 

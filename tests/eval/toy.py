@@ -7,7 +7,7 @@ import numpy as np
 from embodia.embodiment import Camera, Embodiment, Observation, Part
 from embodia.eval.results import Row
 from embodia.eval.workers import Block
-from embodia.pipelines import evaluate_runner
+from embodia.pipelines.evaluate import runner
 from embodia.platform import cluster, crew
 from embodia.simulators import Setup, Status
 
@@ -92,6 +92,6 @@ def without_ray(monkeypatch):
                 state.blocks += [job] * isinstance(job, Block)
                 yield job, self.worker(job)
 
-    monkeypatch.setattr(evaluate_runner, "Crew", InProcess)
+    monkeypatch.setattr(runner, "Crew", InProcess)
     monkeypatch.setattr(cluster, "count", lambda resource: int(resource == "CPU"))
     return state

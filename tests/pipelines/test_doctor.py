@@ -7,8 +7,9 @@ from types import SimpleNamespace
 import psutil
 import pytest
 
-from embodia.pipelines import doctor, doctor_probes
-from embodia.pipelines.doctor_probes import outcome
+from embodia.pipelines import doctor
+from embodia.pipelines.doctor import probes
+from embodia.pipelines.doctor.probes import outcome
 from tests import support
 
 
@@ -50,7 +51,7 @@ def test_a_failed_all_reduce_gets_its_fix(monkeypatch):
 
 
 def test_what_is_optional_is_absent_and_no_failure(monkeypatch):
-    monkeypatch.setattr(doctor_probes, "find_spec", lambda name: None)
+    monkeypatch.setattr(probes, "find_spec", lambda name: None)
     monkeypatch.setenv("CXX", "no-such-compiler"), monkeypatch.setenv("PATH", "")
     assert [outcome(name)[0] for name in ("vulkan", "robotwin", "compiler")] == ["absent"] * 3
     assert "'.[sim]'" in outcome("vulkan")[1]
@@ -58,7 +59,7 @@ def test_what_is_optional_is_absent_and_no_failure(monkeypatch):
 
 def test_a_gpu_that_torch_cannot_use_is_a_failure(monkeypatch, tmp_path):
     monkeypatch.setattr("embodia.platform.devices.kind", lambda: SimpleNamespace(type="cpu"))
-    monkeypatch.setattr(doctor_probes, "_GPU_FILES", [str(tmp_path / "nvidia0")])
+    monkeypatch.setattr(probes, "_GPU_FILES", [str(tmp_path / "nvidia0")])
     for name in [name for name in os.environ if name.endswith("_VISIBLE_DEVICES")]:
         monkeypatch.delenv(name)
     assert outcome("accelerators")[0] == "absent"

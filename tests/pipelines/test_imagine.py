@@ -13,10 +13,9 @@ from embodia.datasets.mix import DataSettings, Mix, split
 from embodia.datasets.windows import Span, WindowShape
 from embodia.embodiment import Part
 from embodia.errors import InputError
-from embodia.pipelines import imagine_worker
-from embodia.pipelines.imagine import imagine
-from embodia.pipelines.imagine_plan import unseen
-from embodia.pipelines.imagine_sources import by_episode
+from embodia.pipelines.imagine import imagine, worker
+from embodia.pipelines.imagine.planning import unseen
+from embodia.pipelines.imagine.sources import by_episode
 from embodia.pipelines.ingest import ingest
 from embodia.platform import tracking
 from embodia.platform.storage import Source
@@ -114,13 +113,13 @@ def test_held_out_episodes_are_scored_shown_and_recorded(forward, halves):
 
 
 def test_a_perfect_model_has_no_error_and_the_baselines_have_theirs(run, real, halves, tmp_path, monkeypatch):
-    def perfect(predict, mode, robot, adapter, reals, roll=imagine_worker.rollout.roll):
+    def perfect(predict, mode, robot, adapter, reals, roll=worker.rollout.roll):
         return [
             replace(one, pictures=np.stack(list(truth.seen(adapter))), actions=truth.actions)
             for one, truth in zip(roll(predict, mode, robot, adapter, reals), reals, strict=True)
         ]
 
-    monkeypatch.setattr(imagine_worker.rollout, "roll", perfect)
+    monkeypatch.setattr(worker.rollout, "roll", perfect)
     result = imagine(run, real.root, tmp_path, mode="policy", limit=1)
     scores = {(row["of"], row["baseline"]): row for row in result.summary["scores"]}
     assert all(row["error"] < 1e-6 and row["wins"] == 1 for row in scores.values())
@@ -187,7 +186,7 @@ def test_it_resumes_grows_and_overwrites_nothing(forward, run, real, tmp_path, m
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
         patch.setattr("embodia.datasets.writer._info", lambda *_: (_ for _ in ()).throw(KeyboardInterrupt))
         imagine(run, real.root, tmp_path)
-    monkeypatch.setattr(imagine_worker, "WorldModel", None)
+    monkeypatch.setattr(worker, "WorldModel", None)
     assert [imagine(run, real.root, tmp_path).reused for _ in range(2)] == [False, True]
     for episode in range(4):
         ours, at_once = (pictures(Dataset(out), episode, "wrist") for out in (tmp_path, forward.out))

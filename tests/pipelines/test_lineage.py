@@ -20,13 +20,12 @@ from embodia.embodiment import Observation
 from embodia.errors import InputError
 from embodia.eval.arena import Arena
 from embodia.eval.suite import Suite
-from embodia.pipelines import evaluate_field, train_launch
-from embodia.pipelines.evaluate import evaluate
+from embodia.pipelines.evaluate import evaluate, lineup
 from embodia.pipelines.export import export
 from embodia.pipelines.ingest import ingest
 from embodia.pipelines.inspect import inspect
 from embodia.pipelines.output import claim
-from embodia.pipelines.train import train
+from embodia.pipelines.train import launching, train
 from embodia.platform import files, tracking
 from embodia.training import loop
 from tests import support
@@ -55,7 +54,7 @@ def in_this_process(patch, robot):
     patch.setattr(simulators, "create", Simulator)
     ones = SimpleNamespace(act=lambda _, situations: np.ones((len(situations), 4, 14)))
     patch.setattr(loading.Holder, "load", lambda *_: ones)
-    patch.setattr(train_launch, "with_ray", lambda job, *_, **__: loop.train(job))
+    patch.setattr(launching, "with_ray", lambda job, *_, **__: loop.train(job))
 
 
 @pytest.fixture(scope="module")
@@ -234,8 +233,8 @@ def test_watching_opens_each_checkpoint_once(made, tmp_path, monkeypatch):
             late.rename(checkpoints.place(run, 2))
 
     monkeypatch.setattr(loading, "resolve", lambda name, **more: opened.append(name) or resolve(name, **more))
-    monkeypatch.setattr(evaluate_field, "time", SimpleNamespace(sleep=sleep, monotonic=lambda: 0))
-    fields = evaluate_field.watching([str(run)], Arena.open(Suite(tasks=("toy:line",))), None, None)
+    monkeypatch.setattr(lineup, "time", SimpleNamespace(sleep=sleep, monotonic=lambda: 0))
+    fields = lineup.watching([str(run)], Arena.open(Suite(tasks=("toy:line",))), None, None)
     assert [[entrant.step for entrant in field] for field in fields] == [[1], [1, 2]]
     assert opened == [str(checkpoints.place(run, step)) for step in (1, 2)]
 

@@ -1,3 +1,5 @@
+from pathlib import Path
+
 import pytest
 
 from embodia.errors import InputError
@@ -48,3 +50,8 @@ def test_logs_alone_do_not_bind_it(tmp_path):
         claim(tmp_path, "train", {"batch": 16}, work="checkpoints"),
     ):
         pass
+
+
+def test_a_full_disk_is_told_in_any_stage(tmp_path):
+    with pytest.raises(InputError, match=r"No space left.*same command"), claim(tmp_path, "imagine", {}):
+        Path("/dev/full").write_bytes(b"an episode")

@@ -18,10 +18,9 @@ from embodia import simulators
 from embodia.datasets.dataset import Dataset
 from embodia.datasets.episode import ACTION
 from embodia.errors import InputError
-from embodia.pipelines import record_replay
-from embodia.pipelines.record import Tally
-from embodia.pipelines.record_keyboard import Session, teleoperate
-from embodia.pipelines.record_page import Page
+from embodia.pipelines.record import Tally, replaying
+from embodia.pipelines.record.keyboard import Session, teleoperate
+from embodia.pipelines.record.page import Page
 from embodia.platform.storage import Source
 from tests import support
 from tests.browser import Tab, chromium
@@ -242,5 +241,5 @@ def test_keys_in_a_browser_solve_pushcube_and_the_episodes_ingest(tmp_path):
     assert data.episodes["episode_id"].to_pylist() == [f"{TASK}/nominal/0", f"{TASK}/nominal/2"]
     assert data.lengths.tolist() == steps and max(steps) <= 50
     assert (~data.rows[ACTION][:, :3].any(axis=1)).sum() == 2 * 3  # it stood still only to close its hand
-    takes = record_replay.takes_of(TASK, Source(data.root), seed=0)
-    assert record_replay.recorder(TASK, takes, tmp_path / "replayed")((0,)) == (0, 1)
+    takes = replaying.takes_of(TASK, Source(data.root), seed=0)
+    assert replaying.recorder(TASK, takes, tmp_path / "replayed")((0,)) == (0, 1)

@@ -13,7 +13,8 @@ from embodia.datasets.origin import Origin
 from embodia.datasets.readers.maniskill import DROID
 from embodia.datasets.sources import open_source
 from embodia.errors import InputError
-from embodia.pipelines import record, record_replay
+from embodia.pipelines import record
+from embodia.pipelines.record import replaying
 from embodia.platform.storage import Source
 from tests import support
 
@@ -29,8 +30,8 @@ def recorded(tmp_path_factory):
 
 
 def replayed(source, out, numbers, task=TASK):
-    takes = record_replay.takes_of(task, Source(source), seed=0)
-    return record_replay.recorder(task, takes, out)(numbers)[1]
+    takes = replaying.takes_of(task, Source(source), seed=0)
+    return replaying.recorder(task, takes, out)(numbers)[1]
 
 
 def ids(folder):
@@ -58,7 +59,7 @@ def test_a_replay_moves_as_its_source_and_looks_like_no_evaluation(recorded, tmp
 
 
 def test_all_demonstrations_come_before_any_comes_again_and_no_try_repeats(recorded):
-    takes = record_replay.takes_of("maniskill:PushCube", Source(recorded), seed=7)
+    takes = replaying.takes_of("maniskill:PushCube", Source(recorded), seed=7)
     tries = [(o.seed, o.variation, o.draw) for o in (takes[n].origin for n in range(12))]
     assert [seed for seed, *_ in tries] == [4, 5] * 6
     every = {(s, v, d) for s in (4, 5) for v in ("camera", "light", "colour") for d in (7, 8)}
@@ -130,7 +131,7 @@ def test_what_cannot_be_replayed_is_refused_before_anything_is_written(recorded,
         (TASK, recorded, recorded / "out", "which it is made from"),
     ]:
         with pytest.raises(InputError, match=message):
-            record_replay.replay(task, source, out)
+            replaying.replay(task, source, out)
         assert not out.exists()
 
 
@@ -146,9 +147,9 @@ def test_the_command_resumes_finds_itself_done_and_ingests(recorded, tmp_path):
     written = (out / "trajectory_0.h5").stat().st_mtime_ns
     assert support.embodia_json(*command)["episodes"] == 11
     assert (ids(out), (out / "trajectory_0.h5").stat().st_mtime_ns) == (whole, written)
-    assert record_replay.replay(TASK, recorded, out, episodes=11).reused  # the same demonstrations
+    assert replaying.replay(TASK, recorded, out, episodes=11).reused  # the same demonstrations
     with pytest.raises(InputError, match="its seed was 0"):
-        record_replay.replay(TASK, data, out, episodes=11, seed=1)
+        replaying.replay(TASK, data, out, episodes=11, seed=1)
     assert support.embodia_json("ingest", out, tmp_path / "more")["rejected"] == []
     more = Dataset(tmp_path / "more")
     assert more.embodiment == Dataset(data).embodiment

@@ -27,7 +27,7 @@ def command(
 ) -> None:
     """Make episodes with Cosmos3 as a world model, and score it on held-out ones."""
     from embodia.pipelines.imagine import imagine
-    from embodia.pipelines.imagine_scores import BASELINES
+    from embodia.pipelines.imagine.scoring import BASELINES
     from embodia.platform.progress import say
 
     result = imagine(

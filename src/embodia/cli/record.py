@@ -36,12 +36,12 @@ def command(
     if keyboard and source is not None:
         raise InputError("Give either --keyboard or --from, and not both.")
     if keyboard:
-        from embodia.pipelines.record_keyboard import teleoperate
+        from embodia.pipelines.record.keyboard import teleoperate
 
         signal.signal(signal.SIGTERM, signal.default_int_handler)
         result = teleoperate(task, out, episodes=episodes or _EPISODES, seed=seed)
     elif source is not None:
-        from embodia.pipelines.record_replay import replay
+        from embodia.pipelines.record.replaying import replay
 
         result = replay(task, source, out, episodes=episodes, seed=seed)
         say("{episodes} of {tried} replays succeeded.".format(**result.summary))

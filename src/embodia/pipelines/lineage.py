@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 from embodia import checkpoints
 from embodia.datasets.dataset import Dataset
 from embodia.errors import InputError
-from embodia.pipelines.ingest_ledger import Ledger
+from embodia.pipelines.ingest.ledger import Ledger
 from embodia.platform import tracking
 from embodia.platform.code import code_version
 from embodia.platform.files import location, read_stored

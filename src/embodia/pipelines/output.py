@@ -1,5 +1,6 @@
 """A stage's output folder. Repeating a command resumes it or finds it done, and overwrites nothing."""
 
+import errno
 import json
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
@@ -55,8 +56,20 @@ def claim(out: str | Path, stage: str, request: Mapping[str, Any], work: str | N
             old = read_stored(job_file, Job)
             if not work or old.stage != stage or (out / work).exists():
                 _refuse_other_work(out, old, job)
-        write_json(job_file, job)
-        yield out
+        try:
+            write_json(job_file, job)
+            yield out
+        except OSError as error:
+            if error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
+                raise _cannot_write(out, error) from error
+            raise
+
+
+def _cannot_write(out: Path, error: OSError) -> InputError:
+    return InputError(
+        f"Writing {error.filename or out} failed ({error.strerror or error}). "
+        "Free some space or mend the cause, then run the same command: it goes on from here."
+    )
 
 
 @contextmanager
@@ -65,10 +78,7 @@ def writing(out: Path) -> Iterator[None]:
     try:
         yield
     except OSError as error:
-        raise InputError(
-            f"Writing {error.filename or out} failed ({error.strerror or error}). "
-            "Free some space or mend the cause, then run the same command: it goes on from here."
-        ) from error
+        raise _cannot_write(out, error) from error
 
 
 def refuse_foreign(out: Path, stage: str) -> None:

@@ -10,7 +10,9 @@ import pytest
 from embodia import simulators
 from embodia.eval import report
 from embodia.eval.workers import Block
-from embodia.pipelines import evaluate_runner, ingest, pipeline, train_launch
+from embodia.pipelines import ingest, pipeline
+from embodia.pipelines.evaluate import runner
+from embodia.pipelines.train import launching
 from embodia.platform import cluster, settings, tracking
 from embodia.training import loop
 from tests.datasets.helpers import write_aloha
@@ -98,9 +100,9 @@ def job(tmp_path, monkeypatch, models, one_rank):
     monkeypatch.setattr(cluster, "connect", lambda: pytest.fail("a cluster was started"))
     monkeypatch.setattr(cluster, "count", lambda resource: int(resource == "CPU"))
     monkeypatch.setattr(tracking, "run", lambda *_, **__: contextlib.nullcontext(mock.MagicMock(id=None)))
-    monkeypatch.setattr(evaluate_runner, "Crew", InProcess)
+    monkeypatch.setattr(runner, "Crew", InProcess)
     monkeypatch.setattr(report, "write", lambda out, *_: (out / report.REPORT).touch())
     monkeypatch.setattr(simulators, "create", toy.Simulator)
-    monkeypatch.setattr(train_launch, "with_ray", launch)
+    monkeypatch.setattr(launching, "with_ray", launch)
     monkeypatch.setattr(ingest, "spread", spread)
     return SimpleNamespace(folder=folder, out=tmp_path / "out", run=run, ran=ran, edit=edit, done=done)

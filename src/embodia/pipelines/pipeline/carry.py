@@ -8,7 +8,7 @@ from embodia.datasets.episode import IMAGES
 from embodia.eval import results
 from embodia.eval.arena import Arena
 from embodia.eval.results import Row
-from embodia.pipelines.ingest_ledger import Ledger, staged_folder
+from embodia.pipelines.ingest.ledger import Ledger, staged_folder
 from embodia.platform.files import Journal, each, link, parse_stored
 
 

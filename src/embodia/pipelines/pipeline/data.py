@@ -14,14 +14,14 @@ from embodia.datasets.sources import Recordings, open_source
 from embodia.embodiment import Embodiment
 from embodia.errors import InputError
 from embodia.pipelines.ingest import finished_source, ingest
-from embodia.pipelines.ingest_ledger import list_jobs
+from embodia.pipelines.ingest.ledger import list_jobs
 from embodia.pipelines.output import BOOKKEEPING
 from embodia.pipelines.pipeline import carry, fingerprints, stand_in
 from embodia.pipelines.pipeline.folders import Folder
 from embodia.pipelines.pipeline.stages import Stages
 from embodia.pipelines.pipeline.sweep import Variant, stage_name
 from embodia.pipelines.record import demonstrator, record
-from embodia.pipelines.record_replay import replay, replayer
+from embodia.pipelines.record.replaying import replay, replayer
 from embodia.platform import progress
 
 _FORMAT = layout.SideFile.model_fields["version"].default

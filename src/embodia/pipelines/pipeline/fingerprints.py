@@ -11,7 +11,7 @@ import numpy as np
 from embodia import checkpoints
 from embodia.datasets.dataset import Dataset
 from embodia.datasets.sources import Recordings
-from embodia.pipelines.ingest_ledger import Job
+from embodia.pipelines.ingest.ledger import Job
 from embodia.platform.files import is_remote, location, read_range
 from embodia.platform.storage import Source
 from embodia.policies import base_model

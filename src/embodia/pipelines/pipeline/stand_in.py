@@ -11,7 +11,7 @@ from embodia.datasets.episode import ACTION, CRASHED, STATE, BadEpisode, Episode
 from embodia.datasets.layout import SideFile
 from embodia.datasets.sources import Recordings, none_usable
 from embodia.embodiment import Embodiment, width
-from embodia.pipelines.ingest_ledger import Job
+from embodia.pipelines.ingest.ledger import Job
 from embodia.platform import forking
 
 type Size = tuple[int, int]

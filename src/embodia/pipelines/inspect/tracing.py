@@ -13,8 +13,8 @@ from embodia.datasets import dataset, layout
 from embodia.errors import InputError
 from embodia.eval import results
 from embodia.eval.verdict import Verdict
-from embodia.pipelines import inspect_links as links
-from embodia.pipelines.ingest_ledger import SourceFiles
+from embodia.pipelines.ingest.ledger import SourceFiles
+from embodia.pipelines.inspect import links
 from embodia.pipelines.output import BOOKKEEPING, Job
 from embodia.platform.blocks import open_seekable
 from embodia.platform.files import location, read_json, read_stored
@@ -130,5 +130,7 @@ def _generated(root: Path) -> list[dict[str, Any]]:
             if "generated" in table.schema_arrow.names:
                 origins = layout.generated(table.read(["generated"], use_threads=False))
                 counts.update((o.checkpoint, o.identity, o.mode, o.data, o.fingerprint) for o in origins if o)
-    found = [dict(zip(keys, origin, strict=True)) | {"episodes": count} for origin, count in counts.items()]
-    return [one | links.to_checkpoint(one["location"], one["identity"], root) for one in found]
+    return [
+        dict(zip(keys, origin, strict=True), episodes=count) | links.to_checkpoint(origin[0], origin[1], root)
+        for origin, count in counts.items()
+    ]

@@ -13,9 +13,10 @@ import torch
 from embodia.datasets import staging, writer
 from embodia.datasets.layout import Rejection, SideFile
 from embodia.errors import InputError, Unfinished
-from embodia.pipelines import imagine_plan, imagine_scores, lineage
-from embodia.pipelines.imagine_sources import Recorded, Videos
-from embodia.pipelines.imagine_worker import (
+from embodia.pipelines import lineage
+from embodia.pipelines.imagine import planning, scoring
+from embodia.pipelines.imagine.sources import Recorded, Videos
+from embodia.pipelines.imagine.worker import (
     OUTCOMES,
     SECONDS_PER_PASS,
     Imaginer,
@@ -34,7 +35,7 @@ from embodia.schema import Schema
 SUMMARY = "imagined.json"  # written last
 REPORT = "report.html"
 
-_TEMPLATE = Path(__file__).with_name("imagine_page.html")
+_TEMPLATE = Path(__file__).with_name("report.html")
 _EPISODES_PER_PASS = 16  # at most
 
 
@@ -66,9 +67,9 @@ def imagine(
     card: str | None = None,
 ) -> StageResult:
     """Of a run, the last checkpoint is taken. A higher `limit` adds to what a lower one made."""
-    out, stored = location(out), imagine_plan.world_model(str(policy), card, embodiment)
-    order, source = imagine_plan.settle(stored, str(data), out, mode=mode, seed=seed, task=task, card=card)
-    scored_on, jobs = imagine_plan.list_jobs(stored, source, limit)
+    out, stored = location(out), planning.world_model(str(policy), card, embodiment)
+    order, source = planning.settle(stored, str(data), out, mode=mode, seed=seed, task=task, card=card)
+    scored_on, jobs = planning.list_jobs(stored, source, limit)
     request = {
         "checkpoint": stored.identity,
         "embodiment": order.robot,
@@ -147,15 +148,15 @@ def _finish(order: Order, source: Recorded | Videos, jobs: Sequence[Job], scored
         frames=sum(episode.length for episode in episodes),
         rejected=rejected,
         scored_on=scored_on,
-        scores=imagine_scores.scores((outcome.steps, outcome.errors) for outcome in outcomes.values()),
-        notes=imagine_plan.notes(order, scored_on),
+        scores=scoring.scores((outcome.steps, outcome.errors) for outcome in outcomes.values()),
+        notes=planning.notes(order, scored_on),
     )
     shown = [
         (job, source.name(job.episode), one) for job, one in outcomes.items() if job.shown and one.preview
     ]
     template = jinja2.Environment(autoescape=True, trim_blocks=True).from_string(_TEMPLATE.read_text("utf-8"))
     with replacing(out / REPORT) as page:
-        text = template.render(summary.model_dump(), shown=shown, baselines=imagine_scores.BASELINES)
+        text = template.render(summary.model_dump(), shown=shown, baselines=scoring.BASELINES)
         page.write_text(text, "utf-8", errors="replace")
     write_json(out / SUMMARY, summary)
     return summary

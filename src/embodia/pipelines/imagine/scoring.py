@@ -8,7 +8,7 @@ import numpy as np
 from PIL import Image
 
 from embodia.embodiment import Parts, columns
-from embodia.pipelines.inspect_page import Preview
+from embodia.pipelines.inspect.web_page import Preview
 
 MODEL = "model"
 BASELINES = {

@@ -12,7 +12,7 @@ import torch.distributed as dist
 from embodia.checkpoints import resuming
 from embodia.errors import InputError
 from embodia.pipelines.output import BOOKKEEPING
-from embodia.pipelines.train_relay import Relay
+from embodia.pipelines.train.relay import Relay
 from embodia.platform import files, progress, ranks, termination, tracking
 from embodia.training import loop, plan
 from embodia.training.job import Job

@@ -15,9 +15,10 @@ from embodia.checkpoints import resuming
 from embodia.datasets.card import load_card
 from embodia.datasets.dataset import Dataset
 from embodia.errors import InputError
-from embodia.pipelines import lineage, train_launch
+from embodia.pipelines import lineage
 from embodia.pipelines.output import StageResult, claim
 from embodia.pipelines.plan import starting_point, training_windows, workload
+from embodia.pipelines.train import launching
 from embodia.platform import devices, ranks, settings, termination, tracking
 from embodia.platform.files import Journal, location
 from embodia.training import loop, plan
@@ -41,17 +42,17 @@ def train(
     workers = nodes * gpus_per_node if nodes and gpus_per_node else workers
     stage = partial(_train, recipe_name, data, out, card, overrides)
     if not ranks.under_torchrun():
-        return stage(workers, partial(train_launch.with_ray, workers=workers, per_node=gpus_per_node))
+        return stage(workers, partial(launching.with_ray, workers=workers, per_node=gpus_per_node))
     if workers not in (None, started := int(os.environ["WORLD_SIZE"])):
         raise InputError(f"torchrun started {started} ranks, not {workers}. Leave their number to it.")
     ranks.join_torchrun()
     with termination.deferred():
         if dist.get_rank() == 0:
-            result = stage(started, train_launch.as_first_rank)
-            train_launch.hand_out(None)
+            result = stage(started, launching.as_first_rank)
+            launching.hand_out(None)
         else:
             result = StageResult(location(out), reused=False)
-            while job := train_launch.hand_out(None):
+            while job := launching.hand_out(None):
                 loop.train(job)
     dist.destroy_process_group()
     return result

@@ -17,7 +17,7 @@ from embodia.datasets.layout import Rejection, SideFile
 from embodia.datasets.sources import Recordings, none_usable, open_source
 from embodia.datasets.staging import Staged
 from embodia.errors import InputError
-from embodia.pipelines.ingest_ledger import (
+from embodia.pipelines.ingest.ledger import (
     LEDGER,
     Job,
     Ledger,

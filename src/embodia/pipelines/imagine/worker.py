@@ -14,10 +14,10 @@ from embodia.datasets import staging
 from embodia.datasets.dataset import Dataset
 from embodia.datasets.episode import ACTION, STATE, BadEpisode, Episode, Generated
 from embodia.embodiment import Embodiment, gripper_conversion
-from embodia.pipelines import imagine_scores
-from embodia.pipelines.imagine_scores import MODEL, Errors
-from embodia.pipelines.imagine_sources import Recorded, Videos, open_data
-from embodia.pipelines.inspect_page import Preview
+from embodia.pipelines.imagine import scoring
+from embodia.pipelines.imagine.scoring import MODEL, Errors
+from embodia.pipelines.imagine.sources import Recorded, Videos, open_data
+from embodia.pipelines.inspect.web_page import Preview
 from embodia.pipelines.output import BOOKKEEPING
 from embodia.platform import crew
 from embodia.platform.files import check_shared, write_json
@@ -181,22 +181,22 @@ class Imaginer:
         adapter, its = self._model.adapter, self._source.embodiment
         errors: Errors = {}
         if imagined.pictures is not None:
-            errors |= imagine_scores.video_errors(imagined.pictures, real.seen(adapter))
+            errors |= scoring.video_errors(imagined.pictures, real.seen(adapter))
         if self._order.mode != "forward_dynamics":
             guesses: dict[str, Any] = {MODEL: imagined.actions, "mean_action": self._mean_action}
             if adapter.convention.reads_state and rollout.commands_its_state(its):
                 guesses["standing_still"] = rollout.recode(real.states[imagined.told], its.state, its.action)
-            errors |= imagine_scores.action_errors(guesses, real.actions[: len(imagined.actions)], its.action)
+            errors |= scoring.action_errors(guesses, real.actions[: len(imagined.actions)], its.action)
         return errors
 
     def _preview(self, real: Real, imagined: Imagined) -> Preview:
         preview, frames = Preview(), len(imagined.actions)
-        imagine_scores.add_frames(preview, "Real", real.seen(self._model.adapter), frames)
+        scoring.add_frames(preview, "Real", real.seen(self._model.adapter), frames)
         if imagined.pictures is not None:
-            imagine_scores.add_frames(preview, "Predicted", imagined.pictures, frames)
+            scoring.add_frames(preview, "Predicted", imagined.pictures, frames)
         if self._order.mode != "forward_dynamics":
             actions = {"predicted": imagined.actions} | (
                 {"real": real.actions[:frames]} if real.actions.size else {}
             )
-            imagine_scores.add_actions(preview, actions, self._order.made.action)
+            scoring.add_actions(preview, actions, self._order.made.action)
         return preview

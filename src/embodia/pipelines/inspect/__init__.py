@@ -14,10 +14,10 @@ from embodia.datasets.sampling import Sample
 from embodia.datasets.sources import Recordings, open_source
 from embodia.embodiment import columns
 from embodia.errors import InputError
-from embodia.pipelines import inspect_lineage, inspect_page
 from embodia.pipelines.ingest import finished_source
-from embodia.pipelines.ingest_ledger import Job, list_jobs
-from embodia.pipelines.inspect_page import Preview
+from embodia.pipelines.ingest.ledger import Job, list_jobs
+from embodia.pipelines.inspect import tracing, web_page
+from embodia.pipelines.inspect.web_page import Preview
 from embodia.platform import forking, progress, stream
 from embodia.platform.files import home, location
 from embodia.platform.redaction import redacted
@@ -36,7 +36,7 @@ def inspect(
     out: str | Path | None = None,
     overrides: Mapping[str, Any] | None = None,
 ) -> dict[str, Any]:
-    if traced := inspect_lineage.trace(path):
+    if traced := tracing.trace(path):
         if card or limit or out or overrides:
             raise InputError(
                 f"{traced['location']} holds no episodes. Leave out --card, --limit, --out and --set."
@@ -46,19 +46,19 @@ def inspect(
     page = location(out or home() / f"inspect/{hashlib.sha256(str(source).encode()).hexdigest()[:12]}.html")
     if out and source.holds(page):
         raise InputError(f"{page} lies inside {source}, which is never written. Choose another path.")
-    inspect_page.check_free(page)
+    web_page.check_free(page)
     recordings = open_source(source, card, overrides)
     jobs = list_jobs(recordings, limit)
     exams = _examine_all(recordings, jobs)
     summary = _summary(recordings, exams) | {"kind": "data", "lineage": None}
     if source.may_be_ours and source.exists(layout.SIDE_FILE):
         root = location(source.location)
-        summary["lineage"] = {"fingerprint": dataset.fingerprint(root)} | inspect_lineage.of_dataset(root)
+        summary["lineage"] = {"fingerprint": dataset.fingerprint(root)} | tracing.of_dataset(root)
     shown = [
         exams[n] if n < _SHOWN else Examiner(recordings, len(jobs))((n, jobs[n])) for n in _to_show(exams)
     ]
     previews = [(exams[exam.number], exam.preview) for exam in shown if exam.preview]
-    inspect_page.write(page, summary, previews)
+    web_page.write(page, summary, previews)
     return summary | {"page": str(page)}
 
 

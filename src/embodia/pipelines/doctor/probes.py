@@ -1,4 +1,4 @@
-"""What `doctor` tries. A probe returns what it found, or raises. Run as a module, this runs one of them."""
+"""What `doctor` tries. A probe returns what it found, or raises."""
 
 import os
 import shutil
@@ -272,7 +272,3 @@ def outcome(name: str) -> tuple[str, str]:
     except Exception as error:
         cause = str(error).strip().rpartition("\n")[2] or type(error).__name__
         return "failed", f"{cause.rstrip('.')}. {PROBES[name].fix}"
-
-
-if __name__ == "__main__":
-    write_json(Path(sys.argv[2]), outcome(sys.argv[1]))

@@ -14,8 +14,9 @@ from embodia.eval.entrants import Entrant
 from embodia.eval.results import Row
 from embodia.eval.suite import Suite
 from embodia.eval.verdict import Verdict, judge, short_names
-from embodia.pipelines import evaluate_field, lineage
-from embodia.pipelines.evaluate_runner import Runner, counting
+from embodia.pipelines import lineage
+from embodia.pipelines.evaluate import lineup
+from embodia.pipelines.evaluate.runner import Runner, counting
 from embodia.pipelines.output import StageResult, claim
 from embodia.platform import progress, registry, settings, tracking
 from embodia.platform.files import location, read_stored, write_json
@@ -47,11 +48,11 @@ def evaluate(
     arena = Arena.open(suite, as_recorded=bool(replay))
     arrivals: Iterator[list[Entrant]]
     if replay:
-        arrivals = iter([evaluate_field.replays(replay, names, arena, card, embodiment)])
+        arrivals = iter([lineup.replays(replay, names, arena, card, embodiment)])
     elif watch:
-        arrivals = evaluate_field.watching(names, arena, card, embodiment)
+        arrivals = lineup.watching(names, arena, card, embodiment)
     else:
-        arrivals = iter([evaluate_field.policies(names, arena, card, embodiment)])
+        arrivals = iter([lineup.policies(names, arena, card, embodiment)])
     request = request_for(suite, replay, card, embodiment)
     with claim(out, "eval", request) as out, ExitStack() as stack:
         parameters = (

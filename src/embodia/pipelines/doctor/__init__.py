@@ -12,8 +12,7 @@ from typing import Literal
 
 import psutil
 
-from embodia.pipelines import doctor_probes
-from embodia.pipelines.doctor_probes import PROBES
+from embodia.pipelines.doctor.probes import PROBES
 from embodia.platform.files import location
 from embodia.platform.redaction import redacted
 
@@ -41,7 +40,7 @@ def check(name: str, patience: float = _PATIENCE) -> Check:
     """In a process of its own, because a bad driver crashes or hangs whatever touches it."""
     with tempfile.TemporaryDirectory() as folder, Path(folder, "log").open("w+", errors="replace") as log:
         answer = Path(folder, "answer.json")
-        command = [sys.executable, "-P", "-m", doctor_probes.__name__, name, str(answer)]
+        command = [sys.executable, "-P", "-m", __name__, name, str(answer)]
         probe = subprocess.Popen(command, stdin=subprocess.DEVNULL, stdout=log, stderr=log)
         try:
             probe.wait(patience)

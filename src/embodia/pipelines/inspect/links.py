@@ -9,7 +9,7 @@ from typing import Any
 from embodia.checkpoints import MANIFEST, Checkpoint
 from embodia.datasets.dataset import fingerprint
 from embodia.errors import InputError, NewerFormat
-from embodia.pipelines.ingest_ledger import SourceFiles
+from embodia.pipelines.ingest.ledger import SourceFiles
 from embodia.platform.files import is_remote, location
 from embodia.platform.storage import Source
 from embodia.policies.base_model import BaseModel

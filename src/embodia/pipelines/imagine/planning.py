@@ -10,8 +10,8 @@ from embodia.datasets.mix import DataSettings, held_out_episodes
 from embodia.errors import InputError, unknown_name
 from embodia.eval.entrants import Entrant
 from embodia.pipelines import lineage
-from embodia.pipelines.imagine_sources import Recorded, Videos, open_data
-from embodia.pipelines.imagine_worker import Job, Order
+from embodia.pipelines.imagine.sources import Recorded, Videos, open_data
+from embodia.pipelines.imagine.worker import Job, Order
 from embodia.platform.storage import Source
 from embodia.policies.cosmos3 import Cosmos3Settings, rollout
 from embodia.policies.cosmos3.convention import Convention

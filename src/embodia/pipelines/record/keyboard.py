@@ -10,7 +10,7 @@ from embodia import simulators
 from embodia.errors import InputError
 from embodia.pipelines.output import StageResult, claim
 from embodia.pipelines.record import Tally, file_name
-from embodia.pipelines.record_page import Command, Page
+from embodia.pipelines.record.page import Command, Page
 from embodia.platform import progress, tracking
 from embodia.platform.folders import adding
 from embodia.simulators import Arm, Drivable
