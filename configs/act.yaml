@@ -5,7 +5,7 @@ model: new
 policy:
   type: lerobot
   name: act
-  view_size: [64, 64]
+  view_size: [32, 32]
   config:
     pretrained_backbone_weights: null
     chunk_size: 8
@@ -15,13 +15,15 @@ policy:
     dim_feedforward: 256
     n_encoder_layers: 2
     n_vae_encoder_layers: 1
+    pre_norm: true
     dropout: 0
-    optimizer_lr_backbone: 3.0e-6  # only its ratio to `optimizer_lr`, 1.0e-5, counts
+    optimizer_lr_backbone: 2.0e-6  # only its ratio to `optimizer_lr`, 1.0e-5, counts
 data: {held_out: 0.04}
 optimizer: {lr: 1.0e-3, warmup_steps: 30, weight_decay: 1.0e-4, clip_norm: 10, ema: false}  # lr: 1.0e-5
-batch: 16  # 8
+batch: 32  # 8
 precision: float32
-steps: 600  # 100000
-save_every: 300  # 10000
+compile: false
+steps: 800  # 100000
+save_every: 400  # 10000
 held_out_windows: 64
 loader_threads: 1  # 3

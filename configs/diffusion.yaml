@@ -23,6 +23,7 @@ optimizer:
   clip_norm: 10
 batch: 16  # 64
 precision: float32
+compile: false
 steps: 1000  # 100000
 save_every: 500  # 10000
 held_out_windows: 64

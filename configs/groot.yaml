@@ -10,5 +10,6 @@ policy:
 data: {held_out: 0.05}
 optimizer: {lr: 1.0e-4, warmup_steps: 500, betas: [0.9, 0.999], weight_decay: 1.0e-5, ema: false}
 batch: 32
+compile: false
 steps: 10000
 save_every: 1000

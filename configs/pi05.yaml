@@ -9,5 +9,6 @@ policy:
 data: {held_out: 0.05}
 optimizer: {lr: 2.5e-5, warmup_steps: 1000, betas: [0.9, 0.95], weight_decay: 0.01, ema: false}
 batch: 32
+compile: false
 steps: 30000
 save_every: 3000

@@ -265,3 +265,25 @@ def test_the_demo_learns_to_push_the_cube(demo):
     assert (untrained["step"], untrained["episodes"], last["episodes"]) == (0, 50, 50)
     assert untrained["successes"] <= 0.4 * 50
     assert last["successes"] >= 0.85 * 50
+
+
+@pytest.mark.slow
+def test_act_learns_to_push_the_cube_and_is_ranked_with_cosmos3(demo, tmp_path):
+    support.embodia_json("train", "act", "--data", demo / "ingest", "--out", tmp_path / "run")
+    act = support.embodia_json("export", tmp_path / "run", tmp_path / "act")["out"]
+    cosmos3 = str(max((demo / "train/checkpoints").iterdir()))
+    scored = support.embodia_json("eval", act, cosmos3, "--suite", "pushcube", "--out", tmp_path / "eval")
+    successes = {score["checkpoint"]: score["successes"] for score in scored["scores"]}
+    assert successes.keys() == {act, cosmos3}
+    assert successes[act] >= 0.7 * 50
+
+
+@pytest.mark.slow
+def test_diffusion_trains_and_evaluates(demo, tmp_path):
+    support.embodia_json(
+        "train", "diffusion", "--data", demo / "ingest", "--out", tmp_path / "run", "--steps", 20
+    )
+    first, last = support.metrics(tmp_path / "run", "held_out_loss")
+    assert last < first
+    arguments = ["--suite", "pushcube", "--episodes", 2, "--out", tmp_path / "eval"]
+    assert support.embodia_json("eval", tmp_path / "run", *arguments)["scores"][0]["episodes"] == 2

@@ -22,12 +22,14 @@ class View(Schema):
     camera: str
     size: tuple[int, int]  # height and width
 
+    def of(self, frames: Tensor) -> Tensor:
+        """From uint8 [frames, height, width, 3] to LeRobot's form."""
+        return resize(frames.permute(0, 3, 1, 2) / 255, list(self.size))
+
 
 class Convention(Schema):
     views: dict[str, View]  # by their keys in a batch
-    # Of a policy that we trained:
-    statistics: dict[str, dict[str, list[Any]]] | None = None
-    flops: float = 0  # for a sample
+    flops: float = 0  # of training on a sample, if we trained it
 
 
 @dataclass(frozen=True)
@@ -140,10 +142,7 @@ class Adapter:
         )
 
     def on_device(self, sample: Sample, device: torch.device) -> Sample:
-        frames = [
-            resize(devices.upload(sample.pictures[key], device).permute(0, 3, 1, 2) / 255, list(view.size))
-            for key, view in self.views.items()
-        ]
+        frames = [view.of(devices.upload(sample.pictures[key], device)) for key, view in self.views.items()]
         frames = sample.augmentation(frames) if sample.augmentation else frames
         return replace(sample, pictures={k: f.squeeze(0) for k, f in zip(self.views, frames, strict=True)})
 

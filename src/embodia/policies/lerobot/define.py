@@ -5,10 +5,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import torch
 
-from embodia.datasets import statistics
 from embodia.datasets.episode import ACTION, IMAGES, STATE
 from embodia.datasets.windows import Windows
 from embodia.embodiment import Embodiment, width
@@ -17,7 +15,7 @@ from embodia.platform.files import read_stored
 from embodia.platform.folders import filling
 from embodia.policies import Exported, PolicySpec, Robot
 from embodia.policies.base_model import BaseModel
-from embodia.policies.lerobot import cost, folders, library
+from embodia.policies.lerobot import cost, folders, library, statistics
 from embodia.policies.lerobot.adapter import Adapter, Convention, View
 from embodia.policies.lerobot.foreign import check_acting
 from embodia.policies.lerobot.settings import LeRobotSettings
@@ -25,7 +23,6 @@ from embodia.policies.workload import Workload
 
 NEW = "new"  # as a recipe's model: what LeRobot builds from the configuration
 
-_IMAGENET = {"mean": [[[0.485]], [[0.456]], [[0.406]]], "std": [[[0.229]], [[0.224]], [[0.225]]]}
 _UNSEEN_VIEW = (256, 256)
 
 
@@ -36,18 +33,19 @@ class _Fitted:
     settings: LeRobotSettings
     embodiment: Embodiment
     views: dict[str, View]
-    statistics: dict[str, dict[str, list[Any]]]
+    known: bool  # whether we trained the starting model, on this robot and these views
 
     def config(self) -> Any:
         return library.configure(self.settings.name, self.settings.config)
 
-    def processors(self) -> library.Processors:
-        return library.create_processors(self.config(), self.statistics, self.settings.view_size)
+    def processors(self, found: statistics.Statistics) -> library.Processors:
+        return library.create_processors(self.config(), found, self.settings.view_size)
 
     def workload(self, dtype: torch.dtype, sources: int) -> Workload:
         config = self.config()
         adapter = Adapter(config, self.embodiment, self.views)
-        return cost.estimate(config, adapter, self.processors().before, dtype, sources)
+        processors = self.processors(statistics.usual((), self.embodiment, self.views))
+        return cost.estimate(config, adapter, processors.before, dtype, sources)
 
 
 def define(
@@ -55,17 +53,22 @@ def define(
 ) -> PolicySpec:
     fitted, asked = _fit(settings, model, data)
     flops = fitted.workload(torch.float32, 1).samples[0].flops
+    found = statistics.usual(data, fitted.embodiment, fitted.views)
     torch.manual_seed(0)
     if model == NEW:
         policy = library.create(asked)
         policy.config = fitted.config()
+        if getattr(asked, "pretrained_backbone_weights", "") is None:
+            found |= statistics.mean_pictures(data, fitted.views)
     else:
         start = model.base if isinstance(model, PolicySpec) else BaseModel.find(model, folders.FILES)
         policy = library.load(fitted.config(), start)
         policy.config.pretrained_path = None
+        if fitted.known:  # its weights learnt these
+            found |= library.load_processors(policy.config, start.folder(), torch.device("cpu")).statistics
     with filling(run / "base") as folder:
-        library.save(policy, fitted.processors(), folder)
-    convention = Convention(views=fitted.views, statistics=fitted.statistics, flops=flops)
+        library.save(policy, fitted.processors(found), folder)
+    convention = Convention(views=fitted.views, flops=flops)
     robot = Robot(
         name=data[0].dataset.name, embodiment=fitted.embodiment, convention=convention.model_dump(mode="json")
     )
@@ -107,11 +110,12 @@ def _fit(
         raise InputError(
             "Relative actions cannot be trained here. Set policy.config.use_relative_actions=false."
         )
-    # The weights that are kept learnt these.
-    kept = [robot.convention.get("statistics") for robot in earlier if robot.embodiment == embodiment]
-    found = next(filter(None, kept), None) or _statistics(data, embodiment) | dict.fromkeys(views, _IMAGENET)
     resolved = settings.model_copy(update={"config": library.values_of(config), "view_size": view_size})
-    return _Fitted(resolved, embodiment, views, found), config
+    dumped = Convention(views=views).model_dump(mode="json")["views"]
+    known = any(
+        (robot.embodiment, robot.convention.get("views")) == (embodiment, dumped) for robot in earlier
+    )
+    return _Fitted(resolved, embodiment, views, known), config
 
 
 def _inherited(
@@ -150,25 +154,3 @@ def _features(embodiment: Embodiment, views: Mapping[str, View]) -> dict[str, An
     inputs |= {key: {"type": "VISUAL", "shape": [3, *view.size]} for key, view in views.items()}
     outputs = {ACTION: {"type": "ACTION", "shape": [width(embodiment.action)]}}
     return {"input_features": inputs, "output_features": outputs}
-
-
-def _statistics(data: Sequence[Windows] | Embodiment, robot: Embodiment) -> dict[str, dict[str, list[Any]]]:
-    found = {}
-    for key, parts in ((STATE, robot.state), (ACTION, robot.action)):
-        if parts:
-            pieces = [] if isinstance(data, Embodiment) else [windows.dataset.rows[key] for windows in data]
-            rows = np.concatenate(pieces or [np.zeros((1, width(parts)))])
-            found[key] = _widened(statistics.of_numbers([rows]))
-    return found
-
-
-def _widened(found: Mapping[str, Any]) -> dict[str, list[Any]]:
-    """LeRobot divides a column that hardly moves by 1e-8. It gets its extremes, or is only centred."""
-    its = {name: np.array(values) for name, values in found.items() if name != "count"}
-    still = its["max"] - its["min"] < 1e-6
-    its["std"] = np.where(still, 1, its["std"])
-    its["min"], its["max"] = its["min"] - still, its["max"] + still
-    for low, high in (("q01", "q99"), ("q10", "q90")):
-        narrow = its[high] - its[low] < 1e-6
-        its[low], its[high] = np.where(narrow, (its["min"], its["max"]), (its[low], its[high]))
-    return {name: values.tolist() for name, values in its.items()}

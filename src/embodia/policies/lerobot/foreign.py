@@ -36,10 +36,10 @@ def adopt(
             f"{model} does not say which robot it drives. Add --card with the robot's card, or with the "
             "data set that `embodia ingest` made of its recordings."
         )
-    steps = library.load_processors(config, folder, torch.device("cpu")).before.steps
+    processors = library.load_processors(config, folder, torch.device("cpu"))
     keys = {IMAGES + camera.name: camera.name for camera in embodiment.cameras} | dict(sources)
-    views, misfits = _views(config, steps, keys)
-    if misfits := misfits + _misfit_numbers(config, steps, embodiment):
+    views, misfits = _views(config, processors.before.steps, keys)
+    if misfits := misfits + _misfit_numbers(config, processors.statistics, embodiment):
         raise InputError(f"The card does not fit {model}: {'; '.join(misfits)}. Give its own robot's card.")
     used = {view.camera for view in views.values()}
     seen = embodiment.model_copy(update={"cameras": tuple(c for c in embodiment.cameras if c.name in used)})
@@ -71,15 +71,13 @@ def _views(config: Any, steps: list[Any], cameras: Mapping[str, str]) -> tuple[d
     return views, misfits
 
 
-def _misfit_numbers(config: Any, steps: list[Any], embodiment: Embodiment) -> list[str]:
+def _misfit_numbers(config: Any, statistics: Mapping[str, Any], embodiment: Embodiment) -> list[str]:
     """Its statistics are those of its data, where its features may still be those of its base."""
     misfits = []
     features = config.input_features | config.output_features
     for key in features.keys() - config.image_features.keys():
         parts = {STATE: embodiment.state, ACTION: embodiment.action}.get(key, ())
-        known = [
-            its["mean"] for s in steps if "mean" in (its := (getattr(s, "stats", None) or {}).get(key, {}))
-        ]
-        if width(parts) not in (size := features[key].shape[0], *(torch.as_tensor(m).numel() for m in known)):
+        size = len(statistics.get(key, {}).get("mean", ())) or features[key].shape[0]
+        if width(parts) not in (size, features[key].shape[0]):
             misfits.append(f"its {key} has {size} values, and the card's {width(parts)}")
     return sorted(misfits)

@@ -34,6 +34,10 @@ class Processors(NamedTuple):
     before: Any
     after: Any
 
+    @property
+    def statistics(self) -> dict[str, Any]:
+        return next((step.stats for step in self.before.steps if getattr(step, "stats", None)), {})
+
     def save(self, folder: Path) -> None:
         self.before.save_pretrained(folder, config_filename=folders.PREPROCESSOR)
         self.after.save_pretrained(folder, config_filename=folders.POSTPROCESSOR)
@@ -97,7 +101,9 @@ def lay_over(model: nn.Module, trained: Path) -> None:
 def create_processors(
     config: Any, statistics: Mapping[str, Mapping[str, Any]], view_size: Sequence[int] | None
 ) -> Processors:
-    tensors = {key: {name: torch.tensor(v) for name, v in its.items()} for key, its in statistics.items()}
+    tensors = {
+        key: {name: torch.as_tensor(v).float() for name, v in its.items()} for key, its in statistics.items()
+    }
     fix = "Its tokenizer may need the network, and `hf auth login`."
     with blamed(f"LeRobot could not make the processors of its {config.type}", fix), _only_data():
         before, after = make_pre_post_processors(config, dataset_stats=tensors)
