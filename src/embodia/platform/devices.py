@@ -128,12 +128,12 @@ def peak_flops(device: torch.device, dtype: torch.dtype) -> float:
 def measure_flops(device: torch.device, dtype: torch.dtype, seconds: float = 0.2) -> float:
     """The best rate of a large matrix product."""
     size = 1024 if device.type == "cpu" else 8192
-    matrix = torch.randn(size, size, device=device, dtype=dtype)
+    left, right = torch.randn(2, size, size, device=device, dtype=dtype)
     best, end = float("inf"), time.perf_counter() + seconds
     for attempt in range(1000):
         synchronize(device)
         start = time.perf_counter()
-        matrix @ matrix.T.contiguous()
+        left @ right
         synchronize(device)
         best = min(best, time.perf_counter() - start)
         if attempt and time.perf_counter() > end:
