@@ -17,6 +17,14 @@ import pytest
 ROOT = Path(__file__).parents[1]
 EMBODIA = str(Path(sys.executable).with_name("embodia"))
 
+SHORT_DEMO = [
+    "data.pushcube.episodes=3",
+    "train.set.steps=6",
+    "train.set.save_every=3",
+    "train.set.compile=false",
+    "eval.set.episodes=2",
+    "eval.set.videos=1",
+]
 _SIZES = {
     "hidden_size": 48,
     "intermediate_size": 96,

@@ -17,16 +17,8 @@ import numpy as np
 import psutil
 import pytest
 
-from tests import support
+from tests import installing, support
 
-SHORT = [
-    "data.pushcube.episodes=3",
-    "train.set.steps=6",
-    "train.set.save_every=3",
-    "train.set.compile=false",
-    "eval.set.episodes=2",
-    "eval.set.videos=1",
-]
 # The only host: loopback, and a second address with a default route to nowhere, which a program could pick.
 NAMESPACE = """
 ip link set lo up
@@ -71,7 +63,13 @@ def isolation(trace):
 @pytest.fixture(scope="module")
 def short(tmp_path_factory):
     folder = tmp_path_factory.mktemp("a short run [1]")
-    arguments = ["run", "demo", "--out", folder / "out", *(word for key in SHORT for word in ("--set", key))]
+    arguments = [
+        "run",
+        "demo",
+        "--out",
+        folder / "out",
+        *(word for key in support.SHORT_DEMO for word in ("--set", key)),
+    ]
     environment, prefix = os.environ | {"EMBODIA_HOME": str(folder / "my home")}, isolation(folder / "trace")
     command = [*(prefix or []), support.EMBODIA, *arguments, "--json"]
     finished = subprocess.run(
@@ -243,9 +241,12 @@ def test_real_recordings_train_compiled_and_sharded(tmp_path):
 
 @pytest.fixture(scope="module")
 def demo(tmp_path_factory):
-    out = tmp_path_factory.mktemp("demo")
-    support.embodia_json("run", "demo", "--out", out)
-    return out
+    """As a user gets it: from a wheel, outside the checkout."""
+    folder = tmp_path_factory.mktemp("demo")
+    wheel = installing.wheel(folder / "dist")
+    embodia = installing.install(folder / "env", f"embodia[sim] @ {wheel.as_uri()}")
+    subprocess.run([embodia, "run", "demo"], cwd=folder, check=True)
+    return folder / "runs/demo"
 
 
 @pytest.mark.slow
