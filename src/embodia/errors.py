@@ -19,6 +19,8 @@ class Unfinished(Exception):
 def suggestion(name: str, known: Iterable[str]) -> str:
     """A sentence that offers the nearest known name, or else all of them."""
     names = sorted(known)
+    if len(parts := [one for one in names if one.startswith(f"{name}.")]) > 1:  # a guess could mislead
+        return f"Choose from: {', '.join(parts)}."
     if close := difflib.get_close_matches(name, names, n=1):
         return f"Did you mean '{close[0]}'?"
     return f"Choose from: {', '.join(names)}." if names else "There is none to choose from."

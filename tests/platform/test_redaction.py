@@ -18,6 +18,8 @@ from embodia.platform.redaction import redacted
         ("Tried http://host/a?sig=f00. Why? Ask.", "Tried http://host/a. Why? Ask."),
         ("exceeded with url: /a?sig=f00 (Caused", "exceeded with url: /a (Caused"),
         ("{'Authorization': 'Api-Key abc'}", "{'Authorization': 'Api-Key ***'}"),
+        ("Authorization: abc", "Authorization: ***"),
+        ({"azure_account_key": "x"}, {"azure_account_key": "***"}),
         (f"bad token hf_{'aB3' * 12}", "bad token ***"),
         (
             {"a": [{"api_key": "x", "max_tokens": "7"}], "n": 1},

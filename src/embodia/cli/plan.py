@@ -83,6 +83,7 @@ def _lines(found: dict[str, Any]) -> list[tuple[str, str]]:
             "  assuming",
             "an MFU of {mfu:g} of {tflops:g} TFLOP/s, and {bandwidth:g} Gbit/s a node".format(**hardware),
         ),
+        ("", "The default rate is an H100's. For another GPU, give --tflops."),
         ("Fits", "yes" if found["fits"] else "no"),
     ]
 

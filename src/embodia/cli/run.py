@@ -59,4 +59,6 @@ def _show_ranking(ranking: list[dict[str, Any]], as_json: bool) -> None:
         )
     console = Console(stderr=as_json, markup=False, highlight=False, emoji=False)
     console.print(table)
+    if all(row["action_error"] is None for row in ranking):
+        console.print("No episode was held out. To get that error, raise the recipe's data.held_out.")
     console.print(f"Checkpoint: {ranking[0]['checkpoint']}", soft_wrap=True)

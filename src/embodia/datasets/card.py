@@ -65,6 +65,10 @@ class CardPart(_Fillable, Part):
                 held = "one value" if width == 1 else f"{width} values"
                 raise BadEpisode(f"'{self.source}' has {held} a row, and the card needs {needed}.")
             return list(range(self.start, needed))
+        if not labels:
+            raise BadEpisode(
+                f"the {width} columns of '{self.source}' have no names. Give `start` and `size`."
+            )
         known = {label.casefold(): position for position, label in enumerate(labels)}
         for name in self.names:
             if name.casefold() not in known:
@@ -109,6 +113,15 @@ class Card(_Fillable):
     encoding: Encoding = Encoding()
     droid_labels: str | None = None  # the folder with DROID's keep ranges and annotations
     assumed: dict[str, str] = Field(default_factory=dict)  # by key: what the files do not confirm
+
+    @field_validator("task", mode="before")
+    @classmethod
+    def _streams_only(cls, names: Any) -> Any:
+        if isinstance(names, str):
+            raise ValueError(
+                "list the streams that hold the instruction, in brackets. For a text, use --task"
+            )
+        return names
 
     @model_validator(mode="after")
     def _check(self) -> Self:

@@ -1,6 +1,7 @@
 """A card to be filled in, for a source that does not say which streams are the action and the state."""
 
 import json
+import re
 from pathlib import Path
 
 import numpy as np
@@ -8,13 +9,14 @@ import numpy as np
 from embodia.datasets import mapping
 from embodia.datasets.card import BLANK, camera, load_card
 from embodia.datasets.clip import Clip
-from embodia.datasets.recording import Recording
+from embodia.datasets.recording import TASK, Recording
 from embodia.datasets.sources import Recordings
 from embodia.errors import InputError
 from embodia.platform import settings
 from embodia.platform.files import replacing
 
 _TIME_COLUMNS = ("timestamp", "time", "t", "stamp", "time_s", "time_ms")
+_PLUMBING = re.compile(r"^steps/observation/|(?<=\w)(/(color|image_raw|image_rect_raw|compressed))+$")
 _HELP = """\
 # A part is some columns of a stream that mean one thing. Add a line for each part.
 #   source   the stream
@@ -58,9 +60,11 @@ def _lines(format: str, first: Recording, fps: float | None) -> list[str]:
     lines += ["#   " + "".join(c if c.isprintable() else " " for c in line) for line in found]
     rate = fps or _rate(first)
     lines += [f"format: {format}", "robot: unknown", f"fps: {f'{rate:g}' if rate else BLANK}", *_time(first)]
-    if texts := [name for name in first.texts if "instruction" in name or "task" in name]:
+    if texts := [name for name in first.texts if name != TASK and ("instruction" in name or "task" in name)]:
         lines.append(f"task: [{', '.join(map(_quoted, texts))}]")
-    cameras = [camera(name.removeprefix("steps/observation/"), name) for name in first.pictures]
+    names = {name: _PLUMBING.sub("", name) for name in first.pictures}
+    distinct = len(set(names.values())) == len(names)
+    cameras = [camera(short if distinct else name, name) for name, short in names.items()]
     lines.append("cameras:  # a view is exterior, wrist or head" if cameras else "cameras: []")
     lines += [
         f"  - {{name: {_quoted(c.name)}, source: {_quoted(c.source)}, view: {c.view}}}" for c in cameras

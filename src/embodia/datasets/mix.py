@@ -64,9 +64,14 @@ def _without_copies(windows: Windows, settings: DataSettings, datasets: Sequence
     origins = layout.generated(windows.dataset.episodes)
     if not any(origins):
         return windows
-    held = {(one.fingerprint, episode) for one in datasets for episode in held_out_episodes(one, settings)}
+    held = {  # by its place too: appending changes a data set's fingerprint, and no episode's number
+        (name, episode)
+        for one in datasets
+        for episode in held_out_episodes(one, settings)
+        for name in (one.fingerprint, str(one.root))
+    }
     kept = windows.without(
-        [n for n, origin in enumerate(origins) if origin and (origin.fingerprint, origin.episode) in held]
+        [n for n, o in enumerate(origins) if o and {(o.fingerprint, o.episode), (o.data, o.episode)} & held]
     )
     if not len(kept):
         raise InputError(

@@ -10,7 +10,7 @@ MASK = "***"
 
 _SHORTEST = 8  # a shorter value would match ordinary words
 _SECRET_NAME = re.compile(
-    r"(?:^|[_.-])(?:token|secret|password|passphrase|(?:api|access)_?key(?:_id)?)$", re.I
+    r"(?:^|[_.-])(?:token|secret|password|passphrase|(?:api|access|account|secret)_?key(?:_id)?)$", re.I
 )
 _IN_AN_ADDRESS = re.compile(
     r""":// (?: [^/\s:\[]* : (?!\d+\b(?!@)) [^\s@]* @ (?:[^/\s@]*@)*  # user:password@, not host:port/name@
@@ -20,7 +20,9 @@ _IN_AN_ADDRESS = re.compile(
     re.X,
 )
 _QUERY = re.compile(r"""(://[^\s?#'"]*|url: /[^\s?'"]*)\?[^\s'"]*[^\s'".,:)]""")
-_IN_A_HEADER = re.compile(r"""(authorization\W{1,6}\w[\w-]* )[^\s'"]+|\bhf_[a-z0-9]{30,}""", re.I)
+_IN_A_HEADER = re.compile(
+    r"""(authorization(?:\W{1,6}\w[\w-]* |: (?=\S+$)))[^\s'"]+|\bhf_[a-z0-9]{30,}""", re.I
+)
 
 
 def public_address(text: str) -> str:

@@ -103,6 +103,33 @@ def test_topics_are_aligned_by_their_stamps(tmp_path, convert, card, storage):
     assert result.summary["worst_skew"] == approx(0.01, abs=1e-6)
 
 
+def test_a_draft_names_no_stream_that_only_the_flag_gives(tmp_path, convert):
+    write_bag(tmp_path / "bag")
+    with pytest.raises(InputError, match="draft"):
+        convert(tmp_path / "bag", task="Pick")
+    draft = next(tmp_path.glob("*.card.yaml")).read_text()
+    assert 'task: ["/task.data"]' in draft and '{name: "front", source: "/front/compressed"' in draft
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "message"),
+    [
+        ("/command.data, size: 1", "/command.data, names: [pan]", "have no names. Give `start` and `size`"),
+        (
+            "/joint_states.position",
+            "/joint_states",
+            "Choose from: /joint_states.|Did you mean '/joint_states.pos",
+        ),
+        ("[/task.data]", "Pick the ball", "line 5: task: .*use --task"),
+    ],
+)
+def test_a_newcomers_card_is_put_right(tmp_path, convert, old, new, message):
+    write_bag(tmp_path / "bag")
+    (tmp_path / "card.yaml").write_text(CARD.replace(old, new))
+    with pytest.raises(InputError, match=message):
+        convert(tmp_path / "bag", card=str(tmp_path / "card.yaml"))
+
+
 def test_a_lower_rate_takes_the_nearest_pictures(tmp_path, convert, card):
     write_bag(tmp_path / "bag")
     assert numbers_shown(open_in_lerobot(convert(tmp_path / "bag", card=card, fps=5).out), "front") == [

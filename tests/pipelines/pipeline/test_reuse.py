@@ -3,9 +3,12 @@ import os
 import shutil
 
 import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
 
 from embodia.errors import InputError
+from embodia.pipelines import ingest
 from embodia.pipelines.output import claim
 from embodia.platform.files import local_copy, location
 from embodia.training import loop
@@ -95,6 +98,35 @@ def test_an_interrupted_job_goes_on_and_a_deleted_stage_is_made_again(job, monke
     assert job.ran(*longer, unsure=True) == ["ingest"]
     # The checkpoint of step 1 was on its way to step 2, with that schedule.
     assert job.run(NO_SUITE, dry_run=True)["stages"][-1]["out"] == str(job.out / "train-2")
+
+
+def test_a_run_that_was_cut_short_is_no_shorter_run(job, monkeypatch):
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(loop.Reporter, "asked_to_stop", lambda _: True)
+        patch.setattr("embodia.pipelines.train.launching.with_ray", lambda its, *_, **__: _then_ctrl_c(its))
+        job.run(NO_SUITE, "train.set.steps=2")
+    assert job.run(NO_SUITE, dry_run=True)["stages"][-1]["out"] == str(job.out / "train-2")
+
+
+def test_a_source_that_is_relabelled_is_ingested_again(job):
+    source = convert(job.folder / "recordings", job.folder / "theirs", task="Fold").out
+    theirs = [NO_SUITE, f"data.line={{source: {source}}}", "train.set.policy.robot={canvas: [32, 32]}"]
+    job.run(*theirs)
+    table = pq.read_table(file := source / "meta/episodes/chunk-000/file-000.parquet")
+    failed = pa.array([False, True, True])
+    pq.write_table(table.set_column(table.column_names.index("success"), "success", failed), file)
+    assert [stage["reused"] for stage in job.run(*theirs, dry_run=True)["stages"]] == [False, False]
+
+
+def test_an_episode_that_crashed_its_worker_is_tried_again(job, monkeypatch):
+    def crashing(converter, jobs, workers):
+        return [ingest._crashed(jobs[0]), *map(converter, jobs[1:])]
+
+    with monkeypatch.context() as patch:
+        patch.setattr(ingest, "spread", crashing)
+        job.run(NO_SUITE)
+    assert (job.ran(NO_SUITE), job.done.converted) == (["ingest-2", "train-2"], ["episode_0"])
+    assert job.ran(NO_SUITE) == []
 
 
 def _then_ctrl_c(its):

@@ -43,9 +43,9 @@ class AlohaReader(Reader):
         swapped = first.texts["pictures"] == "JPEG"
         assumed["pictures.colour"] = (
             "red and blue are swapped in the JPEGs, as ALOHA's own recorder leaves them. "
-            "Look with `embodia inspect`; if they are not, add --set pictures.colour=rgb."
+            "If red looks blue on the page of `inspect`, add --set pictures.colour=rgb."
             if swapped
-            else "the arrays are RGB. Look with `embodia inspect`; if not, add --set pictures.colour=bgr."
+            else "the arrays are RGB. If red looks blue on `inspect`'s page, add --set pictures.colour=bgr."
         )
         return Card(
             format="aloha",

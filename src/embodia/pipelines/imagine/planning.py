@@ -135,9 +135,9 @@ def unseen(policy: PolicyRecord, dataset: Dataset) -> tuple[str, list[int]]:
         for data, settings in uses
         if data.fingerprint == dataset.fingerprint
     ]
-    if held:
+    changed = any(d.location == str(dataset.root) and d.fingerprint != dataset.fingerprint for d, _ in uses)
+    if held and not changed:
         return "held_out", sorted(set.intersection(*held))
-    changed = any(data.location == str(dataset.root) for data, _ in uses)
     return "other_data" if trainings and not changed else "unknown", list(range(len(dataset.lengths)))
 
 

@@ -10,11 +10,12 @@ from embodia import simulators
 from embodia.datasets import draft, layout
 from embodia.datasets.card import load_card
 from embodia.datasets.dataset import Dataset
+from embodia.datasets.episode import CRASHED
 from embodia.datasets.sources import Recordings, open_source
 from embodia.embodiment import Embodiment
 from embodia.errors import InputError
 from embodia.pipelines.ingest import finished_source, ingest
-from embodia.pipelines.ingest.ledger import list_jobs
+from embodia.pipelines.ingest.ledger import Ledger, list_jobs
 from embodia.pipelines.output import BOOKKEEPING
 from embodia.pipelines.pipeline import carry, fingerprints, stand_in
 from embodia.pipelines.pipeline.folders import Folder
@@ -25,6 +26,7 @@ from embodia.pipelines.record.replaying import replay, replayer
 from embodia.platform import progress
 
 _FORMAT = layout.SideFile.model_fields["version"].default
+_TRIES = 3
 
 
 @dataclass(frozen=True)
@@ -116,6 +118,9 @@ class _Preparation:
             "task": data.task,
         }
         folder = folders.take(self._ingest_name, "ingest", inputs)
+        for attempt in range(2, _TRIES + 1):  # in a new folder, as a run may have trained on the old one
+            if folder.has_finished(layout.INFO) and _lost_episodes_to_a_crash(folder):
+                folder = folders.take(self._ingest_name, "ingest", inputs | {"attempt": attempt})
 
         def make() -> None:
             earlier = folders.earlier(folder, "format", "card")
@@ -141,6 +146,11 @@ class _Preparation:
         if not (root := self.stages.scratch / folder.path.name).exists():
             stand_in.write(root, robot, sizes)
         return Prepared(Dataset(root, None, self.name), f"to come in {root.name}", exists=False)
+
+
+def _lost_episodes_to_a_crash(folder: Folder) -> bool:
+    """The machine may have been at fault."""
+    return any(refusal.reason == CRASHED for refusal in Ledger.read(folder.path).rejected.values())
 
 
 def _opened(dataset: Dataset) -> Prepared:

@@ -23,7 +23,7 @@ _MODEL_FILES = (".safetensors", ".json")
 def of_recordings(recordings: Recordings, jobs: Sequence[Job]) -> str:
     """By the size and time, or the ETag, of the files that episodes are read from. A move changes nothing."""
     folder = PurePosixPath(recordings.reader.source.location).name  # it may be its episodes' task
-    return _digest([folder, [(job.entry.label, job.stamps) for job in jobs], recordings.labels_version])
+    return _digest([folder, [(repr(job.entry), job.stamps) for job in jobs], recordings.labels_version])
 
 
 def of_dataset(dataset: Dataset) -> str:

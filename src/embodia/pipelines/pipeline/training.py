@@ -71,9 +71,10 @@ def _find(folders: Folders, variant: Variant, data: Sequence[Prepared], variants
         if all(folder.note.recipe.get(key) == whole[key] for key in swept):
             step = max((one.step for one in resuming.readable(folder.path)), default=0)
             # Any other checkpoint was on its way to more steps, under their schedule.
-            if steps in (step, *folder.note.reached) and (saved := _up_to(folder.path, steps)):
+            aimed_here = steps in (folder.note.recipe.get("steps"), *folder.note.reached)
+            if aimed_here and (saved := _up_to(folder.path, steps)):
                 return Run(variant, data, folder, saved)
-            if step <= steps:
+            if step < steps or (step == steps and aimed_here):
                 unfinished.append((step, folder))
     if unfinished:
         step, folder = max(unfinished, key=lambda one: one[0])

@@ -23,6 +23,7 @@ _MOST_FAILURES_WITHOUT_PROGRESS = 5
 
 def with_ray(job: Job, run: tracking.Run, workers: int | None, per_node: int | None) -> None:
     """After a loss, the run goes on with the nodes that are left, and takes others as they come."""
+    progress.say("Starting the ranks.")
     wanted = ranks.wanted(workers, per_node)
     plan.check(job.recipe, job.workload, wanted.count)
     job, fewest, furthest, fruitless = replace(job, per_node=wanted.per_node), None, 0, 0
