@@ -1,0 +1,94 @@
+"""What each release stored opens whole in this one. The expected values were written down by that release."""
+
+import json
+import tarfile
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import embodia
+from embodia.datasets.dataset import Dataset
+from embodia.platform import mlflow_store
+from tests import support
+from tests.datasets import helpers
+from tests.stored import make
+
+ARCHIVES = sorted(Path(__file__).parent.glob("*.tar.xz"))
+
+
+@pytest.fixture(params=ARCHIVES, ids=lambda archive: archive.name)
+def stored(request, tmp_path, monkeypatch):
+    with tarfile.open(request.param) as archive:
+        archive.extractall(tmp_path / "stored", filter="data")
+    monkeypatch.setenv("EMBODIA_HOME", str(tmp_path / "home"))
+    return tmp_path / "stored"
+
+
+def expected(stored, key):
+    return json.loads((stored / "expected.json").read_text())[key]
+
+
+def test_the_first_release_is_held():
+    assert "0.1.0.tar.xz" in [archive.name for archive in ARCHIVES]
+
+
+def test_the_data_set_holds_its_recordings(stored, tmp_path):
+    written = [helpers.write_aloha(tmp_path / f"{seed}.hdf5", steps=12, seed=seed) for seed in range(2)]
+    data = Dataset(stored / "out/ingest")
+    assert np.array_equal(data.rows["action"], np.concatenate([arrays["action"] for arrays in written]))
+    assert (data.embodiment.robot, [*data.tasks.values()]) == ("aloha", ["Fold the towel"])
+    assert helpers.numbers_shown(helpers.open_in_lerobot(data.root), "cam_high") == [*range(12)] * 2
+    assert embodia.inspect(data.root)["lineage"]["sources"][0]["files"] == [
+        "episode_0.hdf5",
+        "episode_1.hdf5",
+    ]
+
+
+def test_the_checkpoint_acts_as_it_did(stored):
+    actions = make.first_actions(stored / "out/train")
+    np.testing.assert_allclose(actions, expected(stored, "actions"), atol=1e-3)
+
+
+def test_the_run_goes_on_as_it_would_have(stored, one_rank, monkeypatch):
+    make.without_ray(monkeypatch, stored / "recordings")
+    overrides = {"train.set.steps": 4, "eval": None, "data.towels": {"dataset": stored / "out/ingest"}}
+    (stage,) = embodia.run(stored / "job.yaml", stored / "out", overrides=overrides)["stages"]
+    assert stage["out"] == str(stored / "out/train")
+    assert [event["step"] for event in support.events(stored / "out/train", "started")] == [0, 2]
+    assert support.metrics(stored / "out/train") == pytest.approx(expected(stored, "losses"), rel=1e-4)
+
+
+def test_the_results_open_and_nothing_runs_again(stored, monkeypatch):
+    traced = embodia.inspect(stored / "out/eval")
+    assert [(one["successes"], one["episodes"]) for one in traced["ranking"]] == [(2, 2)]
+    assert [one["state"] for one in traced["policies"] + traced["datasets"]] == ["moved", "moved"]
+    make.without_ray(monkeypatch, stored / "recordings")
+    overrides = {"data.towels": {"dataset": stored / "out/ingest"}}
+    done = embodia.run(stored / "job.yaml", stored / "out", overrides=overrides)
+    assert [(stage["name"], stage["reused"]) for stage in done["stages"]] == [("train", True), ("eval", True)]
+
+
+def test_the_mlflow_store_has_its_runs_curves_and_versions(stored, monkeypatch):
+    monkeypatch.setenv("EMBODIA_HOME", str(stored / "home"))
+    client, experiment = mlflow_store.open_store()
+    runs = {run.info.run_name: run for run in client.search_runs([experiment])}
+    assert runs.keys() == {"job", "ingest", "train", "eval"}
+    assert runs["eval"].data.metrics["best/success"] == 1
+    assert len(runs["train"].inputs.dataset_inputs) == 1
+    assert [version.tags["step"] for version in client.search_model_versions("name = 'tiny'")] == ["2"]
+
+
+@pytest.mark.parametrize(
+    ("file", "opened"),
+    [
+        ("ingest/meta/embodia.json", "ingest"),
+        ("train/checkpoints/step-00000002/checkpoint.json", "train"),
+        ("eval/results.json", "eval"),
+    ],
+)
+def test_a_newer_version_is_refused(stored, file, opened):
+    path = stored / "out" / file
+    path.write_text(json.dumps(json.loads(path.read_text()) | {"version": 99, "a later key": 1}))
+    with pytest.raises(embodia.InputError, match=rf"{path.name} has format version 99.*Upgrade"):
+        embodia.inspect(stored / "out" / opened)
