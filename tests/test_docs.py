@@ -33,7 +33,7 @@ _ONE_CHUNK = [
     "policy.sampling_steps=1",
 ]
 _SHORT = ["batch=2", "steps=1", "compile=false", "precision=float32", "held_out_windows=2"]
-_TINY = [*_SHORT, *_ONE_CHUNK, "model=tiny", "data.windows_per_span=1"]
+_TINY = [*_SHORT, *_ONE_CHUNK, "model=tiny", "data.windows_per_span=1", "policy.pad_windows=true"]
 
 
 def blocks(page, *languages):
