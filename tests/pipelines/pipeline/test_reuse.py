@@ -110,7 +110,7 @@ def test_a_run_that_was_cut_short_is_no_shorter_run(job, monkeypatch):
 
 def test_a_source_that_is_relabelled_is_ingested_again(job):
     source = convert(job.folder / "recordings", job.folder / "theirs", task="Fold").out
-    theirs = [NO_SUITE, f"data.line={{source: {source}}}", "train.set.policy.robot={canvas: [32, 32]}"]
+    theirs = [NO_SUITE, f"data.line={{source: '{source}'}}", "train.set.policy.robot={canvas: [32, 32]}"]
     job.run(*theirs)
     table = pq.read_table(file := source / "meta/episodes/chunk-000/file-000.parquet")
     failed = pa.array([False, True, True])
