@@ -7,6 +7,7 @@ import subprocess
 import threading
 import time
 from contextlib import closing, contextmanager
+from functools import partial
 
 import numpy as np
 import psutil
@@ -184,7 +185,11 @@ def test_the_page_shows_text_as_text_and_records_only_while_a_key_is_down(page, 
 @contextmanager
 def recording(out, log):
     command = [support.EMBODIA, "record", TASK, out, "--keyboard", "--episodes", "2", "--json"]
-    with log.open("w") as stderr, subprocess.Popen(command, stdout=subprocess.PIPE, stderr=stderr) as process:
+    heed_ctrl_c = partial(signal.signal, signal.SIGINT, signal.SIG_DFL)  # a background job ignores it
+    with (
+        log.open("w") as stderr,
+        subprocess.Popen(command, stdout=subprocess.PIPE, stderr=stderr, preexec_fn=heed_ctrl_c) as process,
+    ):
         try:
             support.wait_until(lambda: "ssh" in log.read_text(), process)
             yield process, re.search(r"http://\S+", log.read_text())[0]
