@@ -74,7 +74,9 @@ def simulator_of(command):
 
 
 def alive(process):
-    return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
+    with contextlib.suppress(psutil.NoSuchProcess):  # it may end between the two questions
+        return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
+    return False
 
 
 def test_one_worker_that_is_killed_then_stopped_changes_nothing(arguments, undisturbed, tmp_path):

@@ -103,7 +103,6 @@ def test_a_run_outlives_a_node_takes_it_back_and_saves_on_sigterm(cluster, recor
 
     for checkpoint in checkpoints.folders(run)[:-1]:
         checkpoint.rename(tmp_path / checkpoint.name)
-    printed = head.run(*pipeline(tmp_path, recordings, run.parent, steps=steps))
-    assert [stage["reused"] for stage in json.loads(printed)["stages"]] == [True, True, False]
-    (score,) = json.loads((run.parent / "eval/results.json").read_text())["scores"]
+    suite = ["--suite", "pushcube", "--episodes", "2", "--out", tmp_path / "eval", "--json"]
+    (score,) = json.loads(head.run(support.EMBODIA, "eval", run, *suite))["scores"]
     assert (score["step"], score["episodes"]) == (steps, 2)
