@@ -50,6 +50,7 @@ def test_data_and_checkpoints_go_through(droid, trained, tmp_path):
         (lambda out: embodia.train("tiny", [], out), "at least one"),
         (lambda out: embodia.train("tiny", out, out, workers=0), "`workers` is 0"),
         (lambda out: embodia.train("tiny", out, out, steps=-1), "steps"),
+        (lambda out: embodia.plan("tiny", model=out / "no model"), "no model"),
         (lambda out: embodia.record("maniskill:PushCube-v1", out, episodes=0), "`episodes` is 0"),
         (lambda out: embodia.run("demo", out, overrides={"trian": 1}), "Did you mean 'train'"),
     ],

@@ -93,6 +93,7 @@ def plan(
     data: Location | Sequence[Location] = (),
     *,
     card: Location | None = None,
+    model: Location | None = None,
     nodes: int | None = None,
     gpus_per_node: int | None = None,
     gpu_memory: float | None = None,
@@ -102,7 +103,8 @@ def plan(
     from embodia.pipelines.plan import plan
 
     cluster = _positive(nodes=nodes, gpus_per_node=gpus_per_node, gpu_memory=gpu_memory)
-    return plan(recipe, _several(data), card=_text(card), overrides=_keys(overrides), **cluster)
+    keys = _keys(overrides, model=model)
+    return plan(recipe, _several(data), card=_text(card), overrides=keys, **cluster)
 
 
 @_command
