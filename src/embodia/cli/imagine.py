@@ -4,8 +4,6 @@ from typer import Argument, Option
 
 from embodia.cli import shared
 
-_REJECTIONS_SHOWN = 10
-
 
 def command(
     policy: Annotated[str, Argument(help="A Cosmos3 checkpoint, a run for its last one, or a model.")],
@@ -43,10 +41,7 @@ def command(
         card=card,
     )
     summary = result.summary
-    for rejection in summary["rejected"][:_REJECTIONS_SHOWN]:
-        say(f"Set aside {rejection['source']}: {rejection['reason']}")
-    if (rejected := len(summary["rejected"])) > _REJECTIONS_SHOWN:
-        say(f"{rejected} episodes were set aside in all; --json lists them.")
+    shared.say_rejections(summary["rejected"], "--json")
     for note in summary["notes"]:
         say(note)
     for row in summary["scores"]:

@@ -4,8 +4,6 @@ from typer import Argument, Option
 
 from embodia.cli import shared
 
-_REJECTIONS_SHOWN = 10
-
 
 def command(
     source: Annotated[
@@ -46,11 +44,7 @@ def command(
     if found := result.summary["findings"]:
         counts = ", ".join(f"{name} in {count}" for name, count in found.items())
         say(f"Findings, by episodes: {counts}. `embodia inspect` shows them.")
-    rejected = result.summary["rejected"]
-    for rejection in rejected[:_REJECTIONS_SHOWN]:
-        say(f"Set aside {rejection['source']}: {rejection['reason']}")
-    if len(rejected) > _REJECTIONS_SHOWN:
-        say(f"{len(rejected)} episodes were set aside in all; meta/embodia.json lists them.")
+    shared.say_rejections(result.summary["rejected"], "meta/embodia.json")
     say(f"{result.summary['episodes']} episodes and {result.summary['frames']} frames are in {result.out}")
     if as_json:
         shared.print_json(result.summary)

@@ -5,6 +5,8 @@ from typing import Annotated, Any
 
 import typer
 
+_REJECTIONS_SHOWN = 10
+
 Json = Annotated[bool, typer.Option("--json", help="Print the result as one JSON object.")]
 Set = Annotated[
     list[str] | None, typer.Option("--set", metavar="KEY=VALUE", help="Override a key; may be repeated.")
@@ -18,6 +20,15 @@ def overrides(assignments: list[str] | None, **flags: Any) -> dict[str, Any]:
     return parse_overrides(assignments or []) | {
         key: value for key, value in flags.items() if value is not None
     }
+
+
+def say_rejections(rejected: list[dict[str, str]], listed_in: str) -> None:
+    from embodia.platform.progress import say
+
+    for rejection in rejected[:_REJECTIONS_SHOWN]:
+        say(f"Set aside {rejection['source']}: {rejection['reason']}")
+    if len(rejected) > _REJECTIONS_SHOWN:
+        say(f"{len(rejected)} episodes were set aside in all; {listed_in} lists them.")
 
 
 def print_json(value: dict[str, Any]) -> None:

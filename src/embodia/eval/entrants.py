@@ -12,6 +12,8 @@ from embodia.errors import InputError
 
 Cell = tuple[str, str]  # a task and a variation
 
+_OTHER_SUITE = "Choose a suite with its robot, or train on recordings from this one."
+
 
 @dataclass(frozen=True)
 class Entrant:
@@ -39,14 +41,11 @@ def enter(policy: Candidate, simulated: Mapping[str, Embodiment]) -> Entrant:
 
 
 def fitting(
-    name: str, embodiments: Mapping[int, Embodiment], target: str, robot: Embodiment
+    name: str, embodiments: Mapping[int, Embodiment], target: str, robot: Embodiment, fix: str = _OTHER_SUITE
 ) -> tuple[int, Embodiment]:
     """The one of `embodiments` that can drive `robot`."""
     misfits = {number: embodiment.misfits(robot) for number, embodiment in embodiments.items()}
     nearest = min(misfits, key=lambda number: len(misfits[number]))
     if misfits[nearest]:
-        raise InputError(
-            f"{name} does not fit {target}: {'; '.join(misfits[nearest])}. "
-            "Choose a suite with its robot, or train on recordings from this one."
-        )
+        raise InputError(f"{name} does not fit {target}: {'; '.join(misfits[nearest])}. {fix}")
     return nearest, embodiments[nearest]

@@ -5,13 +5,12 @@ from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
-import jinja2
 import numpy as np
 
 from embodia.eval import results
 from embodia.eval.results import Entry, Row
 from embodia.eval.verdict import Score, Verdict, by_cell, short_names
-from embodia.platform.files import replacing
+from embodia.platform import pages
 from embodia.policies.lineage import Training
 
 REPORT = "report.html"
@@ -52,8 +51,9 @@ def write(
     for score in verdict.scores:
         grids[score.checkpoint][score.task][score.variation] = score
     seeds = [row.seed for row in scored[verdict.best]]
-    templates = jinja2.Environment(loader=jinja2.PackageLoader("embodia.eval", "."), autoescape=True)
-    page = templates.get_template("report.html.jinja").render(
+    pages.write(
+        out / REPORT,
+        Path(__file__).with_suffix(".html"),
         title=verdict.suite_name,
         verdict=verdict,
         names=short_names(grids),
@@ -68,8 +68,6 @@ def write(
         trainings=_trainings(verdict),
         faults=[entry for entry in entries if entry.fault],
     )
-    with replacing(out / REPORT) as scratch:
-        scratch.write_text(page, encoding="utf-8", errors="backslashreplace")
     return out / REPORT
 
 

@@ -12,7 +12,7 @@ from typing import Any
 
 import psutil
 
-from embodia.errors import InputError
+from embodia.errors import InputError, Unfinished
 from embodia.platform import cluster, progress
 
 WORKER, SERVICE = "worker", "service"  # what a fault is put down to
@@ -191,6 +191,16 @@ class Crew:
                     waiting[name] = deque(entry for entry in waiting[name] if wanted(entry[0]))
                     if not waiting[name]:
                         del waiting[name]
+
+    def results[Job](self, jobs: Sequence[Job], failed: Callable[[Job], str]) -> Iterator[Any]:
+        """For work that needs every job. `failed` begins the sentence that tells of a fault."""
+        for job, answer in self.run(jobs):
+            if not isinstance(answer, Fault):
+                yield answer
+            elif answer.final:
+                raise Unfinished(f"{failed(job)}: {answer.reason}. Repeat the command to go on.")
+            else:
+                progress.say(f"{failed(job)}: {answer.reason}. Trying again.")
 
     def _start(self, new: Callable[[], Any]) -> _Actor:
         return _Actor(handle := new(), handle.locate.remote())

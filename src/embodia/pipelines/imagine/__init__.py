@@ -7,12 +7,11 @@ from itertools import accumulate, batched
 from pathlib import Path
 from typing import Any, cast
 
-import jinja2
 import torch
 
 from embodia.datasets import staging, writer
 from embodia.datasets.layout import Rejection, SideFile
-from embodia.errors import InputError, Unfinished
+from embodia.errors import InputError
 from embodia.pipelines import lineage
 from embodia.pipelines.imagine import planning, scoring
 from embodia.pipelines.imagine.sources import Recorded, Videos
@@ -27,8 +26,8 @@ from embodia.pipelines.imagine.worker import (
     staged_folder,
 )
 from embodia.pipelines.output import StageResult, claim, scratch
-from embodia.platform import cluster, crew, progress, tracking
-from embodia.platform.files import each, location, read_stored, remove, replacing, write_json
+from embodia.platform import cluster, crew, pages, progress, tracking
+from embodia.platform.files import each, location, read_stored, remove, write_json
 from embodia.policies.cosmos3 import rollout
 from embodia.schema import Schema
 
@@ -110,14 +109,7 @@ def _spread(
     gpus = cluster.count("GPU")
     size = min(workers or gpus, gpus) if gpus else workers or cluster.count("CPU")
     with closing(crew.Crew(partial(Imaginer, order), size, patience=SECONDS_PER_PASS)) as team:
-        for block, answer in team.run(blocks):
-            if not isinstance(answer, crew.Fault):
-                yield answer
-                continue
-            problem = f"A worker failed at {source.name(block[0].episode)}: {answer.reason}."
-            if answer.final:
-                raise Unfinished(f"{problem} Repeat the command to go on.")
-            progress.say(f"{problem} Trying again.")
+        yield from team.results(blocks, lambda block: f"A worker failed at {source.name(block[0].episode)}")
 
 
 def _finish(order: Order, source: Recorded | Videos, jobs: Sequence[Job], scored_on: str | None) -> Summary:
@@ -154,10 +146,7 @@ def _finish(order: Order, source: Recorded | Videos, jobs: Sequence[Job], scored
     shown = [
         (job, source.name(job.episode), one) for job, one in outcomes.items() if job.shown and one.preview
     ]
-    template = jinja2.Environment(autoescape=True, trim_blocks=True).from_string(_TEMPLATE.read_text("utf-8"))
-    with replacing(out / REPORT) as page:
-        text = template.render(summary.model_dump(), shown=shown, baselines=scoring.BASELINES)
-        page.write_text(text, "utf-8", errors="replace")
+    pages.write(out / REPORT, _TEMPLATE, **summary.model_dump(), shown=shown, baselines=scoring.BASELINES)
     write_json(out / SUMMARY, summary)
     return summary
 

@@ -8,7 +8,7 @@ from embodia.checkpoints.loading import Stored
 from embodia.datasets.dataset import Dataset
 from embodia.datasets.mix import DataSettings, held_out_episodes
 from embodia.errors import InputError, unknown_name
-from embodia.eval.entrants import Entrant
+from embodia.eval.entrants import Entrant, fitting
 from embodia.pipelines import lineage
 from embodia.pipelines.imagine.sources import Recorded, Videos, open_data
 from embodia.pipelines.imagine.worker import Job, Order
@@ -84,13 +84,8 @@ def _robot(policy: Stored, data: Dataset | Source) -> int:
     robots = policy.spec.robots
     conventions = {number: Convention(**robots[number].convention) for number in policy.embodiments}
     if isinstance(data, Dataset):
-        misfits = {number: its.misfits(data.embodiment) for number, its in policy.embodiments.items()}
-        number = min(misfits, key=lambda number: len(misfits[number]))
-        if misfits[number]:
-            raise InputError(
-                f"{policy.name} does not fit {data.root}: {'; '.join(misfits[number])}. "
-                "Give a data set of its robot, or train on this one first."
-            )
+        fix = "Give a data set of its robot, or train on this one first."
+        number, _ = fitting(policy.name, policy.embodiments, str(data.root), data.embodiment, fix)
     else:
         number, *others = conventions
         if any(conventions[other] != conventions[number] for other in others):

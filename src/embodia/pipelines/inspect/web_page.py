@@ -7,13 +7,12 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-import jinja2
 import numpy as np
 from PIL import Image
 
 from embodia.errors import InputError
+from embodia.platform import pages
 from embodia.platform.blocks import open_seekable
-from embodia.platform.files import replacing
 
 _TEMPLATE = Path(__file__).with_suffix(".html")
 _MARK = b'<meta name="generator" content="embodia inspect">'
@@ -74,10 +73,8 @@ def check_free(page: Path) -> None:
 
 
 def write(page: Path, summary: Mapping[str, Any], previews: Sequence[tuple[Any, Preview]]) -> None:
-    template = jinja2.Environment(autoescape=True, trim_blocks=True).from_string(_TEMPLATE.read_text("utf-8"))
     try:
-        with replacing(page) as scratch:
-            scratch.write_text(template.render(summary, previews=previews), "utf-8", errors="replace")
+        pages.write(page, _TEMPLATE, **summary, previews=previews)
     except OSError as error:
         raise InputError(
             f"{page} cannot be written ({error.strerror}). Choose another with --out."

@@ -1,10 +1,8 @@
 """What tells one state of a stage's input from another. None of it makes a pass over videos or weights."""
 
 import hashlib
-import json
 from collections.abc import Sequence
 from pathlib import Path, PurePosixPath
-from typing import Any
 
 import numpy as np
 
@@ -23,7 +21,9 @@ _MODEL_FILES = (".safetensors", ".json")
 def of_recordings(recordings: Recordings, jobs: Sequence[Job]) -> str:
     """By the size and time, or the ETag, of the files that episodes are read from. A move changes nothing."""
     folder = PurePosixPath(recordings.reader.source.location).name  # it may be its episodes' task
-    return _digest([folder, [(repr(job.entry), job.stamps) for job in jobs], recordings.labels_version])
+    return base_model.digest(
+        [folder, [(repr(job.entry), job.stamps) for job in jobs], recordings.labels_version]
+    )
 
 
 def of_dataset(dataset: Dataset) -> str:
@@ -35,7 +35,7 @@ def of_dataset(dataset: Dataset) -> str:
     videos = [
         source.stamp(name) if source.remote else _ends(dataset.root / name) for name in source.ending(".mp4")
     ]
-    return _digest([dataset.fingerprint, numbers.hexdigest(), videos])
+    return base_model.digest([dataset.fingerprint, numbers.hexdigest(), videos])
 
 
 def _ends(file: Path) -> tuple[int, str]:
@@ -54,8 +54,4 @@ def of_model(name: str) -> str | None:
     if not is_remote(path):
         return base_model.fingerprint(path, [f"**/*{suffix}" for suffix in _MODEL_FILES])
     source = Source(name)
-    return _digest([(file, source.stamp(file)) for file in source.ending(*_MODEL_FILES)])
-
-
-def _digest(value: Any) -> str:
-    return hashlib.sha256(json.dumps(value).encode()).hexdigest()[:16]
+    return base_model.digest([(file, source.stamp(file)) for file in source.ending(*_MODEL_FILES)])

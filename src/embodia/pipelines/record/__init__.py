@@ -1,6 +1,6 @@
 """The record stage: a simulator's scripted expert makes demonstrations."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from contextlib import closing
 from functools import partial
 from itertools import batched
@@ -104,7 +104,7 @@ def collect(
             workers = crew.Crew(partial(build, out), size, patience=_SECONDS_PER_SEED)
             with closing(workers), progress.bar("record", episodes) as report:
                 while blocks:
-                    for answer in _answers(task, workers, blocks):
+                    for answer in workers.results(blocks, partial(_failure, task)):
                         tally.add(*answer)
                         report(tally.episodes)
                     blocks, tried = _next_blocks(seeds, episodes, tally)
@@ -122,12 +122,5 @@ def _next_blocks(seeds: range, missing: int, tally: Tally) -> tuple[list[Block],
     return waiting, len(seeds) - len(untried)
 
 
-def _answers(task: str, workers: crew.Crew, blocks: Sequence[Block]) -> Iterator[tuple[int, int]]:
-    for block, answer in workers.run(blocks):
-        if not isinstance(answer, crew.Fault):
-            yield answer
-            continue
-        problem = f"The simulator failed in {task}, on {file_name(block[0])}: {answer.reason}."
-        if answer.final:
-            raise Unfinished(f"{problem} Repeat the command to go on.")
-        progress.say(f"{problem} Trying again.")
+def _failure(task: str, block: Block) -> str:
+    return f"The simulator failed in {task}, on {file_name(block[0])}"

@@ -1,0 +1,15 @@
+"""Writes the HTML pages that commands leave. Whatever a user wrote is escaped."""
+
+from pathlib import Path
+from typing import Any
+
+import jinja2
+
+from embodia.platform.files import replacing
+
+
+def write(page: Path, template: Path, /, **values: Any) -> None:
+    environment = jinja2.Environment(autoescape=True, trim_blocks=True)
+    text = environment.from_string(template.read_text("utf-8")).render(values)
+    with replacing(page) as scratch:
+        scratch.write_text(text, "utf-8", errors="backslashreplace")  # a file's name may not be Unicode
