@@ -14,7 +14,7 @@ from embodia.policies.cosmos3 import policy
 from embodia.policies.cosmos3.reasoner import Reasoner
 from embodia.training.held_out import situation_at
 from embodia.training.trainer import Trainer, choose_layout
-from tests import support
+from tests import flash, support
 
 PLAIN = {
     "policy__prompt_cache_gib": 0,
@@ -53,6 +53,23 @@ def assert_same(job, plain):
     np.testing.assert_allclose(losses, plain[0], atol=1e-4)
     torch.testing.assert_close(gradients, plain[1], atol=1e-4, rtol=0)
     return trainer
+
+
+def assert_near(job, plain):
+    trainer, losses, gradients = two_steps(job)
+    np.testing.assert_allclose(losses, plain[0], rtol=0.01)
+    ours, exact = (torch.cat([g.flatten() for g in found.values()]) for found in (gradients, plain[1]))
+    assert torch.cosine_similarity(ours, exact, dim=0) > 0.99
+    return trainer
+
+
+@pytest.fixture
+def ragged_calls():
+    if torch.accelerator.is_available():
+        pytest.skip("the tests marked for a GPU run the real kernels")
+    torch.compiler.reset()
+    with flash.kernels() as calls:
+        yield calls
 
 
 @pytest.mark.parametrize(
@@ -129,6 +146,28 @@ def test_compiled_blocks_share_one_graph_whatever_the_prompts(make_job, plain, r
     assert trainer.compiled
 
 
+@pytest.mark.parametrize("compiled", [False, pytest.param(True, marks=pytest.mark.slow)])
+@pytest.mark.parametrize(("recompute", "forwards"), [("none", 1), ("cheap", 1), ("all", 2)])
+def test_ragged_attention_has_few_shapes_whatever_the_prompts(
+    make_job, plain, ragged_calls, recompute, forwards, compiled
+):
+    job, calls = make_job(compile=compiled, recompute=recompute, policy__cache_latents=True), ragged_calls
+    with torch._dynamo.config.patch(error_on_recompile=True):
+        trainer = assert_same(job, plain)
+        for _ in range(6):
+            trainer.step()
+    assert len(calls.forward) == forwards * calls.backward
+    assert len({call.real_keys for call in calls.forward}) >= 6
+    assert len({call.shape for call in calls.forward}) <= 2  # they may lie on both sides of a round number
+
+
+@pytest.mark.slow
+def test_compiled_bf16_with_ragged_attention_stays_near_eager_fp32(make_job, plain, ragged_calls):
+    job = make_job(precision="bfloat16", compile=True, recompute="cheap", policy__cache_latents=True)
+    assert assert_near(job, plain).compiled
+    assert ragged_calls.backward
+
+
 @pytest.mark.slow
 def test_the_compiled_vae_and_augmentation(make_job):
     torch.compiler.reset()
@@ -149,22 +188,16 @@ def test_without_a_compiler_it_says_so_and_runs_eagerly(make_job, plain, monkeyp
 
 
 def test_bf16_keeps_fp32_masters_and_stays_near_fp32(make_job, plain):
-    trainer, losses, gradients = two_steps(make_job(precision="bfloat16"))
+    trainer = assert_near(make_job(precision="bfloat16"), plain)
     assert {p.dtype for p in trainer.optimizer.parameters.values()} == {torch.float32}
     assert {p.dtype for p in trainer.policy.prompts.reasoner.parameters()} == {torch.bfloat16}
-    np.testing.assert_allclose(losses, plain[0], rtol=0.01)
-    ours, exact = (torch.cat([g.flatten() for g in found.values()]) for found in (gradients, plain[1]))
-    assert torch.cosine_similarity(ours, exact, dim=0) > 0.99
 
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("recompute", ["none", "cheap", "all"])
 def test_on_a_gpu_compiled_bf16_with_flash_attention_stays_near_eager_fp32(make_job, plain, recompute):
     torch.compiler.reset()
-    _, losses, gradients = two_steps(make_job(precision="bfloat16", compile=True, recompute=recompute))
-    np.testing.assert_allclose(losses, plain[0], rtol=0.01)
-    ours, exact = (torch.cat([g.flatten() for g in found.values()]) for found in (gradients, plain[1]))
-    assert torch.cosine_similarity(ours, exact, dim=0) > 0.99
+    assert_near(make_job(precision="bfloat16", compile=True, recompute=recompute), plain)
 
 
 @pytest.mark.gpu

@@ -2,24 +2,23 @@
 
 import json
 import shutil
+from contextlib import nullcontext
 from dataclasses import replace
 
 import numpy as np
 import pytest
 import torch
-import torch.nn.functional as F
 from diffusers import AutoencoderKLWan, Cosmos3OmniPipeline, Cosmos3OmniTransformer
 
 from embodia import checkpoints
 from embodia.pipelines.doctor import check_model
 from embodia.pipelines.export import export
-from embodia.platform import devices
-from embodia.policies.cosmos3 import attention, generator, samples
+from embodia.policies.cosmos3 import generator, samples
 from embodia.policies.cosmos3.architecture import Architecture
 from embodia.policies.cosmos3.generator import Generator
 from embodia.policies.cosmos3.reference import diffusers_velocity
 from embodia.policies.cosmos3.vae import VideoEncoder
-from tests import support
+from tests import flash, support
 
 MODES = ("policy", "forward_dynamics", "inverse_dynamics", "video")
 TRAINED_PARTS = (
@@ -113,30 +112,12 @@ def test_loss_and_gradients_in_each_mode(mixed, mode):
     assert_same_loss_and_gradients(policy, load(model), encoded, [mode] * len(encoded))
 
 
-@pytest.mark.parametrize("ragged", [False, True])
-def test_loss_and_gradients_with_modes_and_embodiments_in_one_batch(mixed, ragged, monkeypatch):
-    """With `ragged`, the lengths that a GPU's kernel would be given are carried out one sample at a time."""
-
-    def by_definition(q, k, v, query_starts, key_starts, most_queries, most_keys, enable_gqa):
-        pieces = [
-            t.tensor_split(starts[1:-1].tolist())
-            for t, starts in ((q, query_starts), (k, key_starts), (v, key_starts))
-        ]
-        assert (query_starts[-1], key_starts[-1], key_starts.dtype) == (len(q), len(k), torch.int32)
-        assert (most_queries, most_keys) == (query_starts.diff().max(), key_starts.diff().max())
-        heads_first = ([t.transpose(0, 1) for t in one] for one in zip(*pieces, strict=True))
-        return torch.cat(
-            [
-                F.scaled_dot_product_attention(*one, enable_gqa=enable_gqa).transpose(0, 1)
-                for one in heads_first
-            ]
-        )
-
-    monkeypatch.setattr(devices, "has_ragged_attention", lambda *_: ragged)
-    monkeypatch.setattr(attention, "varlen_attn", by_definition)
+@pytest.mark.parametrize("kernels", [nullcontext, flash.kernels], ids=["masked", "ragged"])
+def test_loss_and_gradients_with_modes_and_embodiments_in_one_batch(mixed, kernels):
     model, policy, data = mixed
     pairs = [(sample, mode) for mode in MODES for sample in batch_in(mode, policy, data)[::3]]
-    assert_same_loss_and_gradients(policy, load(model), *zip(*pairs, strict=True))
+    with kernels():
+        assert_same_loss_and_gradients(policy, load(model), *zip(*pairs, strict=True))
 
 
 @pytest.mark.parametrize("frames", [1, 9, 17])

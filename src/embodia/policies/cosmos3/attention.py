@@ -11,6 +11,10 @@ from torch.nn.attention.varlen import varlen_attn
 
 from embodia.platform import devices
 
+# cuDNN builds a graph, and keeps it for good, for each number of keys in all and in the longest sample.
+# Both follow the prompts, so both are rounded up. The kernel still attends by the exact lengths.
+_STEP_OF_ALL_KEYS, _STEP_OF_MOST_KEYS = 512, 128
+
 
 class Packing(NamedTuple):
     """Who attends to whom. Keys are numbered through the distinct prompts first, then through the tokens."""
@@ -19,7 +23,7 @@ class Packing(NamedTuple):
     key_mask: Tensor
     query_table: Tensor  # [samples, most tokens], padded
     query_places: Tensor  # [tokens]: where each is in the flattened query table
-    ragged: tuple[Tensor, Tensor, Tensor] | None  # the unpadded key table; where queries and keys start
+    ragged: tuple[Tensor, Tensor, Tensor] | None  # all samples' keys end to end; where queries and keys start
 
 
 def of_any_length(tensor: Tensor, dim: int) -> Tensor:
@@ -56,7 +60,8 @@ def pack(
         query_starts, key_starts = (
             np.cumsum([0, *n[:, 0]], dtype=np.int32) for n in (counts, totals + lengths)
         )
-        ragged = (of_any_length(upload(key_table[key_mask]), 0), upload(query_starts), upload(key_starts))
+        keys = np.pad(key_table[key_mask], (0, -key_mask.sum() % _STEP_OF_ALL_KEYS), constant_values=-1)
+        ragged = (of_any_length(upload(keys), 0), upload(query_starts), upload(key_starts))
     return Packing(
         key_table=of_any_length(upload(key_table), 1),
         key_mask=of_any_length(upload(key_mask), 1),
@@ -71,10 +76,10 @@ def attend(q: Tensor, k: Tensor, v: Tensor, packing: Packing) -> Tensor:
     samples, most_tokens = packing.query_table.shape
     if packing.ragged is not None:  # the flash kernel takes lengths, and refuses a padding mask
         keys, query_starts, key_starts = packing.ragged
-        most_keys = packing.key_table.shape[1]
-        out = varlen_attn(
-            q, k[keys], v[keys], query_starts, key_starts, most_tokens, most_keys, enable_gqa=True
-        )
+        most_keys = -(-packing.key_table.shape[1] // _STEP_OF_MOST_KEYS) * _STEP_OF_MOST_KEYS
+        # The kernel leaves the gradients of spare keys unset. They go to a spare row, and end there.
+        k, v = (F.pad(t, (0, 0, 0, 0, 0, 1))[keys] for t in (k, v))
+        out = varlen_attn(q, k, v, query_starts, key_starts, most_tokens, most_keys, enable_gqa=True)
         assert isinstance(out, Tensor)
         return out
     uniform = len(q) == samples * most_tokens
