@@ -1,6 +1,7 @@
 """Nothing that makes training faster or leaner changes a loss or a gradient."""
 
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 import pytest
@@ -159,6 +160,30 @@ def test_ragged_attention_has_few_shapes_whatever_the_prompts(
     assert len(calls.forward) == forwards * calls.backward
     assert len({call.real_keys for call in calls.forward}) >= 6
     assert len({call.shape for call in calls.forward}) <= 2  # they may lie on both sides of a round number
+
+
+@pytest.fixture
+def traced_only(monkeypatch):
+    """The graphs are counted and run, without the time that their kernels take to build."""
+    torch.compiler.reset()
+    torch._dynamo.utils.counters.clear()
+    monkeypatch.setattr(torch, "compile", partial(torch.compile, backend="aot_eager"))
+    return torch._dynamo.utils.counters["stats"]
+
+
+@pytest.mark.slow
+def test_a_mix_in_uneven_passes_may_need_more_graphs_than_torch_allows_by_default(
+    one_rank, models, droid, libero, tmp_path, traced_only
+):
+    def losses(compiled):
+        keys = PLAIN | {"batch": 5, "micro_batch": 2, "policy__modes": {"policy": 1, "video": 1}}
+        keys |= {"compile": compiled, "policy__cache_latents": True}
+        job = support.job(tmp_path, models["qwen"], [droid, libero], **keys)
+        trainer = Trainer(job, replace(choose_layout(job), recompute=("all", "cheap", "cheap")))
+        return [trainer.step()["loss"] for _ in range(8)]
+
+    np.testing.assert_allclose(losses(True), losses(False), atol=1e-4)
+    assert traced_only["unique_graphs"] > torch._dynamo.config.recompile_limit
 
 
 @pytest.mark.slow

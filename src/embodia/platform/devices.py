@@ -14,6 +14,10 @@ import torch.distributed as dist
 # How long ranks wait for each other until the first step, while they download, load and compile.
 START_TIMEOUT = timedelta(minutes=20)
 
+# Of one compiled function. Embodiments, modes, batch sizes and recomputation together need more than torch's
+# eight, past which it fails or runs eagerly.
+MOST_GRAPHS = 64
+
 # Dense bf16 operations a second, from the makers' data sheets. The first match wins.
 _PUBLISHED_PEAKS = {
     "H100 NVL": 835e12,

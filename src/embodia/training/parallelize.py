@@ -12,6 +12,7 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import FSDPModule, MixedPrecisionPolicy, fully_shard
 from torch.utils.checkpoint import CheckpointPolicy, checkpoint, create_selective_checkpoint_contexts
 
+from embodia.platform import devices
 from embodia.policies import Unit
 from embodia.training.collectives import Gather, Reduce
 from embodia.training.groups import Groups
@@ -82,7 +83,9 @@ def accelerate(blocks: Sequence[nn.Module], recompute: Sequence[Recompute], comp
         if level != "none":
             options: dict[str, Any] = {"context_fn": _keeping_products} if level == "cheap" else {}
             forward = partial(_recomputed, forward, options)
-        block.forward = torch.compile(forward, fullgraph=True) if compiled else forward
+        if compiled:
+            forward = torch.compile(forward, fullgraph=True, recompile_limit=devices.MOST_GRAPHS)  # type: ignore[call-overload]
+        block.forward = forward
 
 
 def _recomputed(forward: Any, options: dict[str, Any], /, *inputs: Any, **named: Any) -> Any:

@@ -95,7 +95,7 @@ class Cosmos3Policy:
             )
             self.latent_cache = cache if cache.has_room(adapted) else None
         if compiled and not self.latent_cache:
-            self.vae.compile()
+            self.vae.compile(recompile_limit=devices.MOST_GRAPHS)
 
     def load_for_acting(
         self, device: torch.device, trained: Path | None, compiled: bool, tasks: Sequence[str] = ()
@@ -105,7 +105,7 @@ class Cosmos3Policy:
                 self.generator = Generator(self.arch).to(self.dtype)  # reading merges any LoRA
             self.generator.time_embedder.float()
             for layer in self.generator.layers if compiled else ():
-                layer.compile(fullgraph=True)
+                layer.compile(fullgraph=True, recompile_limit=devices.MOST_GRAPHS)
             both_halves = sum(p.nbytes for unit in self.units() for p in unit.root.parameters())
             both_fit = both_halves < _SHARE_FOR_WEIGHTS * devices.memory(device)
             self._load_frozen(device, resident=both_fit and not tasks)
