@@ -1,4 +1,5 @@
 import os
+from functools import partial
 
 import pytest
 
@@ -60,3 +61,14 @@ def trained(one_rank, models, droid, tmp_path_factory):
     run = tmp_path_factory.mktemp("trained")
     support.train(support.job(run, models["qwen"], [droid], steps=4, save_every=2))
     return run
+
+
+@pytest.fixture
+def traced_only(monkeypatch):
+    """The graphs are counted and run, without the time that their kernels take to build."""
+    import torch
+
+    torch.compiler.reset()
+    torch._dynamo.utils.counters.clear()
+    monkeypatch.setattr(torch, "compile", partial(torch.compile, backend="aot_eager"))
+    return torch._dynamo.utils.counters["stats"]

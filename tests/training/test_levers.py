@@ -1,7 +1,6 @@
 """Nothing that makes training faster or leaner changes a loss or a gradient."""
 
 from dataclasses import replace
-from functools import partial
 
 import numpy as np
 import pytest
@@ -160,15 +159,6 @@ def test_ragged_attention_has_few_shapes_whatever_the_prompts(
     assert len(calls.forward) == forwards * calls.backward
     assert len({call.real_keys for call in calls.forward}) >= 6
     assert len({call.shape for call in calls.forward}) <= 2  # they may lie on both sides of a round number
-
-
-@pytest.fixture
-def traced_only(monkeypatch):
-    """The graphs are counted and run, without the time that their kernels take to build."""
-    torch.compiler.reset()
-    torch._dynamo.utils.counters.clear()
-    monkeypatch.setattr(torch, "compile", partial(torch.compile, backend="aot_eager"))
-    return torch._dynamo.utils.counters["stats"]
 
 
 @pytest.mark.slow

@@ -15,6 +15,7 @@ from embodia.errors import InputError
 from embodia.policies.remote import api_key, client
 from embodia.policies.remote.messages import Greeting
 from embodia.serving import access
+from embodia.serving.batcher import Act
 from embodia.serving.server import Server
 
 
@@ -39,7 +40,7 @@ def serve(
             raise InputError(f"{stored.name} drives {names}. Choose one with --embodiment.")
         [(robot, driven)] = stored.embodiments.items()
         act = partial(loading.Holder().load(stored).act, robot)
-        steps = act([_rehearsal(driven, stored.past)]).shape[1]  # so that no robot waits for the compiler
+        steps = rehearse(act, driven, stored.past)
         greeting = Greeting(identity=stored.identity, step=stored.step, embodiment=driven, past=stored.past)
         summary = {
             "address": f"ws://{f'[{host}]' if ':' in host else host}:{bound.getsockname()[1]}",
@@ -51,10 +52,13 @@ def serve(
         asyncio.run(_until_stopped(Server(act, greeting, key), bound, partial(ready, summary)))
 
 
-def _rehearsal(embodiment: Embodiment, past: int) -> Situation:
+def rehearse(act: Act, embodiment: Embodiment, past: int) -> int:
+    """Acts for one robot and for several, so that none waits for the compiler. Returns a chunk's steps."""
     pictures = {camera.name: np.zeros((224, 224, 3), np.uint8) for camera in embodiment.cameras}
     state = np.linspace(0.1, 1, width(embodiment.state), dtype=np.float32) ** 2  # zeros are no rotation
-    return Situation("Hold still", [Observation(pictures, state)] * (past + 1), seed=0, step=0)
+    situation = Situation("Hold still", [Observation(pictures, state)] * (past + 1), seed=0, step=0)
+    act([situation])
+    return act([situation] * 2).shape[1]
 
 
 async def _until_stopped(server: Server, bound: socket.socket, ready: Callable[[], None]) -> None:
