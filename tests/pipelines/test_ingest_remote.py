@@ -1,5 +1,6 @@
 """Sources behind a URL, from a server on loopback that also speaks as much of the hub's API as is used."""
 
+import gc
 import json
 import os
 import re
@@ -11,6 +12,7 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from urllib.parse import quote, unquote, urlsplit
 
 import fsspec
+import h5py
 import pytest
 
 from embodia.errors import InputError
@@ -95,9 +97,33 @@ def test_a_failing_server_stops_the_job_and_blames_no_episode(tmp_path, server):
     server.failing = {"episode_1.hdf5"}
     with pytest.raises(InputError, match=r"episode_1\.hdf5 cannot be read .*run this again"):
         convert(server.url, tmp_path / "out")
+    assert gc.isenabled()
     server.failing = set()
     summary = convert(server.url, tmp_path / "out").summary
     assert (summary["episodes"], summary["rejected"]) == (3, [])
+
+
+def test_hdf5_garbage_does_not_stop_the_thread_that_a_read_waits_for(tmp_path, server, monkeypatch):
+    write_three(server.root)
+    handles = [h5py.h5p.create(h5py.h5p.FILE_ACCESS) for _ in range(50)]
+    answer, stuck = Handler.answer, []
+
+    def litter():
+        cycle = [handles.pop()]
+        cycle.append(cycle)
+        del cycle
+        return [[] for _ in range(10 * gc.get_threshold()[0])]
+
+    def answer_after_littering(handler, *arguments):
+        if "Range" in handler.headers:
+            (thread := threading.Thread(target=litter)).start()
+            thread.join(10)
+            stuck.append(thread.is_alive())
+        answer(handler, *arguments)
+
+    monkeypatch.setattr(Handler, "answer", answer_after_littering)
+    assert convert(server.url, tmp_path / "out", limit=1).summary["episodes"] == 1
+    assert (set(stuck), gc.isenabled()) == ({False}, True)
 
 
 def test_one_file_by_its_url_and_no_secret_is_recorded(tmp_path, server):

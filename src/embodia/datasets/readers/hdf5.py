@@ -1,8 +1,9 @@
 """What the HDF5 formats share."""
 
+import gc
 import json
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from functools import lru_cache, partial
 from itertools import islice
 from typing import Any
@@ -22,8 +23,24 @@ SUFFIXES = (".h5", ".hdf5")
 
 @contextmanager
 def open_file(source: Source, name: str) -> Iterator[h5py.File]:
-    with source.open(name) as stream, h5py.File(stream, "r") as file:
+    with (
+        _without_collector() if source.remote else nullcontext(),
+        source.open(name) as stream,
+        h5py.File(stream, "r") as file,
+    ):
         yield file
+
+
+@contextmanager
+def _without_collector() -> Iterator[None]:
+    """h5py holds its lock while fsspec's thread reads. Freeing a handle there would wait for it for good."""
+    was_on = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_on:
+            gc.enable()
 
 
 @lru_cache(maxsize=1)
