@@ -1,7 +1,11 @@
 """Bytes between nodes in one step of Super on 64 nodes of 8, beside stock FSDP2 over diffusers' joint layers.
 
 Each side runs its real training code as the first of 512 fake ranks, in bf16. We take the layout that `plan`
-picks for 80 GB. Stock FSDP2 is granted a single pass, whether that would fit or not.
+picks for 80 GB. Stock FSDP2 is granted a single pass, whether that would fit or not. It runs at its default,
+and at its best setting, which keeps each layer's weights inside the node for the backward pass.
+
+Each case has four ratios. CASE_into_node_best and CASE_into_node compare the bytes into each node, which is
+what a network carries, with the best and the default setting. CASE_best and CASE compare a rank's payload.
 """
 
 import argparse
@@ -35,6 +39,8 @@ CASES = {
     "cached": {"policy.prompt_cache_gib": 8},
     "compressed": {"policy.prompt_cache_gib": 0, "compress_gradients": True},
 }
+# The values of `reshard_after_forward`, by the ending of the ratios' names. None is FSDP2's default.
+STOCK = {"_best": PER_NODE, "": None}
 
 
 def ours(job, layout):
@@ -46,8 +52,8 @@ def ours(job, layout):
     return counted
 
 
-def stock(arch, ranks):
-    """It trains on video alone, because diffusers' action heads read their inputs' values."""
+def stock(arch, ranks, reshard):
+    """Stock FSDP2 trains on video alone, because diffusers' action heads read their inputs' values."""
     from diffusers import Cosmos3OmniTransformer
 
     sizes = {name: value for name, value in asdict(arch).items() if name not in ("sound_gen", "sound_dim")}
@@ -61,7 +67,7 @@ def stock(arch, ranks):
         precision = MixedPrecisionPolicy(torch.bfloat16, torch.bfloat16, cast_forward_inputs=False)
         mesh = dist.device_mesh.init_device_mesh("cpu", (ranks,))
         for module in (*model.layers, model):
-            fully_shard(module, mesh=mesh, mp_policy=precision)
+            fully_shard(module, mesh=mesh, mp_policy=precision, reshard_after_forward=reshard)
         with FakeTensorMode(allow_non_fake_inputs=True), tracing.Collectives(PER_NODE) as counted:
             model.to_empty(device="cpu")
             text, video = torch.arange(149), torch.arange(149, 149 + 3060)
@@ -113,8 +119,14 @@ def check_on_real_ranks(folder):
 
 
 def show(side, counted):
-    print(f"{side:<14}{counted.payload.total() / 1e9:>18.1f}{counted.wire / 1e9:>20.1f}", flush=True)
+    print(f"{side:<40}{counted.wire / 1e9:>30.1f}{counted.payload.total() / 1e9:>20.1f}", flush=True)
     return counted
+
+
+def compare(case, counted, peers):
+    into_node = {f"{case}_into_node{end}": peer.wire / counted.wire for end, peer in peers.items()}
+    payload = {case + end: peer.payload.total() / counted.payload.total() for end, peer in peers.items()}
+    return {name: round(ratio, 2) for name, ratio in (into_node | payload).items()}
 
 
 def main():
@@ -123,11 +135,14 @@ def main():
     parser.add_argument("--layers", type=int, default=64)
     options = parser.parse_args()
     arch, ranks = replace(PUBLISHED["Super"], num_hidden_layers=options.layers), options.nodes * PER_NODE
-    ratios, wire_ratios = {}, {}
+    ratios = {}
     with tempfile.TemporaryDirectory() as folder:
         check_on_real_ranks(Path(folder, "tiny"))
-        print(f"{'':<14}{'payload, GB/rank':>18}{'computed GB/node':>20}")
-        theirs = show("stock FSDP2", stock(arch, ranks))
+        print(f"{'':<40}{'into each node, GB (computed)':>30}{'payload, GB a rank':>20}")
+        peers = {
+            end: show(f"stock FSDP2, reshard_after_forward={reshard}", stock(arch, ranks, reshard))
+            for end, reshard in STOCK.items()
+        }
         for case, keys in CASES.items():
             job = tracing.weightless_job(Path(folder, "super"), arch, keys)
             layout = plan.choose(
@@ -138,8 +153,8 @@ def main():
             counted = show(case, ours(job, layout))
             peak = plan.peak_bytes(job.recipe, job.workload, layout)
             print(f"  {peak / 1e9:.1f} GB by estimate: {layout.summary()}")
-            ratios[case] = round(theirs.payload.total() / counted.payload.total(), 2)
-            wire_ratios[case] = round(theirs.wire / counted.wire, 2)
+            ratios |= compare(case, counted, peers)
+    wire_ratios = {case: ratios[f"{case}_into_node"] for case in CASES}
     print(json.dumps({"ratios": ratios, "wire_ratios": wire_ratios}))
 
 
