@@ -1,24 +1,36 @@
 """LeRobot's reader, set up as its own trainer sets it up for Cosmos3."""
 
 import sys
+from importlib.util import find_spec
 
 
-def open_dataset(root, chunk, fps, cameras, image_transforms=None):
-    from lerobot.datasets.lerobot_dataset import LeRobotDataset
-
+def video_backend(root):
+    """LeRobot decodes with torchcodec wherever that is installed, so that it is not timed at a handicap."""
+    if not find_spec("torchcodec"):
+        print("torchcodec is not installed, so LeRobot decodes with PyAV.", file=sys.stderr)
+        return "pyav"
     try:
         from torchcodec.decoders import VideoDecoder
 
         VideoDecoder(next(root.rglob("*.mp4")))
     except Exception:
-        sys.exit("LeRobot's fast decoder, torchcodec, needs FFmpeg's libraries. Install the package ffmpeg.")
+        sys.exit(
+            "LeRobot's fast decoder, torchcodec, does not load. It needs FFmpeg's libraries (install the "
+            "package ffmpeg), and a release that suits this torch."
+        )
+    return "torchcodec"
+
+
+def open_dataset(root, chunk, fps, cameras, image_transforms=None):
+    from lerobot.datasets.lerobot_dataset import LeRobotDataset
+
     deltas = {f"observation.images.{camera.name}": [i / fps for i in range(chunk + 1)] for camera in cameras}
     return LeRobotDataset(
         "local/benchmark",
         root=root,
         delta_timestamps=deltas | {"action": [i / fps for i in range(chunk)]},
         image_transforms=image_transforms,
-        video_backend="torchcodec",
+        video_backend=video_backend(root),
         return_uint8=True,
     )
 
