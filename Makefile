@@ -3,7 +3,7 @@ BIN := .venv/bin
 READY := .venv/.ready
 ROBOTWIN := .tools/robotwin/.ready
 
-.PHONY: chromium setup demo test test-all seaweedfs robotwin-stand-in lint
+.PHONY: chromium setup demo test test-all seaweedfs robotwin-stand-in lint gpu-check gpu-kit
 
 setup: $(READY)
 
@@ -20,6 +20,13 @@ test: $(READY)
 
 test-all: $(READY) seaweedfs shellcheck robotwin-stand-in chromium
 	$(BIN)/pytest
+
+# The limit is wider than the kit's, so that slower cards finish too. Example: make gpu-check ARGS=timing
+gpu-check: $(READY)
+	$(BIN)/python -m benchmarks.gpu_check --minutes 30 $(ARGS)
+
+gpu-kit: $(READY)
+	$(BIN)/python -m benchmarks.gpu_check.kit
 
 seaweedfs: $(READY)
 	$(BIN)/python -m tests.s3
