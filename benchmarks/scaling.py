@@ -19,14 +19,12 @@ import torch.distributed as dist
 from benchmarks import robots
 from benchmarks.train import write_model
 from embodia.datasets.dataset import Dataset
-from embodia.pipelines.plan import plan
 from embodia.pipelines.train import plan_job
 from embodia.platform import cluster, devices, files, folders, ranks, settings
 from embodia.training.recipe import Recipe
 from embodia.training.trainer import Trainer, choose_layout
 
 FIRST_TIMED_STEP = 10
-PUBLISHED = {4: 1, 8: 0.999, 16: 0.9921, 32: 0.9805, 64: 0.9748}  # by Baidu's Baige team, by nodes of 8 GPUs
 
 
 def on_rank(job):
@@ -46,16 +44,6 @@ def seconds_per_step(job, count):
     ranks.wanted(count, None).launch(partial(on_rank, job), job.run / ".embodia/ray").result()
     rows = job.metrics.unread()[FIRST_TIMED_STEP - 1 :]
     return job.recipe.batch / statistics.median(row["samples_per_second"] for row in rows)
-
-
-def show_computed():
-    print("Computed, not measured: Super with 32 windows on each GPU, at the defaults of `embodia plan`")
-    print(f"{'nodes':>6}{'seconds':>10}{'efficiency':>12}{'published':>11}")
-    seconds = {
-        n: plan("super-droid", nodes=n, overrides={"batch": 256 * n})["seconds_per_step"] for n in PUBLISHED
-    }
-    for nodes, published in PUBLISHED.items():
-        print(f"{nodes:>6}{seconds[nodes]:>10.2f}{seconds[4] / seconds[nodes]:>12.2%}{published:>11.2%}")
 
 
 def main():
@@ -88,7 +76,6 @@ def main():
                 f"{count:>6}{took:>10.2f}{recipe.batch / took:>11.3f}{seconds[counts[0]] / took:>12.2%}",
                 flush=True,
             )
-    show_computed()
     print(
         json.dumps({"ratios": {f"{n}_ranks": round(seconds[counts[0]] / seconds[n], 4) for n in counts[1:]}})
     )
