@@ -15,7 +15,8 @@ from typing import Any
 
 import psutil
 
-from embodia.errors import InputError
+from embodia.errors import InputError, Unfinished
+from embodia.platform import progress
 from embodia.platform.files import home
 from embodia.platform.redaction import redacted
 
@@ -31,6 +32,7 @@ _ON_ONE_MACHINE = {
     "NCCL_SOCKET_IFNAME": "lo",
 }
 _LONGEST_SOCKET_FOLDER = 40  # a socket's path has 107 bytes, and Ray adds up to 64
+_STARTS = 3  # Ray gives a node 30 seconds to come up, and has no setting for that
 
 _PRIVATE_TOKEN = secrets.token_hex(32)  # a process reads it once, so its clusters share it
 _cleanup = contextlib.ExitStack()
@@ -54,14 +56,7 @@ def connect() -> Any:
         if is_private():
             _start_private(ray, quiet)
         else:
-            _cleanup.callback(ray.shutdown)
-            try:
-                ray.init(**quiet)
-            except ConnectionError as error:
-                raise InputError(
-                    f"No Ray cluster answers at RAY_ADDRESS={os.environ['RAY_ADDRESS']}. "
-                    "Start it, or unset the variable to run on this machine."
-                ) from error
+            _join(ray, quiet)
         if threading.current_thread() is threading.main_thread():
             signal.signal(signal.SIGTERM, signal.default_int_handler)  # Ray's own prints a stack dump
     return ray
@@ -75,7 +70,40 @@ def _keep_off_stdout(worker: Any) -> None:
     )
 
 
+def _join(ray: Any, options: dict[str, Any]) -> None:
+    """This process joins the cluster at RAY_ADDRESS. Ray itself tries again while that cluster is slow."""
+    where = f"RAY_ADDRESS={os.environ['RAY_ADDRESS']}"
+    _cleanup.callback(ray.shutdown)
+    try:
+        ray.init(**options)
+    except ray.exceptions.AuthenticationError as error:
+        raise InputError(
+            f"The Ray cluster at {where} asks for its token. Set RAY_AUTH_TOKEN to the one that its head has."
+        ) from error
+    except ConnectionError as error:
+        raise InputError(
+            f"No Ray cluster answers at {where}. Start it, or unset the variable to run on this machine."
+        ) from error
+
+
 def _start_private(ray: Any, options: dict[str, Any]) -> None:
+    """A start that fails is cleared away and made again, because a busy machine misses Ray's deadlines."""
+    for attempt in range(1, _STARTS + 1):
+        try:
+            return _start_once(ray, options)
+        except Exception as error:  # Ray raises the bare class for a timeout
+            disconnect()
+            if attempt < _STARTS:
+                progress.say(f"Ray did not start. Trying again ({attempt + 1} of {_STARTS}).")
+                continue
+            cause = str(error).strip().partition("\n")[0].rstrip(".") or type(error).__name__
+            raise Unfinished(
+                f"Ray did not start in {_STARTS} tries ({cause}). If the machine is busy or short of memory, "
+                f"give the command again when it is not. Ray's logs are in {log_folder()}."
+            ) from error
+
+
+def _start_once(ray: Any, options: dict[str, Any]) -> None:
     ray._private.ray_constants.ENABLE_RAY_CLUSTER = False  # the calling program may have imported Ray first
     short = len(tempfile.gettempdir()) + len("/embodia-12345678") <= _LONGEST_SOCKET_FOLDER
     scratch = Path(tempfile.mkdtemp(prefix="embodia-", dir=None if short else "/tmp"))
