@@ -17,6 +17,7 @@ import numpy as np
 from embodia.embodiment import Observation
 from embodia.errors import InputError
 from embodia.simulators import vulkan
+from embodia.simulators.maniskill import physx
 
 _renderers: dict[str, Any] = {}  # a renderer takes long to start, and would end with its last environment
 
@@ -55,6 +56,8 @@ def make(task: str, *, scenes_on_gpu: int = 0, obs_mode: str = "none", **options
     import gymnasium
     import sapien
 
+    if scenes_on_gpu:
+        physx.fetch_gpu_library(sapien.physx.version())
     keyboard, sys.stdin = sys.stdin, io.StringIO()  # ManiSkill would ask whether to download, and wait
     try:
         with redirect_stdout(io.StringIO()):
