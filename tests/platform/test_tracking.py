@@ -57,6 +57,31 @@ def test_a_deleted_run_does_not_hold_up_the_next():
     assert history("its child", "loss")[1] == [(1, 2)]
 
 
+def test_runs_go_to_the_experiment_that_mlflows_variable_names_and_share_their_models(home, monkeypatch):
+    (home / "note.txt").write_text("hello")
+    with tracking.run("first start", {}) as first:
+        first.register("across experiments", {"identity": "a1", "location": "/runs/a/step-1"})
+    monkeypatch.setenv("MLFLOW_EXPERIMENT_NAME", "Ada's arm/folding")
+    with tracking.run("resumed", {}) as resumed:
+        resumed.register("across experiments", {"identity": "a1", "location": "/moved/step-1"})
+        resumed.log_file(home / "note.txt")
+    client = mlflow_store.import_mlflow().MlflowClient(mlflow_store.embedded_uri())
+    experiments = [
+        client.get_experiment(client.get_run(run.id).info.experiment_id) for run in (first, resumed)
+    ]
+    assert [one.name for one in experiments] == ["embodia", "Ada's arm/folding"]
+    (version,) = client.search_model_versions("name = 'across-experiments'")
+    assert (version.run_id, version.tags["location"]) == (first.id, "/moved/step-1")
+    assert [file.read_text() for file in (home / "artifacts").rglob("note.txt")] == ["hello"]
+
+
+def test_a_name_that_mlflow_refuses_is_told_and_the_work_goes_on(home, monkeypatch, capsys):
+    monkeypatch.setenv("MLFLOW_EXPERIMENT_NAME", "x" * 501)
+    with tracking.run("misnamed", {}):
+        pass
+    assert "Set MLFLOW_EXPERIMENT_NAME to another" in capsys.readouterr().err
+
+
 def test_a_server_that_is_not_there_is_named(monkeypatch):
     with socket.socket() as unused:
         unused.bind(("127.0.0.1", 0))

@@ -15,13 +15,18 @@ from filelock import FileLock
 from embodia.errors import InputError, NewerFormat
 from embodia.platform.files import home
 
-EXPERIMENT = "embodia"
+_DEFAULT_EXPERIMENT = "embodia"
 _SHOWN_AS_TRAINING = {"mlflow.experimentKind": "custom_model_development"}  # or its pages open on LLM traces
 
 
 def server() -> str | None:
     """Its address may hold a password."""
     return os.environ.get("MLFLOW_TRACKING_URI") or None
+
+
+def experiment_name() -> str:
+    """New runs go to this experiment. Nothing that reads runs or models depends on it."""
+    return os.environ.get("MLFLOW_EXPERIMENT_NAME") or _DEFAULT_EXPERIMENT
 
 
 def database() -> Path:
@@ -53,7 +58,10 @@ def open_store() -> tuple[Any, str]:
     mlflow = import_mlflow()
     if address := server():
         try:
-            return _with_experiment(mlflow.MlflowClient(address), None)
+            client = mlflow.MlflowClient(address)
+            return client, experiment_id(client, experiment_name())
+        except InputError:
+            raise
         except Exception as error:  # it may be a database's address, with that driver's errors
             raise InputError(
                 "The MLflow server at MLFLOW_TRACKING_URI does not answer, or refuses us. Start it, check "
@@ -67,17 +75,32 @@ def open_store() -> tuple[Any, str]:
             _check_schema(Path(mlflow.__file__).parent, mlflow.__version__)
         else:
             unfinished.touch()
-        opened = _with_experiment(mlflow.MlflowClient(embedded_uri()), artifacts_uri())
+        client = mlflow.MlflowClient(embedded_uri())
+        experiment = experiment_id(client, experiment_name())
         unfinished.unlink(missing_ok=True)
-        return opened
+        return client, experiment
 
 
-def _with_experiment(client: Any, artifacts: str | None) -> tuple[Any, str]:
-    if not (experiment := client.get_experiment_by_name(EXPERIMENT)):
-        return client, client.create_experiment(EXPERIMENT, artifacts, _SHOWN_AS_TRAINING)
+def experiment_id(client: Any, name: str) -> str:
+    """The experiment is created if it is missing, and restored if it was deleted."""
+    from mlflow import MlflowException
+
+    try:
+        experiment = client.get_experiment_by_name(name)
+        if experiment is None:
+            return client.create_experiment(name, None if server() else artifacts_uri(), _SHOWN_AS_TRAINING)
+    except MlflowException as error:
+        if error.error_code == "INVALID_PARAMETER_VALUE":
+            raise InputError(
+                f"MLflow refuses the experiment's name ({error.message}). "
+                "Set MLFLOW_EXPERIMENT_NAME to another."
+            ) from error
+        if error.error_code != "RESOURCE_ALREADY_EXISTS":
+            raise
+        experiment = client.get_experiment_by_name(name)  # another command was quicker
     if experiment.lifecycle_stage == "deleted":
         client.restore_experiment(experiment.experiment_id)
-    return client, experiment.experiment_id
+    return experiment.experiment_id
 
 
 def _check_schema(package: Path, version: str) -> None:
