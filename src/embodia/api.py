@@ -96,6 +96,7 @@ def plan(
     model: Location | None = None,
     nodes: int | None = None,
     gpus_per_node: int | None = None,
+    gpu: str | None = None,
     gpu_memory: float | None = None,
     overrides: Overrides = None,
 ) -> Summary:
@@ -104,7 +105,7 @@ def plan(
 
     cluster = _positive(nodes=nodes, gpus_per_node=gpus_per_node, gpu_memory=gpu_memory)
     keys = _keys(overrides, model=model)
-    return plan(recipe, _several(data), card=_text(card), overrides=keys, **cluster)
+    return plan(recipe, _several(data), card=_text(card), gpu=gpu, overrides=keys, **cluster)
 
 
 @_command
@@ -144,12 +145,14 @@ def evaluate(
     workers: int | None = None,
     embodiment: str | None = None,
     card: Location | None = None,
+    compile: bool | None = None,
     overrides: Overrides = None,
 ) -> Summary:
     """Scores and ranks policies in a simulator: the command `eval`."""
     from embodia.pipelines.evaluate import evaluate
 
     options: dict[str, Any] = _positive(workers=workers) | {"select": select, "embodiment": embodiment}
+    options["compile"] = compile
     keys = _keys(overrides, episodes=episodes, seed=seed)
     return evaluate(_several(policies), suite, out, card=_text(card), overrides=keys, **options).summary
 

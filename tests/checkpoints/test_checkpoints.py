@@ -200,7 +200,7 @@ def test_where_both_halves_do_not_fit_the_reasoner_is_read_once_for_the_known_ta
     windows = support.unsharded_policy(support.job(tmp_path, models["qwen"], [droid]))[1][0].spread(3)
     situations, checkpoint = list(map(situation_at, windows)), checkpoints.find(trained)[-1]
     expected = support.acting_policy(checkpoint).act(0, situations)
-    monkeypatch.setattr(devices, "memory", lambda _: 1000)
+    monkeypatch.setattr(devices, "free_memory", lambda _: 1000)
     policy = checkpoint.spec.build(torch.float32)
     policy.load_for_acting(torch.device("cpu"), checkpoint.trained, False, [s.task for s in situations[:2]])
     assert all(parameter.is_meta for parameter in policy.prompts.reasoner.layers.parameters())

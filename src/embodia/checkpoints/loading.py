@@ -3,7 +3,7 @@
 import gc
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Protocol
+from typing import TYPE_CHECKING, Protocol
 
 import numpy as np
 
@@ -12,13 +12,16 @@ from embodia.checkpoints import Checkpoint, Precision
 from embodia.datasets import layout
 from embodia.datasets.card import load_card
 from embodia.embodiment import Embodiment, Situation
-from embodia.platform import settings
+from embodia.platform import crew, progress, settings
 from embodia.platform.files import existing, location, read_stored
 from embodia.policies import Policy, PolicySpec
 from embodia.policies.base_model import BaseModel, digest, is_hub_name
 from embodia.policies.lerobot import folders
 from embodia.policies.remote import client
 from embodia.policies.remote.client import RemotePolicy, Served
+
+if TYPE_CHECKING:
+    import torch
 
 
 @dataclass(frozen=True)
@@ -113,9 +116,13 @@ def _stored(
 class Holder:
     """Keeps one base model on this process's device, and swaps the trained tensors over it."""
 
-    def __init__(self, tasks: Sequence[str] = ()) -> None:
-        """`tasks` are texts that are known ahead, which the policy may read first."""
-        self._tasks = tuple(tasks)
+    def __init__(self, tasks: Sequence[str] = (), compile: bool | None = None) -> None:
+        """`tasks` are texts that are known ahead, which the policy may read first.
+
+        By default the model is compiled on an accelerator. One that suits a CPU is too small to repay it.
+        """
+        self._tasks, self._compile = tuple(tasks), compile
+        self.warning: str | None = None  # for a worker to pass on, as nobody sees what it prints
         self._held: tuple[Stored, Policy] | None = None
         self._remote: dict[tuple[str, str], RemotePolicy] = {}
 
@@ -134,18 +141,29 @@ class Holder:
     def _swapped(self, stored: Stored) -> Policy:
         import torch
 
-        from embodia.platform import devices
+        from embodia.platform import devices, drivers
 
+        drivers.refuse_unusable_gpu(assigned=crew.assigned_a_gpu())
+        device, dtype = devices.current(), getattr(torch, stored.precision)
+        drivers.refuse_missing_kernels(device)
         if stored.checkpoint:
             stored.checkpoint.verify()
         policy = self._held[1] if self._held and self._held[0].base == stored.base else None
         self._held = None  # a load that fails half way leaves a mixture
         if policy is None:
             gc.collect()  # two base models may not fit
-            policy = stored.spec.build(getattr(torch, stored.precision))
-        device = devices.current()
-        # A model that suits a CPU is too small to repay compiling it.
-        compiled = device.type != "cpu" and not devices.missing_compiler(device)
+            policy = stored.spec.build(dtype)
         trained = stored.checkpoint.trained if stored.checkpoint else None
-        policy.load_for_acting(device, trained, compiled, self._tasks)
+        policy.load_for_acting(device, trained, self._compiles(device, dtype), self._tasks)
         return policy
+
+    def _compiles(self, device: "torch.device", dtype: "torch.dtype") -> bool:
+        from embodia.platform import compiling
+
+        if self._compile is None:
+            self._compile = device.type != "cpu"
+        if self._compile and (obstacle := compiling.obstacle(device, dtype)):
+            self.warning = f"warning: {obstacle} The policy runs eagerly, which is slower."
+            progress.say(self.warning)
+            self._compile = False
+        return self._compile

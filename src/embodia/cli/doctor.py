@@ -8,7 +8,7 @@ from embodia.cli import shared
 
 def command(
     model: Annotated[
-        str | None, Option(help="Compare our forward pass with diffusers' on this model.")
+        str | None, Option(help="Check this model against diffusers, and the kernels that train it.")
     ] = None,
     as_json: shared.Json = False,
 ) -> None:

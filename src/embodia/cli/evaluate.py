@@ -29,6 +29,7 @@ def command(
     ] = None,
     embodiment: Annotated[str | None, Option(help="Which of a checkpoint's embodiments to use.")] = None,
     card: Annotated[str | None, Option(help="The robot of a model or server that is not ours.")] = None,
+    compile: shared.Compile = None,
     assignments: shared.Set = None,
     as_json: shared.Json = False,
 ) -> None:
@@ -46,6 +47,7 @@ def command(
         select=select,
         watch=watch,
         replay=replay,
+        compile=compile,
         overrides=shared.overrides(assignments, episodes=episodes, seed=seed),
     )
     show_scores(result.summary, result.out, as_json)

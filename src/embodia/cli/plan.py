@@ -13,18 +13,23 @@ def command(
     model: Annotated[str | None, Option(help="A diffusers folder, a hub name or a checkpoint.")] = None,
     nodes: Annotated[int | None, Option(min=1, help="By default, the fewest that are enough.")] = None,
     gpus_per_node: Annotated[int | None, Option(min=1, help="By default, up to 8.")] = None,
-    gpu_memory: Annotated[
-        float | None, Option(min=0.001, metavar="GIB", help="Of each GPU; by default, an H100's.")
+    gpu: Annotated[
+        str | None, Option(metavar="NAME", help="Such as 4090, L40S or A100; by default, H100.")
     ] = None,
-    tflops: Annotated[float | None, Option(min=0.001, help="A GPU's peak; by default, an H100's.")] = None,
+    gpu_memory: Annotated[
+        float | None, Option(min=0.001, metavar="GIB", help="Free on each GPU; by default, that of --gpu.")
+    ] = None,
+    tflops: Annotated[
+        float | None, Option(min=0.001, help="A GPU's peak; by default, that of --gpu.")
+    ] = None,
     mfu: Annotated[float | None, Option(min=0.001, max=1, help="The share of it that is reached.")] = None,
     bandwidth: Annotated[float | None, Option(min=0.001, metavar="GBIT/S", help="Of each node.")] = None,
+    cores: Annotated[int | None, Option(min=1, help="CPU cores for each GPU; by default, 8.")] = None,
     assignments: shared.Set = None,
     as_json: shared.Json = False,
 ) -> None:
     """Estimate a training job's memory, traffic and time, and choose its layout."""
-    from embodia.pipelines.plan import GPU_MEMORY, plan
-    from embodia.training.speed import Hardware
+    from embodia.pipelines.plan import plan
 
     found = plan(
         recipe,
@@ -32,8 +37,9 @@ def command(
         card=card,
         nodes=nodes,
         gpus_per_node=gpus_per_node,
-        gpu_memory=gpu_memory or GPU_MEMORY,
-        hardware=Hardware(**shared.overrides(None, tflops=tflops, mfu=mfu, bandwidth=bandwidth)),
+        gpu=gpu,
+        gpu_memory=gpu_memory,
+        hardware=shared.overrides(None, tflops=tflops, mfu=mfu, bandwidth=bandwidth, cores=cores),
         overrides=shared.overrides(assignments, model=model),
     )
     if as_json:
@@ -45,7 +51,7 @@ def command(
 
 
 def _lines(found: dict[str, Any]) -> list[tuple[str, str]]:
-    layout, saved, hardware = found["layout"], found["checkpoint_bytes"], found["hardware"]
+    layout, saved = found["layout"], found["checkpoint_bytes"]
     trained, total = found["trainable_parameters"], found["total_parameters"]
     levels = {"all": "whole", "cheap": "in their cheap operations"}
     recomputed = [
@@ -67,6 +73,7 @@ def _lines(found: dict[str, Any]) -> list[tuple[str, str]]:
         ("Passes", f"{layout['accumulation']} in a step, of {layout['micro_batch']} windows on each GPU"),
         ("Sharding", f"{layout['replicas']} x {layout['shard']} (replicas x shards)"),
         ("Held through a step", ", ".join(held) or "only shards"),
+        *([("Frozen weights", "whole on each GPU")] if layout["whole_frozen_weights"] else []),
         ("Recomputed", ", ".join(recomputed) or "nothing"),
         ("", ""),
         ("Estimates", ""),
@@ -78,14 +85,31 @@ def _lines(found: dict[str, Any]) -> list[tuple[str, str]]:
         ("Between nodes", f"{_size(found['bytes_between_nodes'])} into each node in a step"),
         ("Operations", f"{found['flops_per_step']:.3g} FLOPs in a step"),
         ("Checkpoint", f"{_size(saved['policy'])}, and {_size(saved['resume'])} to resume from"),
-        ("Time", f"{found['seconds_per_step']:,.2f} s a step, {found['hours']:,.1f} hours in all"),
-        (
-            "  assuming",
-            "an MFU of {mfu:g} of {tflops:g} TFLOP/s, and {bandwidth:g} Gbit/s a node".format(**hardware),
-        ),
-        ("", "The default rate is an H100's. For another GPU, give --tflops."),
+        *([("Caches", f"{_size(found['cache_bytes'])} on disk")] if found["cache_bytes"] else []),
+        *_time_lines(found),
         ("Fits", "yes" if found["fits"] else "no"),
     ]
+
+
+def _time_lines(found: dict[str, Any]) -> list[tuple[str, str]]:
+    def step(figures: dict[str, Any]) -> str:
+        seconds, decoding = figures["seconds_per_step"], figures["decoding_seconds_per_step"]
+        if decoding >= seconds:
+            return f"{seconds:,.2f} s a step, held up by decoding"
+        return f"{seconds:,.2f} s a step" + f", beside {decoding:,.2f} s of decoding" * (decoding > 0)
+
+    first, hardware = found["first_pass"], found["hardware"]
+    lines = [("Time", f"{found['hours']:,.1f} hours in all")]
+    if step(first) == step(found):
+        lines += [("  each step", step(found))]
+    else:
+        lines += [("  filling the caches", f"{step(first)}, for {first['steps']:,} steps")]
+        lines += [("  once they are full", step(found))]
+    rates = "an MFU of {mfu:g} of {tflops:g} TFLOP/s, {cores} cores a GPU, and {bandwidth:g} Gbit/s a node"
+    lines += [("  assuming", rates.format(**hardware))]
+    if not found["gpu"]:
+        lines += [("", "The default rate is an H100's. For another GPU, give --gpu or --tflops.")]
+    return lines
 
 
 def _size(count: float) -> str:

@@ -12,6 +12,7 @@ def command(
     port: Annotated[int, Option(min=0, max=65535, help="0 takes a free one.")] = 8000,
     embodiment: Annotated[str | None, Option(help="Which of the policy's embodiments to drive.")] = None,
     card: Annotated[str | None, Option(help="The robot of a model that was trained elsewhere.")] = None,
+    compile: shared.Compile = None,
     as_json: shared.Json = False,
 ) -> None:
     """Answer robots over openpi's websocket protocol."""
@@ -27,4 +28,4 @@ def command(
             shared.print_json(summary)
             sys.stdout.flush()
 
-    serve(policy, host=host, port=port, card=card, embodiment=embodiment, ready=ready)
+    serve(policy, host=host, port=port, card=card, embodiment=embodiment, ready=ready, compile=compile)

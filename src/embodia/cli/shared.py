@@ -8,6 +8,12 @@ import typer
 _REJECTIONS_SHOWN = 10
 
 Json = Annotated[bool, typer.Option("--json", help="Print the result as one JSON object.")]
+Compile = Annotated[
+    bool | None,
+    typer.Option(
+        "--compile/--no-compile", show_default=False, help="Use torch.compile. By default, only on a GPU."
+    ),
+]
 Set = Annotated[
     list[str] | None, typer.Option("--set", metavar="KEY=VALUE", help="Override a key; may be repeated.")
 ]

@@ -28,6 +28,7 @@ class Dataset:
         self.root = existing(root, "a data set that `embodia ingest` made")
         self.name = name or self.root.name
         self._info = self._read_info()
+        self._stamps: dict[Path, str] = {}
         if (self.root / layout.SIDE_FILE).exists():
             self.card = None
             self.embodiment = read_stored(self.root / layout.SIDE_FILE, layout.SideFile).embodiment
@@ -79,12 +80,26 @@ class Dataset:
 
     def decode(self, camera: str, episode: int, first: int, out: np.ndarray) -> None:
         """Fills `out` with an episode's pictures from frame `first` on."""
-        key, fps = self._video_keys[camera], self._info["fps"]
-        chunk, file, offset = (
+        path, start = self._video(camera, episode)
+        decoding.decode(path, start + first / self._info["fps"], self._info["fps"], out)
+
+    def video_stamp(self, camera: str, episode: int) -> str:
+        """Return a text that changes when the file with an episode's pictures is replaced."""
+        path = self._video(camera, episode)[0]
+        if path not in self._stamps:
+            with self._reading(path):
+                about = path.stat()
+            self._stamps[path] = f"{about.st_size} {about.st_mtime}"
+        return self._stamps[path]
+
+    def _video(self, camera: str, episode: int) -> tuple[Path, float]:
+        """Return the file with an episode's pictures, and the second at which they start."""
+        key = self._video_keys[camera]
+        chunk, file, start = (
             self.episodes[f"videos/{key}/{column}"][episode].as_py()
             for column in ("chunk_index", "file_index", "from_timestamp")
         )
-        decoding.decode(self._path("video_path", chunk, file, video_key=key), offset + first / fps, fps, out)
+        return self._path("video_path", chunk, file, video_key=key), start
 
     def _path(self, template: str, chunk: int, file: int, **names: str) -> Path:
         with self._reading(self.root / layout.INFO):

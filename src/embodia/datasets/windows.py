@@ -1,7 +1,7 @@
 """Windows: the stretches of an episode that a policy trains on."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import groupby
 
@@ -75,6 +75,11 @@ class Window:
         """[past + 1 + future, height, width, 3]"""
         now = self.frame - self.span.first
         return self.span.pictures(camera)[now - self.shape.past : now + self.shape.future + 1]
+
+    def until_now(self) -> "Window":
+        """Return this window without its future pictures, which are then never decoded."""
+        span = Span(self.dataset, self.episode, self.frame - self.shape.past, self.frame)
+        return Window(span, self.frame, replace(self.shape, future=0))
 
     def rows(self, key: str, start: int, stop: int) -> np.ndarray:
         """Counted from frame k. Outside the episode, its first or last row repeats."""

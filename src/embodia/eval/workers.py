@@ -23,20 +23,20 @@ from embodia.simulators import Scenes, Setup, Simulator, Status
 _LONG_WAIT = 3600  # seconds for what may load a large model, compile it, or run an expert on many seeds
 
 Question = tuple[Candidate, int, Sequence[Situation]]
-Ask = Callable[[Question], tuple[np.ndarray, float]]
+Ask = Callable[[Question], tuple[np.ndarray, float, str | None]]
 
 
 class PolicyWorker:
     """It holds a base model once, and swaps the trained tensors between checkpoints."""
 
-    def __init__(self, instructions: Sequence[str]) -> None:
-        self._holder = Holder(instructions)
+    def __init__(self, instructions: Sequence[str], compile: bool | None = None) -> None:
+        self._holder = Holder(instructions, compile)
 
-    def __call__(self, question: Question) -> tuple[np.ndarray, float]:
-        """The actions, and the seconds that they took."""
+    def __call__(self, question: Question) -> tuple[np.ndarray, float, str | None]:
+        """Return the actions, the seconds that they took, and any warning for the user."""
         candidate, robot, situations = question
         policy, start = self._holder.load(candidate), time.perf_counter()
-        return policy.act(robot, situations), time.perf_counter() - start
+        return policy.act(robot, situations), time.perf_counter() - start, self._holder.warning
 
 
 @dataclass(frozen=True)
@@ -68,6 +68,7 @@ class Played:
     rows: list[Row]
     setup: Setup
     latencies: list[float]
+    warnings: set[str]
 
 
 @dataclass(frozen=True)
@@ -80,10 +81,15 @@ class SimulatorWorker:
     """It keeps one task open. It runs the policy too, unless it is given a policy worker to ask."""
 
     def __init__(
-        self, out: Path, options: Mapping[str, Any], timeout: float, instructions: Sequence[str]
+        self,
+        out: Path,
+        options: Mapping[str, Any],
+        timeout: float,
+        instructions: Sequence[str],
+        compile: bool | None = None,
     ) -> None:
         self._out, self._options, self._timeout = out, options, timeout
-        self._own_policy = PolicyWorker(instructions)
+        self._own_policy = PolicyWorker(instructions, compile)
         self._open: tuple[str, Simulator, Setup] | None = None
 
     def __call__(self, job: Describe | Block | Film, ask: Ask | None = None) -> Setup | Played | Film:
@@ -112,15 +118,16 @@ class SimulatorWorker:
         simulator, setup = self._simulator(block.task)
         given, (robot, embodiment) = conditions(simulator, block.variation), block.robot
         scene_seeds = simulator.scene_seeds(block.seeds, given.scene) if block.policy else block.seeds
-        latencies = []
+        latencies, warnings = [], set[str]()
 
         def act(situations: Sequence[Situation]) -> np.ndarray:
             if block.policy is None:
                 assert block.recorded is not None
                 return block.recorded[None, situations[0].step :]
             crew.expect(crew.SERVICE, _LONG_WAIT)
-            actions, seconds = ask((block.policy, robot, situations))
+            actions, seconds, warning = ask((block.policy, robot, situations))
             latencies.append(round(seconds, 4))
+            warnings.update([warning] if warning else ())
             return actions
 
         scenes = self._start(simulator, scene_seeds, given.scene)
@@ -157,7 +164,7 @@ class SimulatorWorker:
                 episodes, scene_seeds, scenes.instructions, strict=True
             )
         ]
-        return Played(rows, setup, latencies)
+        return Played(rows, setup, latencies, warnings)
 
     def _film(self, job: Film) -> Film:
         """From the stored actions: which episodes are worth a film is only known when all are over."""

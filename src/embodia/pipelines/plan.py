@@ -1,5 +1,6 @@
 """What a training job needs and costs, before any GPU is rented. It loads no weights."""
 
+import math
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict
 from pathlib import Path
@@ -14,7 +15,7 @@ from embodia.datasets.mix import Mix, split
 from embodia.datasets.windows import Windows
 from embodia.embodiment import Embodiment
 from embodia.errors import InputError
-from embodia.platform import settings
+from embodia.platform import gpu_models, settings
 from embodia.platform.files import location
 from embodia.policies import PolicySpec
 from embodia.policies.workload import Workload
@@ -23,7 +24,7 @@ from embodia.training import plan as planning
 from embodia.training.layout import Cluster, Layout
 from embodia.training.recipe import Recipe
 
-GPU_MEMORY = 79  # GiB; an H100's
+GPU_MEMORY = gpu_models.H100.memory  # GiB
 _GPUS_PER_NODE = 8
 
 
@@ -34,34 +35,48 @@ def plan(
     card: str | None = None,
     nodes: int | None = None,
     gpus_per_node: int | None = None,
-    gpu_memory: float = GPU_MEMORY,
-    hardware: speed.Hardware | None = None,
+    gpu: str | None = None,
+    gpu_memory: float | None = None,
+    hardware: Mapping[str, Any] | None = None,
     overrides: Mapping[str, Any] | None = None,
 ) -> dict[str, Any]:
-    """Without `nodes`, it plans for the smallest cluster that fits. `gpu_memory` is in GiB."""
+    """Plan a job. Without `nodes`, it is for the smallest cluster that fits.
+
+    `gpu_memory`, in GiB, and the fields of `speed.Hardware` in `hardware` override what is known of `gpu`.
+    """
+    model = gpu_models.named(gpu) if gpu else gpu_models.H100
+    machine = speed.Hardware(**{"tflops": model.tflops, **(hardware or {})})
     recipe = settings.load("recipe", recipe_name, Recipe, overrides)
     if data:
         datasets = [Dataset(path, load_card(card) if card else None) for path in data]
-        work = workload(recipe, starting_point(recipe), training_windows(recipe, datasets))
+        training = training_windows(recipe, datasets)
+        work, windows = workload(recipe, starting_point(recipe), training), list(map(len, training))
     else:
         work = workload(recipe, starting_point(recipe), load_card(card or recipe.plan_card).embodiment)
-    per_node, usable = gpus_per_node or _GPUS_PER_NODE, planning.usable(recipe, gpu_memory * 2**30)
+        windows = []
+    per_node = gpus_per_node or _GPUS_PER_NODE
+    usable = planning.usable(recipe, (gpu_memory or model.memory) * 2**30)
     cluster = Cluster((nodes or 1) * per_node, per_node, usable)
     if nodes is None and (enough := planning.smallest(recipe, work, per_node, usable)):
         cluster = enough if gpus_per_node is None or enough.nodes > 1 else cluster
     planning.check(recipe, work, cluster.ranks)
     layout = planning.choose(recipe, work, cluster)
     fits = planning.fits(recipe, work, layout)
-    return _figures(recipe, work, layout, hardware or speed.Hardware()) | {
-        "assumed_card": None if data else card or recipe.plan_card,
-        "fits": fits,
-        "refusal": None if fits else str(planning.refusal(recipe, work, layout)),
-    }
+    return (
+        _figures(recipe, work, layout)
+        | times(recipe, work, layout, machine, windows)
+        | {
+            "gpu": model.name if gpu else None,
+            "assumed_card": None if data else card or recipe.plan_card,
+            "fits": fits,
+            "refusal": None if fits else str(planning.refusal(recipe, work, layout)),
+        }
+    )
 
 
-def _figures(recipe: Recipe, work: Workload, layout: Layout, hardware: speed.Hardware) -> dict[str, Any]:
+def _figures(recipe: Recipe, work: Workload, layout: Layout) -> dict[str, Any]:
     trained, copies = work.trained.whole.count().trained, 1 + recipe.optimizer.ema
-    parts, seconds = memory.peak(recipe, work, layout), speed.seconds(recipe, work, layout, hardware)
+    parts = memory.peak(recipe, work, layout)
     return {
         "trainable_tensors": sum(trains for _, _, trains in work.trained.whole.tensors),
         "trainable_parameters": trained,
@@ -73,22 +88,43 @@ def _figures(recipe: Recipe, work: Workload, layout: Layout, hardware: speed.Har
         "peak_bytes_by_part": parts,
         "usable_bytes_per_gpu": round(layout.cluster.memory),
         "bytes_between_nodes": round(speed.traffic(recipe, work, layout).between_nodes),
-        "flops_per_step": speed.flops(work, layout),
         "checkpoint_bytes": {
             "policy": trained * copies * recipe.compute_bytes,
             "resume": trained * (copies + 2) * memory.MASTER_BYTES,
         },
-        "hardware": asdict(hardware),
-        "seconds_per_step": seconds,
-        "hours": seconds * recipe.steps / 3600,
     }
 
 
-def workload(
-    recipe: Recipe, model: str | PolicySpec, data: Sequence[Windows] | Embodiment, *, eager: bool = False
-) -> Workload:
-    """`eager` is for a machine that is known to lack a compiler."""
-    return recipe.policy.workload(model, data, getattr(torch, recipe.precision), recipe.compile and not eager)
+def times(
+    recipe: Recipe, work: Workload, layout: Layout, hardware: speed.Hardware, windows: Sequence[int]
+) -> dict[str, Any]:
+    """Estimate a run's time. `windows` has each data set's size. If it is empty, no window comes twice."""
+
+    def step(first_pass: bool) -> dict[str, float]:
+        its_work = speed.in_first_pass(work) if first_pass else work
+        decoding = speed.decoding_seconds(recipe, work, layout, hardware, first_pass)
+        return {
+            "seconds_per_step": max(speed.seconds(recipe, its_work, layout, hardware), decoding),
+            "decoding_seconds_per_step": decoding,
+            "flops_per_step": speed.flops(its_work, layout),
+        }
+
+    first, later = step(first_pass=True), step(first_pass=False)
+    first_steps = min(math.ceil(sum(windows) / recipe.batch), recipe.steps) if windows else recipe.steps
+    seconds = (
+        first_steps * first["seconds_per_step"] + (recipe.steps - first_steps) * later["seconds_per_step"]
+    )
+    cached = [count * sample.cached_bytes for count, sample in zip(windows, work.samples, strict=False)]
+    return later | {
+        "first_pass": first | {"steps": first_steps},
+        "cache_bytes": sum(cached) if windows else None,
+        "hardware": asdict(hardware),
+        "hours": seconds / 3600,
+    }
+
+
+def workload(recipe: Recipe, model: str | PolicySpec, data: Sequence[Windows] | Embodiment) -> Workload:
+    return recipe.policy.workload(model, data, getattr(torch, recipe.precision), recipe.compile)
 
 
 def training_windows(recipe: Recipe, datasets: Sequence[Dataset]) -> list[Windows]:

@@ -27,6 +27,7 @@ def serve(
     card: str | None,
     embodiment: str | None,
     ready: Callable[[dict[str, Any]], None],
+    compile: bool | None = None,
 ) -> None:
     """Of a run, the last checkpoint is served. It returns on SIGINT or SIGTERM."""
     if client.is_address(policy):
@@ -39,7 +40,7 @@ def serve(
             names = ", ".join(robot.name for robot in stored.spec.robots)
             raise InputError(f"{stored.name} drives {names}. Choose one with --embodiment.")
         [(robot, driven)] = stored.embodiments.items()
-        act = partial(loading.Holder().load(stored).act, robot)
+        act = partial(loading.Holder(compile=compile).load(stored).act, robot)
         steps = rehearse(act, driven, stored.past)
         greeting = Greeting(identity=stored.identity, step=stored.step, embodiment=driven, past=stored.past)
         summary = {

@@ -1,6 +1,7 @@
 """Long-lived Ray workers under a watchdog. One that crashes or hangs is replaced, and its job is rerun."""
 
 import os
+import sys
 import time
 import traceback
 from collections import defaultdict, deque
@@ -48,6 +49,12 @@ _phase = _Phase()  # of this process
 def expect(part: str, seconds: float) -> None:
     """A worker says what it is about to wait for, and how long that may take."""
     _phase.part, _phase.deadline = part, time.monotonic() + max(seconds, _phase.at_least)
+
+
+def assigned_a_gpu() -> bool:
+    """Tell whether this process is a worker to which Ray gave a GPU, or a share of one."""
+    ray = sys.modules.get("ray")
+    return bool(ray and ray.is_initialized() and ray.get_runtime_context().get_accelerator_ids().get("GPU"))
 
 
 class _Host:

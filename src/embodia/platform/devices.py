@@ -1,8 +1,8 @@
 """The accelerator, whoever made it, or else the CPU."""
 
+import gc
 import os
 import resource
-import shutil
 import time
 from datetime import timedelta
 from typing import Any
@@ -11,23 +11,10 @@ import psutil
 import torch
 import torch.distributed as dist
 
+from embodia.platform import drivers, gpu_models
+
 # How long ranks wait for each other until the first step, while they download, load and compile.
 START_TIMEOUT = timedelta(minutes=20)
-
-# Of one compiled function. Embodiments, modes, batch sizes and recomputation together need more than torch's
-# eight, past which it fails or runs eagerly.
-MOST_GRAPHS = 64
-
-# Dense bf16 operations a second, from the makers' data sheets. The first match wins.
-_PUBLISHED_PEAKS = {
-    "H100 NVL": 835e12,
-    "H100 PCIe": 756e12,
-    "H100": 989e12,
-    "H200 NVL": 835e12,
-    "H200": 989e12,
-    "A100": 312e12,
-    "A800": 312e12,
-}
 
 
 def kind() -> torch.device:
@@ -43,7 +30,7 @@ def current() -> torch.device:
 
 def take_own() -> None:
     """Makes this rank's accelerator the current one. That holds for one thread."""
-    if torch.accelerator.is_available():
+    if torch.accelerator.is_available() and "LOCAL_RANK" in os.environ:
         torch.accelerator.set_device_index(int(os.environ["LOCAL_RANK"]) % torch.accelerator.device_count())
 
 
@@ -53,6 +40,7 @@ def join_ranks(**rendezvous: Any) -> None:
         os.environ["PYTORCH_CUDA_ALLOC_CONF"] = "expandable_segments:True"  # prompts' lengths fragment memory
     take_own()
     device = current()
+    drivers.refuse_missing_kernels(device)
     backend, bound = dist.get_default_backend_for_device(device), None if device.type == "cpu" else device
     dist.init_process_group(backend, timeout=START_TIMEOUT, device_id=bound, **rendezvous)
 
@@ -66,13 +54,6 @@ def has_ragged_attention(device: torch.device, dtype: torch.dtype) -> bool:
     """Whether there is a flash kernel for sequences of different lengths."""
     half = dtype in (torch.bfloat16, torch.float16)
     return half and device.type == "cuda" and torch.cuda.get_device_capability(device) >= (8, 0)
-
-
-def missing_compiler(device: torch.device) -> str | None:
-    """The compiler that torch.compile needs for `device`, if it is not installed."""
-    if device.type == "cpu":
-        return None if shutil.which(os.environ.get("CXX", "g++")) else "C++ compiler"
-    return None if any(map(shutil.which, (os.environ.get("CC", "gcc"), "clang"))) else "C compiler"
 
 
 def synchronize(device: torch.device) -> None:
@@ -109,6 +90,22 @@ def memory(device: torch.device) -> int:
     return torch.accelerator.get_memory_info(device)[1]
 
 
+def free_memory(device: torch.device) -> int:
+    """Return the bytes that this process could still take, those in its allocator's cache included."""
+    if device.type == "cpu":
+        return psutil.virtual_memory().available
+    cached = torch.accelerator.memory_reserved(device) - torch.accelerator.memory_allocated(device)
+    return torch.accelerator.get_memory_info(device)[0] + cached
+
+
+def release_memory() -> None:
+    """Give the memory of tensors that are no longer used back to the system."""
+    gc.collect()  # FSDP2's hooks form cycles
+    if torch.accelerator.is_available():
+        torch.accelerator.empty_cache()
+        torch.accelerator.reset_peak_memory_stats()
+
+
 def accelerator_sizes() -> list[int]:
     """The memory of each of this machine's accelerators. Unlike `memory`, it takes none of it."""
     describe = getattr(torch.get_device_module(kind()), "get_device_properties", None)
@@ -125,13 +122,13 @@ def peak_memory(device: torch.device) -> int:
 def peak_flops(device: torch.device, dtype: torch.dtype) -> float:
     """What MFU is a share of: the published peak where we know it, and otherwise a measured one."""
     name = torch.cuda.get_device_name(device) if device.type == "cuda" and dtype == torch.bfloat16 else ""
-    published = next((peak for model, peak in _PUBLISHED_PEAKS.items() if model in name), None)
-    return published or measure_flops(device, dtype)
+    model = gpu_models.find(name)
+    return model.tflops * 1e12 if model else measure_flops(device, dtype)
 
 
 def measure_flops(device: torch.device, dtype: torch.dtype, seconds: float = 0.2) -> float:
     """The best rate of a large matrix product."""
-    size = 1024 if device.type == "cpu" else 8192
+    size = 8192 if device.type != "cpu" else 1024 if dtype == torch.float32 else 512
     left, right = torch.randn(2, size, size, device=device, dtype=dtype)
     best, end = float("inf"), time.perf_counter() + seconds
     for attempt in range(1000):

@@ -3,10 +3,11 @@
 import contextlib
 import os
 import socket
+import sys
 import tempfile
 import time
 import uuid
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from concurrent.futures import Future
 from dataclasses import dataclass
 from pathlib import Path
@@ -14,10 +15,11 @@ from threading import Thread
 from typing import Any, cast
 
 import psutil
+import torch
 import torch.distributed as dist
 
 from embodia.errors import InputError
-from embodia.platform import cluster, devices, progress, termination
+from embodia.platform import cluster, devices, drivers, progress, termination
 from embodia.platform.files import is_remote
 
 _ACCELERATORS = ("GPU", "NPU", "HPU")  # as Ray calls them; the first covers NVIDIA's, AMD's and Intel's
@@ -33,9 +35,35 @@ def torchrun_restarts() -> int:
 
 
 def join_torchrun() -> None:
+    drivers.refuse_unusable_gpu()
     store, rank, ranks = next(dist.rendezvous("env://", timeout=devices.START_TIMEOUT))
     store = dist.PrefixStore(_name_of_this_start(store, rank, ranks), store)
     devices.join_ranks(store=store, rank=rank, world_size=ranks)
+
+
+def is_one_local_rank(workers: int | None) -> bool:
+    """Tell whether a job has one rank, on this machine, which this process can be without Ray."""
+    if not cluster.is_private() or (dist.is_initialized() and dist.get_world_size() > 1):
+        return False
+    gpus = torch.accelerator.device_count() if torch.accelerator.is_available() else 0
+    return (min(workers or gpus, gpus) or workers or 1) == 1
+
+
+@contextlib.contextmanager
+def alone() -> Iterator[None]:
+    """Make this process the only rank of a process group, unless it is one already."""
+    if dist.is_initialized():
+        yield
+        return
+    os.environ.update(GLOO_SOCKET_IFNAME="lo", NCCL_SOCKET_IFNAME="lo")
+    excepthook = sys.excepthook  # torch installs one that puts the rank before every line
+    devices.join_ranks(store=dist.HashStore(), rank=0, world_size=1)
+    sys.excepthook = excepthook
+    try:
+        yield
+    finally:
+        dist.destroy_process_group()
+        devices.release_memory()  # the next stage's workers need the GPU
 
 
 def _name_of_this_start(store: dist.Store, rank: int, ranks: int) -> str:
@@ -88,6 +116,7 @@ class Ranks:
         from ray.train.torch import TorchTrainer
 
         def on_rank() -> None:
+            drivers.refuse_unusable_gpu(assigned=self.accelerator is not None)
             devices.take_own()
             function()
 

@@ -10,7 +10,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from embodia.platform import devices
+from embodia.platform import torch_compat
 from embodia.policies.augment_settings import AugmentSettings
 
 # The neutral amount, and how far NVIDIA's DROID recipe strays from it.
@@ -59,7 +59,7 @@ class Augmentation:
 
 @cache
 def _adjuster(compiled: bool) -> Callable[[Tensor, str, Tensor], Tensor]:
-    return torch.compile(_adjust, recompile_limit=devices.MOST_GRAPHS) if compiled else _adjust  # type: ignore[call-overload]
+    return torch.compile(_adjust, **torch_compat.compile_options()) if compiled else _adjust
 
 
 def _adjust(view: Tensor, name: str, amount: Tensor) -> Tensor:

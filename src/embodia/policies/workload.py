@@ -67,6 +67,11 @@ class SampleCost:
     products: int  # if only matrix products and attention are kept
     inputs: int  # if the whole block is recomputed
     scratch: int  # and what its backward pass adds for a moment
+    # What it takes to get from the videos to a sample:
+    recorded_pixels: int = 0  # in one frame of all the cameras that it uses
+    caches_pictures: bool = False  # whether each frame is decoded once in a run, and resized on the host
+    cached_flops: float = 0  # of the frozen parts whose output is cached, so that later passes decode nothing
+    cached_bytes: int = 0  # on disk
 
 
 @dataclass(frozen=True)
@@ -77,3 +82,4 @@ class Workload:
     samples: tuple[SampleCost, ...]  # by data set
     resident: int = 0  # bytes of caches and of modules that are not sharded
     splits_sequences: bool = False
+    may_keep_frozen_whole: bool = False  # whether the trained unit's frozen weights also work unsharded

@@ -8,6 +8,7 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.distributed.fsdp._fully_shard._fsdp_api import AllGather, Comm, ReduceScatter
 
+from embodia.platform import torch_compat
 from embodia.training import compression
 from embodia.training.groups import Groups
 from embodia.training.layout import Layout
@@ -88,7 +89,7 @@ def _all_gather(part: Tensor, group: dist.ProcessGroup | None) -> Tensor:
     if group is None:
         return part.clone()
     whole = part.new_empty(len(part) * group.size())
-    dist.all_gather_single(whole, part, group=group)
+    torch_compat.all_gather_single(whole, part, group=group)
     return whole
 
 
@@ -96,5 +97,5 @@ def _reduce_scatter(whole: Tensor, group: dist.ProcessGroup | None) -> Tensor:
     if group is None:
         return whole
     part = whole.new_empty(len(whole) // group.size())
-    dist.reduce_scatter_single(part, whole, group=group)
+    torch_compat.reduce_scatter_single(part, whole, group=group)
     return part

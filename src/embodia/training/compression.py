@@ -5,6 +5,8 @@ import torch.distributed as dist
 import torch.nn.functional as F
 from torch import Tensor
 
+from embodia.platform import torch_compat
+
 _BLOCK = 256  # values that share a scale
 _LEVELS = 127
 
@@ -36,5 +38,5 @@ def all_reduce(values: Tensor, group: dist.ProcessGroup, rng: torch.Generator) -
     piece = reduce_scatter(F.pad(values, (0, -len(values) % group.size())), group, rng)
     sent = pack(piece[None], rng)
     received = sent.new_empty(group.size(), *sent.shape[1:])
-    dist.all_gather_single(received, sent, group=group)
+    torch_compat.all_gather_single(received, sent, group=group)
     return unpack(received, len(piece)).flatten()[: len(values)]

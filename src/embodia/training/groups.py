@@ -10,20 +10,24 @@ from typing import cast
 import torch
 import torch.distributed as dist
 
-from embodia.platform import devices
+from embodia.platform import devices, torch_compat
 from embodia.training import plan
 from embodia.training.layout import Cluster, Layout
 from embodia.training.recipe import Recipe
 
 
-def find_cluster(recipe: Recipe, device: torch.device, per_node: int | None) -> Cluster:
-    """Every rank calls it, and gets the same. Nodes of different sizes count as several equal ones."""
+def find_cluster(recipe: Recipe, device: torch.device, per_node: int | None, limit: float) -> Cluster:
+    """Describe the ranks, each of which may use its free memory up to `limit` bytes. Every rank calls it.
+
+    Nodes of different sizes count as several equal ones.
+    """
     ranks = dist.get_world_size()
     here = int(os.environ.get("LOCAL_WORLD_SIZE", ranks))
-    found = [(here, devices.memory(device) // (here if device.type == "cpu" else 1))] * ranks
+    free = devices.free_memory(device) // (here if device.type == "cpu" else 1)
+    found = [(here, min(plan.usable(recipe, free), limit))] * ranks
     dist.all_gather_object(found, found[0])
     sizes, memories = zip(*found, strict=True)
-    return Cluster(ranks, math.gcd(per_node or 0, *sizes), plan.usable(recipe, min(memories)))
+    return Cluster(ranks, math.gcd(per_node or 0, *sizes), min(memories))
 
 
 class Groups:
@@ -66,4 +70,4 @@ class Groups:
 
     def _apply(self, timeout: timedelta) -> None:
         for group in (None, *self._made.values()):
-            dist.set_timeout(timeout, group)
+            torch_compat.set_timeout(timeout, group)

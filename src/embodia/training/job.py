@@ -26,6 +26,7 @@ class Job:
     asked_at: float  # by the wall clock: when the command was given, or when the last attempt failed
     per_node: int | None = None  # ranks, if the user said
     recovers: bool = False
+    compile_obstacle: str | None = None  # why it runs eagerly, although its recipe asked to compile
 
     @property
     def metrics(self) -> Journal:

@@ -59,6 +59,7 @@ class Layout:
     compressed: bool = False
     recompute: tuple[Recompute, ...] = ()  # by block
     span: int = 1  # windows that are decoded together
+    whole_frozen: bool = False  # whether each rank keeps the trained unit's frozen weights unsharded
 
     @property
     def replicas(self) -> int:
@@ -90,6 +91,7 @@ class Layout:
             "shard": self.shard,
             "replicas": self.replicas,
             "frozen_shard": self.frozen_shard,
+            "whole_frozen_weights": self.whole_frozen,
             "sequence_parallel": self.sequence,
             "weights_held_by": self.weights,
             "gradients_held_by": self.gradients,

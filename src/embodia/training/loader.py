@@ -1,17 +1,22 @@
 """Prepares this rank's samples ahead of time. A step's samples depend on the seed and the step alone."""
 
+import os
 from collections import deque
 from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
-from itertools import count, zip_longest
+from itertools import count, groupby, zip_longest
 from typing import Any
 
 import numpy as np
 
 from embodia.datasets.mix import Mix
+from embodia.datasets.windows import Window
 from embodia.policies import Policy
 from embodia.training.layout import Layout
 from embodia.training.recipe import Recipe
+
+_LOADS_AHEAD = 2
+_MOST_THREADS = 32  # more would only fight over the GIL
 
 
 def load_samples(
@@ -34,13 +39,20 @@ def load_samples(
             for load in layout.share(reader).loads:
                 yield positions[load[0].start : load[-1].stop].tolist()
 
-    def prepare(positions: list[int]) -> list[Any]:
-        return [
-            policy.prepare(robots[source], window, np.random.default_rng([recipe.seed, 1, position]))
-            for position, (source, window) in zip(positions, mix.take(positions), strict=True)
-        ]
+    def prepare(drawn: tuple[int, int, Window]) -> Any:
+        position, source, window = drawn
+        return policy.prepare(robots[source], window, np.random.default_rng([recipe.seed, 1, position]))
 
-    return prefetched(prepare, loads(), recipe.loader_threads)
+    drawn = ([(p, *one) for p, one in zip(load, mix.take(load), strict=True)] for load in loads())
+    return prefetched(prepare, drawn, thread_count(recipe), together=lambda one: one[2].span)
+
+
+def thread_count(recipe: Recipe) -> int:
+    """Return how many threads load for this rank: by default its share of the cores, less one to train."""
+    if recipe.loader_threads != "auto":
+        return recipe.loader_threads
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    return min(max(cores // int(os.environ.get("LOCAL_WORLD_SIZE", 1)) - 1, 2), _MOST_THREADS)
 
 
 def balanced(costs: Sequence[float], layout: Layout) -> np.ndarray:
@@ -56,18 +68,31 @@ def balanced(costs: Sequence[float], layout: Layout) -> np.ndarray:
 
 
 def prefetched[Item, Result](
-    function: Callable[[Item], Result], items: Iterable[Item], threads: int
-) -> Generator[Result]:
-    """An ordered `map` that runs ahead. Decoding releases the interpreter's lock, so threads are enough."""
+    function: Callable[[Item], Result],
+    loads: Iterable[Sequence[Item]],
+    threads: int,
+    together: Callable[[Item], object],
+) -> Generator[list[Result]]:
+    """Map `function` over each load, in order and ahead of time.
+
+    Decoding releases the GIL, so threads suffice. They all share a load, so that more of them need no more
+    memory. Neighbours for which `together` is equal go to one thread, because they share decoded frames.
+    """
     pool = ThreadPoolExecutor(threads, thread_name_prefix="loader")
-    futures: Iterator[Future[Result]] = (pool.submit(function, item) for item in items)
-    pending: deque[Future[Result]] = deque()
+    pending: deque[list[Future[list[Result]]]] = deque()
+
+    def prepare(items: list[Item]) -> list[Result]:
+        return [function(item) for item in items]
+
+    def oldest() -> list[Result]:
+        return [result for future in pending.popleft() for result in future.result()]
+
     try:
-        for future in futures:
-            pending.append(future)
-            if len(pending) > threads:
-                yield pending.popleft().result()
+        for load in loads:
+            pending.append([pool.submit(prepare, list(items)) for _, items in groupby(load, together)])
+            if len(pending) > _LOADS_AHEAD and sum(map(len, pending)) - len(pending[0]) >= threads:
+                yield oldest()
         while pending:
-            yield pending.popleft().result()
+            yield oldest()
     finally:
         pool.shutdown(cancel_futures=True)

@@ -9,16 +9,29 @@ import torch.distributed as dist
 from embodia.checkpoints.resuming import latest_intact
 from embodia.errors import InputError
 from embodia.platform import devices, termination
+from embodia.training import out_of_memory
 from embodia.training.job import Job
+from embodia.training.layout import Layout
 from embodia.training.reporting import Reporter
-from embodia.training.trainer import Trainer, choose_layout
+from embodia.training.trainer import Trainer, choose_layout, settle_compiling
 
 _MOST_SKIPPED_IN_A_ROW = 100  # as in NVIDIA's recipes
 
 
 def train(job: Job) -> None:
-    """It needs a process group, and nothing else of whatever launched it."""
-    recipe, layout = job.recipe, choose_layout(job)
+    """Train on this rank. It needs a process group, and nothing else of whatever launched it."""
+    job = settle_compiling(job)
+    layout = choose_layout(job)
+    try:
+        _train(job, layout)
+    except RuntimeError as error:
+        if out_of_memory.caused(error):
+            raise out_of_memory.lower_limit(job, layout) from error
+        raise
+
+
+def _train(job: Job, layout: Layout) -> None:
+    recipe = job.recipe
     resume, damaged = latest_intact(job.run)
     done, skipped = resume.step if resume else 0, 0
     report = Reporter(job, done)
@@ -34,6 +47,8 @@ def train(job: Job) -> None:
             if step == done + 1:
                 report.first_step(step)
                 trainer.groups.set_timeout(recipe.collective_timeout)
+            else:
+                report.watch_loader(measured)
             skipped = 0 if math.isfinite(measured["gradient_norm"]) else skipped + 1
             if skipped:
                 report.event("skipped", step=step)

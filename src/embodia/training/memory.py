@@ -20,15 +20,23 @@ def counts(unit: UnitShapes, shards: int) -> tuple[Count, Count, Count]:
     return unit.whole.count(shards), block, unit.rest.count(shards)
 
 
+def sharded_counts(work: Workload, layout: Layout) -> list[Count]:
+    """Return the trained unit's `counts` without the frozen weights that every rank keeps whole."""
+    found = counts(work.trained, layout.shard)
+    return [Count(one.trained, one.trained) if layout.whole_frozen else one for one in found]
+
+
 def peak(recipe: Recipe, work: Workload, layout: Layout) -> dict[str, int]:
     """Bytes by part, at the fullest moment of a step."""
     size, shard = recipe.compute_bytes, layout.shard
-    whole, block, rest = counts(work.trained, shard)
+    whole, block, rest = sharded_counts(work, layout)
+    exact = counts(work.trained, 1)[0]
+    unsharded = (exact.all - exact.trained) * layout.whole_frozen
     sample = max(work.samples, key=lambda sample: sample.kept)
     load = layout.share(layout.readers - 1).load_size
     masters = whole.trained * MASTER_BYTES / shard
     always = {
-        "weights": masters + (whole.all - whole.trained) * size / shard,
+        "weights": masters + (unsharded + (whole.all - whole.trained) / shard) * size,
         "optimizer": masters * (2 + recipe.optimizer.ema),
         "frozen model": work.resident,
         "gradients": 0,
@@ -62,14 +70,14 @@ def peak(recipe: Recipe, work: Workload, layout: Layout) -> dict[str, int]:
         gathered = held_weights + (rest.all + block.all * (1 + (shard > 1))) * size
     # Splitting a collective at the node's edge takes one more copy of a block.
     gathered += block.all * size * (layout.weights == "node")
-    staged = (layout.gradients != "nobody" or layout.compressed) * block.trained * size
+    staged = (layout.gradients != "nobody" or layout.compressed) * block.trained * recipe.gradient_bytes
     staged += layout.compressed * 3 * MASTER_BYTES * block.trained // layout.neighbours
     levels, last = layout.recompute, len(layout.recompute) - 1
     earlier = list(accumulate((tokens * keeps[level] for level in levels), initial=0.0))
     # Between these blocks, memory only rises or only falls.
     for number in {0, max(last - 1, 0), last, *(n for n in range(1, last) if levels[n] != levels[n - 1])}:
         done = (last - number) * block.trained / whole.trained
-        reducing = (block.trained * (1 + (done > 0)) + rest.trained) * size + staged
+        reducing = (block.trained * (1 + (done > 0)) + rest.trained) * recipe.gradient_bytes + staged
         moments.append(
             {
                 "gradients": (masters + held_sums) * (1 if layout.accumulation > 1 else done) + reducing,

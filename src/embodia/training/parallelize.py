@@ -9,10 +9,10 @@ import torch
 import torch.distributed as dist
 from torch import nn
 from torch.distributed.device_mesh import DeviceMesh
-from torch.distributed.fsdp import FSDPModule, MixedPrecisionPolicy, fully_shard
+from torch.distributed.fsdp import FSDPModule, fully_shard
 from torch.utils.checkpoint import CheckpointPolicy, checkpoint, create_selective_checkpoint_contexts
 
-from embodia.platform import devices
+from embodia.platform import torch_compat
 from embodia.policies import Unit
 from embodia.training.collectives import Gather, Reduce
 from embodia.training.groups import Groups
@@ -23,7 +23,13 @@ class Sharding:
     """Shards the units with FSDP2, and tells it where in a step it is. Gradients are summed over ranks."""
 
     def __init__(
-        self, units: Sequence[Unit], layout: Layout, groups: Groups, device: torch.device, dtype: torch.dtype
+        self,
+        units: Sequence[Unit],
+        layout: Layout,
+        groups: Groups,
+        device: torch.device,
+        dtype: torch.dtype,
+        reduce_dtype: torch.dtype,
     ) -> None:
         self._keeps_weights, self._rng = layout.weights == "rank", torch.Generator(device)
         self._modules: list[FSDPModule] = []
@@ -31,12 +37,12 @@ class Sharding:
         self._reductions: list[Reduce] = []
         for unit in units:
             mesh = DeviceMesh.from_group(groups.shard if unit.trains else groups.frozen_shard, device.type)
-            modules = _shard(unit, mesh, dtype, unit.trains and self._keeps_weights)
+            modules = _shard(unit, mesh, layout, dtype, reduce_dtype)
             self._modules += modules if unit.trains else []
         for module in self._modules:
             module.set_gradient_divide_factor(1)
             module.set_force_sum_reduction_for_comms(True)
-            module.set_reduce_scatter_unused_params(True, recurse=False)  # ranks may use different heads
+            torch_compat.reduce_unused_parameters(module)
             if layout.weights == "node":
                 self._gathers.append(Gather(groups))
                 module.set_custom_all_gather(self._gathers[-1])
@@ -58,22 +64,32 @@ class Sharding:
             gather.held = None
 
 
-def _shard(unit: Unit, mesh: DeviceMesh, dtype: torch.dtype, keeps_weights: bool) -> list[FSDPModule]:
-    exact = unit.exact_parameters()
-    precision = MixedPrecisionPolicy(
-        param_dtype=dtype,
-        reduce_dtype=dtype,
-        cast_forward_inputs=False,  # positions and timesteps must stay in fp32
-        param_dtype_override_fn=lambda parameter: torch.float32 if parameter in exact else None,
-    )
+def _shard(
+    unit: Unit, mesh: DeviceMesh, layout: Layout, dtype: torch.dtype, reduce_dtype: torch.dtype
+) -> list[FSDPModule]:
+    parameters = set(unit.root.parameters())
+    whole = {p for p in parameters if not p.requires_grad} if unit.trains and layout.whole_frozen else set()
+    shard = partial(fully_shard, mesh=mesh, ignored_params=whole)
+
+    exact, apart = unit.exact_parameters() - whole, []
+    if exact == parameters:
+        dtype, exact = torch.float32, set()
+    elif exact and not torch_compat.shards_mixed_dtypes():
+        apart, exact = list(unit.in_full_precision), set()
+    for module in apart:
+        # It stays gathered, because ranks may call it a different number of times in a pass.
+        precision = torch_compat.mixed_precision(torch.float32, reduce_dtype)
+        shard(module, mp_policy=precision, reshard_after_forward=False)
+
     # Weights are freed after their forward pass, but for those that backward needs straight away.
+    precision = torch_compat.mixed_precision(dtype, reduce_dtype, in_fp32=exact)
     for module in (*unit.blocks, unit.root):
-        kept = keeps_weights or (unit.trains and module in (unit.blocks[-1], unit.root))
-        fully_shard(module, mesh=mesh, mp_policy=precision, reshard_after_forward=not kept)
+        kept = unit.trains and (layout.weights == "rank" or module in (unit.blocks[-1], unit.root))
+        shard(module, mp_policy=precision, reshard_after_forward=not kept)
     modules = cast(list[FSDPModule], [unit.root, *unit.blocks])
     for earlier, following in pairwise(modules):  # backward prefetches by itself
         earlier.set_modules_to_forward_prefetch([following])
-    return modules
+    return modules + cast(list[FSDPModule], apart)
 
 
 def accelerate(blocks: Sequence[nn.Module], recompute: Sequence[Recompute], compiled: bool) -> None:
@@ -84,7 +100,7 @@ def accelerate(blocks: Sequence[nn.Module], recompute: Sequence[Recompute], comp
             options: dict[str, Any] = {"context_fn": _keeping_products} if level == "cheap" else {}
             forward = partial(_recomputed, forward, options)
         if compiled:
-            forward = torch.compile(forward, fullgraph=True, recompile_limit=devices.MOST_GRAPHS)  # type: ignore[call-overload]
+            forward = torch.compile(forward, **torch_compat.compile_options(fullgraph=True))
         block.forward = forward
 
 

@@ -39,7 +39,8 @@ def choose(recipe: Recipe, work: Workload, cluster: Cluster) -> Layout:
     """If none fits, the one that comes nearest."""
     layouts = [memory.with_least_recomputation(recipe, work, one) for one in _layouts(recipe, work, cluster)]
     if fitting := [layout for layout in layouts if fits(recipe, work, layout)]:
-        return min(fitting, key=lambda layout: speed.cost(recipe, work, layout))
+        # Gathering frozen weights at every pass takes longer than LoRA's work on them.
+        return min(fitting, key=lambda layout: (not layout.whole_frozen, speed.cost(recipe, work, layout)))
     return min(layouts, key=lambda layout: peak_bytes(recipe, work, layout))
 
 
@@ -62,9 +63,8 @@ def _layouts(recipe: Recipe, work: Workload, cluster: Cluster) -> Iterator[Layou
         holders: list[Holder] = ["nobody"]
         holders += ["node"] if cluster.nodes > 1 and per_node > 1 else []
         holders += ["rank"] if ranks > 1 else []
-        frozen_shards = dict.fromkeys([ranks, per_node]) if work.frozen else [ranks]
-        for frozen_shard, weights, gradients in product(
-            frozen_shards,
+        for (whole_frozen, frozen_shard), weights, gradients in product(
+            _frozen_placements(work, cluster),
             [holder for holder in holders if holder != "node" or shard > per_node],
             holders if accumulation > 1 else holders[:1],
         ):
@@ -79,7 +79,18 @@ def _layouts(recipe: Recipe, work: Workload, cluster: Cluster) -> Iterator[Layou
                 gradients,
                 compressed=recipe.compress_gradients and cluster.nodes > 1,
                 span=recipe.data.windows_per_span,
+                whole_frozen=whole_frozen,
             )
+
+
+def _frozen_placements(work: Workload, cluster: Cluster) -> list[tuple[bool, int]]:
+    """List the pairs of a layout's `whole_frozen` and `frozen_shard`, the leanest first."""
+    shards = [cluster.ranks, cluster.per_node] if work.frozen else [cluster.ranks]
+    if not work.may_keep_frozen_whole:
+        return [(False, shard) for shard in dict.fromkeys(shards)]
+    sharded = [(False, shard) for shard in shards if cluster.ranks > 1]
+    whole = [(True, shard) for shard in shards + [1] * bool(work.frozen)]
+    return list(dict.fromkeys(sharded + whole))
 
 
 def smallest(recipe: Recipe, work: Workload, per_node: int, usable: float) -> Cluster | None:

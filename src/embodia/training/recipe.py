@@ -59,11 +59,12 @@ class Recipe(Schema):
     micro_batch: Literal["auto"] | PositiveInt = "auto"  # windows in one pass of one rank
     shard: Literal["auto"] | Annotated[int, Field(ge=2)] = "auto"  # ranks that share a copy of the model
     recompute: Literal["auto", "none", "cheap", "all"] = "auto"
-    memory_gib: PositiveFloat | None = None  # what a rank may use; by default, 90% of its device
+    memory_gib: PositiveFloat | None = None  # what a rank may use; by default, 90% of what is free
     sequence_parallel: PositiveInt = 1  # ranks that split each sample's tokens
     compress_gradients: bool = False  # to 8 bits, between nodes
+    fp32_gradient_sums: bool = False  # between ranks; NVIDIA sums them in the run's precision
     compile: bool = True
-    loader_threads: PositiveInt = 3
+    loader_threads: Literal["auto"] | PositiveInt = "auto"
     collective_timeout: PositiveFloat = 300  # seconds
     plan_card: str = "droid"  # the robot that `plan` assumes when it is given no data
 
@@ -75,7 +76,7 @@ class Recipe(Schema):
         except InputError as error:  # as pydantic's own, it gets its file and line
             raise PydanticCustomError("unknown_key", "{hint}", {"key": "type", "hint": str(error)}) from error
 
-    @field_validator("micro_batch", "shard", mode="wrap")
+    @field_validator("micro_batch", "shard", "loader_threads", mode="wrap")
     @classmethod
     def _one_message(cls, value: Any, check: Any, about: ValidationInfo) -> Any:
         try:
@@ -87,6 +88,11 @@ class Recipe(Schema):
     @property
     def compute_bytes(self) -> int:
         return 4 if self.precision == "float32" else 2
+
+    @property
+    def gradient_bytes(self) -> int:
+        """The size of one value of a gradient while it is summed between ranks."""
+        return 4 if self.fp32_gradient_sums else self.compute_bytes
 
     def essentials(self) -> dict[str, Any]:
         """The keys that a resumed run must keep. The rest decide only how far it goes, and how fast."""

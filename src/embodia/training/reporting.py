@@ -3,17 +3,22 @@
 import math
 import socket
 import time
+from collections import deque
 from contextlib import suppress
 from typing import Any
 
 import torch.distributed as dist
 
+from embodia.platform import compiling
 from embodia.platform.files import is_remote
 from embodia.training import plan
 from embodia.training.job import Job
+from embodia.training.loader import thread_count
+from embodia.training.memory import peak_bytes
 from embodia.training.trainer import Trainer
 
 _SECONDS_BETWEEN_UPLOADS = 5
+_STEPS_WATCHED, _TOLERABLE_WAIT = 10, 0.2  # the second is a share of those steps' time
 
 
 class Reporter:
@@ -21,6 +26,8 @@ class Reporter:
         self._job, self._leads = job, dist.get_rank() == 0
         self._rows: list[dict[str, float | None]] = []
         self._written_at = -math.inf
+        self._recent: deque[tuple[float, float]] = deque(maxlen=_STEPS_WATCHED)
+        self._warned_of_waits = False
         if self._leads:  # the steps after the checkpoint are about to be taken again
             job.metrics.rewrite([row for row in job.metrics.unread() if row["step"] <= done])
 
@@ -44,7 +51,9 @@ class Reporter:
             fewest_ranks=min(fewest.ranks, cluster.ranks),
             device=trainer.device.type,
             compiled=trainer.compiled,
-            missing_compiler=trainer.missing_compiler,
+            missing_compiler=job.compile_obstacle and compiling.missing_compiler(trainer.device),
+            compile_obstacle=job.compile_obstacle,
+            planned_bytes=peak_bytes(job.recipe, job.workload, trainer.layout),
             layout=trainer.layout.summary(),
             trainable_tensors=len(parameters),
             trainable_parameters=sum(parameter.numel() for parameter in parameters.values()),
@@ -53,6 +62,20 @@ class Reporter:
     def first_step(self, step: int) -> None:
         name = "seconds_to_recover" if self._job.recovers else "seconds_to_first_step"
         self.event("first_step", step=step, **{name: time.time() - self._job.asked_at})
+
+    def watch_loader(self, measured: dict[str, float]) -> None:
+        """Report, once, that recent steps spent much of their time waiting for data."""
+        recipe = self._job.recipe
+        self._recent.append((measured["data_wait_seconds"], recipe.batch / measured["samples_per_second"]))
+        waited, seconds = map(sum, zip(*self._recent, strict=True))
+        if (
+            len(self._recent) == _STEPS_WATCHED
+            and waited > _TOLERABLE_WAIT * seconds
+            and not self._warned_of_waits
+        ):
+            self._warned_of_waits = True
+            details = {"share": round(waited / seconds, 2), "loader_threads": thread_count(recipe)}
+            self.event("waiting_for_data", step=measured["step"], **details)
 
     def metrics(self, measured: dict[str, float], urgent: bool) -> None:
         if not self._leads:

@@ -1,24 +1,27 @@
 """Estimates of a step's operations, traffic and time."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from statistics import fmean
 
-from embodia.policies.workload import Workload
+from embodia.platform import gpu_models
+from embodia.policies.workload import SampleCost, Workload
 from embodia.training.layout import Layout
-from embodia.training.memory import counts
+from embodia.training.memory import counts, sharded_counts
 from embodia.training.recipe import Recipe
 
 _INSIDE_BYTES_PER_SECOND = 20e9  # PCIe, for each GPU
 _SECONDS_PER_HOP = 1e-5
+_SECONDS_PER_DECODED_PIXEL = 12e-9  # H.264 on one busy server core; resizing it takes about as long again
 _COMPRESSED_BYTES = 1 + 4 / 256  # for each value, with its share of a scale
 
 
 @dataclass(frozen=True)
 class Hardware:
-    tflops: float = 989  # a GPU's peak; an H100's in bf16
+    tflops: float = gpu_models.H100.tflops  # a GPU's peak in bf16
     mfu: float = 0.4
     bandwidth: float = 400  # Gbit/s, of a node
+    cores: int = 8  # for each GPU
 
 
 @dataclass(frozen=True)
@@ -35,18 +38,19 @@ def flops(work: Workload, layout: Layout) -> float:
 def traffic(recipe: Recipe, work: Workload, layout: Layout) -> Traffic:
     """For collectives that bring each byte into a node once, as NCCL's rings do."""
     size, passes, per_node = recipe.compute_bytes, layout.accumulation, layout.cluster.per_node
-    whole, block, rest = counts(work.trained, layout.shard)
+    whole, block, rest = sharded_counts(work, layout)
     nodes, neighbours = layout.shard // layout.neighbours, layout.neighbours
     again = whole.all - block.all - rest.all  # the last block and the rest are still there for backward
     gathered = size * (whole.all if layout.weights == "rank" else passes * (whole.all + again))
     reduced = whole.trained * (1 if layout.gradients == "rank" else passes)
-    inside = _foreign(neighbours) * (gathered + size * reduced)
+    inside = _foreign(neighbours) * (gathered + recipe.gradient_bytes * reduced)
 
     between = _foreign(nodes) * (size * whole.all if layout.weights == "node" else gathered)
     reduced = whole.trained if layout.gradients == "node" else reduced
     copies_in_node = per_node // neighbours
     replicated = 2 * _foreign(layout.replicas / copies_in_node) / nodes
-    between += reduced * (_COMPRESSED_BYTES if layout.compressed else size) * (_foreign(nodes) + replicated)
+    value_bytes = _COMPRESSED_BYTES if layout.compressed else recipe.gradient_bytes
+    between += reduced * value_bytes * (_foreign(nodes) + replicated)
 
     if work.frozen:
         frozen = size * counts(work.frozen, layout.frozen_shard)[0].all * len(layout.share(0).loads)
@@ -88,6 +92,30 @@ def seconds(recipe: Recipe, work: Workload, layout: Layout, hardware: Hardware) 
     """Of a step. Communication hides behind computation, but for the first block's."""
     computing, talking = _seconds(recipe, work, layout, hardware)
     return max(computing, talking) + min(computing, talking) / len(work.trained.blocks)
+
+
+def in_first_pass(work: Workload) -> Workload:
+    """Return the workload while the caches are still empty."""
+    samples = (replace(one, other_flops=one.other_flops + one.cached_flops) for one in work.samples)
+    return replace(work, samples=tuple(samples))
+
+
+def decoding_seconds(
+    recipe: Recipe, work: Workload, layout: Layout, hardware: Hardware, first_pass: bool
+) -> float:
+    """Estimate how long the loaders need for a step's videos. They work while the GPUs do."""
+    window, span = recipe.policy.window, layout.span
+
+    def frames(sample: SampleCost) -> float:
+        if not first_pass and (sample.caches_pictures or sample.cached_flops):
+            return 0
+        # A pass has about as many windows as frames, so with the cache each costs a frame and its resizing.
+        return 2 if sample.caches_pictures else (window.past + window.future + span) / span
+
+    pixels = fmean(frames(sample) * sample.recorded_pixels for sample in work.samples)
+    threads = max(hardware.cores - 1, 1)
+    threads = threads if recipe.loader_threads == "auto" else min(threads, recipe.loader_threads)
+    return _SECONDS_PER_DECODED_PIXEL * pixels * layout.batch / layout.readers / threads
 
 
 def cost(recipe: Recipe, work: Workload, layout: Layout) -> float:

@@ -2,6 +2,7 @@
 
 import time
 from collections import defaultdict
+from dataclasses import replace
 from statistics import fmean, median_low
 from typing import Any
 
@@ -13,19 +14,39 @@ from embodia.checkpoints import Checkpoint, Manifest
 from embodia.checkpoints.saving import Saver
 from embodia.datasets.dataset import Dataset
 from embodia.datasets.mix import Mix, split
-from embodia.platform import devices
+from embodia.platform import compiling, devices, torch_compat
 from embodia.platform.tensors import TensorFiles
-from embodia.training import held_out, parallelize, plan
+from embodia.training import held_out, out_of_memory, parallelize, plan
 from embodia.training.groups import Groups, find_cluster
 from embodia.training.job import Job
 from embodia.training.layout import Layout
-from embodia.training.loader import load_samples
+from embodia.training.loader import load_samples, thread_count
 from embodia.training.optimizer import Optimizer
 
 
+def settle_compiling(job: Job) -> Job:
+    """Return the job, changed to run eagerly if some rank cannot compile. Every rank calls it."""
+    recipe, dtype = job.recipe, getattr(torch, job.recipe.precision)
+    if not recipe.compile:
+        return job
+    obstacles = [compiling.obstacle(devices.current(), dtype)] * dist.get_world_size()
+    dist.all_gather_object(obstacles, obstacles[0])
+    if not any(obstacles):
+        return job
+    datasets = map(Dataset, job.data, job.cards)
+    windows = [split(dataset, recipe.data, recipe.policy.window)[0] for dataset in datasets]
+    return replace(
+        job,
+        recipe=recipe.model_copy(update={"compile": False}),
+        workload=recipe.policy.workload(job.spec, windows, dtype, False),  # eager code needs more memory
+        compile_obstacle=next(filter(None, obstacles)),
+    )
+
+
 def choose_layout(job: Job) -> Layout:
-    """For the ranks that there are now. Every rank calls it."""
-    layout = plan.choose(job.recipe, job.workload, find_cluster(job.recipe, devices.current(), job.per_node))
+    """Plan for the ranks and the free memory that there are now. Every rank calls it."""
+    cluster = find_cluster(job.recipe, devices.current(), job.per_node, out_of_memory.limit(job))
+    layout = plan.choose(job.recipe, job.workload, cluster)
     if not plan.fits(job.recipe, job.workload, layout):
         raise plan.refusal(job.recipe, job.workload, layout)
     return layout
@@ -36,8 +57,7 @@ class Trainer:
         self.job, self.layout, self.device = job, layout, devices.current()
         self.recipe = recipe = job.recipe
         self.dtype: torch.dtype = getattr(torch, recipe.precision)
-        self.missing_compiler = devices.missing_compiler(self.device) if recipe.compile else None
-        self.compiled = recipe.compile and not self.missing_compiler
+        self.compiled = recipe.compile
         self.peak_flops = devices.peak_flops(self.device, self.dtype)
 
         self.policy = policy = job.spec.build(self.dtype)
@@ -47,7 +67,10 @@ class Trainer:
         self.held_out = list(zip(robots, held, strict=True))
 
         self.groups = Groups(layout)
-        self.sharding = parallelize.Sharding(policy.units(), layout, self.groups, self.device, self.dtype)
+        reduce_dtype = torch.float32 if recipe.fp32_gradient_sums else self.dtype
+        self.sharding = parallelize.Sharding(
+            policy.units(), layout, self.groups, self.device, self.dtype, reduce_dtype
+        )
         policy.load_for_training(self.device, training, recipe.seed, self.compiled, self.groups.sequence)
         blocks = [block for unit in policy.units() if unit.trains for block in unit.blocks]
         parallelize.accelerate(blocks, layout.recompute, self.compiled)
@@ -128,13 +151,13 @@ class Trainer:
         }
 
     def measure_held_out(self) -> dict[str, float]:
-        count = self.recipe.held_out_windows
-        measured = held_out.measure(self.policy, self.held_out, count, self.layout, self.device)
+        count, threads = self.recipe.held_out_windows, thread_count(self.recipe)
+        measured = held_out.measure(self.policy, self.held_out, count, self.layout, self.device, threads)
         self._own_time.read()
         return measured
 
 
 def _from_all_ranks(values: Tensor) -> Tensor:
     gathered = values.new_empty(dist.get_world_size() * len(values))
-    dist.all_gather_single(gathered, values)
+    torch_compat.all_gather_single(gathered, values)
     return gathered.view(-1, len(values))

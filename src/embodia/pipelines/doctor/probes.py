@@ -20,7 +20,6 @@ from embodia.platform.files import home, write_json
 _GIB = 2**30
 _LEAST_FREE = 2 * _GIB
 _SECONDS_TO_ANSWER = 10
-_GPU_FILES = ("/dev/nvidia0", "/dev/kfd")  # NVIDIA's driver makes the first, and AMD's the second
 _DECODERS = ("h264", "hevc", "libdav1d", "mjpeg", "png")
 
 
@@ -37,12 +36,10 @@ class Probe:
 def accelerators() -> str:
     import torch
 
-    from embodia.platform import devices
+    from embodia.platform import devices, drivers
 
+    drivers.refuse_unusable_gpu()
     if (kind := devices.kind().type) == "cpu":
-        hidden = any(name.endswith("_VISIBLE_DEVICES") for name in os.environ)
-        if not hidden and (file := next(filter(os.path.exists, _GPU_FILES), None)):
-            raise RuntimeError(f"{file} shows a GPU, and torch {torch.__version__} cannot use it")
         raise Absent("There is none, so training runs on the CPU, which suits only tiny models.")
     found = [torch.device(kind, index) for index in range(torch.accelerator.device_count())]
     for device in found:
@@ -53,11 +50,13 @@ def accelerators() -> str:
 
 
 def compiler() -> str:
-    from embodia.platform import devices
+    import torch
 
-    if missing := devices.missing_compiler(devices.kind()):
-        raise Absent(f"Training runs eagerly, which is slower. Install a {missing} (g++ brings both kinds).")
-    return "torch.compile has its compiler."
+    from embodia.platform import compiling, devices
+
+    if obstacle := compiling.obstacle(devices.current(), torch.bfloat16):
+        raise Absent(f"{obstacle} Training runs eagerly, which is slower.")
+    return "torch.compile compiled a bfloat16 function, and its values are right."
 
 
 def collectives() -> str:

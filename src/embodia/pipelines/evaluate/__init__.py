@@ -37,6 +37,7 @@ def evaluate(
     select: bool = False,
     watch: bool = False,
     replay: str | Path | None = None,
+    compile: bool | None = None,
     overrides: Mapping[str, Any] | None = None,
 ) -> StageResult:
     suite, title = settings.load("suite", suite_name, Suite, overrides), Path(suite_name).stem
@@ -62,7 +63,7 @@ def evaluate(
         )
         run = cache(lambda: stack.enter_context(tracking.run("eval", parameters)))
         runner = stack.enter_context(
-            closing(Runner(arena, out, workers, policy_workers, run, beside_training=watch))
+            closing(Runner(arena, out, workers, policy_workers, run, beside_training=watch, compile=compile))
         )
         before = read_stored(out / results.SUMMARY, Verdict) if (out / results.SUMMARY).exists() else None
         tracked: set[str] = set()

@@ -35,12 +35,14 @@ class Runner:
         policy_workers: int | None,
         before_work: Callable[[], object],
         beside_training: bool,
+        compile: bool | None = None,
     ) -> None:
         self.arena, self.out, self.ledger = arena, out, Ledger(out)
         self.given_up: dict[Place, int] = {}  # how many episodes
         self.dropped: dict[str, str] = {}  # why, by the identity of each policy that kept failing
         self._counts, self._before_work = (workers, policy_workers), before_work
-        self._beside_training = beside_training
+        self._beside_training, self._compile = beside_training, compile
+        self._warned: set[str] = set()
         self._setups = {name: setups[0] for name, setups in self.ledger.setups().items()}
         self._crew: Crew | None = None
         self._holds_models = False
@@ -144,6 +146,9 @@ class Runner:
             )
             if isinstance(answer, Played):
                 self._check(block.task, answer.setup)
+                for warning in answer.warnings - self._warned:
+                    progress.say(warning)
+                self._warned |= answer.warnings
                 versions = answer.setup.versions | {"embodia": code_version()}
                 setup = answer.setup.model_copy(update={"versions": versions})
                 self.ledger.add(entry(setup=setup, latencies=answer.latencies), answer.rows)
@@ -176,6 +181,10 @@ class Runner:
 
     def _started(self) -> Crew:
         if self._crew is None:
+            if self._holds_models and cluster.is_private():  # elsewhere, each worker checks its own machine
+                from embodia.platform import drivers
+
+                drivers.refuse_unusable_gpu()
             self._before_work()
             gpus, (workers, policy_workers) = cluster.count("GPU"), self._counts
             if self._beside_training:
@@ -185,9 +194,9 @@ class Runner:
             policy_workers = min(gpus if policy_workers is None else policy_workers, workers)
             arena, timeout = self.arena, self.arena.suite.timeout
             self._crew = Crew(
-                partial(SimulatorWorker, self.out, arena.options, timeout, arena.instructions),
+                partial(SimulatorWorker, self.out, arena.options, timeout, arena.instructions, self._compile),
                 workers,
-                partial(PolicyWorker, arena.instructions),
+                partial(PolicyWorker, arena.instructions, self._compile),
                 policy_workers * self._holds_models,
                 patience=timeout,
                 environment={name: os.environ[name] for name in [API_KEY] if name in os.environ},

@@ -16,7 +16,7 @@ from embodia.pipelines.pipeline.data import Prepared
 from embodia.pipelines.pipeline.schema import Export
 from embodia.pipelines.pipeline.sweep import Variant
 from embodia.pipelines.record import seeds_within_reach
-from embodia.platform import cluster, devices, settings
+from embodia.platform import cluster, devices, drivers, settings
 from embodia.policies import PolicySettings
 from embodia.training import plan as planning
 from embodia.training import speed
@@ -95,7 +95,8 @@ def training(variant: Variant, data: Sequence[Prepared], *, ranks_by_error: bool
         ranks = f"each of {hardware.ranks} ranks" if hardware.ranks > 1 else "one rank"
         outlook = f"by estimate, {needed:.3g} of {usable:.3g} GiB on {ranks}"
         if key == "cluster":
-            hours = speed.seconds(recipe, work, layout, speed.Hardware()) * recipe.steps / 3600
+            sizes = [len(one) for one in windows] * all(one.exists for one in data)
+            hours = plan.times(recipe, work, layout, speed.Hardware(), sizes)["hours"]
             outlook += f", and {hours:,.1f} hours on H100s"
     return outlook
 
@@ -124,6 +125,8 @@ def _clusters(variant: Variant, here: bool) -> dict[str, Cluster]:
             wanted, named.gpus_per_node, planning.usable(recipe, named.gpu_memory * 2**30)
         )
     if cluster.is_private() and (here or not named):
+        if here:
+            drivers.refuse_unusable_gpu()
         gpus = devices.accelerator_sizes()
         ranks = min(wanted or len(gpus), len(gpus)) or wanted or 1
         memory = min(gpus) if gpus else devices.memory(devices.kind()) / ranks

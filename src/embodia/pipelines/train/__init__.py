@@ -19,7 +19,7 @@ from embodia.pipelines import lineage
 from embodia.pipelines.output import StageResult, claim
 from embodia.pipelines.plan import starting_point, training_windows, workload
 from embodia.pipelines.train import launching
-from embodia.platform import devices, ranks, settings, termination, tracking
+from embodia.platform import cluster, drivers, progress, ranks, settings, termination, tracking
 from embodia.platform.files import Journal, location
 from embodia.training import loop, plan
 from embodia.training.job import METRICS, Job
@@ -42,6 +42,14 @@ def train(
     workers = nodes * gpus_per_node if nodes and gpus_per_node else workers
     stage = partial(_train, recipe_name, data, out, card, overrides)
     if not ranks.under_torchrun():
+        if cluster.is_private():  # elsewhere, each rank checks its own machine
+            drivers.refuse_unusable_gpu()
+        if ranks.is_one_local_rank(workers):
+            if workers and workers > 1:
+                progress.say(
+                    f"There is only one GPU for {workers} workers, so one trains. The result is the same."
+                )
+            return stage(1, launching.in_this_process)
         return stage(workers, partial(launching.with_ray, workers=workers, per_node=gpus_per_node))
     if workers not in (None, started := int(os.environ["WORLD_SIZE"])):
         raise InputError(f"torchrun started {started} ranks, not {workers}. Leave their number to it.")
@@ -100,7 +108,7 @@ def plan_job(recipe: Recipe, datasets: Sequence[Dataset], out: Path, name: str =
         spec = saved[-1].spec.model_copy(update={"settings": saved[-1].spec.settings | speed})
     else:
         spec = recipe.policy.define(starting_point(recipe), training, out)
-    work = workload(recipe, spec, training, eager=bool(devices.missing_compiler(devices.kind())))
+    work = workload(recipe, spec, training)
     record = lineage.of_training(name, recipe, datasets, out, saved[-1].manifest.training if saved else None)
     roots, cards = tuple(one.root for one in datasets), tuple(one.card for one in datasets)
     return Job(recipe, spec, work, roots, cards, record, out, time.time())

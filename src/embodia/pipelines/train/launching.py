@@ -1,11 +1,13 @@
-"""Starts a job's ranks and watches them. Under Ray, it starts them again after a failure."""
+"""This module starts a job's ranks, watches them, and starts them again after a failure."""
 
+import _thread
 import time
+from collections.abc import Iterator
 from concurrent.futures import Future, wait
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from dataclasses import replace
 from functools import partial
-from threading import Thread
+from threading import Event, Thread
 
 import torch.distributed as dist
 
@@ -13,12 +15,47 @@ from embodia.checkpoints import resuming
 from embodia.errors import InputError
 from embodia.pipelines.output import BOOKKEEPING
 from embodia.pipelines.train.relay import Relay
-from embodia.platform import files, progress, ranks, termination, tracking
-from embodia.training import loop, plan
+from embodia.platform import devices, files, progress, ranks, termination, tracking
+from embodia.training import loop, out_of_memory, plan
 from embodia.training.job import Job
 
 _SECONDS_BETWEEN_RELAYS = 1
 _MOST_FAILURES_WITHOUT_PROGRESS = 5
+
+
+class _Failures:
+    """This class decides whether a job starts again after a failure."""
+
+    def __init__(self, job: Job) -> None:
+        out_of_memory.forget(job)
+        self._job, self._limit, self._furthest, self._fruitless = job, float("inf"), 0, 0
+
+    def allow_another_start(self, step: int, lost: bool) -> bool:
+        """`step` is the last that the failed start took, and `lost` says that a process or link died."""
+        if (limit := out_of_memory.limit(self._job)) < self._limit:
+            self._limit = limit
+            return True
+        self._fruitless = 1 if step > self._furthest else self._fruitless + 1
+        self._furthest = max(self._furthest, step)
+        return self._fruitless < _MOST_FAILURES_WITHOUT_PROGRESS and bool(self._furthest or lost)
+
+
+def in_this_process(job: Job, run: tracking.Run) -> None:
+    """Train as the only rank. It goes on after a lack of memory or a storage fault, which leave it sound."""
+    failures = _Failures(job)
+    with ranks.alone(), progress.bar("train", job.recipe.steps) as report, termination.deferred():
+        while not termination.asked():
+            job.stop_request.unlink(missing_ok=True)
+            relay = Relay(job, run, report)
+            try:
+                with _following(relay, ends_unstarted=True):
+                    return loop.train(job)
+            except (out_of_memory.OutOfMemory, OSError) as error:
+                if not failures.allow_another_start(relay.step, lost=isinstance(error, ConnectionError)):
+                    raise
+                relay.record_failure(str(error))
+            devices.release_memory()
+            job = replace(job, asked_at=relay.last_heard, recovers=True)
 
 
 def with_ray(job: Job, run: tracking.Run, workers: int | None, per_node: int | None) -> None:
@@ -26,7 +63,7 @@ def with_ray(job: Job, run: tracking.Run, workers: int | None, per_node: int | N
     progress.say("Starting the ranks.")
     wanted = ranks.wanted(workers, per_node)
     plan.check(job.recipe, job.workload, wanted.count)
-    job, fewest, furthest, fruitless = replace(job, per_node=wanted.per_node), None, 0, 0
+    job, fewest, failures = replace(job, per_node=wanted.per_node), None, _Failures(job)
     with progress.bar("train", job.recipe.steps) as report, termination.deferred():
         while not termination.asked():
             job.stop_request.unlink(missing_ok=True)
@@ -44,8 +81,7 @@ def with_ray(job: Job, run: tracking.Run, workers: int | None, per_node: int | N
                 )
                 fewest = None
             except ranks.RanksFailed as failure:
-                fruitless, furthest = 1 if relay.step > furthest else fruitless + 1, max(furthest, relay.step)
-                if fruitless == _MOST_FAILURES_WITHOUT_PROGRESS or not (furthest or failure.lost):
+                if not failures.allow_another_start(relay.step, failure.lost):
                     raise
                 relay.record_failure(str(failure))
             else:
@@ -80,27 +116,42 @@ def _watch(attempt: Future[None], job: Job, relay: Relay, wanted: ranks.Ranks) -
 def as_first_rank(job: Job, run: tracking.Run) -> None:
     """Under torchrun, which itself starts the ranks again after a failure."""
     job.stop_request.unlink(missing_ok=True)
-    training: Future[None] = Future()
     with progress.bar("train", job.recipe.steps) as report:
         relay = Relay(job, run, report)
         if ranks.torchrun_restarts():
             relay.record_failure("torchrun restarted the ranks")
             last_heard = job.metrics.path.stat().st_mtime if job.metrics.path.exists() else time.time()
             job = replace(job, asked_at=last_heard, recovers=True)
-
-        def follow() -> None:
-            while not wait([training], _SECONDS_BETWEEN_RELAYS).done:
-                relay.poll()
-            relay.poll()
-
-        follower = Thread(target=follow, daemon=True)
-        follower.start()
-        try:
+        else:
+            out_of_memory.forget(job)
+        with _following(relay):
             hand_out(job)
             loop.train(job)
-        finally:
-            training.set_result(None)
-            follower.join()
+
+
+@contextmanager
+def _following(relay: Relay, ends_unstarted: bool = False) -> Iterator[None]:
+    """Relay the run's journals while this thread trains.
+
+    With `ends_unstarted`, a SIGTERM that comes before there is anything to save ends the work at once.
+    """
+    done = Event()
+
+    def follow() -> None:
+        while not done.wait(_SECONDS_BETWEEN_RELAYS):
+            relay.poll()
+            if ends_unstarted and termination.asked() and not relay.started:
+                _thread.interrupt_main()
+                return
+        relay.poll()
+
+    follower = Thread(target=follow, daemon=True)
+    follower.start()
+    try:
+        yield
+    finally:
+        done.set()
+        follower.join()
 
 
 def hand_out(job: Job | None) -> Job | None:

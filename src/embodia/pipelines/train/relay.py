@@ -44,7 +44,7 @@ class Relay:
         )
         self._events.unread()
         self._run.log_metrics([(self.step, {"failures": self._failures + 1})])
-        progress.say(f"The ranks failed ({cause}). They start again from the last checkpoint.")
+        progress.say(f"The ranks failed ({cause.rstrip('.')}). They start again from the last checkpoint.")
 
     def _announce(self, event: dict[str, Any]) -> None:
         match event["event"]:
@@ -52,6 +52,13 @@ class Relay:
                 self._run.log_metrics([(event["step"], {k: v for k, v in event.items() if "seconds" in k})])
             case "skipped":
                 progress.say(f"Step {event['step']} was skipped: its loss or gradient is not finite.")
+            case "waiting_for_data":
+                progress.say(
+                    f"warning: Steps wait for data {event['share']:.0%} of the time, with loader_threads="
+                    f"{event['loader_threads']}. If that outlasts the first pass over the data, give each "
+                    "GPU more cores, put the data and EMBODIA_HOME on a local disk with room for the caches, or "
+                    "raise data.windows_per_span in a new run."
+                )
             case "stopped":
                 progress.say(f"Training stops with a checkpoint of step {event['step']}.")
             case "damaged":
@@ -65,10 +72,8 @@ class Relay:
 
 
 def _say_started(event: dict[str, Any]) -> None:
-    if event["missing_compiler"]:
-        progress.say(
-            f"No {event['missing_compiler']} was found, so training runs eagerly, without torch.compile."
-        )
+    if obstacle := event["compile_obstacle"]:
+        progress.say(f"warning: {obstacle} Training runs eagerly, which is slower and takes more memory.")
     layout, ranks = event["layout"], event["ranks"]
     progress.say(
         f"Training {event['trainable_parameters']:,} parameters from step {event['step']}, "

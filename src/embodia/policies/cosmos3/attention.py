@@ -7,9 +7,8 @@ import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from torch.nn.attention.varlen import varlen_attn
 
-from embodia.platform import devices
+from embodia.platform import devices, torch_compat
 
 # cuDNN builds a graph, and keeps it for good, for each number of keys in all and in the longest sample.
 # Both follow the prompts, so both are rounded up. The kernel still attends by the exact lengths.
@@ -79,9 +78,7 @@ def attend(q: Tensor, k: Tensor, v: Tensor, packing: Packing) -> Tensor:
         most_keys = -(-packing.key_table.shape[1] // _STEP_OF_MOST_KEYS) * _STEP_OF_MOST_KEYS
         # The kernel leaves the gradients of spare keys unset. They go to a spare row, and end there.
         k, v = (F.pad(t, (0, 0, 0, 0, 0, 1))[keys] for t in (k, v))
-        out = varlen_attn(q, k, v, query_starts, key_starts, most_tokens, most_keys, enable_gqa=True)
-        assert isinstance(out, Tensor)
-        return out
+        return torch_compat.varlen_attention(q, k, v, query_starts, key_starts, most_tokens, most_keys)
     uniform = len(q) == samples * most_tokens
     q = q.unflatten(0, (samples, most_tokens)) if uniform else q[packing.query_table]
     q, k, v = (t.transpose(1, 2) for t in (q, k[packing.key_table], v[packing.key_table]))

@@ -87,12 +87,16 @@ class Canvas:
         height, width = (max(side // PIXELS_PER_LATENT, 1) for side in self.content)
         return height, width
 
-    def view(self, pictures: Tensor) -> Tensor:
-        """uint8 [frames, height, width, 3] to [frames, 3, *view_size], from 0 to 1."""
+    def resized(self, pictures: Tensor) -> Tensor:
+        """Turn uint8 [frames, height, width, 3] into [frames, 3, *view_size], in whole levels up to 255."""
         view = pictures.permute(0, 3, 1, 2).float()
         if view.shape[-2:] != self.view_size:
             view = F.interpolate(view, self.view_size, mode="bilinear", antialias=True).round().clamp(0, 255)
-        return view / 255
+        return view
+
+    def view(self, pictures: Tensor) -> Tensor:
+        """Turn uint8 [frames, height, width, 3] into [frames, 3, *view_size], from 0 to 1."""
+        return self.resized(pictures) / 255
 
     def draw(self, views: Sequence[Tensor]) -> Tensor:
         """uint8 [frames, 3, *size]. The truncation and the rounding are NVIDIA's."""

@@ -33,6 +33,11 @@ def reasoner_flops(arch: Architecture, prompt: int) -> float:
     return sum(_layer_flops(arch, prompt, prompt / 2))
 
 
+def repays_compiling(flops_per_clip: float, latents_are_cached: bool) -> bool:
+    """Tell whether to compile the VAE. Only one far smaller than NVIDIA's is done before the compiler is."""
+    return not latents_are_cached or flops_per_clip > 1e11
+
+
 def encoder_flops(encoder: VideoEncoder, adapter: Adapter) -> float:
     clip = torch.empty(1, adapter.chunk + 1, 3, *adapter.canvas.size, dtype=torch.uint8, device="meta")
     with FlopCounterMode(display=False) as counter:

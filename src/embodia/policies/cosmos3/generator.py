@@ -8,9 +8,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.distributed import ProcessGroup
-from torch.distributed import _functional_collectives as collectives
 
 from embodia.platform.devices import upload
+from embodia.platform.torch_compat import all_gather_with_gradient
 from embodia.policies.cosmos3.architecture import Architecture
 from embodia.policies.cosmos3.attention import Packing, attend, of_any_length, pack
 from embodia.policies.cosmos3.layers import (
@@ -69,7 +69,7 @@ class JointAttention(nn.Module):
         q, k, v = (proj(x).unflatten(-1, (-1, self.head_dim)) for proj in projections)
         q, k = rotate(self.norm_added_q(q), rotation), rotate(self.norm_added_k(k), rotation)
         if self.sequence is not None:  # with grouped queries, keys and values are the least that can travel
-            k, v = _from_all(torch.stack([k, v], dim=1), self.sequence).unbind(1)
+            k, v = all_gather_with_gradient(torch.stack([k, v], dim=1), self.sequence).unbind(1)
         text_keys = rotate(self.k_norm_und_for_gen(text[0]), text_rotation)
         return self.to_add_out(
             attend(q, torch.cat([text_keys, k]), torch.cat([text[1], v]), packing).flatten(1)
@@ -132,7 +132,7 @@ class Generator(nn.Module):
             x = layer(x, rotation, of_any_length(keys_values, 1), text_rotation, packing)
 
         x = self.norm_moe_gen(x)
-        x = _from_all(x, self.sequence).view(ranks, *x.shape) if self.sequence else x[None]
+        x = all_gather_with_gradient(x, self.sequence).view(ranks, *x.shape) if self.sequence else x[None]
         pieces = x.split([samples * -(-n // ranks) for samples, n, _ in shapes], dim=1)
         return [
             self._read_out(y.unflatten(1, (samples, -1)).transpose(0, 1).flatten(1, 2)[:, :n], clips)
@@ -177,11 +177,6 @@ class Generator(nn.Module):
         return video.float() * clips.noised_frames[:, None, :, None, None], rows.float() * clips.noised_rows[
             ..., None
         ]
-
-
-def _from_all(piece: Tensor, group: ProcessGroup) -> Tensor:
-    """All ranks' pieces end to end. Backward returns each its part of the summed gradient."""
-    return collectives.wait_tensor(collectives.all_gather_single(piece, 0, group))
 
 
 def _distinct_prompts(texts: Sequence[Tensor]) -> tuple[Tensor, Tensor, list[range]]:

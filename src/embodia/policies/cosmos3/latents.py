@@ -6,11 +6,12 @@ An episode's latents cannot be sliced instead: the VAE encodes a window's first 
 import contextlib
 import hashlib
 import math
-import shutil
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from threading import BoundedSemaphore
 
+import torch
 from safetensors import SafetensorError
 from safetensors.torch import load, save
 from torch import Tensor
@@ -20,7 +21,7 @@ from embodia.datasets.windows import Window, Windows
 from embodia.platform.files import home, replacing
 from embodia.policies.cosmos3.convention import Adapter
 
-_SHARE_OF_FREE_DISK = 0.5
+_MOST_WAITING = 256  # windows in host memory, while the disk is slower than the VAE
 
 
 class LatentCache:
@@ -28,14 +29,13 @@ class LatentCache:
         """`encoder` is the identity of the VAE and its precision."""
         self._encoder, self._bytes_per_cell = tuple(encoder), bytes_per_cell
         self._root = home() / "cache/latents"
-        self._writer = ThreadPoolExecutor(1)  # the copy from the device must not hold up the step
+        self._writer = ThreadPoolExecutor(1)
+        self._places = BoundedSemaphore(_MOST_WAITING)
 
-    def has_room(self, data: Sequence[tuple[Adapter, Windows]]) -> bool:
-        """A data set that is cached already, even in part, had room when it began."""
+    def missing_bytes(self, data: Sequence[tuple[Adapter, Windows]]) -> int:
+        """Return how much more disk `data` needs. A data set that is partly cached had room at first."""
         new = [(a, windows) for a, windows in data if not self._folder(a, windows.dataset).exists()]
-        size = sum(len(windows) * math.prod(a.latent_shape) * self._bytes_per_cell for a, windows in new)
-        self._root.mkdir(parents=True, exist_ok=True)
-        return size <= _SHARE_OF_FREE_DISK * shutil.disk_usage(self._root).free
+        return sum(len(windows) * math.prod(a.latent_shape) * self._bytes_per_cell for a, windows in new)
 
     def _folder(self, adapter: Adapter, dataset: Dataset) -> Path:
         identity = (
@@ -57,15 +57,21 @@ class LatentCache:
             return None
 
     def put(self, path: Path, latents: Tensor) -> None:
-        self._writer.submit(_write, path, latents)
+        """Write a window's latents in the background. Nothing that waits is held on the device."""
+        self._places.acquire()
+        on_host, copied = latents.to("cpu", non_blocking=True), None
+        if latents.device.type != "cpu":
+            copied = torch.Event(latents.device)
+            copied.record()
+        self._writer.submit(_write, path, on_host, copied).add_done_callback(lambda _: self._places.release())
 
     def flush(self) -> None:
         self._writer.submit(lambda: None).result()
 
 
-def _write(path: Path, latents: Tensor) -> None:
-    with (
-        contextlib.suppress(OSError),
-        replacing(path) as scratch,
-    ):  # on a full disk, encode it again next time
-        scratch.write_bytes(save({"latents": latents.cpu().contiguous()}))
+def _write(path: Path, latents: Tensor, copied: torch.Event | None) -> None:
+    if copied is not None:
+        copied.synchronize()
+    # On a full disk, the window is encoded again next time.
+    with contextlib.suppress(OSError), replacing(path) as scratch:
+        scratch.write_bytes(save({"latents": latents.contiguous()}))

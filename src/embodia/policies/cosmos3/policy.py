@@ -14,12 +14,13 @@ from torch import Tensor, nn
 
 from embodia.datasets.windows import Window, Windows
 from embodia.embodiment import Situation
-from embodia.platform import devices
+from embodia.platform import devices, torch_compat
 from embodia.policies import PolicySpec, Unit
 from embodia.policies.augment import Augmentation
 from embodia.policies.base_model import Overlay
 from embodia.policies.cosmos3 import cost, flow, samples
 from embodia.policies.cosmos3.architecture import Architecture
+from embodia.policies.cosmos3.caches import Caches
 from embodia.policies.cosmos3.canvas import tier_of
 from embodia.policies.cosmos3.convention import Adapter
 from embodia.policies.cosmos3.generator import ACTION_HEADS, Clips, Generator
@@ -42,7 +43,7 @@ class Cosmos3Policy:
         self.arch = Architecture.read(self.folder)
         self.tokenizer = Tokenizer(self.folder)
         self.adapters = [Adapter(robot, settings.chunk) for robot in spec.robots]
-        self.latent_cache: LatentCache | None = None
+        self._caches = Caches()
         self.device, self._compiled, self._trains = torch.device("meta"), False, False
         with self.device:
             self.prompts = PromptReader(Reasoner(self.arch).to(dtype))
@@ -50,6 +51,10 @@ class Cosmos3Policy:
         for name, parameter in self.generator.named_parameters():
             if not parameter.requires_grad and not name.startswith("time_embedder."):
                 parameter.data = parameter.data.to(dtype)  # only what trains needs fp32 master weights
+
+    @property
+    def latent_cache(self) -> LatentCache | None:
+        return self._caches.latents
 
     def units(self) -> list[Unit]:
         generator, reasoner = self.generator, self.prompts.reasoner
@@ -89,13 +94,12 @@ class Cosmos3Policy:
         fill(self.generator, device, read)
         self._compiled, self._trains = compiled, True
         self._encoder_flops = {adapter: cost.encoder_flops(self.vae, adapter) for adapter in self.adapters}
-        if self.settings.cache_latents and not self.settings.augment:
-            cache = LatentCache(
-                (self.spec.base.fingerprint, self.dtype), self.arch.latent_channel * self.dtype.itemsize
-            )
-            self.latent_cache = cache if cache.has_room(adapted) else None
-        if compiled and not self.latent_cache:
-            self.vae.compile(recompile_limit=devices.MOST_GRAPHS)
+        encoder = (self.spec.base.fingerprint, self.dtype)
+        self._caches.open(
+            self.settings, adapted, LatentCache(encoder, self.arch.latent_channel * self.dtype.itemsize)
+        )
+        if compiled and cost.repays_compiling(max(self._encoder_flops.values()), bool(self.latent_cache)):
+            self.vae.compile(**torch_compat.compile_options())
 
     def load_for_acting(
         self, device: torch.device, trained: Path | None, compiled: bool, tasks: Sequence[str] = ()
@@ -105,9 +109,9 @@ class Cosmos3Policy:
                 self.generator = Generator(self.arch).to(self.dtype)  # reading merges any LoRA
             self.generator.time_embedder.float()
             for layer in self.generator.layers if compiled else ():
-                layer.compile(fullgraph=True, recompile_limit=devices.MOST_GRAPHS)
+                layer.compile(**torch_compat.compile_options(fullgraph=True))
             both_halves = sum(p.nbytes for unit in self.units() for p in unit.root.parameters())
-            both_fit = both_halves < _SHARE_FOR_WEIGHTS * devices.memory(device)
+            both_fit = both_halves < _SHARE_FOR_WEIGHTS * devices.free_memory(device)
             self._load_frozen(device, resident=both_fit and not tasks)
         texts = ["", *(samples.acting_prompt(adapter, task) for adapter in self.adapters for task in tasks)]
         self.prompts.remember(map(self.tokenizer.encode, texts))
@@ -143,7 +147,7 @@ class Cosmos3Policy:
         path = cache.path(adapter, window) if cache else None
         if cache and path and (latents := cache.get(path)) is not None:
             return replace(sample, latents=latents)
-        pictures = [torch.from_numpy(window.pictures(camera)) for camera in adapter.convention.cameras]
+        pictures = [self._caches.pictures(window, camera) for camera in adapter.convention.cameras]
         if settings.augment:
             drawn = Augmentation.draw(settings.augment, len(pictures), rng, self._compiled)
             sample = replace(sample, augmentation=drawn)

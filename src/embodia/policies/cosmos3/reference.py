@@ -1,6 +1,7 @@
 """Our forward pass beside diffusers', on the same weights."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -68,20 +69,21 @@ def diffusers_velocity(transformer: Any, clips: Clips, i: int, prompt: Prompt) -
     return output.sample[0][0], output.action[0] if len(rows) else rows
 
 
-@torch.no_grad()
-@torch.backends.cudnn.flags(enabled=True, allow_tf32=False)
-def compare(folder: Path, device: torch.device) -> dict[str, float]:
-    """The largest difference in each output, over its largest value. It runs in fp32, a layer at a time."""
-    from diffusers import Cosmos3OmniTransformer
+@contextmanager
+def without_tf32() -> Iterator[None]:
+    """Make fp32 products and convolutions exact. cuDNN and NVIDIA's images would use TF32."""
+    before = torch.get_float32_matmul_precision()
+    torch.set_float32_matmul_precision("highest")
+    try:
+        with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
+            yield
+    finally:
+        torch.set_float32_matmul_precision(before)
 
-    arch, weights, random = check_model(folder), Weights(folder), torch.Generator().manual_seed(0)
-    with torch.device("meta"):
-        reasoner, generator = Reasoner(arch), Generator(arch)
-        theirs = Cosmos3OmniTransformer.from_config(read_json(folder / CONFIG))
-    theirs.rotary_emb = type(theirs.rotary_emb)(arch.head_dim, arch.rope_theta, arch.rope_axes_dim).to(device)
-    for model in (reasoner, generator, theirs):
-        _load_while_running(model, weights, device)
 
+def example(folder: Path, reasoner: Reasoner, device: torch.device) -> tuple[Clips, list[Prompt]]:
+    """Return two small random samples, and their prompts, which differ in length."""
+    arch, random = reasoner.arch, torch.Generator().manual_seed(0)
     form = PromptForm("json", framing(["wrist", "exterior", "exterior"]), (544, 736), fps=15, chunk=8, rows=9)
     prompts = [Tokenizer(folder).encode(form(caption, 0)) for caption in ("Put the cup in the sink", "")]
     clips = Clips(
@@ -95,6 +97,24 @@ def compare(folder: Path, device: torch.device) -> dict[str, float]:
         domain=8,
         state_row=True,
     )
+    return clips, prompts
+
+
+@torch.no_grad()
+@without_tf32()
+def compare(folder: Path, device: torch.device) -> dict[str, float]:
+    """The largest difference in each output, over its largest value. It runs in fp32, a layer at a time."""
+    from diffusers import Cosmos3OmniTransformer
+
+    arch, weights, random = check_model(folder), Weights(folder), torch.Generator().manual_seed(0)
+    with torch.device("meta"):
+        reasoner, generator = Reasoner(arch), Generator(arch)
+        theirs = Cosmos3OmniTransformer.from_config(read_json(folder / CONFIG))
+    theirs.rotary_emb = type(theirs.rotary_emb)(arch.head_dim, arch.rope_theta, arch.rope_axes_dim).to(device)
+    for model in (reasoner, generator, theirs):
+        load_while_running(model, weights, device)
+
+    clips, prompts = example(folder, reasoner, device)
     video, rows = generator([clips])[0]
     expected = [diffusers_velocity(theirs, clips, i, prompt) for i, prompt in enumerate(prompts)]
     their_video, their_rows = map(torch.stack, zip(*expected, strict=True))
@@ -114,8 +134,8 @@ def compare(folder: Path, device: torch.device) -> dict[str, float]:
     }
 
 
-def _load_while_running(model: Any, weights: Weights, device: torch.device) -> None:
-    """So that any machine can hold Super."""
+def load_while_running(model: Any, weights: Weights, device: torch.device) -> None:
+    """Load each layer in fp32 only while it runs, so that any machine can hold Super."""
 
     def load(module: nn.Module, prefix: str, names: Sequence[str]) -> None:
         tensors = {name: weights.read(prefix + name).to(device, torch.float32) for name in names}

@@ -53,7 +53,8 @@ class Cosmos3Settings(PolicySettings):
 
     prompt_cache_gib: NonNegativeFloat = 8
     cache_latents: bool = True
-    SPEED_KEYS = ("prompt_cache_gib", "cache_latents")
+    cache_pictures: bool = True
+    SPEED_KEYS = ("prompt_cache_gib", "cache_latents", "cache_pictures")
 
     sampling_steps: PositiveInt = 30
     guidance: PositiveFloat = 1
@@ -69,6 +70,11 @@ class Cosmos3Settings(PolicySettings):
     @property
     def window(self) -> WindowShape:
         return WindowShape(past=0, future=self.chunk, actions=self.chunk, padded=self.pad_windows)
+
+    @property
+    def reuses_latents(self) -> bool:
+        """Latents can be cached only if a window's pictures are the same each time."""
+        return self.cache_latents and not self.augment
 
     def robot_called(self, *names: str) -> RobotSettings:
         return next((self.robots[name] for name in names if name in self.robots), self.robot)

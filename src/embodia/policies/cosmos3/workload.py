@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 
+from embodia.datasets import picture_cache
 from embodia.datasets.windows import Windows
 from embodia.embodiment import Embodiment
 from embodia.platform.files import read_json
@@ -38,9 +39,11 @@ def estimate(
 ) -> Workload:
     arch, vae_width = _sizes(model)
     if isinstance(data, Embodiment):
-        adapters, kept = [_adapter(settings, data, "The card", lambda _: _UNSEEN_PICTURE)], []
+        sizes: list[Callable[[str], Size]] = [lambda _: _UNSEEN_PICTURE]
+        adapters, kept = [_adapter(settings, data, "The card", sizes[0])], []
     else:
         sets = [windows.dataset for windows in data]
+        sizes = [one.picture_size for one in sets]
         adapters = [_adapter(settings, one.embodiment, one.name, one.picture_size) for one in sets]
         kept = prompts_to_keep(settings, arch, dtype, list(zip(adapters, data, strict=True)))
         if isinstance(model, str):
@@ -54,11 +57,13 @@ def estimate(
         frozen=None if kept else frozen,
         total_parameters=trained.whole.count().all + frozen.whole.count().all + arch.unused_parameters,
         samples=tuple(
-            _sample(settings, arch, vae_width, adapter, dtype, compiled, not kept) for adapter in adapters
+            _sample(settings, arch, vae_width, adapter, dtype, compiled, not kept, size)
+            for adapter, size in zip(adapters, sizes, strict=True)
         ),
         resident=round(_VAE_PARAMETERS * (vae_width / _VAE_WIDTH) ** 2 * dtype.itemsize)
         + sum(map(typical_tokens, kept)) * bytes_per_token(arch, dtype),
         splits_sequences=True,
+        may_keep_frozen_whole=bool(settings.lora_rank),
     )
 
 
@@ -105,8 +110,11 @@ def _sample(
     dtype: torch.dtype,
     compiled: bool,
     reads_prompts: bool,
+    picture_size: Callable[[str], Size],
 ) -> SampleCost:
-    encodes = bool(settings.augment) or not settings.cache_latents
+    encodes, view = not settings.reuses_latents, adapter.canvas.view_size
+    recorded = [picture_size(camera) for camera in adapter.convention.cameras]
+    cached_views = settings.cache_pictures * sum(picture_cache.is_worthwhile(size, view) for size in recorded)
     vae_flops = _VAE_FLOPS_PER_PIXEL * (vae_width / _VAE_WIDTH) ** 2 * _pixels(adapter)
     tokens, size = cost.tokens(arch, adapter), dtype.itemsize
     prompt = typical_tokens(adapter.prompt("A task of some six words", 0))
@@ -119,7 +127,9 @@ def _sample(
         flops=cost.generator_flops(arch, tokens, prompt, bool(settings.lora_rank)),
         other_flops=encodes * vae_flops + reads_prompts * cost.reasoner_flops(arch, prompt),
         loaded=latents * size + reads_prompts * text,
-        encoding=_encoding_bytes(adapter, vae_width, size, compiled and encodes),
+        encoding=_encoding_bytes(
+            adapter, vae_width, size, compiled and cost.repays_compiling(vae_flops, not encodes)
+        ),
         encoded_together=adapter.clips_per_pass,
         outside_blocks=text + 4 * (2 * latents + tokens * arch.head_dim),
         shared=2 * arch.key_size * tokens * size,
@@ -127,6 +137,10 @@ def _sample(
         products=products * tokens,
         inputs=arch.hidden_size * tokens * size,
         scratch=scratch * tokens,
+        recorded_pixels=sum(map(math.prod, recorded)),
+        caches_pictures=0 < cached_views == len(recorded),
+        cached_flops=(not encodes) * vae_flops,
+        cached_bytes=cached_views * 3 * math.prod(view) + (not encodes) * latents * size,
     )
 
 

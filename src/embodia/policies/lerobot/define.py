@@ -1,7 +1,8 @@
 """Settles a LeRobot policy before training. Its base is a whole LeRobot folder, made inside the run."""
 
+import math
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -86,7 +87,14 @@ def workload(
     data: Sequence[Windows] | Embodiment,
     dtype: torch.dtype,
 ) -> Workload:
-    return _fit(settings, model, data)[0].workload(dtype, 1 if isinstance(data, Embodiment) else len(data))
+    fitted = _fit(settings, model, data)[0]
+    cameras = [view.camera for view in fitted.views.values()]
+    if isinstance(data, Embodiment):
+        pixels = [len(cameras) * math.prod(_UNSEEN_VIEW)]
+    else:
+        pixels = [sum(math.prod(windows.dataset.picture_size(name)) for name in cameras) for windows in data]
+    work = fitted.workload(dtype, 1)
+    return replace(work, samples=tuple(replace(work.samples[0], recorded_pixels=count) for count in pixels))
 
 
 def _fit(

@@ -1,0 +1,93 @@
+"""This module keeps resized pictures on disk, so that a frame is decoded once and not for each window.
+
+The pictures are stored without loss, in blocks of frames. A file holds each frame's CRC-32, then the frames.
+"""
+
+import contextlib
+import hashlib
+import math
+import zlib
+from collections.abc import Callable
+from pathlib import Path
+
+import numpy as np
+
+from embodia.datasets import decoding
+from embodia.datasets.dataset import Dataset
+from embodia.datasets.windows import Window
+from embodia.platform.files import home, replacing
+
+_FRAMES_PER_BLOCK = 16
+
+
+def is_worthwhile(recorded: tuple[int, int], size: tuple[int, int]) -> bool:
+    """Tell whether a camera's pictures shrink. At their full size, they would take too much disk."""
+    return math.prod(size) < math.prod(recorded)
+
+
+class PictureCache:
+    """A picture cache serves one camera of one data set, at one size. Threads and ranks share its files."""
+
+    def __init__(
+        self, dataset: Dataset, camera: str, size: tuple[int, int], resize: Callable[[np.ndarray], np.ndarray]
+    ) -> None:
+        """`resize` brings one uint8 picture of [height, width, 3] to `size`."""
+        self._dataset, self._camera, self._resize = dataset, camera, resize
+        self._shape = (*size, 3)
+        self.folder = home() / "cache/pictures" / _digest(dataset.fingerprint, camera, size)
+
+    def missing_bytes(self) -> int:
+        """Return how much more disk the whole data set needs."""
+        needed = int(self._dataset.lengths.sum()) * math.prod(self._shape)
+        return 0 if self.folder.exists() else needed
+
+    def pictures(self, window: Window) -> np.ndarray:
+        """Return what `window.pictures` does, resized."""
+        length = int(self._dataset.lengths[window.episode])
+        start, stop = window.frame - window.shape.past, window.frame + window.shape.future + 1
+        low, high = max(start, 0), min(stop, length)
+        out = np.empty((stop - start, *self._shape), np.uint8)
+        for first in range(low - low % _FRAMES_PER_BLOCK, high, _FRAMES_PER_BLOCK):
+            block = range(first, min(first + _FRAMES_PER_BLOCK, length))
+            begin, end = max(low, block.start), min(high, block.stop)
+            self._fill(out[begin - start : end - start], window.episode, block, begin - first)
+        out[: low - start], out[high - start :] = out[low - start], out[high - start - 1]
+        return out
+
+    def _fill(self, out: np.ndarray, episode: int, block: range, skipped: int) -> None:
+        """Fill `out` with a block's frames after the first `skipped`."""
+        # A replaced video leaves the data set's fingerprint as it was.
+        video = _digest(self._dataset.video_stamp(self._camera, episode))
+        path = self.folder / f"{episode}-{video}/{block.start}.rgb"
+        if not _read(path, len(block), skipped, out):
+            recorded = decoding.room_for(len(block), *self._dataset.picture_size(self._camera))
+            self._dataset.decode(self._camera, episode, block.start, recorded)
+            frames = np.ascontiguousarray(np.stack([self._resize(picture) for picture in recorded]))
+            _write(path, frames)
+            out[:] = frames[skipped : skipped + len(out)]
+
+
+def _digest(*values: object) -> str:
+    return hashlib.sha256(repr(values).encode()).hexdigest()[:16]
+
+
+def _checksums(frames: np.ndarray) -> bytes:
+    return np.array([zlib.crc32(frame.data) for frame in frames], "<u4").tobytes()
+
+
+def _read(path: Path, frames_in_block: int, skipped: int, out: np.ndarray) -> bool:
+    """Fill `out` from a block's file, and tell whether that was there and undamaged."""
+    try:
+        with path.open("rb") as file:
+            checksums = file.read(4 * frames_in_block)[4 * skipped :][: 4 * len(out)]
+            file.seek(4 * frames_in_block + skipped * out[0].nbytes)
+            return file.readinto(out.data) == out.nbytes and checksums == _checksums(out)
+    except OSError:
+        return False
+
+
+def _write(path: Path, frames: np.ndarray) -> None:
+    # On a full disk, the block is decoded again next time.
+    with contextlib.suppress(OSError), replacing(path) as scratch, scratch.open("wb") as file:
+        file.write(_checksums(frames))
+        file.write(frames.data)

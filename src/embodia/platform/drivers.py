@@ -1,0 +1,73 @@
+"""This module refuses a machine whose GPU torch cannot use, where a job would crawl on the CPU unnoticed."""
+
+import os
+import shutil
+import subprocess
+from contextlib import suppress
+from pathlib import Path
+
+import torch
+
+from embodia.errors import InputError
+
+_DEVICE_FILES = Path("/dev")
+_SECONDS_TO_ANSWER = 30
+_FIX = (
+    "Install a build of torch that suits the driver and the card (`make setup` chooses one), or update the "
+    'driver. To use the CPU on purpose, set CUDA_VISIBLE_DEVICES="".'
+)
+
+
+def refuse_unusable_gpu(assigned: bool = False) -> None:
+    """Raise if this machine has a GPU and torch finds none. It takes none of a GPU's memory.
+
+    `assigned` says that a scheduler gave this process a GPU, so there is one whatever the driver shows.
+    """
+    if torch.accelerator.is_available():
+        return
+    if gpu := _visible_gpu() or (assigned and "Ray counts one"):
+        raise InputError(
+            f"This machine has a GPU ({gpu}), and torch {torch.__version__} cannot use it: {_cause()}. {_FIX}"
+        )
+
+
+def refuse_missing_kernels(device: torch.device) -> None:
+    """Raise if torch finds `device` and has no code for it, as with a card that is too old or too new."""
+    try:
+        torch.ones(8, device=device).sum().item()
+    except RuntimeError as error:
+        cause = _first_sentence(error)
+        fix = "End the other programs that use it." if "memory" in cause or "busy" in cause else _FIX
+        raise InputError(f"torch {torch.__version__} cannot compute on {device}: {cause}. {fix}") from error
+
+
+def _visible_gpu() -> str | None:
+    """Describe the first GPU that the system shows, unless the user has hidden all of them."""
+    switches = ("CUDA_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES")
+    if any(os.environ.get(switch) in ("", "-1") for switch in switches):
+        return None
+    with suppress(OSError, subprocess.SubprocessError):
+        query = ["nvidia-smi", "--query-gpu=name,driver_version", "--format=csv,noheader"]
+        answer = subprocess.run(query, capture_output=True, text=True, check=True, timeout=_SECONDS_TO_ANSWER)
+        if listed := answer.stdout.strip():
+            return listed.splitlines()[0].replace(", ", " with driver ")
+    files = sorted(_DEVICE_FILES.glob("nvidia[0-9]*"))
+    # AMD's file also exists for a laptop's integrated graphics, so it counts only beside ROCm.
+    if torch.version.hip or shutil.which("rocm-smi") or shutil.which("amd-smi"):
+        files += _DEVICE_FILES.glob("kfd")
+    return str(files[0]) if files else None
+
+
+def _cause() -> str:
+    if not (torch.version.cuda or torch.version.hip):
+        return "this build is for the CPU only"
+    build = f"this build is for {'ROCm' if torch.version.hip else 'CUDA'} {torch.version.hip or torch.version.cuda}"
+    try:
+        torch.cuda.init()
+    except (RuntimeError, AssertionError) as error:
+        return f'{build}, and reports "{_first_sentence(error)}"'
+    return build
+
+
+def _first_sentence(error: Exception) -> str:
+    return str(error).strip().partition("\n")[0].partition(". ")[0].rstrip(".")

@@ -1,0 +1,59 @@
+"""This module decides whether a run caches its latents and its resized pictures on disk."""
+
+import shutil
+from collections.abc import Sequence
+from functools import partial
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from embodia.datasets import picture_cache
+from embodia.datasets.dataset import Dataset
+from embodia.datasets.picture_cache import PictureCache
+from embodia.datasets.windows import Window, Windows
+from embodia.platform.files import home
+from embodia.policies.cosmos3.canvas import Canvas
+from embodia.policies.cosmos3.convention import Adapter
+from embodia.policies.cosmos3.latents import LatentCache
+from embodia.policies.cosmos3.settings import Cosmos3Settings
+
+_SHARE_OF_FREE_DISK = 0.5  # for both caches together; the rest is for checkpoints
+
+
+class Caches:
+    """Each cache holds a whole data set or is not used. Latents save the most, so they get the disk first."""
+
+    def __init__(self) -> None:
+        self.latents: LatentCache | None = None
+        self._pictures: dict[tuple[Dataset, str], PictureCache] = {}
+
+    def open(
+        self, settings: Cosmos3Settings, data: Sequence[tuple[Adapter, Windows]], latents: LatentCache
+    ) -> None:
+        """Start to use the caches that `settings` allows and that the disk has room for."""
+        if not (settings.reuses_latents or settings.cache_pictures):
+            return
+        (home() / "cache").mkdir(parents=True, exist_ok=True)
+        room = _SHARE_OF_FREE_DISK * shutil.disk_usage(home() / "cache").free
+        if settings.reuses_latents and (needed := latents.missing_bytes(data)) <= room:
+            self.latents, room = latents, room - needed
+        for adapter, windows in data if settings.cache_pictures else ():
+            dataset, size = windows.dataset, adapter.canvas.view_size
+            caches = {
+                (dataset, camera): PictureCache(dataset, camera, size, partial(_resize, adapter.canvas))
+                for camera in adapter.convention.cameras
+                if picture_cache.is_worthwhile(dataset.picture_size(camera), size)
+            }
+            if (needed := sum(cache.missing_bytes() for cache in caches.values())) <= room:
+                self._pictures |= caches
+                room -= needed
+
+    def pictures(self, window: Window, camera: str) -> Tensor:
+        """Return a window's uint8 [frames, height, width, 3], at the view's size or at the recorded one."""
+        cache = self._pictures.get((window.dataset, camera))
+        return torch.from_numpy(cache.pictures(window) if cache else window.pictures(camera))
+
+
+def _resize(canvas: Canvas, picture: np.ndarray) -> np.ndarray:
+    return canvas.resized(torch.from_numpy(picture)[None])[0].permute(1, 2, 0).to(torch.uint8).numpy()
