@@ -61,7 +61,8 @@ def _visible_gpu() -> str | None:
 def _cause() -> str:
     if not (torch.version.cuda or torch.version.hip):
         return "this build is for the CPU only"
-    build = f"this build is for {'ROCm' if torch.version.hip else 'CUDA'} {torch.version.hip or torch.version.cuda}"
+    platform = f"ROCm {torch.version.hip}" if torch.version.hip else f"CUDA {torch.version.cuda}"
+    build = f"this build is for {platform}"
     try:
         torch.cuda.init()
     except (RuntimeError, AssertionError) as error:

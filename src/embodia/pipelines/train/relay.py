@@ -56,8 +56,8 @@ class Relay:
                 progress.say(
                     f"warning: Steps wait for data {event['share']:.0%} of the time, with loader_threads="
                     f"{event['loader_threads']}. If that outlasts the first pass over the data, give each "
-                    "GPU more cores, put the data and EMBODIA_HOME on a local disk with room for the caches, or "
-                    "raise data.windows_per_span in a new run."
+                    "GPU more cores, put the data and EMBODIA_HOME on a local disk with room for the "
+                    "caches, or raise data.windows_per_span in a new run."
                 )
             case "stopped":
                 progress.say(f"Training stops with a checkpoint of step {event['step']}.")
