@@ -1,7 +1,16 @@
-"""LeRobot's reader, set up as its own trainer sets it up for Cosmos3."""
+"""The peer is LeRobot, set up as its own trainer sets it up for Cosmos3."""
 
 import sys
 from importlib.util import find_spec
+
+
+def suit_older_transformers():
+    """LeRobot names the classes of its backbone's configs in an attribute that transformers 5.17 ignores."""
+    from lerobot.policies.cosmos3.configuration_cosmos3 import Qwen3VLMoTConfig
+    from transformers import Qwen3VLConfig
+
+    if not hasattr(Qwen3VLConfig, "sub_configs_defaults"):
+        Qwen3VLMoTConfig.sub_configs = Qwen3VLMoTConfig.sub_configs_defaults
 
 
 def video_backend(root):

@@ -41,6 +41,7 @@ def _their_policy(folder, **options):
     from lerobot.configs import PreTrainedConfig
     from lerobot.policies.factory import get_policy_class, make_pre_post_processors
 
+    peer.suit_older_transformers()
     config = PreTrainedConfig.from_pretrained(folder)
     config.device = devices.current().type
     for key, value in options.items():
