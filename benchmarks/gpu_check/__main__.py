@@ -43,13 +43,15 @@ def main():
     for number in (signal.SIGTERM, signal.SIGHUP):
         signal.signal(number, signal.default_int_handler)
     out = options.out.resolve()
-    run = runner.Runner(ROOT, out, hide_gpus=options.cpu)
-    found, facts = machine.examine(run, rehearsal=options.cpu)
+    run = runner.Runner(ROOT, out, rehearsal=options.cpu)
+    found, facts = machine.examine(run)
     gpu = bool(facts.get("accelerators"))
     chosen = steps.choose(ROOT, options.parts, gpu, rehearsal=options.cpu)
     chosen = [step for step in chosen if not options.only or step.name in options.only]
     report = Report(out / f"{options.part or 'report'}.md", machine.describe(facts), found, chosen)
     report.notes = machine.caveats(facts, timed=any(step.part == "timing" for step in chosen))
+    if options.only:
+        report.notes.append("Only the steps below were asked for.")
     run.all(chosen, 60 * (options.minutes or (GPU_MINUTES if gpu else CPU_MINUTES)), report)
     print(f"\n{report.text()}\nThe report is {report.path}, and each step's log lies beside it.")
     return report.exit_status()

@@ -18,11 +18,11 @@ _PROBE = Step("machine", "correctness", ("-m", "benchmarks.gpu_check.machine"))
 _PROBE_SECONDS, _DRIVER_SECONDS = 90, 15
 
 
-def examine(runner, rehearsal):
+def examine(runner):
     """The function returns the step's outcome and the facts. A GPU that torch cannot use is a failure."""
     cards, outcome = driver_cards(), runner.one(_PROBE, _PROBE_SECONDS)
     facts = {"versions": versions()} | outcome.figures | {"cards": cards}
-    if cards and outcome.status == "passed" and not (rehearsal or facts["accelerators"]):
+    if cards and outcome.status == "passed" and not (runner.rehearsal or facts["accelerators"]):
         cause = "The driver lists a GPU that torch cannot use. `embodia doctor` gives the cause and the fix."
         outcome = replace(outcome, status="failed", summary=cause)
     return outcome, facts
@@ -73,8 +73,8 @@ def caveats(facts, timed):
         notes.append("This ran on a CPU at small sizes. It tests the check, and says nothing about a GPU.")
     if timed and not facts["versions"]["torchcodec"]:
         notes.append(
-            "Without torchcodec LeRobot decodes with PyAV, which can be slower than its default. "
-            "That may favour Embodia in `libero`, `droid` and `loader`."
+            "Without torchcodec LeRobot decodes with PyAV, which is slower than its default. "
+            "That favours Embodia in `libero`, `droid` and `loader`."
         )
     return notes
 

@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import math
 import re
 from collections import Counter
 from dataclasses import dataclass, field
@@ -20,13 +21,14 @@ class Outcome:
     details: tuple[str, ...] = ()
 
 
-def read(kind, log, status, seconds):
+def read(step, log, status, seconds):
     """The exit status is None for a step that reached its time limit."""
-    tests, figures = _TEST.findall(log) if kind == "tests" else [], _last_json(log)
+    tests, figures = _TEST.findall(log) if step.kind == "tests" else [], _last_json(log)
     counts = Counter(result.lower() for _, result in tests)
     summary = ", ".join(f"{count} {result}" for result, count in counts.items())
     details = [f"{result.lower():<8}{name}" for name, result in tests]
-    if fault := _fault(status, said_something=bool(tests if kind == "tests" else figures)):
+    said_something = bool(tests if step.kind == "tests" else figures)
+    if fault := _fault(status, said_something) or _out_of_bounds(figures.get("ratios", {}), step.bounds):
         last = [line[:_WIDEST] for line in log.splitlines() if line.strip()][-_LAST_LINES:]
         return Outcome("failed", f"{fault} {summary}".strip(), seconds, figures, (*details, *last))
     return Outcome("skipped" if counts["skipped"] else "passed", summary, seconds, figures, tuple(details))
@@ -40,6 +42,14 @@ def _fault(status, said_something):
     if status:
         return f"Its exit status was {status}."
     return "" if said_something else "It gave no result."
+
+
+def _out_of_bounds(ratios, bounds):
+    return " ".join(
+        f"The ratio {name} is {ratios.get(name, 'missing')}, and should be from {least} to {most}."
+        for name, (least, most) in bounds.items()
+        if not least <= ratios.get(name, math.nan) <= most
+    )
 
 
 def _last_json(log):

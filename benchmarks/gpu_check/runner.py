@@ -19,8 +19,8 @@ _LEAST = 0.02  # of a part's time; with less left, a step would not get past its
 
 
 class Runner:
-    def __init__(self, root, out, hide_gpus=False):
-        self.root, self.out, self.hide_gpus = root, out, hide_gpus
+    def __init__(self, root, out, rehearsal=False):
+        self.root, self.out, self.rehearsal = root, out, rehearsal
         self._part_started = time.monotonic()  # so examining the machine counts toward the first part
 
     def all(self, steps, seconds, report):
@@ -60,7 +60,7 @@ class Runner:
                 status = None
             finally:
                 _end(process)
-        return outcomes.read(step.kind, log.read_text(errors="replace"), status, time.monotonic() - started)
+        return outcomes.read(step, log.read_text(errors="replace"), status, time.monotonic() - started)
 
     def _environment(self, scratch):
         # Compiled kernels stay where torch would put them, so that later steps and runs find them.
@@ -70,7 +70,10 @@ class Runner:
         # A step that is killed cannot delete its model, which takes gigabytes.
         own = {"TMPDIR": scratch, "EMBODIA_HOME": f"{scratch}/home", "HF_HOME": f"{scratch}/hub"}
         own |= {"HF_HUB_OFFLINE": "1", "PYTHONUNBUFFERED": "1", "COLUMNS": "200"}
-        return kernels | inherited | own | ({"CUDA_VISIBLE_DEVICES": ""} if self.hide_gpus else {})
+        if self.rehearsal:
+            # At these sizes more threads gain little, and on shared cores they mostly wait for each other.
+            own |= {"CUDA_VISIBLE_DEVICES": "", "OMP_NUM_THREADS": "1"}
+        return kernels | inherited | own
 
 
 def _user():

@@ -1,6 +1,6 @@
 """The steps of the check, at their sizes for a GPU and for a CPU."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Literal
 
 from benchmarks.gpu_check import PACKAGES
@@ -27,6 +27,7 @@ class Step:
     share: float = 1  # the most of its part's time that it may take, so that a hang leaves some to the others
     kind: Literal["tests", "benchmark"] = "benchmark"
     skip: str = ""  # the reason why it cannot run here
+    bounds: dict = field(default_factory=dict)  # the least and the most that a ratio may be, by its name
 
 
 def files_with_gpu_tests(root):
@@ -41,8 +42,8 @@ def _tests(name, share, *selection, skip=""):
     return Step(name, "correctness", ("-m", "pytest", *flags, *selection), share, "tests", skip)
 
 
-def _benchmark(name, part, share, module, *flags):
-    return Step(name, part, ("-m", f"benchmarks.{module}", *flags), share)
+def _benchmark(name, part, share, module, *flags, **options):
+    return Step(name, part, ("-m", f"benchmarks.{module}", *flags), share, **options)
 
 
 def choose(root, parts, gpu, rehearsal):
@@ -52,16 +53,18 @@ def choose(root, parts, gpu, rehearsal):
     files, skip = files_with_gpu_tests(root), "" if gpu else "There is no GPU that torch can use."
     simulated = [file for file in files if file.startswith(SIMULATOR_TESTS)]
     others = [file for file in files if file not in simulated]
+    # The plan is made for real models. Beside a tiny one, the small tensors that it ignores would count.
+    planned = {"memory": (1, 1.25)} if gpu else {}
     steps = [
         not rehearsal and _tests("gpu-tests", 0.45, "-m", "gpu", *others, skip=skip),
-        not gpu and _tests("cpu-tests", 0.45, *CPU_TESTS),
-        _benchmark("true-size", "correctness", 0.85, "true_size", *size, "--doctor"),
+        rehearsal and _tests("cpu-tests", 0.45, *CPU_TESTS),
+        _benchmark("true-size", "correctness", 0.85, "true_size", *size, "--doctor", bounds=planned),
         whole and not rehearsal and _tests("simulator", 0.3, "-m", "gpu", *simulated, skip=skip),
         _benchmark("step-time", "timing", 0.45, "true_size", *size),
         _benchmark("libero", "timing", 0.4, "train", *sizes, "--cases", "libero", "memory"),
         _benchmark("droid", "timing", 0.4, "train", *sizes, "--cases", "droid"),
         _benchmark("inference", "timing", 0.4, "train", *sizes, "--cases", "inference"),
         _benchmark("loader", "timing", 0.4, "loader", "--rounds", "1"),
-        whole and _benchmark("startup", "timing", 0.4, "startup"),
+        whole and _benchmark("startup", "timing", 0.4, "startup", "--rounds", "1"),
     ]
     return [step for step in steps if step and step.part in parts]
