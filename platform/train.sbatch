@@ -8,13 +8,17 @@
 #SBATCH --exclusive
 #SBATCH --mem=0
 #SBATCH --requeue
+# A requeued job keeps its number, and so its log, which Slurm would empty.
+#SBATCH --open-mode=append
 # Ten minutes before the time limit, the ranks are told to save and end.
 #SBATCH --signal=TERM@600
 set -euo pipefail
 
+# The ranks get nine minutes to save. torch 2.11 allows 30 seconds, and would refuse the flag for this.
+export TORCH_ELASTIC_SHUTDOWN_TIMEOUT=540
 first_node=$(scontrol show hostnames "$SLURM_JOB_NODELIST" | sed -n 1p)
 exec srun --cpu-bind=none torchrun \
   --nnodes "$SLURM_JOB_NUM_NODES" --nproc-per-node auto \
   --rdzv-backend c10d --rdzv-id "$SLURM_JOB_ID" --rdzv-endpoint "$first_node:29500" \
-  --max-restarts 5 --shutdown-timeout 540 \
+  --max-restarts 5 \
   -m embodia train "$@"

@@ -1,9 +1,13 @@
 """The files in platform/. Run as a module, this installs ShellCheck from conda-forge."""
 
+import fnmatch
+import json
 import os
+import re
 import shlex
 import shutil
 import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -12,6 +16,7 @@ import yaml
 
 from embodia.cli import app
 from embodia.pipelines.plan import plan
+from tests import nodes, support
 from tests.support import ROOT
 
 PREFIX = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache").expanduser() / "embodia/shellcheck"
@@ -60,8 +65,12 @@ def test_torchrun_accepts_the_slurm_scripts_options():
     )
 
 
+def ray_job():
+    return {one["kind"]: one for one in yaml.safe_load_all((ROOT / "platform/rayjob.yaml").read_text())}
+
+
 def test_the_ray_job_asks_for_what_it_provides_and_fits():
-    spec = yaml.safe_load((ROOT / "platform/rayjob.yaml").read_text())["spec"]
+    spec = ray_job()["RayJob"]["spec"]
     _, name, *words = shlex.split(spec["entrypoint"])
     asked = typer.main.get_command(app).commands[name].make_context(name, words).params
     (workers,) = spec["rayClusterSpec"]["workerGroupSpecs"]
@@ -69,6 +78,84 @@ def test_the_ray_job_asks_for_what_it_provides_and_fits():
     assert (asked["nodes"], asked["gpus_per_node"]) == (workers["replicas"], int(gpus))
     assert plan(asked["recipe"], nodes=asked["nodes"], gpus_per_node=asked["gpus_per_node"])["fits"]
     assert f"ray=={spec['rayClusterSpec']['rayVersion']}\n" in (ROOT / "constraints.txt").read_text()
+
+
+def test_the_heads_logs_are_on_a_volume_that_outlives_the_cluster(monkeypatch):
+    from ray._common.utils import get_default_ray_temp_dir
+
+    for name in ("RAY_TMPDIR", "TMPDIR"):
+        monkeypatch.delenv(name, raising=False)
+    pod = ray_job()["RayJob"]["spec"]["rayClusterSpec"]["headGroupSpec"]["template"]["spec"]
+    claims = {volume["name"]: volume["persistentVolumeClaim"]["claimName"] for volume in pod["volumes"]}
+    mounts = {mount["mountPath"]: claims[mount["name"]] for mount in pod["containers"][0]["volumeMounts"]}
+    assert mounts[get_default_ray_temp_dir()] == ray_job()["PersistentVolumeClaim"]["metadata"]["name"]
+    assert f"USER {pod['securityContext']['fsGroup']}\n" in (ROOT / "platform/Dockerfile").read_text()
+
+
+def test_the_ray_job_has_a_token_made_because_ray_asks_for_one():
+    variables = {name: value for name, value in os.environ.items() if not name.startswith("RAY_AUTH")}
+    script = "from ray._raylet import get_authentication_mode as mode, AuthenticationMode as Mode\n"
+    script += "assert mode() == Mode.TOKEN"
+    subprocess.run([sys.executable, "-c", script], env=variables, check=True)
+    assert ray_job()["RayJob"]["spec"]["rayClusterSpec"]["authOptions"] == {"mode": "token"}
+
+
+def test_the_ray_jobs_credentials_stay_out_of_the_image():
+    (file,) = re.findall(r"--from-env-file=(\S+)", (ROOT / "platform/rayjob.yaml").read_text())
+    ignored = (ROOT / "platform/Dockerfile.dockerignore").read_text().splitlines()
+    assert any(fnmatch.fnmatch(file, pattern.removeprefix("**/")) for pattern in ignored)
+
+
+def test_the_image_finds_the_driver_where_gke_mounts_it():
+    (path,) = re.findall(r"^ENV LD_LIBRARY_PATH=(\S+)", (ROOT / "platform/Dockerfile").read_text(), re.M)
+    assert "/usr/local/nvidia/lib64" in path.split(":")
+
+
+_ASK_AS_A_PAGE = """
+import http.client, json, sys
+def status(host, origin):
+    connection = http.client.HTTPConnection("node-0", 5000)
+    headers = {"Host": host, "Origin": origin, "Content-Type": "application/json"}
+    connection.request("POST", "/ajax-api/2.0/mlflow/runs/search", '{"experiment_ids": ["0"]}', headers)
+    return connection.getresponse().status
+try:
+    print(json.dumps([status(*pair) for pair in json.loads(sys.argv[1])]))
+except ConnectionRefusedError:
+    print("[]")
+"""
+
+
+@pytest.mark.slow
+def test_the_mlflow_servers_pages_work_from_another_host_and_other_sites_do_not(tmp_path):
+    names = [
+        f"{nodes.ADDRESSES[0]}:5000",
+        f"{os.uname().nodename.lower()}:5000",
+        "node-0:5000",
+        "gateway:8080",
+    ]
+    welcome = [(name, f"http://{name}") for name in names]
+    welcome += [
+        ("node-0", "https://node-0"),
+        ("10.1.2.3:5000", ""),
+        ("localhost:9000", "http://localhost:9000"),
+    ]
+    refused = [("another.example:5000", ""), ("node-0:5000", "http://another.example")]
+    with nodes.two_nodes() as (server, visitor):
+        server.variables = {
+            "PATH": f"{Path(sys.executable).parent}:{os.environ['PATH']}",
+            "HOST": "0.0.0.0",
+            "NAMES": "Node-0, gateway:8080",
+            "WORKERS": "1",
+        }
+        process = server.popen(ROOT / "platform/mlflow-server.sh", tmp_path)
+
+        def statuses():
+            return json.loads(
+                visitor.run(sys.executable, "-c", _ASK_AS_A_PAGE, json.dumps(welcome + refused))
+            )
+
+        support.wait_until(statuses, process)
+        assert statuses() == [200] * len(welcome) + [403] * len(refused)
 
 
 if __name__ == "__main__":
