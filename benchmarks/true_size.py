@@ -72,7 +72,7 @@ def write_model(folder, size, data):
             parameter.fill_("norm" in name)
     scheduler = UniPCMultistepScheduler(prediction_type="flow_prediction", use_flow_sigmas=True)
     parts = transformer, fitted_tokenizer(Dataset(data)), AutoencoderKLWan(**vae), scheduler
-    Cosmos3OmniPipeline(*parts, enable_safety_checker=False).save_pretrained(folder, max_shard_size="2GB")
+    Cosmos3OmniPipeline(*parts, enable_safety_checker=False).save_pretrained(folder, max_shard_size="5GB")
     return sum(parameter.numel() for parameter in transformer.parameters())
 
 
@@ -232,6 +232,7 @@ def main():
             options.folder.mkdir(parents=True, exist_ok=True)
         folder = Path(stack.enter_context(tempfile.TemporaryDirectory(dir=options.folder))).resolve()
         os.environ["EMBODIA_HOME"] = str(folder / "home")
+        os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # the profiler would announce every start and stop
         try:
             drivers.refuse_unusable_gpu()
             if bf16_on_cpu.is_needed(devices.kind()):

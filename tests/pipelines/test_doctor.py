@@ -59,12 +59,14 @@ def test_what_is_optional_is_absent_and_no_failure(monkeypatch):
 
 def test_a_gpu_that_torch_cannot_use_is_a_failure(monkeypatch, tmp_path):
     monkeypatch.setattr("embodia.platform.devices.kind", lambda: SimpleNamespace(type="cpu"))
-    monkeypatch.setattr(probes, "_GPU_FILES", [str(tmp_path / "nvidia0")])
+    monkeypatch.setattr("torch.accelerator.is_available", lambda: False)
+    monkeypatch.setattr("embodia.platform.drivers._DEVICE_FILES", tmp_path)
+    monkeypatch.setenv("PATH", "")
     for name in [name for name in os.environ if name.endswith("_VISIBLE_DEVICES")]:
         monkeypatch.delenv(name)
     assert outcome("accelerators")[0] == "absent"
     (tmp_path / "nvidia0").touch()
-    assert fails("accelerators", "cannot use it", "nvidia-smi")
+    assert fails("accelerators", "cannot use it", "make setup")
 
 
 def test_each_failure_has_its_fix(monkeypatch, tmp_path, nobody):

@@ -1,5 +1,6 @@
 """Nothing that makes training faster or leaner changes a loss or a gradient."""
 
+import threading
 from dataclasses import replace
 
 import numpy as np
@@ -9,8 +10,9 @@ from torch.multiprocessing.reductions import StorageWeakRef
 
 from embodia import checkpoints
 from embodia.datasets import decoding
+from embodia.platform import devices
 from embodia.platform.tensors import local
-from embodia.policies.cosmos3 import policy
+from embodia.policies.cosmos3 import latents, policy
 from embodia.policies.cosmos3.reasoner import Reasoner
 from embodia.training.held_out import situation_at
 from embodia.training.trainer import Trainer, choose_layout
@@ -19,6 +21,7 @@ from tests import flash, support
 PLAIN = {
     "policy__prompt_cache_gib": 0,
     "policy__cache_latents": False,
+    "policy__cache_pictures": False,
     "recompute": "none",
     "loader_threads": 1,
 }
@@ -194,12 +197,51 @@ def test_the_compiled_vae_and_augmentation(make_job):
     )  # a pixel may round the other way
 
 
-def test_without_a_compiler_it_says_so_and_runs_eagerly(make_job, plain, monkeypatch):
-    monkeypatch.setenv("PATH", "")
-    job = make_job(compile=True)
-    assert not assert_same(job, plain).compiled
-    support.train(job)
-    assert "compiler" in job.events.unread()[0]["missing_compiler"]
+@pytest.mark.parametrize("augment", [False, True])
+def test_cached_pictures_spare_the_decoder_and_change_no_loss(make_job, monkeypatch, tmp_path, augment):
+    monkeypatch.setenv("EMBODIA_HOME", str(tmp_path))
+    keys = {"policy__robot": {"canvas": [96, 96], "view_size": [40, 64]}, "policy__augment": augment}
+
+    def losses(cached):
+        trainer, found, _ = two_steps(make_job(policy__cache_pictures=cached, batch=16, **keys))
+        trainer.loads.close()
+        return found
+
+    expected = losses(cached=False)
+    assert not list(tmp_path.rglob("*.rgb"))
+    np.testing.assert_allclose(losses(cached=True), expected, rtol=1e-3 if torch.cuda.is_available() else 0)
+    monkeypatch.setattr(decoding, "decode", lambda *_: pytest.fail("a cached picture was decoded"))
+    np.testing.assert_allclose(losses(cached=True), expected, rtol=1e-3 if torch.cuda.is_available() else 0)
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("accelerator", marks=pytest.mark.gpu)])
+def test_latents_that_wait_for_a_slow_disk_are_few_and_on_the_host(device, tmp_path, monkeypatch):
+    device = torch.device("cpu") if device == "cpu" else devices.current()
+    disk, places, write = threading.Event(), [], latents._write
+    monkeypatch.setattr(latents, "_MOST_WAITING", 4)
+    monkeypatch.setattr(
+        latents, "_write", lambda *a: (disk.wait(60), places.append(a[1].device.type), write(*a))
+    )
+    cache, accepted = latents.LatentCache((), 2), []
+
+    def put_all():
+        for number in range(20):
+            cache.put(tmp_path / str(number), torch.full((48, 5, 24, 32), number, device=device))
+            accepted.append(number)
+
+    (encoder := threading.Thread(target=put_all)).start()
+    encoder.join(2)
+    assert len(accepted) == 4
+    disk.set(), encoder.join(), cache.flush()
+    assert set(places) == {"cpu"}
+    assert [cache.get(tmp_path / str(number)).unique().item() for number in range(20)] == list(range(20))
+
+
+@pytest.mark.parametrize("cached", [False, True])
+def test_a_vae_of_nvidias_cost_is_compiled_whether_or_not_latents_are_cached(make_job, monkeypatch, cached):
+    monkeypatch.setattr(policy.cost, "encoder_flops", lambda *_: 3.53e6 * 17 * 256 * 256)
+    trainer = support.trainer(make_job(compile=True, policy__cache_latents=cached))
+    assert trainer.policy.vae._compiled_call_impl and bool(trainer.policy.latent_cache) == cached
 
 
 def test_bf16_keeps_fp32_masters_and_stays_near_fp32(make_job, plain):

@@ -8,7 +8,7 @@ import pytest
 import torch
 from typer.testing import CliRunner
 
-from benchmarks import tracing
+from benchmarks import robots, tracing
 from embodia.cli import app
 from embodia.errors import InputError
 from embodia.pipelines.plan import plan
@@ -57,6 +57,36 @@ def test_a_machine_without_a_compiler_plans_what_the_cluster_will_do(monkeypatch
 def test_lora_on_edge_fits_one_small_gpu():
     found = plan("own-robot", gpu_memory=24)
     assert (found["fits"], found["nodes"], found["gpus_per_node"]) == (True, 1, 1)
+
+
+def test_a_named_card_is_planned_with_its_own_memory_and_rate():
+    h100, rtx = (plan("own-robot", gpu=name) for name in ("H100", "RTX 4090"))
+    assert rtx["peak_bytes_per_gpu"] < 0.9 * 24 * 2**30 < h100["peak_bytes_per_gpu"]
+    assert rtx["seconds_per_step"] / h100["seconds_per_step"] == pytest.approx(989 / 165, rel=0.01)
+    with pytest.raises(InputError, match=r"--gpu-memory and --tflops.*RTX-4090"):
+        plan("own-robot", gpu="GTX 1080")
+
+
+def test_the_plan_counts_the_vae_and_decoding_until_the_caches_are_full(tmp_path):
+    data = robots.make_dataset(tmp_path / "data", robots.DROID, episodes=1, frames=4, size=(480, 640))
+
+    def planned(cores=8, **keys):
+        keys = {f"policy.{key}": value for key, value in keys.items()} | {"batch": 2}
+        return plan("own-robot", [data], gpus_per_node=1, hardware={"cores": cores}, overrides=keys)
+
+    cached, uncached = planned(), planned(cores=2, cache_latents=False, cache_pictures=False)
+    assert cached["first_pass"]["steps"] == 2 and cached["decoding_seconds_per_step"] == 0
+    assert cached["first_pass"]["flops_per_step"] == uncached["flops_per_step"] > cached["flops_per_step"]
+    # One busy server core was measured to decode such a window in 190 ms.
+    assert uncached["seconds_per_step"] == pytest.approx(2 * 0.19, rel=0.05)
+    assert cached["cache_bytes"] > 4 * 3 * 192 * 256 * 3 and uncached["cache_bytes"] == 0
+
+
+def test_lora_shards_its_frozen_weights_only_where_they_do_not_fit():
+    keys = {"model": "nvidia/Cosmos3-Super"}
+    edge, large = (plan("own-robot", gpu="4090", gpus_per_node=8, nodes=1, overrides=k) for k in ({}, keys))
+    assert (edge["layout"]["whole_frozen_weights"], edge["layout"]["frozen_shard"]) == (True, 1)
+    assert large["fits"] and not large["layout"]["whole_frozen_weights"]
 
 
 @pytest.mark.parametrize(

@@ -106,3 +106,48 @@ def test_lora_in_bf16_with_kept_prompts_on_two_ranks(make_job, tmp_path):
     keys = {"policy__lora_rank": 4, "precision": "bfloat16", "policy__prompt_cache_gib": 1, "steps": 2}
     one, two = (support.train_on_ranks(make_job(tmp_path / str(n), **keys), n) for n in (1, 2))
     np.testing.assert_allclose(support.metrics(two), support.metrics(one), rtol=0.01)
+
+
+def bytes_gathered_in_a_step(job):
+    from benchmarks import tracing
+
+    trainer = support.trainer(job)
+    trainer.step()
+    with tracing.Collectives(per_node=1) as collectives:
+        trainer.work()
+    trained = sum(parameter.numel() for parameter in trainer.optimizer.parameters.values())
+    return sum(size for name, size in collectives.payload.items() if "gather" in name), 4 * trained
+
+
+def test_lora_gathers_no_frozen_weights_where_they_fit_and_trains_the_same_where_not(make_job, tmp_path):
+    keys = {"policy__lora_rank": 2, "steps": 2, "batch": 4}
+    gathered, trained = support.on_ranks(2, bytes_gathered_in_a_step, make_job(tmp_path / "traced", **keys))
+    assert trained <= gathered < 1.05 * trained  # some blocks are gathered again for backward
+    whole = support.train_on_ranks(make_job(tmp_path / "whole", **keys), 2)
+    sharded = support.train_on_ranks(
+        make_job(tmp_path / "cut", **keys), 2, whole_frozen=False, frozen_shard=2
+    )
+    assert_same_run(whole, sharded)
+
+
+def share_of_gradients_that_bf16_holds_exactly(job):
+    from embodia.platform.tensors import local
+
+    trainer, found = support.trainer(job), []
+    trainer.optimizer.step = lambda _: found.extend(
+        local(p.grad) for p in trainer.optimizer.parameters.values()
+    )
+    trainer.work()
+    values = torch.cat([gradient.flatten() for gradient in found])
+    return (values == values.bfloat16())[values != 0].float().mean().item()
+
+
+def test_fp32_gradient_sums_are_not_rounded_to_bf16(make_job, tmp_path):
+    keys = {"precision": "bfloat16", "batch": 4, "policy__modes": {"policy": 1}}
+    rounded, exact = (
+        support.on_ranks(
+            2, share_of_gradients_that_bf16_holds_exactly, make_job(tmp_path, fp32_gradient_sums=on, **keys)
+        )
+        for on in (False, True)
+    )
+    assert rounded == 1 and exact < 0.8

@@ -1,5 +1,6 @@
 """This module finds out whether torch.compile works here, by compiling something."""
 
+import logging
 import os
 import shutil
 import warnings
@@ -18,6 +19,9 @@ def missing_compiler(device: torch.device) -> str | None:
 
 def obstacle(device: torch.device, dtype: torch.dtype) -> str | None:
     """Say in a sentence why code in `dtype` cannot be compiled for `device`, or return None if it can."""
+    for switch in ("TORCH_COMPILE_DISABLE", "TORCHDYNAMO_DISABLE"):
+        if os.environ.get(switch) == "1":
+            return f"{switch} is set."
     if missing := missing_compiler(device):
         return f"No {missing} was found (g++ brings one)."
     return _try_compiling(device, dtype)
@@ -29,10 +33,8 @@ def _norm(x: Tensor) -> tuple[Tensor, bool]:
 
 @cache
 def _try_compiling(device: torch.device, dtype: torch.dtype) -> str | None:
-    if switches := [
-        name for name in ("TORCH_COMPILE_DISABLE", "TORCHDYNAMO_DISABLE") if os.getenv(name) == "1"
-    ]:
-        return f"{switches[0]} is set."
+    if device.type == "cpu":  # compiling would warn that there is no CUDA
+        logging.getLogger("torch.utils.cpp_extension").setLevel(logging.ERROR)
     x = torch.linspace(1, 2, 256, device=device).view(4, 64)
     failed = f"torch.compile failed in {str(dtype).removeprefix('torch.')} on {device.type}"
     try:

@@ -40,8 +40,17 @@ def choose(recipe: Recipe, work: Workload, cluster: Cluster) -> Layout:
     layouts = [memory.with_least_recomputation(recipe, work, one) for one in _layouts(recipe, work, cluster)]
     if fitting := [layout for layout in layouts if fits(recipe, work, layout)]:
         # Gathering frozen weights at every pass takes longer than LoRA's work on them.
-        return min(fitting, key=lambda layout: (not layout.whole_frozen, speed.cost(recipe, work, layout)))
+        return min(
+            fitting, key=lambda layout: (_gathers_frozen(work, layout), speed.cost(recipe, work, layout))
+        )
     return min(layouts, key=lambda layout: peak_bytes(recipe, work, layout))
+
+
+def _gathers_frozen(work: Workload, layout: Layout) -> int:
+    """Count the frozen halves that a layout shards, although they could stay whole."""
+    if not work.may_keep_frozen_whole:
+        return 0
+    return (not layout.whole_frozen) + (work.frozen is not None and layout.frozen_shard > 1)
 
 
 def _layouts(recipe: Recipe, work: Workload, cluster: Cluster) -> Iterator[Layout]:

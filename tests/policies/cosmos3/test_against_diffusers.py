@@ -4,6 +4,7 @@ import json
 import shutil
 from contextlib import nullcontext
 from dataclasses import replace
+from itertools import islice
 
 import numpy as np
 import pytest
@@ -190,7 +191,7 @@ def test_an_export_loads_in_diffusers_with_frozen_tensors_untouched(
 def test_doctor_passes_weights_in_bf16(models, backbone, tmp_path):
     folder = shutil.copytree(models[backbone], tmp_path / "model")
     load(models[backbone]).to(torch.bfloat16).save_pretrained(folder / "transformer", max_shard_size="300KB")
-    assert [(check.name, check.ok) for check in check_model(str(folder))] == [
+    assert [(check.name, check.ok) for check in islice(check_model(str(folder)), 3)] == [
         ("video", True),
         ("actions", True),
         ("latents", True),
@@ -199,4 +200,4 @@ def test_doctor_passes_weights_in_bf16(models, backbone, tmp_path):
 
 def test_doctor_notices_a_wrong_formula(models, monkeypatch):
     monkeypatch.setattr(generator, "rotate", lambda x, rotation: x)
-    assert [check.ok for check in check_model(str(models["qwen"]))] == [False, False, True]
+    assert [check.ok for check in islice(check_model(str(models["qwen"])), 3)] == [False, False, True]

@@ -82,6 +82,7 @@ def attend(q: Tensor, k: Tensor, v: Tensor, packing: Packing) -> Tensor:
     uniform = len(q) == samples * most_tokens
     q = q.unflatten(0, (samples, most_tokens)) if uniform else q[packing.query_table]
     q, k, v = (t.transpose(1, 2) for t in (q, k[packing.key_table], v[packing.key_table]))
-    out = F.scaled_dot_product_attention(q, k, v, attn_mask=packing.key_mask[:, None, None], enable_gqa=True)
+    mask = packing.key_mask[:, None, None] if samples > 1 else None  # one sample has no padding
+    out = F.scaled_dot_product_attention(q, k, v, attn_mask=mask, enable_gqa=True)
     out = out.transpose(1, 2).flatten(0, 1)
     return out if uniform else out[packing.query_places]

@@ -15,6 +15,16 @@ def linear(inputs: int, outputs: int) -> nn.Linear:
     return nn.Linear(inputs, outputs, bias=False)
 
 
+def store_by_columns(module: nn.Module) -> None:
+    """Transpose the memory of a module's linear layers, without changing their values.
+
+    A CPU repacks a weight for every product. That is quicker from this layout, which shows with few tokens.
+    """
+    for layer in module.modules():
+        if isinstance(layer, nn.Linear):
+            layer.weight.data = layer.weight.data.T.contiguous().T
+
+
 def norm(size: int, arch: Architecture) -> nn.RMSNorm:
     return nn.RMSNorm(size, eps=arch.rms_norm_eps)
 

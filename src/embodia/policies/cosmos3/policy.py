@@ -25,6 +25,7 @@ from embodia.policies.cosmos3.canvas import tier_of
 from embodia.policies.cosmos3.convention import Adapter
 from embodia.policies.cosmos3.generator import ACTION_HEADS, Clips, Generator
 from embodia.policies.cosmos3.latents import LatentCache
+from embodia.policies.cosmos3.layers import store_by_columns
 from embodia.policies.cosmos3.prompt import Tokenizer, captions
 from embodia.policies.cosmos3.prompt_reader import PromptReader, prompts_to_keep
 from embodia.policies.cosmos3.reasoner import Prompt, Reasoner
@@ -108,6 +109,8 @@ class Cosmos3Policy:
             with torch.device("meta"):
                 self.generator = Generator(self.arch).to(self.dtype)  # reading merges any LoRA
             self.generator.time_embedder.float()
+            if device.type == "cpu" and self.dtype == torch.float32:
+                store_by_columns(self.generator.layers)
             for layer in self.generator.layers if compiled else ():
                 layer.compile(**torch_compat.compile_options(fullgraph=True))
             both_halves = sum(p.nbytes for unit in self.units() for p in unit.root.parameters())
