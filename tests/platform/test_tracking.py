@@ -75,6 +75,19 @@ def test_runs_go_to_the_experiment_that_mlflows_variable_names_and_share_their_m
     assert [file.read_text() for file in (home / "artifacts").rglob("note.txt")] == ["hello"]
 
 
+def test_a_run_that_waited_goes_to_its_own_experiment(home, monkeypatch):
+    sound = (home / "mlflow.db").read_bytes()
+    (home / "mlflow.db").write_text("damaged" * 100)
+    monkeypatch.setenv("MLFLOW_EXPERIMENT_NAME", "mine")
+    with tracking.run("kept waiting", {}):
+        pass
+    (home / "mlflow.db").write_bytes(sound)
+    monkeypatch.setenv("MLFLOW_EXPERIMENT_NAME", "another")
+    tracking.catch_up()
+    monkeypatch.setenv("MLFLOW_EXPERIMENT_NAME", "mine")
+    assert history("kept waiting", "loss")[0].info.status == "FINISHED"
+
+
 def test_a_name_that_mlflow_refuses_is_told_and_the_work_goes_on(home, monkeypatch, capsys):
     monkeypatch.setenv("MLFLOW_EXPERIMENT_NAME", "x" * 501)
     with tracking.run("misnamed", {}):

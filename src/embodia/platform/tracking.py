@@ -82,7 +82,8 @@ def run(name: str, parameters: Mapping[str, Any]) -> Iterator[Run]:
     parent, code = _enclosing.get(), code_version()
     current = Run(parent._outbox if parent else _Courier().outbox)
     tags = {"code": code, "mlflow.source.name": "embodia", "mlflow.source.git.commit": commit_in(code)}
-    current._post(name=name, parent=parent and parent._key, tags=_as_texts(tags))
+    experiment = mlflow_store.experiment_name()  # a later command, with another, may deliver this run
+    current._post(name=name, experiment=experiment, parent=parent and parent._key, tags=_as_texts(tags))
     for batch in batched(_as_texts(flatten(parameters)).items(), _PARAMETERS_PER_BATCH):
         current._post(parameters=dict(batch))
     token, status = _enclosing.set(current), "FAILED"
@@ -129,6 +130,8 @@ class _Courier:
         client, experiment = self._store = self._store or open_store()
         try:
             if "name" in message:
+                with suppress(KeyError, InputError):  # an older or misnamed run goes to our own experiment
+                    experiment = mlflow_store.experiment_id(client, message["experiment"])
                 parent = {"mlflow.parentRunId": ids[message["parent"]]} if message["parent"] in ids else {}
                 made = client.create_run(
                     experiment, message["time"], message["tags"] | parent, message["name"]
