@@ -118,6 +118,7 @@ def test_a_compiler_without_pythons_headers_is_found_out_by_compiling(tmp_path):
     complaint = "fatal error: Python.h: No such file or directory"
     script = f'case "$*" in *--version*|-v) exec g++ "$@";; esac\necho "{complaint}" >&2; exit 1'
     broken = {"CXX": str(program(tmp_path / "g++-14", script)), "TORCHINDUCTOR_CACHE_DIR": str(tmp_path)}
-    code = "import torch; from embodia.platform.compiling import obstacle as o; print(o(torch.device('cpu'), torch.bfloat16))"  # noqa: E501
+    code = "import torch; from embodia.platform import compiling\n"
+    code += "print(compiling.obstacle(torch.device('cpu'), torch.bfloat16))"
     said = subprocess.check_output([sys.executable, "-c", code], env=os.environ | broken, text=True)
     assert complaint in said and "bfloat16" in said and "python3-dev" in said

@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 
 import embodia
+from embodia import checkpoints
 from embodia.datasets.dataset import Dataset
 from embodia.platform import mlflow_store
 from tests import support
@@ -48,6 +49,11 @@ def test_the_data_set_holds_its_recordings(stored, tmp_path):
 def test_the_checkpoint_acts_as_it_did(stored):
     actions = make.first_actions(stored / "out/train")
     np.testing.assert_allclose(actions, expected(stored, "actions"), atol=1e-3)
+
+
+def test_the_same_settings_are_stored_alike_so_that_results_keep_their_policy(stored):
+    spec = checkpoints.find(stored / "out/train")[-1].spec
+    assert json.dumps(spec.kind.for_spec()) == json.dumps(spec.settings)
 
 
 def test_the_run_goes_on_as_it_would_have(stored, one_rank, monkeypatch):

@@ -5,6 +5,7 @@ import subprocess
 import sys
 import threading
 import time
+import weakref
 
 import numpy as np
 import pytest
@@ -60,10 +61,17 @@ def test_after_running_out_of_memory_it_plans_with_less_and_gets_the_same_losses
     np.testing.assert_allclose(support.metrics(tight), support.metrics(roomy), rtol=1e-4)
 
 
-def test_running_out_with_the_leanest_layout_ends_in_one_message(command, monkeypatch):
+def test_running_out_with_the_leanest_layout_ends_in_one_message_and_frees_the_model(command, monkeypatch):
     run_out_of_memory(monkeypatch, lambda _: True)
-    with pytest.raises(InputError, match=r"ran out of memory.*no layout needs less"):
+    models, load = [], Cosmos3Policy.load_for_training
+    monkeypatch.setattr(
+        Cosmos3Policy, "load_for_training", lambda *a: models.append(weakref.ref(a[0].generator)) or load(*a)
+    )
+    with pytest.raises(InputError, match=r"ran out of memory.*no layout needs less") as still_held:
         command("run", batch=2)
+    assert (
+        still_held.value and models and not any(model() for model in models)
+    )  # a sweep's next run needs room
 
 
 def test_the_plan_leaves_alone_what_another_program_holds(one_rank, models, droid, tmp_path, monkeypatch):

@@ -2,6 +2,7 @@
 
 import threading
 from dataclasses import replace
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -212,6 +213,22 @@ def test_cached_pictures_spare_the_decoder_and_change_no_loss(make_job, monkeypa
     np.testing.assert_allclose(losses(cached=True), expected, rtol=1e-3 if torch.cuda.is_available() else 0)
     monkeypatch.setattr(decoding, "decode", lambda *_: pytest.fail("a cached picture was decoded"))
     np.testing.assert_allclose(losses(cached=True), expected, rtol=1e-3 if torch.cuda.is_available() else 0)
+
+
+def test_a_restart_does_not_let_the_caches_take_more_of_the_disk(make_job, monkeypatch, tmp_path):
+    monkeypatch.setenv("EMBODIA_HOME", str(tmp_path))
+    pictures = 4 * 24 * 3 * (40 * 64 * 3)  # episodes, frames, cameras, bytes
+
+    def written():
+        return sum(file.stat().st_size for file in tmp_path.rglob("*") if file.is_file())
+
+    # Half of this disk holds either cache, and not both.
+    monkeypatch.setattr("shutil.disk_usage", lambda _: SimpleNamespace(free=2.1 * pictures - written()))
+    keys = {"policy__robot": {"canvas": [96, 96], "view_size": [40, 64]}, "batch": 32}
+    for _ in range(2):
+        trainer = two_steps(make_job(policy__cache_pictures=True, policy__cache_latents=True, **keys))[0]
+        trainer.loads.close(), trainer.policy.latent_cache.flush()
+    assert written() > 0.1 * pictures and not list(tmp_path.rglob("*.rgb"))
 
 
 @pytest.mark.parametrize("device", ["cpu", pytest.param("accelerator", marks=pytest.mark.gpu)])

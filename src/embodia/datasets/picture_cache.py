@@ -9,6 +9,7 @@ import math
 import zlib
 from collections.abc import Callable
 from pathlib import Path
+from typing import NamedTuple, Self
 
 import numpy as np
 
@@ -25,6 +26,18 @@ def is_worthwhile(recorded: tuple[int, int], size: tuple[int, int]) -> bool:
     return math.prod(size) < math.prod(recorded)
 
 
+class Footprint(NamedTuple):
+    """A cache takes `full` bytes of disk in the end, of which about `present` are written already."""
+
+    full: int
+    present: int
+
+    @classmethod
+    def of(cls, folder: Path, full: int, bytes_per_file: int) -> Self:
+        """Count the files in `folder`, as asking for the size of each would take long on a network's disk."""
+        return cls(full, min(sum(len(files) for _, _, files in folder.walk()) * bytes_per_file, full))
+
+
 class PictureCache:
     """A picture cache serves one camera of one data set, at one size. Threads and ranks share its files."""
 
@@ -36,10 +49,10 @@ class PictureCache:
         self._shape = (*size, 3)
         self.folder = home() / "cache/pictures" / _digest(dataset.fingerprint, camera, size)
 
-    def missing_bytes(self) -> int:
-        """Return how much more disk the whole data set needs."""
-        needed = int(self._dataset.lengths.sum()) * math.prod(self._shape)
-        return 0 if self.folder.exists() else needed
+    def footprint(self) -> Footprint:
+        """Return the disk that the whole data set takes."""
+        each = math.prod(self._shape)
+        return Footprint.of(self.folder, int(self._dataset.lengths.sum()) * each, _FRAMES_PER_BLOCK * each)
 
     def pictures(self, window: Window) -> np.ndarray:
         """Return what `window.pictures` does, resized."""

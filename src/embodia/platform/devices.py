@@ -36,8 +36,9 @@ def take_own() -> None:
 
 def join_ranks(**rendezvous: Any) -> None:
     """Joins the process group, with the back end of the accelerator's maker."""
-    if not {"PYTORCH_ALLOC_CONF", "PYTORCH_CUDA_ALLOC_CONF"} & os.environ.keys():
-        os.environ["PYTORCH_CUDA_ALLOC_CONF"] = "expandable_segments:True"  # prompts' lengths fragment memory
+    if kind().type == "cuda" and not {"PYTORCH_ALLOC_CONF", "PYTORCH_CUDA_ALLOC_CONF"} & os.environ.keys():
+        # Prompts' lengths fragment memory. CUDA may have started, so a variable would come too late.
+        torch._C._accelerator_setAllocatorSettings("expandable_segments:True")
     take_own()
     device = current()
     drivers.refuse_missing_kernels(device)

@@ -13,8 +13,8 @@ from embodia.errors import InputError
 _DEVICE_FILES = Path("/dev")
 _SECONDS_TO_ANSWER = 30
 _FIX = (
-    "Install a build of torch that suits the driver and the card (`make setup` chooses one), or update the "
-    'driver. To use the CPU on purpose, set CUDA_VISIBLE_DEVICES="".'
+    "Install a build of torch that suits the driver and the card (`make setup TORCH=auto` chooses one), or "
+    'update the driver. To use the CPU on purpose, set CUDA_VISIBLE_DEVICES="".'
 )
 
 

@@ -56,6 +56,7 @@ def alone() -> Iterator[None]:
         yield
         return
     os.environ.update(GLOO_SOCKET_IFNAME="lo", NCCL_SOCKET_IFNAME="lo")
+    os.environ.setdefault("NCCL_DEBUG_FILE", "/dev/stderr")  # its default, stdout, is for our JSON
     excepthook = sys.excepthook  # torch installs one that puts the rank before every line
     devices.join_ranks(store=dist.HashStore(), rank=0, world_size=1)
     sys.excepthook = excepthook
@@ -63,7 +64,6 @@ def alone() -> Iterator[None]:
         yield
     finally:
         dist.destroy_process_group()
-        devices.release_memory()  # the next stage's workers need the GPU
 
 
 def _name_of_this_start(store: dist.Store, rank: int, ranks: int) -> str:

@@ -63,7 +63,7 @@ class Groups:
 
     @contextmanager
     def patient(self) -> Iterator[None]:
-        """For waiting on another rank's disk, which is slow and not hung."""
+        """Allow for another rank's disk or compiler, which is slow and not hung."""
         self._apply(max(self._timeout, devices.START_TIMEOUT))
         yield
         self._apply(self._timeout)

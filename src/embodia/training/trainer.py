@@ -152,7 +152,8 @@ class Trainer:
 
     def measure_held_out(self) -> dict[str, float]:
         count, threads = self.recipe.held_out_windows, thread_count(self.recipe)
-        measured = held_out.measure(self.policy, self.held_out, count, self.layout, self.device, threads)
+        with self.groups.patient():  # a rank may have to compile the VAE for another number of clips
+            measured = held_out.measure(self.policy, self.held_out, count, self.layout, self.device, threads)
         self._own_time.read()
         return measured
 

@@ -1,7 +1,7 @@
 """This module starts a job's ranks, watches them, and starts them again after a failure."""
 
-import _thread
 import time
+import traceback
 from collections.abc import Iterator
 from concurrent.futures import Future, wait
 from contextlib import contextmanager, suppress
@@ -9,6 +9,7 @@ from dataclasses import replace
 from functools import partial
 from threading import Event, Thread
 
+import torch
 import torch.distributed as dist
 
 from embodia.checkpoints import resuming
@@ -43,19 +44,35 @@ class _Failures:
 def in_this_process(job: Job, run: tracking.Run) -> None:
     """Train as the only rank. It goes on after a lack of memory or a storage fault, which leave it sound."""
     failures = _Failures(job)
-    with ranks.alone(), progress.bar("train", job.recipe.steps) as report, termination.deferred():
-        while not termination.asked():
+    with ranks.alone(), progress.bar("train", job.recipe.steps) as report:
+        while True:
             job.stop_request.unlink(missing_ok=True)
             relay = Relay(job, run, report)
             try:
-                with _following(relay, ends_unstarted=True):
-                    return loop.train(job)
+                return _start_here(job, relay)
             except (out_of_memory.OutOfMemory, OSError) as error:
                 if not failures.allow_another_start(relay.step, lost=isinstance(error, ConnectionError)):
                     raise
                 relay.record_failure(str(error))
-            devices.release_memory()
             job = replace(job, asked_at=relay.last_heard, recovers=True)
+
+
+def _start_here(job: Job, relay: Relay) -> None:
+    """Train once, and leave the device and the compiler as a new process would find them."""
+    try:
+        # Until the run has started there is nothing to save.
+        with termination.deferred(unless=lambda: not relay.started), _following(relay):
+            loop.train(job)
+    except BaseException as error:
+        cause: BaseException | None = error
+        while cause is not None:  # their tracebacks hold the model
+            traceback.clear_frames(cause.__traceback__)
+            cause = cause.__context__
+        raise
+    finally:
+        if job.recipe.compile:
+            torch.compiler.reset()
+        devices.release_memory()
 
 
 def with_ray(job: Job, run: tracking.Run, workers: int | None, per_node: int | None) -> None:
@@ -130,19 +147,13 @@ def as_first_rank(job: Job, run: tracking.Run) -> None:
 
 
 @contextmanager
-def _following(relay: Relay, ends_unstarted: bool = False) -> Iterator[None]:
-    """Relay the run's journals while this thread trains.
-
-    With `ends_unstarted`, a SIGTERM that comes before there is anything to save ends the work at once.
-    """
+def _following(relay: Relay) -> Iterator[None]:
+    """Relay the run's journals while this thread trains."""
     done = Event()
 
     def follow() -> None:
         while not done.wait(_SECONDS_BETWEEN_RELAYS):
             relay.poll()
-            if ends_unstarted and termination.asked() and not relay.started:
-                _thread.interrupt_main()
-                return
         relay.poll()
 
     follower = Thread(target=follow, daemon=True)

@@ -3,6 +3,7 @@
 import shutil
 from collections.abc import Sequence
 from functools import partial
+from itertools import compress
 
 import numpy as np
 import torch
@@ -32,27 +33,40 @@ class Caches:
         self, settings: Cosmos3Settings, data: Sequence[tuple[Adapter, Windows]], latents: LatentCache
     ) -> None:
         """Start to use the caches that `settings` allows and that the disk has room for."""
-        if not (settings.reuses_latents or settings.cache_pictures):
+        pictures = [
+            _picture_caches(adapter, windows.dataset) for adapter, windows in data if settings.cache_pictures
+        ]
+        # Each entry is used or left out as a whole. The first is for the latents.
+        wanted = [[latents.footprint(*one) for one in data if settings.reuses_latents]]
+        wanted += [[cache.footprint() for cache in caches.values()] for caches in pictures]
+        if not any(wanted):
             return
         (home() / "cache").mkdir(parents=True, exist_ok=True)
-        room = _SHARE_OF_FREE_DISK * shutil.disk_usage(home() / "cache").free
-        if settings.reuses_latents and (needed := latents.missing_bytes(data)) <= room:
-            self.latents, room = latents, room - needed
-        for adapter, windows in data if settings.cache_pictures else ():
-            dataset, size = windows.dataset, adapter.canvas.view_size
-            caches = {
-                (dataset, camera): PictureCache(dataset, camera, size, partial(_resize, adapter.canvas))
-                for camera in adapter.convention.cameras
-                if picture_cache.is_worthwhile(dataset.picture_size(camera), size)
-            }
-            if (needed := sum(cache.missing_bytes() for cache in caches.values())) <= room:
-                self._pictures |= caches
-                room -= needed
+        # What the caches hold counts as free, so that a restart or a later rank decides as the first did.
+        present = sum(footprint.present for entry in wanted for footprint in entry)
+        room = _SHARE_OF_FREE_DISK * (shutil.disk_usage(home() / "cache").free + present)
+        used = []
+        for entry in wanted:
+            full = sum(footprint.full for footprint in entry)
+            used.append(full <= room or all(footprint.present == footprint.full for footprint in entry))
+            room -= full * used[-1]
+        self.latents = latents if settings.reuses_latents and used[0] else None
+        for caches in compress(pictures, used[1:]):
+            self._pictures |= caches
 
     def pictures(self, window: Window, camera: str) -> Tensor:
         """Return a window's uint8 [frames, height, width, 3], at the view's size or at the recorded one."""
         cache = self._pictures.get((window.dataset, camera))
         return torch.from_numpy(cache.pictures(window) if cache else window.pictures(camera))
+
+
+def _picture_caches(adapter: Adapter, dataset: Dataset) -> dict[tuple[Dataset, str], PictureCache]:
+    size = adapter.canvas.view_size
+    return {
+        (dataset, camera): PictureCache(dataset, camera, size, partial(_resize, adapter.canvas))
+        for camera in adapter.convention.cameras
+        if picture_cache.is_worthwhile(dataset.picture_size(camera), size)
+    }
 
 
 def _resize(canvas: Canvas, picture: np.ndarray) -> np.ndarray:

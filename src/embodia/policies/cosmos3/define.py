@@ -64,7 +64,7 @@ def define(
     for robot in robots:
         _check_fit(robot.name, adapters[robot.embodiment], arch)
     resolved = settings.model_copy(update={"reset_action_heads": reset})
-    return PolicySpec(type=settings.type, settings=resolved.model_dump(mode="json"), base=base, robots=robots)
+    return PolicySpec(type=settings.type, settings=resolved.for_spec(), base=base, robots=robots)
 
 
 def check_model(folder: Path) -> Architecture:

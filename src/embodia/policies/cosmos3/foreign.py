@@ -40,8 +40,7 @@ def _is_edge(arch: Architecture) -> bool:
 
 def _droid_settings(arch: Architecture) -> dict[str, Any]:
     settings = Cosmos3Settings(chunk=32, sampling_steps=4, guidance=3, guide_above=960 * _is_edge(arch))
-    # These settings make the policy's identity in stored results, which keys for training must not change.
-    return settings.model_dump(mode="json", exclude={"cache_pictures"})
+    return settings.for_spec()
 
 
 def _droid(model: str, embodiment: Embodiment | None, arch: Architecture) -> Robot:

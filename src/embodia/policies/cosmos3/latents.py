@@ -17,6 +17,7 @@ from safetensors.torch import load, save
 from torch import Tensor
 
 from embodia.datasets.dataset import Dataset
+from embodia.datasets.picture_cache import Footprint
 from embodia.datasets.windows import Window, Windows
 from embodia.platform.files import home, replacing
 from embodia.policies.cosmos3.convention import Adapter
@@ -32,10 +33,10 @@ class LatentCache:
         self._writer = ThreadPoolExecutor(1)
         self._places = BoundedSemaphore(_MOST_WAITING)
 
-    def missing_bytes(self, data: Sequence[tuple[Adapter, Windows]]) -> int:
-        """Return how much more disk `data` needs. A data set that is partly cached had room at first."""
-        new = [(a, windows) for a, windows in data if not self._folder(a, windows.dataset).exists()]
-        return sum(len(windows) * math.prod(a.latent_shape) * self._bytes_per_cell for a, windows in new)
+    def footprint(self, adapter: Adapter, windows: Windows) -> Footprint:
+        """Return the disk that a data set's latents take."""
+        each = math.prod(adapter.latent_shape) * self._bytes_per_cell
+        return Footprint.of(self._folder(adapter, windows.dataset), len(windows) * each, each)
 
     def _folder(self, adapter: Adapter, dataset: Dataset) -> Path:
         identity = (

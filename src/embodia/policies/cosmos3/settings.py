@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Literal, Self
+from typing import TYPE_CHECKING, Annotated, Any, Literal, Self
 
 from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
 
@@ -75,6 +75,13 @@ class Cosmos3Settings(PolicySettings):
     def reuses_latents(self) -> bool:
         """Latents can be cached only if a window's pictures are the same each time."""
         return self.cache_latents and not self.augment
+
+    def for_spec(self) -> dict[str, Any]:
+        """Return the settings as a policy's spec holds them.
+
+        Stored results know a policy by a hash of these, so a key newer than 0.1.0 is left out at its default.
+        """
+        return self.model_dump(mode="json", exclude={"cache_pictures"} if self.cache_pictures else None)
 
     def robot_called(self, *names: str) -> RobotSettings:
         return next((self.robots[name] for name in names if name in self.robots), self.robot)
