@@ -7,14 +7,16 @@ from benchmarks.gpu_check import PACKAGES
 
 PARTS = ("correctness", "timing")
 # These tests take the paths of the GPU tests as far as a CPU can: compiled against eager, and the cache.
+# They are picked from the files with GPU tests, so a rehearsal shows that all of those can be imported.
 CPU_TESTS = (
-    "tests/training/test_levers.py::test_compiled_blocks_share_one_graph_whatever_the_prompts[none]",
-    "tests/training/test_levers.py::test_cached_latents_spare_the_decoder_and_survive_damage",
+    "test_compiled_blocks_share_one_graph_whatever_the_prompts",
+    "test_cached_latents_spare_the_decoder_and_survive_damage",
+    "test_latents_that_wait_for_a_slow_disk_are_few_and_on_the_host",
 )
 SIMULATOR_TESTS = "tests/simulators"
 # Half of the benchmark's usual layers, because nine processes have to load them within the limit.
-_GPU_SIZES = ("--layers", "3", "--repeats", "5")
-_CPU_SIZES = ("--layers", "1", "--width", "128", "--repeats", "1", "--libero-batch", "2")
+_GPU_TRAIN = ("train", "--layers=3", "--repeats=5")
+_CPU_TRAIN = ("gpu_check.traced_train", "--layers=1", "--width=128", "--repeats=1", "--libero-batch=2")
 
 
 @dataclass(frozen=True)
@@ -32,7 +34,7 @@ class Step:
 
 def files_with_gpu_tests(root):
     """The files are named to pytest, because collecting the others would import Ray and MLflow."""
-    marked = (path for path in root.glob("tests/**/test_*.py") if "@pytest.mark.gpu\n" in path.read_text())
+    marked = (path for path in root.glob("tests/**/test_*.py") if "pytest.mark.gpu" in path.read_text())
     return sorted(path.relative_to(root).as_posix() for path in marked)
 
 
@@ -49,21 +51,22 @@ def _benchmark(name, part, share, module, *flags, **options):
 def choose(root, parts, gpu, rehearsal):
     """The steps come in the order of their worth. A rehearsal leaves out those that only a GPU can run."""
     whole = not (root / PACKAGES).is_dir()  # a kit has no room for ManiSkill, Ray and MLflow
-    size, sizes = ("--size", "edge" if gpu else "tiny"), _GPU_SIZES if gpu else _CPU_SIZES
+    size, train = ("--size", "edge" if gpu else "tiny"), _GPU_TRAIN if gpu else _CPU_TRAIN
     files, skip = files_with_gpu_tests(root), "" if gpu else "There is no GPU that torch can use."
     simulated = [file for file in files if file.startswith(SIMULATOR_TESTS)]
     others = [file for file in files if file not in simulated]
     # The plan is made for real models. Beside a tiny one, the small tensors that it ignores would count.
     planned = {"memory": (1, 1.25)} if gpu else {}
+    on_a_cpu = ("-m", "not gpu and not slow", "-k", " or ".join(CPU_TESTS))
     steps = [
         not rehearsal and _tests("gpu-tests", 0.45, "-m", "gpu", *others, skip=skip),
-        rehearsal and _tests("cpu-tests", 0.45, *CPU_TESTS),
+        rehearsal and _tests("cpu-tests", 0.45, *on_a_cpu, *others),
         _benchmark("true-size", "correctness", 0.85, "true_size", *size, "--doctor", bounds=planned),
         whole and not rehearsal and _tests("simulator", 0.3, "-m", "gpu", *simulated, skip=skip),
         _benchmark("step-time", "timing", 0.45, "true_size", *size),
-        _benchmark("libero", "timing", 0.4, "train", *sizes, "--cases", "libero", "memory"),
-        _benchmark("droid", "timing", 0.4, "train", *sizes, "--cases", "droid"),
-        _benchmark("inference", "timing", 0.4, "train", *sizes, "--cases", "inference"),
+        _benchmark("libero", "timing", 0.4, *train, "--cases", "libero", "memory"),
+        _benchmark("droid", "timing", 0.4, *train, "--cases", "droid"),
+        _benchmark("inference", "timing", 0.4, *train, "--cases", "inference"),
         _benchmark("loader", "timing", 0.4, "loader", "--rounds", "1"),
         whole and _benchmark("startup", "timing", 0.4, "startup", "--rounds", "1"),
     ]

@@ -130,9 +130,12 @@ def test_without_a_gpu_only_a_rehearsal_can_pass():
 
 
 def test_the_steps_name_tests_and_benchmarks_that_exist():
-    for file, name in (test.split("::") for test in steps.CPU_TESTS):
-        assert f"def {name.partition('[')[0]}(" in (ROOT / file).read_text()
-    for step in steps.choose(ROOT, steps.PARTS, gpu=True, rehearsal=False):
+    code = "".join((ROOT / file).read_text() for file in steps.files_with_gpu_tests(ROOT))
+    assert all(f"def {name}(" in code for name in steps.CPU_TESTS)
+    for step in [
+        *steps.choose(ROOT, steps.PARTS, True, False),
+        *steps.choose(ROOT, steps.PARTS, False, True),
+    ]:
         assert step.kind == "tests" or (ROOT / f"{step.arguments[1].replace('.', '/')}.py").exists()
 
 
