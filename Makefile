@@ -3,11 +3,12 @@ BIN := .venv/bin
 READY := .venv/.ready
 ROBOTWIN := .tools/robotwin/.ready
 
-.PHONY: chromium setup demo test test-all seaweedfs robotwin-stand-in lint gpu-check gpu-kit
+.PHONY: FORCE chromium setup demo test test-all seaweedfs robotwin-stand-in lint gpu-check gpu-kit
 
 setup: $(READY)
 
-$(READY): pyproject.toml constraints.txt scripts/bootstrap.py
+# Naming a torch, as in `make setup TORCH=2.11`, sets up again.
+$(READY): pyproject.toml constraints.txt scripts/bootstrap.py $(if $(TORCH),FORCE)
 	$(PYTHON) scripts/bootstrap.py
 	$(BIN)/python -m embodia.simulators.vulkan
 	touch $@

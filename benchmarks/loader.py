@@ -1,6 +1,6 @@
 """This benchmark measures the CPU time that a training window costs, beside LeRobot's shuffled reader.
 
-`spans` and `shuffled` read DROID windows (33 frames of three 640x360 cameras) from the files to uint8 pictures.
+`spans` and `shuffled` read DROID windows (33 frames of three 640x360 cameras) as uint8 pictures.
 `own_robot` reads shuffled windows of that recipe (17 frames of three 640x480 cameras), resizes them to its
 view and augments them. It counts our augmentation too, although in training that runs on the GPU.
 """

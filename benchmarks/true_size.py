@@ -209,10 +209,12 @@ def measure(options, folder):
     require(
         np.isfinite(actions).all() and actions.std() > 0, "the served actions are not numbers, or all equal."
     )
+    batch = settings.load("recipe", "own-robot", Recipe, keys).batch
     warm = [row for row in rows if row["step"] not in (1, saved + 1)] or rows
     return {
         "ratios": {"memory": round(planned / measured, 3)},
-        "samples_per_second": statistics.median(row["samples_per_second"] for row in warm),
+        "samples_per_second": float(f"{statistics.median(row['samples_per_second'] for row in warm):.3g}"),
+        "seconds_per_step": round(statistics.median(batch / row["samples_per_second"] for row in warm), 3),
         "mfu": round(statistics.median(row["mfu"] for row in warm), 3),
         "seconds_per_chunk": round(min(latencies), 3),
     }

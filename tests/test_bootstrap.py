@@ -1,6 +1,8 @@
 """`make setup` chooses torch here. The expected builds come from PyTorch's and NVIDIA's support matrices."""
 
 import ast
+import os
+import subprocess
 import sys
 import tomllib
 
@@ -95,3 +97,15 @@ def test_each_older_release_resolves_with_the_other_tested_versions(release, tmp
     files = (ROOT / "pyproject.toml", "--constraint", tmp_path / "in.txt", "-o", tmp_path / "out.txt")
     installing.uv("pip", "compile", *files, "--extra", "dev", "--python", sys.executable)
     assert f"\ntorch=={release}." in (tmp_path / "out.txt").read_text()
+
+
+def test_naming_a_torch_sets_up_a_finished_environment_again(tmp_path):
+    for name in ("pyproject.toml", "constraints.txt", "scripts/bootstrap.py", ".venv/.ready"):
+        (tmp_path / name).parent.mkdir(exist_ok=True)
+        (tmp_path / name).touch()
+
+    def commands(*choice):
+        make = ["make", "--dry-run", "--file", ROOT / "Makefile", "setup", *choice]
+        return subprocess.check_output(make, cwd=tmp_path, text=True, env={"PATH": os.environ["PATH"]})
+
+    assert "bootstrap.py" not in commands() and "bootstrap.py" in commands("TORCH=auto")

@@ -52,7 +52,8 @@ def choose(root, parts, gpu, rehearsal):
     """The steps come in the order of their worth. A rehearsal leaves out those that only a GPU can run."""
     whole = not (root / PACKAGES).is_dir()  # a kit has no room for ManiSkill, Ray and MLflow
     size, train = ("--size", "edge" if gpu else "tiny"), _GPU_TRAIN if gpu else _CPU_TRAIN
-    files, skip = files_with_gpu_tests(root), "" if gpu else "There is no GPU that torch can use."
+    files = files_with_gpu_tests(root)
+    skip = "" if gpu else "There is no GPU that torch can use. Give --cpu to rehearse the check without one."
     simulated = [file for file in files if file.startswith(SIMULATOR_TESTS)]
     others = [file for file in files if file not in simulated]
     # The plan is made for real models. Beside a tiny one, the small tensors that it ignores would count.

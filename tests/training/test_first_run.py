@@ -52,11 +52,11 @@ def run_out_of_memory(monkeypatch, when):
 def test_after_running_out_of_memory_it_plans_with_less_and_gets_the_same_losses(
     command, monkeypatch, capsys
 ):
-    roomy = command("roomy", batch=256, steps=2)
-    run_out_of_memory(monkeypatch, lambda encoded: len(encoded) > 128)
-    tight = command("tight", batch=256, steps=2)
+    roomy = command("roomy", batch=48, steps=2)
+    run_out_of_memory(monkeypatch, lambda encoded: len(encoded) > 24)
+    tight = command("tight", batch=48, steps=2)
     sizes = [start["layout"]["micro_batch"] for start in support.events(tight, "started")]
-    assert sizes[0] == 256 and sizes[-1] <= 128
+    assert sizes[0] == 48 and sizes[-1] <= 24
     assert "ran out of memory" in capsys.readouterr().err
     np.testing.assert_allclose(support.metrics(tight), support.metrics(roomy), rtol=1e-4)
 

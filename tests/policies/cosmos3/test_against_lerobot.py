@@ -11,7 +11,7 @@ from lerobot.policies.cosmos3.modeling_cosmos3 import FlowState, OmniMoTModel
 from lerobot.policies.factory import get_policy_class, make_pre_post_processors
 from scipy.spatial.transform import Rotation
 
-from benchmarks import robots
+from benchmarks import peer, robots
 from embodia import checkpoints
 from embodia.errors import InputError
 from embodia.pipelines.export import export
@@ -34,6 +34,7 @@ CASES = {
 
 @pytest.fixture(scope="module", params=CASES)
 def pair(request, one_rank, models, tmp_path_factory):
+    peer.suit_older_transformers()
     backbone, data, robot, keys = CASES[request.param]
     folder, data = tmp_path_factory.mktemp("pair"), request.getfixturevalue(data)
     keys |= {
