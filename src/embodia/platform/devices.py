@@ -11,7 +11,7 @@ import psutil
 import torch
 import torch.distributed as dist
 
-from embodia.platform import drivers, gpu_models
+from embodia.platform import drivers, gpu_models, host_memory
 
 # How long ranks wait for each other until the first step, while they download, load and compile.
 START_TIMEOUT = timedelta(minutes=20)
@@ -105,6 +105,8 @@ def release_memory() -> None:
     if torch.accelerator.is_available():
         torch.accelerator.empty_cache()
         torch.accelerator.reset_peak_memory_stats()
+    else:
+        host_memory.give_back()
 
 
 def accelerator_sizes() -> list[int]:

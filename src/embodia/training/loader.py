@@ -1,6 +1,7 @@
 """Prepares this rank's samples ahead of time. A step's samples depend on the seed and the step alone."""
 
 import os
+import sys
 from collections import deque
 from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -95,4 +96,5 @@ def prefetched[Item, Result](
         while pending:
             yield oldest()
     finally:
-        pool.shutdown(cancel_futures=True)
+        if not sys.is_finalizing():  # by then the threads have ended, and the pool's own imports are gone
+            pool.shutdown(cancel_futures=True)

@@ -14,7 +14,7 @@ from embodia.checkpoints import Checkpoint, Manifest
 from embodia.checkpoints.saving import Saver
 from embodia.datasets.dataset import Dataset
 from embodia.datasets.mix import Mix, split
-from embodia.platform import compiling, devices, torch_compat
+from embodia.platform import compiling, devices, host_memory, torch_compat
 from embodia.platform.tensors import TensorFiles
 from embodia.training import held_out, out_of_memory, parallelize, plan
 from embodia.training.groups import Groups, find_cluster
@@ -93,6 +93,8 @@ class Trainer:
         reader, costs = dist.get_rank() // layout.sequence, [one.flops for one in job.workload.samples]
         mix, self.share = Mix(training, recipe.data, recipe.seed), layout.share(reader)
         self.loads = load_samples(policy, robots, mix, costs, recipe, layout, reader, self.optimizer.done)
+        if self.device.type == "cpu":
+            host_memory.keep_freed()
 
     def save(self) -> None:
         step, precision = self.optimizer.done, self.recipe.precision
