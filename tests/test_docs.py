@@ -67,7 +67,8 @@ def test_the_reference_has_every_command_and_flag():
     entries = re.split(r"^embodia ", blocks("reference", "")[0], flags=re.M)[1:]
     shown = {entry.split()[0]: set(re.findall(r"--[\w-]+", entry)) for entry in entries}
     flags = {
-        name: {flag for one in command.params for flag in one.opts} for name, command in COMMANDS.items()
+        name: {flag for one in command.params for flag in one.opts + one.secondary_opts}
+        for name, command in COMMANDS.items()
     }
     assert shown == {
         name: {f for f in its if f[:2] == "--"} - {"--json", "--set"} for name, its in flags.items()

@@ -55,6 +55,7 @@ def in_this_process(patch, robot):
     ones = SimpleNamespace(act=lambda _, situations: np.ones((len(situations), 4, 14)))
     patch.setattr(loading.Holder, "load", lambda *_: ones)
     patch.setattr(launching, "with_ray", lambda job, *_, **__: loop.train(job))
+    patch.setattr(launching, "in_this_process", lambda job, *_, **__: loop.train(job))
 
 
 @pytest.fixture(scope="module")

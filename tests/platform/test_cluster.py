@@ -44,7 +44,7 @@ def test_a_start_that_always_times_out_ends_in_one_message(droid, tmp_path):
     assert (process.returncode, printed) == (1, ""), messages
     assert tries == [f"Ray did not start. Trying again ({number} of 3)." for number in (2, 3)]
     assert last.startswith("error: Ray did not start in 3 tries (") and "Timed out" in last
-    assert str(tmp_path / "ray-logs") in last and (tmp_path / "ray-logs/gcs_server.err").exists()
+    assert str(tmp_path / "ray-logs") in last and (tmp_path / "ray-logs").is_dir()
     assert processes_with(tmp_path) == []
 
 

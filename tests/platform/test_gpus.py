@@ -12,7 +12,7 @@ from benchmarks import robots
 from embodia import simulators
 from embodia.cli import app
 from embodia.errors import InputError
-from embodia.platform import compiling, drivers, gpu_models
+from embodia.platform import compiling, devices, drivers, gpu_models
 from tests import support
 
 
@@ -105,7 +105,7 @@ def test_a_card_that_the_build_has_no_code_for_is_refused(monkeypatch):
 
     monkeypatch.setattr(torch, "ones", fail)
     with pytest.raises(InputError, match=r"no kernel image is available .* device\. Install a build"):
-        drivers.refuse_missing_kernels(torch.device("cuda", 0))
+        devices.refuse_missing_kernels(torch.device("cuda", 0))
 
 
 def test_the_switch_that_turns_compiling_off_is_named(monkeypatch):

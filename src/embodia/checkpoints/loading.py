@@ -145,7 +145,7 @@ class Holder:
 
         drivers.refuse_unusable_gpu(assigned=crew.assigned_a_gpu())
         device, dtype = devices.current(), getattr(torch, stored.precision)
-        drivers.refuse_missing_kernels(device)
+        devices.refuse_missing_kernels(device)
         if stored.checkpoint:
             stored.checkpoint.verify()
         policy = self._held[1] if self._held and self._held[0].base == stored.base else None

@@ -11,10 +11,15 @@ import psutil
 import torch
 import torch.distributed as dist
 
-from embodia.platform import drivers, gpu_models, host_memory
+from embodia.errors import InputError
+from embodia.platform import gpu_models, host_memory
 
 # How long ranks wait for each other until the first step, while they download, load and compile.
 START_TIMEOUT = timedelta(minutes=20)
+FIX_FOR_BUILD = (
+    "Install a build of torch that suits the driver and the card (`make setup TORCH=auto` chooses one), or "
+    'update the driver. To use the CPU on purpose, set CUDA_VISIBLE_DEVICES="".'
+)
 
 
 def kind() -> torch.device:
@@ -26,6 +31,33 @@ def current() -> torch.device:
     if kind().type == "cpu":
         return kind()
     return torch.device(kind().type, torch.accelerator.current_device_index())
+
+
+def why_unavailable() -> str:
+    """Say why torch finds no GPU on a machine that has one."""
+    if not (torch.version.cuda or torch.version.hip):
+        return "this build is for the CPU only"
+    platform = f"ROCm {torch.version.hip}" if torch.version.hip else f"CUDA {torch.version.cuda}"
+    build = f"this build is for {platform}"
+    try:
+        torch.cuda.init()
+    except (RuntimeError, AssertionError) as error:
+        return f'{build}, and reports "{_first_sentence(error)}"'
+    return build
+
+
+def _first_sentence(error: Exception) -> str:
+    return str(error).strip().partition("\n")[0].partition(". ")[0].rstrip(".")
+
+
+def refuse_missing_kernels(device: torch.device) -> None:
+    """Raise if torch finds `device` and has no code for it, as with a card that is too old or too new."""
+    try:
+        torch.ones(8, device=device).sum().item()
+    except RuntimeError as error:
+        cause = _first_sentence(error)
+        fix = "End the other programs that use it." if "memory" in cause or "busy" in cause else FIX_FOR_BUILD
+        raise InputError(f"torch {torch.__version__} cannot compute on {device}: {cause}. {fix}") from error
 
 
 def take_own() -> None:
@@ -41,7 +73,7 @@ def join_ranks(**rendezvous: Any) -> None:
         torch._C._accelerator_setAllocatorSettings("expandable_segments:True")
     take_own()
     device = current()
-    drivers.refuse_missing_kernels(device)
+    refuse_missing_kernels(device)
     backend, bound = dist.get_default_backend_for_device(device), None if device.type == "cpu" else device
     dist.init_process_group(backend, timeout=START_TIMEOUT, device_id=bound, **rendezvous)
 

@@ -9,13 +9,10 @@ from pathlib import Path
 import torch
 
 from embodia.errors import InputError
+from embodia.platform import devices
 
 _DEVICE_FILES = Path("/dev")
 _SECONDS_TO_ANSWER = 30
-_FIX = (
-    "Install a build of torch that suits the driver and the card (`make setup TORCH=auto` chooses one), or "
-    'update the driver. To use the CPU on purpose, set CUDA_VISIBLE_DEVICES="".'
-)
 
 
 def refuse_unusable_gpu(assigned: bool = False) -> None:
@@ -27,18 +24,9 @@ def refuse_unusable_gpu(assigned: bool = False) -> None:
         return
     if gpu := _visible_gpu() or (assigned and "Ray counts one"):
         raise InputError(
-            f"This machine has a GPU ({gpu}), and torch {torch.__version__} cannot use it: {_cause()}. {_FIX}"
+            f"This machine has a GPU ({gpu}), and torch {torch.__version__} cannot use it: "
+            f"{devices.why_unavailable()}. {devices.FIX_FOR_BUILD}"
         )
-
-
-def refuse_missing_kernels(device: torch.device) -> None:
-    """Raise if torch finds `device` and has no code for it, as with a card that is too old or too new."""
-    try:
-        torch.ones(8, device=device).sum().item()
-    except RuntimeError as error:
-        cause = _first_sentence(error)
-        fix = "End the other programs that use it." if "memory" in cause or "busy" in cause else _FIX
-        raise InputError(f"torch {torch.__version__} cannot compute on {device}: {cause}. {fix}") from error
 
 
 def _visible_gpu() -> str | None:
@@ -56,19 +44,3 @@ def _visible_gpu() -> str | None:
     if torch.version.hip or shutil.which("rocm-smi") or shutil.which("amd-smi"):
         files += _DEVICE_FILES.glob("kfd")
     return str(files[0]) if files else None
-
-
-def _cause() -> str:
-    if not (torch.version.cuda or torch.version.hip):
-        return "this build is for the CPU only"
-    platform = f"ROCm {torch.version.hip}" if torch.version.hip else f"CUDA {torch.version.cuda}"
-    build = f"this build is for {platform}"
-    try:
-        torch.cuda.init()
-    except (RuntimeError, AssertionError) as error:
-        return f'{build}, and reports "{_first_sentence(error)}"'
-    return build
-
-
-def _first_sentence(error: Exception) -> str:
-    return str(error).strip().partition("\n")[0].partition(". ")[0].rstrip(".")

@@ -104,5 +104,6 @@ def job(tmp_path, monkeypatch, models, one_rank):
     monkeypatch.setattr(report, "write", lambda out, *_: (out / report.REPORT).touch())
     monkeypatch.setattr(simulators, "create", toy.Simulator)
     monkeypatch.setattr(launching, "with_ray", launch)
+    monkeypatch.setattr(launching, "in_this_process", launch)
     monkeypatch.setattr(ingest, "spread", spread)
     return SimpleNamespace(folder=folder, out=tmp_path / "out", run=run, ran=ran, edit=edit, done=done)

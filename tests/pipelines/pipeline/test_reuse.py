@@ -89,7 +89,9 @@ def test_an_interrupted_job_goes_on_and_a_deleted_stage_is_made_again(job, monke
     longer = ["train.set.steps=2", "train.set.save_every=1", "export.to=diffusers"]
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
         patch.setattr(loop.Reporter, "asked_to_stop", lambda _: True)
-        patch.setattr("embodia.pipelines.train.launching.with_ray", lambda its, *_, **__: _then_ctrl_c(its))
+        patch.setattr(
+            "embodia.pipelines.train.launching.in_this_process", lambda its, *_, **__: _then_ctrl_c(its)
+        )
         job.run(*longer)
     assert job.ran(*longer) == ["train", "eval", "export"]
     assert [start["step"] for start in support.events(job.out / "train", "started")] == [0, 1]
@@ -103,7 +105,9 @@ def test_an_interrupted_job_goes_on_and_a_deleted_stage_is_made_again(job, monke
 def test_a_run_that_was_cut_short_is_no_shorter_run(job, monkeypatch):
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
         patch.setattr(loop.Reporter, "asked_to_stop", lambda _: True)
-        patch.setattr("embodia.pipelines.train.launching.with_ray", lambda its, *_, **__: _then_ctrl_c(its))
+        patch.setattr(
+            "embodia.pipelines.train.launching.in_this_process", lambda its, *_, **__: _then_ctrl_c(its)
+        )
         job.run(NO_SUITE, "train.set.steps=2")
     assert job.run(NO_SUITE, dry_run=True)["stages"][-1]["out"] == str(job.out / "train-2")
 
@@ -171,7 +175,7 @@ def test_a_run_that_diverges_does_not_end_the_sweep(job, monkeypatch):
             raise InputError("It diverged.")
         loop.train(its)
 
-    monkeypatch.setattr("embodia.pipelines.train.launching.with_ray", launch)
+    monkeypatch.setattr("embodia.pipelines.train.launching.in_this_process", launch)
     ranking = job.run("train.set.seed=[1, 2]")["ranking"]
     assert [(row["name"], row["failure"]) for row in ranking] == [
         ("seed=2", None),
