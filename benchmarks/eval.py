@@ -27,8 +27,9 @@ def make_checkpoints(folder, count, execute):
     from benchmarks import robots
     from embodia import simulators
     from embodia.datasets.dataset import Dataset
-    from embodia.pipelines.train import plan_job
-    from embodia.platform import devices, settings
+    from embodia.platform import devices
+    from embodia.platform.config import settings
+    from embodia.stages.train.stage import plan_job
     from embodia.training import loop
     from embodia.training.recipe import Recipe
 
@@ -46,7 +47,7 @@ def usual_loop(run, episodes):
     from embodia.checkpoints import loading
     from embodia.embodiment import Observation, Situation
 
-    simulator, holder, outcomes = simulators.create(TASK), loading.Holder(), []
+    simulator, holder, outcomes = simulators.create(TASK), loading.PolicyCache(), []
     env = simulator._make(obs_mode="rgb")
     for checkpoint in loading.resolve(str(run)):
         policy = holder.load(checkpoint)

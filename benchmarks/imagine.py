@@ -18,19 +18,20 @@ from diffusers import AutoencoderKLWan
 from embodia.checkpoints import loading
 from embodia.datasets.dataset import Dataset
 from embodia.datasets.mix import DataSettings, held_out_episodes, split
-from embodia.pipelines.imagine import imagine
-from embodia.pipelines.imagine.planning import MODES
-from embodia.pipelines.imagine.scoring import scores, video_errors
-from embodia.pipelines.imagine.sources import Recorded
-from embodia.pipelines.train import train
-from embodia.platform import cluster, progress, settings
+from embodia.platform import cluster, progress
+from embodia.platform.config import settings
 from embodia.policies import Robot
 from embodia.policies.cosmos3 import tiny
-from embodia.policies.cosmos3.convention import Adapter
 from embodia.policies.cosmos3.define import unscaled_convention
-from embodia.policies.cosmos3.rollout import roll
-from embodia.policies.cosmos3.vae import VideoDecoder, load_autoencoder
+from embodia.policies.cosmos3.model.vae import VideoDecoder, load_autoencoder
+from embodia.policies.cosmos3.transforms.transform import Transform
 from embodia.policies.cosmos3.world_model import WorldModel
+from embodia.stages.imagine.episodes import roll
+from embodia.stages.imagine.planning import MODES
+from embodia.stages.imagine.scoring import scores, video_errors
+from embodia.stages.imagine.sources import Recorded
+from embodia.stages.imagine.stage import imagine
+from embodia.stages.train.stage import train
 from embodia.training.recipe import Recipe
 
 CHANNELS = 8  # of 48, a patch would have more values than the tiny transformer is wide, and keep its noise
@@ -63,17 +64,17 @@ def write_model(folder, data, steps):
     recipe, dataset = settings.load("recipe", "tiny", Recipe, RECIPE), Dataset(data)
     convention = unscaled_convention(recipe.policy.robot, dataset.embodiment, dataset.picture_size, str(data))
     robot = Robot(name=dataset.name, embodiment=dataset.embodiment, convention=convention.model_dump())
-    adapter, training = (
-        Adapter(robot, recipe.policy.chunk),
+    transform, training = (
+        Transform(robot, recipe.policy.chunk),
         split(dataset, recipe.data, recipe.policy.window)[0],
     )
     clips = torch.stack(
         [
-            adapter.draw([torch.from_numpy(window.pictures(camera)) for camera in convention.cameras])
+            transform.draw([torch.from_numpy(window.pictures(camera)) for camera in convention.cameras])
             for window in training.spread(len(training))
         ]
     )
-    prompts = [adapter.prompt(task, idle) for task in dataset.tasks.values() for idle in (0, None)]
+    prompts = [transform.prompt(task, idle) for task in dataset.tasks.values() for idle in (0, None)]
     sizes = {"latent_channel": CHANNELS, "patch_latent_dim": 4 * CHANNELS}
     tiny.write(folder, tiny.make_tokenizer(prompts), transformer=sizes, vae=VAE)
     vae = AutoencoderKLWan.from_pretrained(folder / "vae")
@@ -111,18 +112,18 @@ def fit(vae, clips, steps):
 def controls(run, data):
     """Video errors to set beside the model's: without the transformer, and with the wrong actions."""
     source, stored = Recorded(Dataset(data), None), loading.resolve(str(run))[-1]
-    policy, robot = loading.Holder().load(stored), stored.embodiments[0]
+    policy, robot = loading.PolicyCache().load(stored), stored.embodiments[0]
     model, held = WorldModel(policy, 0, "forward_dynamics"), DataSettings(held_out=RECIPE["data.held_out"])
-    adapter, decoder = model.adapter, VideoDecoder(load_autoencoder(policy.folder))
+    transform, decoder = model.transform, VideoDecoder(load_autoencoder(policy.folder))
     episodes = held_out_episodes(source.dataset, held).tolist()
     reals = [source.open(episode, 0) for episode in episodes]
     others = [source.open(episode, 0) for episode in range(len(source)) if episode not in episodes]
     mean_frame = (
-        torch.stack([frame for real in others for frame in real.seen(adapter)]).float().mean(0).numpy()
+        torch.stack([frame for real in others for frame in real.seen(transform)]).float().mean(0).numpy()
     )
 
     def round_trip(real):
-        frames = torch.stack(list(real.seen(adapter)))
+        frames = torch.stack(list(real.seen(transform)))
         frames = torch.cat([frames, *[frames[-1:]] * (-(len(frames) - 1) % 4)])
         return decoder(policy.vae(frames[None]))[0, : real.frames].numpy()
 
@@ -132,12 +133,12 @@ def controls(run, data):
     ]
     videos = {
         "the VAE alone": map(round_trip, reals),
-        "other actions": (one.pictures for one in roll(model, "forward_dynamics", robot, adapter, swapped)),
+        "other actions": (one.pictures for one in roll(model, "forward_dynamics", robot, transform, swapped)),
         "the mean frame": (np.stack([mean_frame] * real.frames) for real in reals),
     }
     return {
         name: scores(
-            (real.frames, video_errors(video, real.seen(adapter)))
+            (real.frames, video_errors(video, real.seen(transform)))
             for video, real in zip(its, reals, strict=True)
         )[0]
         for name, its in videos.items()

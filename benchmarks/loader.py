@@ -21,10 +21,11 @@ from torchvision.transforms import v2
 from benchmarks import peer, robots
 from embodia.datasets.dataset import Dataset
 from embodia.datasets.mix import DataSettings, Mix, split
-from embodia.pipelines.plan import training_windows
-from embodia.pipelines.train import plan_job
-from embodia.platform import compiling, settings
-from embodia.platform.files import home
+from embodia.platform import compiling
+from embodia.platform.config import settings
+from embodia.platform.storage.files import home
+from embodia.stages.train.stage import plan_job
+from embodia.tools.plan import training_windows
 from embodia.training.recipe import Recipe
 
 LOAD = 32  # windows that a rank takes at a time
@@ -88,7 +89,7 @@ def our_views(root, recipe, run):
 
     def augment(samples):
         for sample in samples:
-            sample.augmentation(map(sample.adapter.canvas.view, sample.pictures))
+            sample.augmentation(map(sample.transform.canvas.view, sample.pictures))
 
     warm_up = policy.prepare(0, windows[0].take([0])[0], np.random.default_rng(0))
     augment([warm_up])  # it compiles

@@ -8,12 +8,12 @@ import json
 from pathlib import Path
 
 from embodia.eval import statistics
-from embodia.pipelines.evaluate import evaluate
-from embodia.pipelines.ingest import ingest
-from embodia.pipelines.pipeline import run
-from embodia.pipelines.record.replaying import replay
-from embodia.pipelines.train import train
+from embodia.pipeline.running import run
 from embodia.platform import cluster
+from embodia.stages.evaluate.stage import evaluate
+from embodia.stages.ingest.stage import ingest
+from embodia.stages.record.replaying import replay
+from embodia.stages.train.stage import train
 
 TASK, VARIATIONS = "maniskill:PushCube-v1", ["nominal", "camera"]
 

@@ -4,7 +4,7 @@ import shutil
 
 import numpy as np
 
-from embodia.datasets import staging, writer
+from embodia.datasets.convert import staging, writer
 from embodia.datasets.episode import ACTION, STATE, Episode
 from embodia.datasets.layout import SideFile
 from embodia.embodiment import Camera, Embodiment, Part, width

@@ -19,8 +19,11 @@ import torch.distributed as dist
 from benchmarks import robots
 from benchmarks.train import write_model
 from embodia.datasets.dataset import Dataset
-from embodia.pipelines.train import plan_job
-from embodia.platform import cluster, devices, files, folders, ranks, settings
+from embodia.platform import cluster, devices
+from embodia.platform.cluster import ranks
+from embodia.platform.config import settings
+from embodia.platform.storage import files, folders
+from embodia.stages.train.stage import plan_job
 from embodia.training.recipe import Recipe
 from embodia.training.trainer import Trainer, choose_layout
 

@@ -17,10 +17,12 @@ from torch.utils._pytree import tree_leaves
 
 from benchmarks import robots
 from embodia.datasets.dataset import Dataset
-from embodia.pipelines.train import plan_job
-from embodia.platform import devices, settings
+from embodia.platform import devices
+from embodia.platform.config import settings
 from embodia.platform.tensors import local
-from embodia.policies.cosmos3 import define, policy, prompt, tiny
+from embodia.policies.cosmos3 import define, policy, tiny
+from embodia.policies.cosmos3.transforms import prompt
+from embodia.stages.train.stage import plan_job
 from embodia.training import trainer as trainer_module
 from embodia.training.recipe import Recipe
 from embodia.training.trainer import Trainer

@@ -24,11 +24,11 @@ from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 
 from benchmarks import robots, tracing
 from embodia.datasets.dataset import Dataset
-from embodia.pipelines.train import plan_job
-from embodia.platform import settings
-from embodia.policies.cosmos3.architecture import PUBLISHED
-from embodia.policies.cosmos3.generator import Generator
-from embodia.training import plan
+from embodia.platform.config import settings
+from embodia.policies.cosmos3.model.architecture import PUBLISHED
+from embodia.policies.cosmos3.model.generator import Generator
+from embodia.stages.train.stage import plan_job
+from embodia.training.estimate import layouts
 from embodia.training.layout import Cluster
 from embodia.training.recipe import Recipe
 from embodia.training.trainer import Trainer
@@ -106,7 +106,9 @@ def check_on_real_ranks(folder):
     data = robots.make_dataset(folder / "data", robots.DROID, episodes=2, frames=36, size=(36, 64))
     recipe = settings.load("recipe", "super-droid", Recipe, keys | {"policy.robot.view_size": [36, 64]})
     job = plan_job(recipe, [Dataset(data)], folder)
-    layout = replace(plan.choose(job.recipe, job.workload, Cluster(4, 2, GPU_BYTES)), shard=4, frozen_shard=4)
+    layout = replace(
+        layouts.choose(job.recipe, job.workload, Cluster(4, 2, GPU_BYTES)), shard=4, frozen_shard=4
+    )
     layout = replace(layout, weights="node", gradients="node")
     context = multiprocessing.get_context("forkserver")
     context.set_forkserver_preload(["benchmarks.tracing", "diffusers.models.autoencoders.autoencoder_kl_wan"])
@@ -145,13 +147,13 @@ def main():
         }
         for case, keys in CASES.items():
             job = tracing.weightless_job(Path(folder, "super"), arch, keys)
-            layout = plan.choose(
-                job.recipe, job.workload, Cluster(ranks, PER_NODE, plan.usable(job.recipe, GPU_BYTES))
+            layout = layouts.choose(
+                job.recipe, job.workload, Cluster(ranks, PER_NODE, layouts.usable(job.recipe, GPU_BYTES))
             )
-            if not plan.fits(job.recipe, job.workload, layout):
-                raise plan.refusal(job.recipe, job.workload, layout)
+            if not layouts.fits(job.recipe, job.workload, layout):
+                raise layouts.refusal(job.recipe, job.workload, layout)
             counted = show(case, ours(job, layout))
-            peak = plan.peak_bytes(job.recipe, job.workload, layout)
+            peak = layouts.peak_bytes(job.recipe, job.workload, layout)
             print(f"  {peak / 1e9:.1f} GB by estimate: {layout.summary()}")
             ratios |= compare(case, counted, peers)
     wire_ratios = {case: ratios[f"{case}_into_node"] for case in CASES}

@@ -22,11 +22,12 @@ from torch.utils.flop_counter import FlopCounterMode
 
 from benchmarks import robots, tracing, train_sides
 from embodia.datasets.dataset import Dataset
-from embodia.pipelines.train import plan_job
-from embodia.platform import devices, settings
+from embodia.platform import devices
+from embodia.platform.config import settings
 from embodia.policies.cosmos3 import cost, tiny
-from embodia.policies.cosmos3.architecture import Architecture
-from embodia.policies.cosmos3.vae import VideoEncoder
+from embodia.policies.cosmos3.model.architecture import Architecture
+from embodia.policies.cosmos3.model.vae import VideoEncoder
+from embodia.stages.train.stage import plan_job
 from embodia.training.recipe import Recipe
 
 CASES = ("libero", "droid", "capped", "inference", "memory")

@@ -29,18 +29,21 @@ from benchmarks import bf16_on_cpu, robots, tracing
 from embodia.checkpoints import loading
 from embodia.datasets.dataset import Dataset
 from embodia.errors import InputError
-from embodia.pipelines import doctor
-from embodia.pipelines.plan import training_windows
-from embodia.pipelines.train import plan_job
-from embodia.platform import devices, drivers, ranks, settings
-from embodia.platform.files import Journal
-from embodia.policies.cosmos3 import prompt, tiny
-from embodia.policies.cosmos3.architecture import PUBLISHED
+from embodia.platform import devices, drivers
+from embodia.platform.cluster import ranks
+from embodia.platform.config import settings
+from embodia.platform.storage.files import Journal
+from embodia.policies.cosmos3 import tiny
+from embodia.policies.cosmos3.model.architecture import PUBLISHED
 from embodia.policies.cosmos3.prompt_reader import typical_tokens
+from embodia.policies.cosmos3.transforms import prompt
 from embodia.policies.remote import client
 from embodia.policies.remote.messages import Greeting
 from embodia.serving import access
 from embodia.serving.server import Server
+from embodia.stages.train.stage import plan_job
+from embodia.tools.doctor import checks as doctor
+from embodia.tools.plan import training_windows
 from embodia.training import loop
 from embodia.training.held_out import situation_at
 from embodia.training.job import EVENTS, METRICS
@@ -107,7 +110,7 @@ def train(data, run, keys):
 
 def serve(data, run, keys):
     """Ask the server for a chunk over a websocket, and return the actions and the seconds of each request."""
-    stored, holder = loading.resolve(str(run))[-1], loading.Holder(compile=True)
+    stored, holder = loading.resolve(str(run))[-1], loading.PolicyCache(compile=True)
     act = partial(holder.load(stored).act, 0)
     if holder.warning:
         raise InputError(holder.warning)

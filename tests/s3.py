@@ -115,7 +115,7 @@ def s3(tmp_path_factory):
 @pytest.fixture
 def s3_path(s3):
     """Like `tmp_path`: a folder in the bucket, with a name that careless code would take for a pattern."""
-    from embodia.platform.files import location
+    from embodia.platform.storage.files import location
 
     return location(f"{s3}/{uuid.uuid4().hex[:8]} [数据]")
 

@@ -77,8 +77,8 @@ def write_model(folder, backbone):
 def job(run, model, data, /, card=None, **keys):
     """The `tiny` recipe with NVIDIA's objective. In `keys`, __ stands for a dot."""
     from embodia.datasets.dataset import Dataset
-    from embodia.pipelines.train import plan_job
-    from embodia.platform import settings
+    from embodia.platform.config import settings
+    from embodia.stages.train.stage import plan_job
     from embodia.training.recipe import Recipe
 
     keys = {

@@ -5,7 +5,7 @@ import subprocess
 
 import pytest
 
-from embodia.platform import settings
+from embodia.platform.config import settings
 from tests import installing, support
 
 pytestmark = pytest.mark.slow

@@ -4,7 +4,7 @@ import sys
 import pytest
 
 from embodia.eval.suite import Suite
-from embodia.platform import settings
+from embodia.platform.config import settings
 from embodia.training.recipe import Recipe
 from tests.support import ROOT
 

@@ -33,7 +33,7 @@ def run(
     pipeline: Location, out: Location | None = None, *, dry_run: bool = False, overrides: Overrides = None
 ) -> Summary:
     """Runs the stages of a pipeline that are not done yet."""
-    from embodia.pipelines.pipeline import run
+    from embodia.pipeline.running import run
 
     return run(str(pipeline), out, dry_run=dry_run, overrides=_keys(overrides)).summary
 
@@ -41,7 +41,7 @@ def run(
 @_command
 def record(task: str, out: Location, *, episodes: int = 100, seed: int = 0) -> Summary:
     """Records a scripted expert in a simulator. `task` is SIMULATOR:TASK."""
-    from embodia.pipelines.record import record
+    from embodia.stages.record.stage import record
 
     _positive(episodes=episodes)
     return record(task, out, episodes=episodes, seed=seed).summary
@@ -62,7 +62,7 @@ def ingest(
     overrides: Overrides = None,
 ) -> Summary:
     """Turns recordings into a LeRobot v3 data set."""
-    from embodia.pipelines.ingest import ingest
+    from embodia.stages.ingest.stage import ingest
 
     _positive(fps=fps, limit=limit, workers=workers)
     options: dict[str, Any] = {"task": task, "fps": fps, "limit": limit, "strict": strict, "append": append}
@@ -81,7 +81,7 @@ def inspect(
     overrides: Overrides = None,
 ) -> Summary:
     """Checks recordings or a data set, or tells where a checkpoint or a result came from."""
-    from embodia.pipelines.inspect import inspect
+    from embodia.tools.inspect.recordings import inspect
 
     _positive(limit=limit)
     return inspect(path, card=_text(card), limit=limit, out=out, overrides=_keys(overrides))
@@ -101,7 +101,7 @@ def plan(
     overrides: Overrides = None,
 ) -> Summary:
     """Estimates a training job. One that does not fit is no error here: see the result's `fits`."""
-    from embodia.pipelines.plan import plan
+    from embodia.tools.plan import plan
 
     cluster = _positive(nodes=nodes, gpus_per_node=gpus_per_node, gpu_memory=gpu_memory)
     keys = _keys(overrides, model=model)
@@ -124,7 +124,7 @@ def train(
     overrides: Overrides = None,
 ) -> Summary:
     """Fine-tunes a policy on data sets."""
-    from embodia.pipelines.train import train
+    from embodia.stages.train.stage import train
 
     if not (datasets := _several(data)):
         raise InputError("`data` is empty. Give at least one data set.")
@@ -149,7 +149,7 @@ def evaluate(
     overrides: Overrides = None,
 ) -> Summary:
     """Scores and ranks policies in a simulator: the command `eval`."""
-    from embodia.pipelines.evaluate import evaluate
+    from embodia.stages.evaluate.stage import evaluate
 
     options: dict[str, Any] = _positive(workers=workers) | {"select": select, "embodiment": embodiment}
     options["compile"] = compile
@@ -166,7 +166,7 @@ def export(
     embodiment: str | None = None,
 ) -> Summary:
     """Writes a checkpoint as a folder that diffusers or LeRobot loads."""
-    from embodia.pipelines.export import export
+    from embodia.stages.export import export
 
     return export(policy, out, to=to, embodiment=embodiment).summary
 

@@ -9,8 +9,8 @@ from benchmarks.robots import DROID
 from embodia.checkpoints import loading
 from embodia.embodiment import Observation, Situation
 from embodia.errors import InputError
-from embodia.pipelines.export import export
-from embodia.policies.cosmos3 import samples
+from embodia.policies.cosmos3.transforms import samples
+from embodia.stages.export import export
 from tests import support
 
 PICTURE = np.random.default_rng(0).integers(0, 256, (54, 96, 3), np.uint8)
@@ -21,7 +21,7 @@ SITUATIONS = [Situation("fold the towel", [NOW], seed=1, step=2)]
 def test_swapping_tensors_acts_as_loading_afresh_does(trained):
     first, last = pickle.loads(pickle.dumps(loading.resolve(str(trained))))
     assert [(first.step, first.embodiments), (last.step, last.base)] == [(2, {0: DROID}), (4, first.base)]
-    holder = loading.Holder(["fold the towel"])
+    holder = loading.PolicyCache(["fold the towel"])
     policy = holder.load(first)
     before = policy.act(0, SITUATIONS)
     assert holder.load(last) is policy
@@ -33,7 +33,7 @@ def test_swapping_tensors_acts_as_loading_afresh_does(trained):
 def test_an_export_needs_no_card_and_acts_as_its_checkpoint(trained, tmp_path):
     out = export(trained, tmp_path / "export", to="diffusers").out
     [exported], last = loading.resolve(str(out)), loading.resolve(str(trained))[-1]
-    holder = loading.Holder()
+    holder = loading.PolicyCache()
     assert (exported.step, exported.embodiments, exported.precision) == (4, {0: DROID}, "float32")
     assert np.array_equal(holder.load(exported).act(0, SITUATIONS), holder.load(last).act(0, SITUATIONS))
     assert loading.resolve(str(shutil.copytree(out, tmp_path / "copy")))[0].identity == exported.identity
@@ -64,13 +64,13 @@ PUBLISHED_PROMPTS = {
 def test_nvidias_droid_policies_get_their_published_conventions(models, tmp_path, backbone, guide_above):
     folder = shutil.copytree(models[backbone], tmp_path / "Cosmos3-Policy-DROID")
     [stored] = loading.resolve(str(folder))
-    policy = loading.Holder().load(stored)
-    settings, [adapter] = policy.settings, policy.adapters
+    policy = loading.PolicyCache().load(stored)
+    settings, [transform] = policy.settings, policy.transforms
     assert (settings.sampling_steps, settings.guidance, settings.guide_above) == (4, 3, guide_above)
-    assert (adapter.convention.domain, adapter.latent_shape, adapter.row_count) == (8, (9, 33, 40), 33)
-    rows, _ = adapter.rows(np.array([1, 2, 3, 4, 5, 6, 7, 0.25]), None, 8)
+    assert (transform.convention.domain, transform.latent_shape, transform.row_count) == (8, (9, 33, 40), 33)
+    rows, _ = transform.rows(np.array([1, 2, 3, 4, 5, 6, 7, 0.25]), None, 8)
     assert rows[0].tolist() == [1, 2, 3, 4, 5, 6, 7, 0.75]
-    assert samples.acting_prompt(adapter, "fold the towel") == PUBLISHED_PROMPTS[backbone]
+    assert samples.acting_prompt(transform, "fold the towel") == PUBLISHED_PROMPTS[backbone]
 
 
 def test_what_cannot_be_resolved_says_what_to_give(trained, models, tmp_path):

@@ -22,7 +22,7 @@ with tests.s3.serving(pathlib.Path(sys.argv[1]), sys.argv[2]) as variables:
     print(json.dumps(variables), flush=True)
     sys.stdin.read()
 """
-STORE = "import sys; from embodia.platform.files import location; path = location(sys.argv[1]); "
+STORE = "import sys; from embodia.platform.storage.files import location; path = location(sys.argv[1]); "
 
 
 @pytest.fixture(scope="module")

@@ -13,8 +13,9 @@ import pyarrow.parquet as pq
 import pytest
 from PIL import Image
 
-from embodia.pipelines import ingest
-from embodia.platform import forking, stream, tracking
+from embodia.platform import tracking
+from embodia.platform.cluster import forking, stream
+from embodia.stages.ingest import stage as ingest
 
 SAMPLES = Path(__file__).parents[2].parent / "shared/samples"
 RED = np.full((32, 48, 3), (220, 30, 30), np.uint8)

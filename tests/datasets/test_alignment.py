@@ -2,8 +2,8 @@ import numpy as np
 import pytest
 from pytest import approx
 
-from embodia.datasets import alignment
 from embodia.datasets.card import CardPart
+from embodia.datasets.convert import alignment
 
 
 def about_z(form, angle):

@@ -3,7 +3,8 @@ import pytest
 
 from embodia.datasets.card import load_card
 from embodia.errors import InputError
-from embodia.platform import plugins, settings
+from embodia.platform import plugins
+from embodia.platform.config import settings
 
 
 def test_at_least_twenty_cards_ship_and_each_names_a_reader():

@@ -7,10 +7,10 @@ import pytest
 from lerobot.datasets.lerobot_dataset import LeRobotDataset
 
 from benchmarks import robots
-from embodia.datasets import decoding
 from embodia.datasets.card import Card
 from embodia.datasets.dataset import Dataset
 from embodia.datasets.mix import DataSettings, split
+from embodia.datasets.video import decoding
 from embodia.datasets.windows import WindowShape
 from embodia.errors import InputError
 from tests import support

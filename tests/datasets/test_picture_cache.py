@@ -4,10 +4,10 @@ import numpy as np
 import pytest
 
 from benchmarks import robots
-from embodia.datasets import decoding
 from embodia.datasets.dataset import Dataset
 from embodia.datasets.mix import DataSettings, split
 from embodia.datasets.picture_cache import PictureCache
+from embodia.datasets.video import decoding
 from embodia.datasets.windows import WindowShape
 
 SHAPE = WindowShape(past=2, future=20, actions=1, padded=True)

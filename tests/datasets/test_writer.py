@@ -9,7 +9,7 @@ from hypothesis import settings as hypothesis_settings
 from hypothesis import strategies as st
 from pytest import approx
 
-from embodia.datasets import staging, writer
+from embodia.datasets.convert import staging, writer
 from embodia.datasets.episode import Episode
 from embodia.datasets.layout import SideFile
 from embodia.embodiment import Camera, Embodiment, Part

@@ -11,8 +11,9 @@ from embodia.cli.evaluate import show_scores
 from embodia.errors import InputError, Unfinished
 from embodia.eval import charts
 from embodia.eval.verdict import judge
-from embodia.pipelines.evaluate import evaluate
-from embodia.platform import crew, tracking
+from embodia.platform import tracking
+from embodia.platform.cluster import worker_pool
+from embodia.stages.evaluate.stage import evaluate
 from tests.eval import toy
 
 
@@ -29,7 +30,7 @@ def stage(monkeypatch, tmp_path):
 
     monkeypatch.setattr(simulators, "create", toy.Simulator)
     monkeypatch.setattr(loading, "resolve", lambda name, **_: [toy.policy(name)])
-    monkeypatch.setattr(loading.Holder, "load", lambda _, policy: policy)
+    monkeypatch.setattr(loading.PolicyCache, "load", lambda _, policy: policy)
     state.run = run
     return state
 
@@ -81,7 +82,7 @@ def test_a_block_that_keeps_failing_is_in_no_score_and_is_tried_again_later(stag
 
 @pytest.mark.parametrize("select", [False, True])
 def test_a_policy_that_keeps_failing_is_left_out_and_the_others_are_ranked(stage, select):
-    stage.broken, stage.part = lambda block: block.name == "run/9", crew.SERVICE
+    stage.broken, stage.part = lambda block: block.name == "run/9", worker_pool.SERVICE
     with pytest.raises(Unfinished):
         stage.run([9, 2, 6], select=select)
     summary = json.loads((stage.out / "results.json").read_text())

@@ -7,9 +7,10 @@ import numpy as np
 from embodia.embodiment import Camera, Embodiment, Observation, Part
 from embodia.eval.results import Row
 from embodia.eval.workers import Block
-from embodia.pipelines.evaluate import runner
-from embodia.platform import cluster, crew
+from embodia.platform import cluster
+from embodia.platform.cluster import worker_pool
 from embodia.simulators import Setup, Status
+from embodia.stages.evaluate import runner
 
 _PLACE = (Part(name="x", size=1, meaning="position", unit="m"),)
 POINT = Embodiment(robot="point", fps=20, cameras=(Camera(name="eye"),), state=_PLACE, action=_PLACE)
@@ -76,7 +77,7 @@ def rows(checkpoint, outcomes, step=1, variation="plain", first_seed=0):
 
 def without_ray(monkeypatch):
     """The workers run in this process. What it returns tells their `blocks`, and sets which are `broken`."""
-    state = SimpleNamespace(blocks=[], broken=lambda block: False, part=crew.WORKER)
+    state = SimpleNamespace(blocks=[], broken=lambda block: False, part=worker_pool.WORKER)
 
     class InProcess:
         size = 1
@@ -87,11 +88,11 @@ def without_ray(monkeypatch):
         def run(self, jobs, key=None, wanted=None):
             for job in filter(wanted, jobs):
                 if isinstance(job, Block) and state.broken(job):
-                    yield job, crew.Fault(state.part, "<script>", final=True)
+                    yield job, worker_pool.Fault(state.part, "<script>", final=True)
                     continue
                 state.blocks += [job] * isinstance(job, Block)
                 yield job, self.worker(job)
 
-    monkeypatch.setattr(runner, "Crew", InProcess)
+    monkeypatch.setattr(runner, "WorkerPool", InProcess)
     monkeypatch.setattr(cluster, "count", lambda resource: int(resource == "CPU"))
     return state

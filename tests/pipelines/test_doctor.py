@@ -7,9 +7,9 @@ from types import SimpleNamespace
 import psutil
 import pytest
 
-from embodia.pipelines import doctor
-from embodia.pipelines.doctor import probes
-from embodia.pipelines.doctor.probes import outcome
+from embodia.tools.doctor import checks as doctor
+from embodia.tools.doctor import probes
+from embodia.tools.doctor.probes import outcome
 from tests import support
 
 

@@ -7,18 +7,20 @@ import pytest
 
 from benchmarks import robots
 from embodia import checkpoints
-from embodia.datasets import layout, video
+from embodia.datasets import layout
 from embodia.datasets.dataset import Dataset
 from embodia.datasets.mix import DataSettings, Mix, split
+from embodia.datasets.video import encoding
 from embodia.datasets.windows import Span, WindowShape
 from embodia.embodiment import Part
 from embodia.errors import InputError
-from embodia.pipelines.imagine import imagine, worker
-from embodia.pipelines.imagine.planning import unseen
-from embodia.pipelines.imagine.sources import by_episode
-from embodia.pipelines.ingest import ingest
 from embodia.platform import tracking
 from embodia.platform.storage import Source
+from embodia.stages.imagine import worker
+from embodia.stages.imagine.planning import unseen
+from embodia.stages.imagine.sources import by_episode
+from embodia.stages.imagine.stage import imagine
+from embodia.stages.ingest.stage import ingest
 from tests import support
 
 SIZE, FRAMES, CAMERAS = (32, 48), 10, ["wrist", "exterior_1", "exterior_2"]
@@ -113,10 +115,10 @@ def test_held_out_episodes_are_scored_shown_and_recorded(forward, halves):
 
 
 def test_a_perfect_model_has_no_error_and_the_baselines_have_theirs(run, real, halves, tmp_path, monkeypatch):
-    def perfect(predict, mode, robot, adapter, reals, roll=worker.rollout.roll):
+    def perfect(predict, mode, robot, transform, reals, roll=worker.rollout.roll):
         return [
-            replace(one, pictures=np.stack(list(truth.seen(adapter))), actions=truth.actions)
-            for one, truth in zip(roll(predict, mode, robot, adapter, reals), reals, strict=True)
+            replace(one, pictures=np.stack(list(truth.seen(transform))), actions=truth.actions)
+            for one, truth in zip(roll(predict, mode, robot, transform, reals), reals, strict=True)
         ]
 
     monkeypatch.setattr(worker.rollout, "roll", perfect)
@@ -184,7 +186,9 @@ def test_ingest_keeps_the_mark(forward, tmp_path):
 def test_it_resumes_grows_and_overwrites_nothing(forward, run, real, tmp_path, monkeypatch):
     assert imagine(run, real.root, tmp_path, limit=1).summary["episodes"] == 1
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr("embodia.datasets.writer._info", lambda *_: (_ for _ in ()).throw(KeyboardInterrupt))
+        patch.setattr(
+            "embodia.datasets.convert.writer._info", lambda *_: (_ for _ in ()).throw(KeyboardInterrupt)
+        )
         imagine(run, real.root, tmp_path)
     monkeypatch.setattr(worker, "WorldModel", None)
     assert [imagine(run, real.root, tmp_path).reused for _ in range(2)] == [False, True]
@@ -200,7 +204,7 @@ def film(folder, name, frames, fps, cameras=CAMERAS):
     (folder / name).mkdir(parents=True)
     for camera in cameras:
         levels = (np.full((64, 96, 3), 20 + 8 * step, np.uint8) for step in range(frames))
-        video.encode(folder / name / f"{camera}.mp4", levels, fps)
+        encoding.encode(folder / name / f"{camera}.mp4", levels, fps)
 
 
 def test_plain_videos_get_actions_and_train_the_real_robots_heads(labeller, real, models, tmp_path):

@@ -190,7 +190,7 @@ def test_a_disk_that_fills_inside_a_video_is_no_fault_of_the_episode(tmp_path, s
 
 
 def test_the_order_is_the_sources_however_workers_finish(tmp_path, monkeypatch):
-    from embodia.pipelines import ingest
+    from embodia.stages.ingest import stage as ingest
 
     for number in range(12):
         write_aloha(tmp_path / f"aloha/episode_{number}.hdf5", steps=1, action=np.full((1, 14), number))
@@ -205,7 +205,7 @@ def test_the_order_is_the_sources_however_workers_finish(tmp_path, monkeypatch):
 
 @pytest.mark.parametrize("unseen", ["aloha", "out/.embodia/ledger.json"])
 def test_a_worker_that_does_not_see_a_folder_sets_nothing_aside(tmp_path, source, out, monkeypatch, unseen):
-    from embodia.pipelines import ingest
+    from embodia.stages.ingest import stage as ingest
 
     def elsewhere(converter, jobs, workers):
         (tmp_path / unseen).rename(tmp_path / "away")
@@ -222,7 +222,7 @@ def test_a_worker_that_does_not_see_a_folder_sets_nothing_aside(tmp_path, source
 
 def test_ingest_imports_neither_torch_nor_lerobot():
     code = """
-import sys, embodia.pipelines.inspect
+import sys, embodia.tools.inspect.recordings
 from embodia.platform import plugins
 [plugins.load("readers", name) for name in plugins.available("readers")]
 print(sorted({"torch", "lerobot"} & sys.modules.keys()))"""
@@ -230,8 +230,8 @@ print(sorted({"torch", "lerobot"} & sys.modules.keys()))"""
 
 
 def test_a_crash_in_an_ingest_too_small_for_ray_costs_one_episode(source, out, monkeypatch):
-    from embodia.datasets import staging
-    from embodia.pipelines import ingest
+    from embodia.datasets.convert import staging
+    from embodia.stages.ingest import stage as ingest
 
     stage = staging.stage
 

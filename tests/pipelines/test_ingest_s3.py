@@ -9,9 +9,11 @@ import pytest
 from benchmarks import robots
 from embodia.datasets.dataset import Dataset
 from embodia.errors import InputError
-from embodia.pipelines import ingest
-from embodia.pipelines.inspect import inspect
-from embodia.platform import blocks, cluster, files, locks, stream
+from embodia.platform import cluster
+from embodia.platform.cluster import stream
+from embodia.platform.storage import blocks, files, locks
+from embodia.stages.ingest import stage as ingest
+from embodia.tools.inspect.recordings import inspect
 from tests.datasets.helpers import contents, convert, number_in, write_aloha
 
 pytestmark = pytest.mark.slow

@@ -8,7 +8,7 @@ from PIL import Image
 from pytest import approx
 
 from embodia.errors import InputError
-from embodia.pipelines.inspect import inspect
+from embodia.tools.inspect.recordings import inspect
 from tests.datasets.helpers import RED, contents, convert, episodes, numbered, sample, write_aloha
 
 STEPS = 250

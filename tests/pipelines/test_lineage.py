@@ -18,15 +18,18 @@ from embodia.datasets.dataset import Dataset
 from embodia.datasets.episode import Generated
 from embodia.embodiment import Observation
 from embodia.errors import InputError
-from embodia.eval.arena import Arena
+from embodia.eval.resolved_suite import ResolvedSuite
 from embodia.eval.suite import Suite
-from embodia.pipelines.evaluate import evaluate, lineup
-from embodia.pipelines.export import export
-from embodia.pipelines.ingest import ingest
-from embodia.pipelines.inspect import inspect
-from embodia.pipelines.output import claim
-from embodia.pipelines.train import launching, train
-from embodia.platform import files, tracking
+from embodia.platform import tracking
+from embodia.platform.storage import files
+from embodia.platform.storage.output import claim
+from embodia.stages.evaluate import eval_policies
+from embodia.stages.evaluate.stage import evaluate
+from embodia.stages.export import export
+from embodia.stages.ingest.stage import ingest
+from embodia.stages.train import launching
+from embodia.stages.train.stage import train
+from embodia.tools.inspect.recordings import inspect
 from embodia.training import loop
 from tests import support
 from tests.datasets.helpers import write_aloha
@@ -53,7 +56,7 @@ def in_this_process(patch, robot):
     toy.without_ray(patch)
     patch.setattr(simulators, "create", Simulator)
     ones = SimpleNamespace(act=lambda _, situations: np.ones((len(situations), 4, 14)))
-    patch.setattr(loading.Holder, "load", lambda *_: ones)
+    patch.setattr(loading.PolicyCache, "load", lambda *_: ones)
     patch.setattr(launching, "with_ray", lambda job, *_, **__: loop.train(job))
     patch.setattr(launching, "in_this_process", lambda job, *_, **__: loop.train(job))
 
@@ -176,7 +179,7 @@ def test_a_job_that_moved_as_a_whole_is_found(made, away):
 
 def test_the_identity_is_the_same_wherever_it_was_made(made, tmp_path, monkeypatch):
     in_this_process(monkeypatch, None)
-    monkeypatch.setattr("embodia.pipelines.lineage.code_version", lambda: "9.9")
+    monkeypatch.setattr("embodia.lineage.records.code_version", lambda: "9.9")
     data, first = (shutil.copytree(made / name, tmp_path / f"other-{name}") for name in ("data", "first"))
     train("tiny", [data], tmp_path / "again", overrides=KEYS | {"steps": 1, "model": str(first)})
     (again,), (second,) = checkpoints.of_run(tmp_path / "again"), checkpoints.of_run(made / "second")
@@ -234,8 +237,8 @@ def test_watching_opens_each_checkpoint_once(made, tmp_path, monkeypatch):
             late.rename(checkpoints.place(run, 2))
 
     monkeypatch.setattr(loading, "resolve", lambda name, **more: opened.append(name) or resolve(name, **more))
-    monkeypatch.setattr(lineup, "time", SimpleNamespace(sleep=sleep, monotonic=lambda: 0))
-    fields = lineup.watching([str(run)], Arena.open(Suite(tasks=("toy:line",))), None, None)
+    monkeypatch.setattr(eval_policies, "time", SimpleNamespace(sleep=sleep, monotonic=lambda: 0))
+    fields = eval_policies.watching([str(run)], ResolvedSuite.open(Suite(tasks=("toy:line",))), None, None)
     assert [[entrant.step for entrant in field] for field in fields] == [[1], [1, 2]]
     assert opened == [str(checkpoints.place(run, step)) for step in (1, 2)]
 

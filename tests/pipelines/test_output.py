@@ -3,7 +3,7 @@ from pathlib import Path
 import pytest
 
 from embodia.errors import InputError
-from embodia.pipelines.output import claim
+from embodia.platform.storage.output import claim
 
 
 def make(out, stage="train", **request):

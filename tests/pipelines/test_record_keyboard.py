@@ -19,10 +19,11 @@ from embodia import simulators
 from embodia.datasets.dataset import Dataset
 from embodia.datasets.episode import ACTION
 from embodia.errors import InputError
-from embodia.pipelines.record import Tally, replaying
-from embodia.pipelines.record.keyboard import Session, teleoperate
-from embodia.pipelines.record.page import Page
 from embodia.platform.storage import Source
+from embodia.stages.record import replaying
+from embodia.stages.record.keyboard import Session, teleoperate
+from embodia.stages.record.page import Page
+from embodia.stages.record.stage import Tally
 from tests import support
 from tests.browser import Tab, chromium
 

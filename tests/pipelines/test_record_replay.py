@@ -7,15 +7,15 @@ import pytest
 
 from benchmarks import robots
 from embodia import simulators
+from embodia.datasets.convert.sources import open_source
 from embodia.datasets.dataset import Dataset
 from embodia.datasets.episode import ACTION, Episode
 from embodia.datasets.origin import Origin
 from embodia.datasets.readers.maniskill import DROID
-from embodia.datasets.sources import open_source
 from embodia.errors import InputError
-from embodia.pipelines import record
-from embodia.pipelines.record import replaying
 from embodia.platform.storage import Source
+from embodia.stages.record import replaying
+from embodia.stages.record import stage as record
 from tests import support
 
 TASK = "maniskill:PushCube-v1"

@@ -15,7 +15,7 @@ import typer.main
 import yaml
 
 from embodia.cli import app
-from embodia.pipelines.plan import plan
+from embodia.tools.plan import plan
 from tests import nodes, support
 from tests.support import ROOT
 

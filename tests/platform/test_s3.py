@@ -8,9 +8,9 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from embodia.errors import InputError
-from embodia.pipelines.output import claim
-from embodia.platform import files, locks
-from embodia.platform.files import Journal
+from embodia.platform.storage import files, locks
+from embodia.platform.storage.files import Journal
+from embodia.platform.storage.output import claim
 
 pytestmark = pytest.mark.slow
 

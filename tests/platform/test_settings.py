@@ -1,7 +1,7 @@
 import pytest
 
 from embodia.errors import InputError
-from embodia.platform import settings
+from embodia.platform.config import settings
 from embodia.training.recipe import Recipe
 
 RECIPE = "model: tiny\nbatch: 4\nsteps: 2\noptimizer:\n  lr: 1e-4\npolicy:\n  chunk: 8\n"

@@ -13,7 +13,8 @@ import psutil
 import pytest
 
 from embodia.errors import InputError
-from embodia.platform import mlflow_store, tracking
+from embodia.platform import tracking
+from embodia.platform.tracking import mlflow_store
 from tests import support
 
 

@@ -4,7 +4,7 @@ import torch
 from torchvision.transforms import v2
 
 from embodia.errors import InputError
-from embodia.platform import settings
+from embodia.platform.config import settings
 from embodia.policies.augment import Augmentation
 from embodia.training.recipe import Recipe
 from tests import support
@@ -68,7 +68,7 @@ def test_dropout_reaches_the_canvas(models, droid, tmp_path):
     policy = job.spec.build(torch.float32)
     window = split(Dataset(droid), job.recipe.data, policy.window)[0].take([0])[0]
     samples = [policy.prepare(0, window, np.random.default_rng(seed)) for seed in range(12)]
-    tops = [s.adapter.draw(s.pictures, s.augmentation)[:, :, :8].any().item() for s in samples]
+    tops = [s.transform.draw(s.pictures, s.augmentation)[:, :, :8].any().item() for s in samples]
     assert tops == [0 not in s.augmentation.dropped for s in samples]
     assert set(tops) == {True, False}
 

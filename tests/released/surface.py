@@ -68,7 +68,7 @@ def schemas():
     """Return the schema of each kind of YAML file, and those that plug-ins add to them."""
     from embodia.datasets.card import Card
     from embodia.eval.suite import Suite
-    from embodia.pipelines.pipeline.schema import Pipeline
+    from embodia.pipeline.schema import Pipeline
     from embodia.training.recipe import Recipe
 
     found = {"card": Card, "recipe": Recipe, "suite": Suite, "pipeline": Pipeline}

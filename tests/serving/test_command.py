@@ -41,7 +41,7 @@ def test_a_served_run_answers_as_its_last_checkpoint_does_here(trained):
         request |= {"observation/state": now.state, "prompt": "fold the towel"}
         reply = WebsocketClientPolicy(summary["address"]).infer(request)
         [served] = loading.resolve(summary["address"])
-        actions = loading.Holder().load(served).act(0, situations)
+        actions = loading.PolicyCache().load(served).act(0, situations)
     assert reply["actions"] == pytest.approx(expected[0], abs=1e-4)
     assert actions == pytest.approx(expected, abs=1e-4)
     assert (served.serves, summary["actions"]) == (last.identity, [2, 8])  # the recipe executes 2

@@ -5,7 +5,7 @@ import pytest
 import torch
 
 from embodia import checkpoints
-from embodia.pipelines.serve import rehearse
+from embodia.stages.serve import rehearse
 from embodia.training.held_out import situation_at
 from tests import flash, support
 

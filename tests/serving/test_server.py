@@ -19,7 +19,7 @@ from websockets.sync.client import connect
 from benchmarks.robots import DROID
 from embodia.embodiment import Observation, Situation
 from embodia.errors import InputError
-from embodia.policies.cosmos3.canvas import Canvas
+from embodia.policies.cosmos3.transforms.canvas import Canvas
 from embodia.policies.remote import ServerFault, client, wire
 from embodia.policies.remote.messages import Greeting
 from embodia.serving import access

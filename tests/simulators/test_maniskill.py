@@ -10,9 +10,9 @@ from embodia import simulators
 from embodia.datasets.card import load_card
 from embodia.datasets.readers.maniskill import ManiSkillReader
 from embodia.errors import InputError
-from embodia.eval import rollout
-from embodia.eval.disturbances import Conditions
 from embodia.platform.storage import Source
+from embodia.rollout import loop as rollout
+from embodia.rollout.disturbances import Conditions
 from embodia.simulators import vulkan
 from embodia.simulators.maniskill.experts import EXPERTS
 
@@ -25,7 +25,7 @@ def simulator():
 
 
 def play(simulator, seeds, act, past=0):
-    return rollout.play(simulator.start(seeds, "nominal"), seeds, act, past, NOMINAL)
+    return rollout.collect(simulator.start(seeds, "nominal"), seeds, act, past, NOMINAL)
 
 
 def test_a_policy_senses_what_maniskills_own_recorder_stored_and_nothing_else(simulator, tmp_path):

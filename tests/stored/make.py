@@ -36,12 +36,12 @@ def first_actions(run):
     from tests.datasets.helpers import numbered
 
     seen = Observation({"cam_high": numbered(3)}, np.linspace(-1, 1, 14, dtype=np.float32))
-    policy = loading.Holder().load(loading.resolve(str(run))[-1])
+    policy = loading.PolicyCache().load(loading.resolve(str(run))[-1])
     return policy.act(0, [Situation("Fold the towel", [seen], seed=5, step=0)])[0]
 
 
 def without_ray(patch, data):
-    from embodia.datasets.sources import open_source
+    from embodia.datasets.convert.sources import open_source
     from embodia.platform.storage import Source
     from tests.pipelines.test_lineage import in_this_process
 

@@ -10,7 +10,7 @@ import pytest
 import embodia
 from embodia import checkpoints
 from embodia.datasets.dataset import Dataset
-from embodia.platform import mlflow_store
+from embodia.platform.tracking import mlflow_store
 from tests import support
 from tests.datasets import helpers
 from tests.stored import make

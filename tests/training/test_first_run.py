@@ -12,12 +12,13 @@ import pytest
 import torch
 
 from embodia import checkpoints
-from embodia.datasets import decoding
+from embodia.datasets.video import decoding
 from embodia.errors import InputError
-from embodia.pipelines.train import train
 from embodia.platform import cluster, devices
 from embodia.policies.cosmos3.policy import Cosmos3Policy
-from embodia.training import loader, plan
+from embodia.stages.train.stage import train
+from embodia.training import loader
+from embodia.training.estimate import layouts
 from embodia.training.trainer import choose_layout
 from tests import support
 
@@ -76,9 +77,9 @@ def test_running_out_with_the_leanest_layout_ends_in_one_message_and_frees_the_m
 
 def test_the_plan_leaves_alone_what_another_program_holds(one_rank, models, droid, tmp_path, monkeypatch):
     job = support.job(tmp_path, models["qwen"], [droid], batch=256)
-    wanted = plan.peak_bytes(job.recipe, job.workload, choose_layout(job))
+    wanted = layouts.peak_bytes(job.recipe, job.workload, choose_layout(job))
     monkeypatch.setattr(devices, "free_memory", lambda _: wanted // 2)
-    assert plan.peak_bytes(job.recipe, job.workload, choose_layout(job)) < wanted // 2
+    assert layouts.peak_bytes(job.recipe, job.workload, choose_layout(job)) < wanted // 2
 
 
 def test_steps_that_wait_for_data_are_reported_once(command, monkeypatch, capsys):
@@ -101,7 +102,7 @@ def test_without_a_compiler_it_says_so_and_plans_for_eager_code(command, monkeyp
 
 @pytest.mark.parametrize(("cores", "ranks", "threads"), [(128, 8, 15), (16, 1, 15), (2, 2, 2), (256, 1, 32)])
 def test_the_loader_takes_its_ranks_share_of_the_cores(monkeypatch, cores, ranks, threads):
-    from embodia.platform import settings
+    from embodia.platform.config import settings
     from embodia.training.recipe import Recipe
 
     monkeypatch.setattr("os.sched_getaffinity", lambda _: range(cores))

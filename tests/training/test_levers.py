@@ -10,11 +10,11 @@ import torch
 from torch.multiprocessing.reductions import StorageWeakRef
 
 from embodia import checkpoints
-from embodia.datasets import decoding
+from embodia.datasets.video import decoding
 from embodia.platform import devices
 from embodia.platform.tensors import local
 from embodia.policies.cosmos3 import latents, policy
-from embodia.policies.cosmos3.reasoner import Reasoner
+from embodia.policies.cosmos3.model.reasoner import Reasoner
 from embodia.training.held_out import situation_at
 from embodia.training.trainer import Trainer, choose_layout
 from tests import flash, support

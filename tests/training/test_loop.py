@@ -6,8 +6,8 @@ import torch
 
 from embodia import checkpoints
 from embodia.errors import InputError
-from embodia.pipelines.export import export
 from embodia.policies.cosmos3.policy import Cosmos3Policy
+from embodia.stages.export import export
 from tests import support
 
 

@@ -3,7 +3,8 @@ import torch
 from lerobot.optim.ema import EMA, PowerEMAConfig
 from torch import nn
 
-from embodia.platform import devices, settings
+from embodia.platform import devices
+from embodia.platform.config import settings
 from embodia.training.optimizer import Optimizer, lr_factor
 from embodia.training.recipe import OptimizerSettings, Recipe
 

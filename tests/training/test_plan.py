@@ -11,11 +11,11 @@ from typer.testing import CliRunner
 from benchmarks import robots, tracing
 from embodia.cli import app
 from embodia.errors import InputError
-from embodia.pipelines.plan import plan
 from embodia.policies.cosmos3 import tiny
-from embodia.policies.cosmos3.architecture import PUBLISHED
-from embodia.training import compression, speed
-from embodia.training import plan as planning
+from embodia.policies.cosmos3.model.architecture import PUBLISHED
+from embodia.tools.plan import plan
+from embodia.training.distributed import compression
+from embodia.training.estimate import layouts, speed
 from embodia.training.layout import Cluster, Layout
 from embodia.training.loader import balanced
 from tests import support
@@ -120,12 +120,12 @@ def test_train_makes_the_same_choice_or_refuses_alike(one_rank, models, droid, t
 @pytest.mark.slow
 def test_super_takes_a_step_as_one_of_512_ranks_and_its_plan_holds(tmp_path):
     job = tracing.weightless_job(tmp_path, PUBLISHED["Super"], {"policy.prompt_cache_gib": 0})
-    layout = planning.choose(job.recipe, job.workload, Cluster(512, 8, planning.usable(job.recipe, 80e9)))
+    layout = layouts.choose(job.recipe, job.workload, Cluster(512, 8, layouts.usable(job.recipe, 80e9)))
     peak, wire = support.on_ranks(0, trace, job, layout)
     assert peak < 80e9
-    assert planning.peak_bytes(job.recipe, job.workload, layout) == pytest.approx(peak, rel=0.1)
+    assert layouts.peak_bytes(job.recipe, job.workload, layout) == pytest.approx(peak, rel=0.1)
     assert speed.traffic(job.recipe, job.workload, layout).between_nodes == pytest.approx(wire, rel=0.05)
-    print(f"planned {planning.peak_bytes(job.recipe, job.workload, layout):,} bytes, traced {peak:,}")
+    print(f"planned {layouts.peak_bytes(job.recipe, job.workload, layout):,} bytes, traced {peak:,}")
 
 
 def trace(job, layout):
@@ -159,13 +159,13 @@ def test_the_plan_holds_for_a_measured_small_run(droid, tmp_path, ranks, keys):
 
 def measure(job):
     trainer = support.trainer(job)
-    loads = [next(trainer.loads) for _ in trainer.share.loads]
+    loads = [next(trainer.loads) for _ in trainer.local_batch.loads]
     trainer.loads.close()
     trainer.loads = cycle(loads)
     on_the_host = sum(pictures.nbytes for load in loads for sample in load for pictures in sample.pictures)
     trainer.step()
     measured = tracing.peak_tensor_bytes(trainer.step, trainer.device) - on_the_host
-    return planning.peak_bytes(job.recipe, job.workload, trainer.layout), measured
+    return layouts.peak_bytes(job.recipe, job.workload, trainer.layout), measured
 
 
 def test_long_and_short_samples_are_dealt_evenly():

@@ -12,20 +12,22 @@ from embodia.checkpoints import Checkpoint, Precision
 from embodia.datasets import layout
 from embodia.datasets.card import load_card
 from embodia.embodiment import Embodiment, Situation
-from embodia.platform import crew, progress, settings
-from embodia.platform.files import existing, location, read_stored
+from embodia.platform import progress
+from embodia.platform.cluster import worker_pool
+from embodia.platform.config import settings
+from embodia.platform.storage.files import existing, location, read_stored
 from embodia.policies import Policy, PolicySpec
-from embodia.policies.base_model import BaseModel, digest, is_hub_name
+from embodia.policies.base_model import BaseModelRef, digest, is_hub_name
 from embodia.policies.lerobot import folders
 from embodia.policies.remote import client
-from embodia.policies.remote.client import RemotePolicy, Served
+from embodia.policies.remote.client import RemotePolicy, ServedPolicy
 
 if TYPE_CHECKING:
     import torch
 
 
 @dataclass(frozen=True)
-class Stored:
+class StoredPolicy:
     """A policy in files. It is small enough to send to a worker with every request."""
 
     name: str
@@ -39,20 +41,20 @@ class Stored:
     checkpoint: Checkpoint | None  # without one, the base model acts as it is
 
 
-Candidate = Stored | Served
+PolicyRef = StoredPolicy | ServedPolicy
 
 
 class Acting(Protocol):
     def act(self, robot: int, situations: Sequence[Situation]) -> np.ndarray: ...
 
 
-def resolve(name: str, *, card: str | None = None, embodiment: str | None = None) -> list[Candidate]:
+def resolve(name: str, *, card: str | None = None, embodiment: str | None = None) -> list[PolicyRef]:
     """A run gives all its checkpoints, oldest first. `card` is for a policy that does not describe itself."""
     described, sources = _described(card) if card else (None, {})
     if client.is_address(name):
         return [client.describe(name, described)]
     if is_hub_name(name):
-        if folders.is_policy(BaseModel.find(name, [folders.CONFIG]).folder()):
+        if folders.is_policy(BaseModelRef.find(name, [folders.CONFIG]).folder()):
             return [_of_lerobot(name, described, sources, embodiment)]
         return [_of_diffusers(name, described, embodiment)]
     path = existing(name, "a checkpoint, a training run, or a diffusers or LeRobot folder")
@@ -71,29 +73,32 @@ def _described(card: str) -> tuple[Embodiment, dict[str, str]]:
     return loaded.embodiment, {camera.source: camera.name for camera in loaded.cameras}
 
 
-def of_checkpoint(checkpoint: Checkpoint, embodiment: str | None = None) -> Stored:
+def of_checkpoint(checkpoint: Checkpoint, embodiment: str | None = None) -> StoredPolicy:
     name, precision = str(checkpoint.path), checkpoint.manifest.precision
     return _stored(
         name, checkpoint.identity, checkpoint.step, checkpoint.spec, precision, embodiment, checkpoint
     )
 
 
-def _of_diffusers(name: str, described: Embodiment | None, embodiment: str | None) -> Stored:
-    from embodia.policies.cosmos3 import foreign
+def _of_diffusers(name: str, described: Embodiment | None, embodiment: str | None) -> StoredPolicy:
+    from embodia.policies.cosmos3.interop import from_diffusers
 
-    spec, step, dtype = foreign.adopt(name, described)
+    spec, step, dtype = from_diffusers.adopt(name, described)
     return _of_model(spec, step, "float32" if dtype.itemsize >= 4 else "bfloat16", embodiment)
 
 
 def _of_lerobot(
     name: str, described: Embodiment | None, sources: Mapping[str, str], embodiment: str | None
-) -> Stored:
-    from embodia.policies.lerobot import foreign
+) -> StoredPolicy:
 
-    return _of_model(*foreign.adopt(name, described, sources), "float32", embodiment)
+    from embodia.policies.lerobot import from_lerobot
+
+    return _of_model(*from_lerobot.adopt(name, described, sources), "float32", embodiment)
 
 
-def _of_model(spec: PolicySpec, step: int | None, precision: Precision, embodiment: str | None) -> Stored:
+def _of_model(
+    spec: PolicySpec, step: int | None, precision: Precision, embodiment: str | None
+) -> StoredPolicy:
     identity = digest(spec.model_dump(mode="json", exclude={"base": {"location"}}))
     return _stored(spec.base.location, identity, step, spec, precision, embodiment, None)
 
@@ -106,14 +111,16 @@ def _stored(
     precision: Precision,
     embodiment: str | None,
     checkpoint: Checkpoint | None,
-) -> Stored:
+) -> StoredPolicy:
     numbers = range(len(spec.robots)) if embodiment is None else [spec.robot_named(embodiment)]
     embodiments = {number: spec.robots[number].embodiment for number in numbers}
     base = digest([spec.model_dump(mode="json"), precision])
-    return Stored(name, identity, step, spec.kind.window.past, embodiments, spec, precision, base, checkpoint)
+    return StoredPolicy(
+        name, identity, step, spec.kind.window.past, embodiments, spec, precision, base, checkpoint
+    )
 
 
-class Holder:
+class PolicyCache:
     """Keeps one base model on this process's device, and swaps the trained tensors over it."""
 
     def __init__(self, tasks: Sequence[str] = (), compile: bool | None = None) -> None:
@@ -123,11 +130,11 @@ class Holder:
         """
         self._tasks, self._compile = tuple(tasks), compile
         self.warning: str | None = None  # for a worker to pass on, as nobody sees what it prints
-        self._held: tuple[Stored, Policy] | None = None
+        self._held: tuple[StoredPolicy, Policy] | None = None
         self._remote: dict[tuple[str, str], RemotePolicy] = {}
 
-    def load(self, candidate: Candidate) -> Acting:
-        if isinstance(candidate, Served):
+    def load(self, candidate: PolicyRef) -> Acting:
+        if isinstance(candidate, ServedPolicy):
             return self._remote.setdefault((candidate.name, candidate.identity), RemotePolicy(candidate))
         if not (self._held and self._held[0].identity == candidate.identity):
             self._held = candidate, self._swapped(candidate)
@@ -138,12 +145,12 @@ class Holder:
         for remote in self._remote.values():
             remote.close()
 
-    def _swapped(self, stored: Stored) -> Policy:
+    def _swapped(self, stored: StoredPolicy) -> Policy:
         import torch
 
         from embodia.platform import devices, drivers
 
-        drivers.refuse_unusable_gpu(assigned=crew.assigned_a_gpu())
+        drivers.refuse_unusable_gpu(assigned=worker_pool.assigned_a_gpu())
         device, dtype = devices.current(), getattr(torch, stored.precision)
         devices.refuse_missing_kernels(device)
         if stored.checkpoint:

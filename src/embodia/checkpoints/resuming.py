@@ -8,7 +8,7 @@ import torch.distributed as dist
 from embodia import checkpoints
 from embodia.checkpoints import Checkpoint
 from embodia.errors import InputError, NewerFormat
-from embodia.platform import folders
+from embodia.platform.storage import folders
 
 DAMAGED = "damaged"  # a folder in the run
 

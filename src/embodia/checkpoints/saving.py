@@ -17,7 +17,7 @@ from torch.distributed.tensor import DTensor
 from embodia import checkpoints
 from embodia.checkpoints import Manifest, ResumeManifest
 from embodia.errors import InputError
-from embodia.platform import files
+from embodia.platform.storage import files
 from embodia.platform.tensors import local_rows, save_pieces
 
 _BYTES_PER_FILE = 2 * 10**9

@@ -13,8 +13,8 @@ def command(
     as_json: shared.Json = False,
 ) -> None:
     """Check this machine and the services that it is set to use, or a model's weights."""
-    from embodia.pipelines import doctor
     from embodia.platform.progress import say
+    from embodia.tools.doctor import checks as doctor
 
     checks = []
     for check in doctor.check_model(model) if model else doctor.check_machine():

@@ -34,7 +34,7 @@ def command(
     as_json: shared.Json = False,
 ) -> None:
     """Score and rank policies in a simulator."""
-    from embodia.pipelines.evaluate import evaluate
+    from embodia.stages.evaluate.stage import evaluate
 
     result = evaluate(
         policies or [],

@@ -21,8 +21,8 @@ def command(
     as_json: shared.Json = False,
 ) -> None:
     """Write a checkpoint as a folder that diffusers or LeRobot loads."""
-    from embodia.pipelines.export import export
     from embodia.platform.progress import say
+    from embodia.stages.export import export
 
     result = export(policy, out, to=to, embodiment=embodiment)
     say(f"{result.summary['checkpoint']} is in {result.out}, for {result.summary['to']}")

@@ -24,9 +24,9 @@ def command(
     as_json: shared.Json = False,
 ) -> None:
     """Make episodes with Cosmos3 as a world model, and score it on held-out ones."""
-    from embodia.pipelines.imagine import imagine
-    from embodia.pipelines.imagine.scoring import BASELINES
     from embodia.platform.progress import say
+    from embodia.stages.imagine.scoring import BASELINES
+    from embodia.stages.imagine.stage import imagine
 
     result = imagine(
         policy,

@@ -21,8 +21,8 @@ def command(
     as_json: shared.Json = False,
 ) -> None:
     """Turn recordings into a LeRobot v3 data set."""
-    from embodia.pipelines.ingest import ingest
     from embodia.platform.progress import say
+    from embodia.stages.ingest.stage import ingest
 
     overrides = shared.overrides(assignments)
     result = ingest(

@@ -12,8 +12,8 @@ def command(
     as_json: shared.Json = False,
 ) -> None:
     """Write a commented pipeline and recipe for your own recordings."""
-    from embodia.pipelines.init import init
     from embodia.platform.progress import say
+    from embodia.tools.init import init
 
     files = init(folder)
     say(f"{files['pipeline']} names the job, and {files['recipe']} says how to train.")

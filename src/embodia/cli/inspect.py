@@ -18,8 +18,8 @@ def command(
     as_json: shared.Json = False,
 ) -> None:
     """Check recordings or a data set and write a page of them, or trace a result back to its sources."""
-    from embodia.pipelines.inspect import inspect
     from embodia.platform.progress import say
+    from embodia.tools.inspect.recordings import inspect
 
     summary = inspect(path, card=card, limit=limit, out=out, overrides=shared.overrides(assignments))
     for line in (_lines if summary["kind"] == "data" else inspect_lineage.lines)(summary):

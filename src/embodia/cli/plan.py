@@ -29,7 +29,7 @@ def command(
     as_json: shared.Json = False,
 ) -> None:
     """Estimate a training job's memory, traffic and time, and choose its layout."""
-    from embodia.pipelines.plan import plan
+    from embodia.tools.plan import plan
 
     found = plan(
         recipe,

@@ -36,17 +36,17 @@ def command(
     if keyboard and source is not None:
         raise InputError("Give either --keyboard or --from, and not both.")
     if keyboard:
-        from embodia.pipelines.record.keyboard import teleoperate
+        from embodia.stages.record.keyboard import teleoperate
 
         signal.signal(signal.SIGTERM, signal.default_int_handler)
         result = teleoperate(task, out, episodes=episodes or _EPISODES, seed=seed)
     elif source is not None:
-        from embodia.pipelines.record.replaying import replay
+        from embodia.stages.record.replaying import replay
 
         result = replay(task, source, out, episodes=episodes, seed=seed)
         say("{episodes} of {tried} replays succeeded.".format(**result.summary))
     else:
-        from embodia.pipelines.record import record
+        from embodia.stages.record.stage import record
 
         result = record(task, out, episodes=episodes or _EPISODES, seed=seed)
     say(f"{result.summary['episodes']} episodes are in {result.out}")

@@ -15,9 +15,9 @@ def command(
 ) -> None:
     """Run a whole job, from recordings to scores, or what has changed in it."""
     from embodia.eval import report, results
-    from embodia.pipelines.pipeline import run
-    from embodia.platform.files import read_json
+    from embodia.pipeline.running import run
     from embodia.platform.progress import say
+    from embodia.platform.storage.files import read_json
 
     result = run(pipeline, out, dry_run=dry_run, overrides=shared.overrides(assignments))
     ranking = [] if dry_run else result.summary["ranking"]

@@ -16,8 +16,8 @@ def command(
     as_json: shared.Json = False,
 ) -> None:
     """Answer robots over openpi's websocket protocol."""
-    from embodia.pipelines.serve import serve
     from embodia.platform.progress import say
+    from embodia.stages.serve import serve
 
     def ready(summary: dict[str, Any]) -> None:
         keys = ["prompt", *(f"observation/{camera}" for camera in summary["cameras"])]

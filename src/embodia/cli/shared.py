@@ -21,7 +21,7 @@ Set = Annotated[
 
 def overrides(assignments: list[str] | None, **flags: Any) -> dict[str, Any]:
     """The keys given with --set, and those that have flags of their own."""
-    from embodia.platform.settings import parse_overrides
+    from embodia.platform.config.settings import parse_overrides
 
     return parse_overrides(assignments or []) | {
         key: value for key, value in flags.items() if value is not None

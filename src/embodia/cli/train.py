@@ -20,8 +20,8 @@ def command(
     as_json: shared.Json = False,
 ) -> None:
     """Fine-tune a policy on data sets."""
-    from embodia.pipelines.train import train
     from embodia.platform.progress import say
+    from embodia.stages.train.stage import train
 
     overrides = shared.overrides(assignments, model=model, steps=steps, save_every=save_every)
     result = train(

@@ -15,9 +15,9 @@ def command(
     as_json: shared.Json = False,
 ) -> None:
     """Open MLflow on the runs, data sets and checkpoints that were recorded here."""
-    from embodia.platform import mlflow_store, mlflow_ui
     from embodia.platform.progress import say
     from embodia.platform.redaction import public_address
+    from embodia.platform.tracking import mlflow_store, mlflow_ui
 
     def ready(url: str) -> None:
         say(f"MLflow shows {mlflow_store.database()} until Ctrl-C: {url}")

@@ -10,7 +10,7 @@ from pydantic.functional_validators import field_validator
 from embodia.datasets.episode import ACTION, STATE, BadEpisode
 from embodia.embodiment import Camera, Embodiment, Part
 from embodia.errors import suggestion
-from embodia.platform import settings
+from embodia.platform.config import settings
 from embodia.schema import Schema
 
 BLANK = "FILL_IN"  # what a draft holds where the files do not tell

@@ -13,12 +13,13 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
-from embodia.datasets import decoding, layout
+from embodia.datasets import layout
 from embodia.datasets.card import Card
 from embodia.datasets.episode import ACTION, IMAGES, STATE, BadEpisode
+from embodia.datasets.video import decoding
 from embodia.errors import InputError, suggestion
-from embodia.platform.blocks import open_seekable
-from embodia.platform.files import each, existing, inside, read_json, read_stored
+from embodia.platform.storage.blocks import open_seekable
+from embodia.platform.storage.files import each, existing, inside, read_json, read_stored
 
 
 class Dataset:

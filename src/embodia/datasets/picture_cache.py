@@ -13,10 +13,10 @@ from typing import NamedTuple, Self
 
 import numpy as np
 
-from embodia.datasets import decoding
 from embodia.datasets.dataset import Dataset
+from embodia.datasets.video import decoding
 from embodia.datasets.windows import Window
-from embodia.platform.files import home, replacing
+from embodia.platform.storage.files import home, replacing
 
 _FRAMES_PER_BLOCK = 16
 

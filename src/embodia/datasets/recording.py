@@ -7,9 +7,9 @@ from functools import partial
 import numpy as np
 
 from embodia.datasets import limits
-from embodia.datasets.clip import Clip
 from embodia.datasets.episode import BadEpisode, Generated
 from embodia.datasets.pictures import Footage
+from embodia.datasets.video.clip import Clip
 from embodia.platform.storage import Source
 
 TASK = "task"  # the text that is the instruction, unless a card names others

@@ -7,9 +7,9 @@ from itertools import groupby
 
 import numpy as np
 
-from embodia.datasets import decoding
 from embodia.datasets.dataset import Dataset
 from embodia.datasets.episode import ACTION, STATE
+from embodia.datasets.video import decoding
 
 
 @dataclass(frozen=True)

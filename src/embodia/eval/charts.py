@@ -12,7 +12,7 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import PercentFormatter
 
 from embodia.eval.verdict import Standing, short_names
-from embodia.platform.files import Journal
+from embodia.platform.storage.files import Journal
 
 _POINTS_PER_CURVE = 150
 _STYLE: Any = {"text.parse_math": False, "axes.spines.top": False, "axes.spines.right": False, "font.size": 9}

@@ -11,7 +11,7 @@ from embodia.datasets.episode import ACTION, STATE
 from embodia.datasets.origin import Origin
 from embodia.embodiment import Embodiment, Observation, Situation, gripper_conversion
 from embodia.errors import InputError
-from embodia.eval.entrants import Cell, Entrant, fitting
+from embodia.eval.eval_policy import Cell, EvalPolicy, fitting
 from embodia.policies import Policy, PolicySpec
 
 
@@ -49,7 +49,7 @@ def enter(
     simulated: Mapping[str, Embodiment],
     spec: PolicySpec,
     through: str | None,
-) -> Entrant:
+) -> EvalPolicy:
     """The actions go into the rows of the policy `spec` and back. `through` is its name, if it has one."""
     import torch
 
@@ -62,7 +62,7 @@ def enter(
         for cell, scenes in episodes.items()
     }
     about = dataset.fingerprint + spec.model_dump_json(exclude={"base"})
-    return Entrant(name, hashlib.sha256(about.encode()).hexdigest()[:16], None, robots, recorded=recorded)
+    return EvalPolicy(name, hashlib.sha256(about.encode()).hexdigest()[:16], None, robots, recorded=recorded)
 
 
 def _adapted(

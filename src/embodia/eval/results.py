@@ -5,7 +5,7 @@ import re
 from collections.abc import Sequence
 from pathlib import Path
 
-from embodia.platform.files import Journal, parse_stored
+from embodia.platform.storage.files import Journal, parse_stored
 from embodia.schema import Schema
 from embodia.simulators import Setup
 

@@ -10,19 +10,20 @@ import numpy as np
 from safetensors.numpy import load, save
 
 from embodia import simulators
-from embodia.checkpoints.loading import Candidate, Holder, Stored
-from embodia.datasets import video
+from embodia.checkpoints.loading import PolicyCache, PolicyRef, StoredPolicy
+from embodia.datasets.video import encoding
 from embodia.embodiment import Embodiment, Observation, Situation, width
-from embodia.eval import results, rollout
-from embodia.eval.disturbances import conditions
+from embodia.eval import results
 from embodia.eval.results import Place, Row
-from embodia.platform import crew
-from embodia.platform.files import replacing
+from embodia.platform.cluster import worker_pool
+from embodia.platform.storage.files import replacing
+from embodia.rollout import loop as rollout
+from embodia.rollout.disturbances import conditions
 from embodia.simulators import Scenes, Setup, Simulator, Status
 
 _LONG_WAIT = 3600  # seconds for what may load a large model, compile it, or run an expert on many seeds
 
-Question = tuple[Candidate, int, Sequence[Situation]]
+Question = tuple[PolicyRef, int, Sequence[Situation]]
 Ask = Callable[[Question], tuple[np.ndarray, float, str | None]]
 
 
@@ -30,13 +31,13 @@ class PolicyWorker:
     """It holds a base model once, and swaps the trained tensors between checkpoints."""
 
     def __init__(self, instructions: Sequence[str], compile: bool | None = None) -> None:
-        self._holder = Holder(instructions, compile)
+        self._cache = PolicyCache(instructions, compile)
 
     def __call__(self, question: Question) -> tuple[np.ndarray, float, str | None]:
         """Return the actions, the seconds that they took, and any warning for the user."""
         candidate, robot, situations = question
-        policy, start = self._holder.load(candidate), time.perf_counter()
-        return policy.act(robot, situations), time.perf_counter() - start, self._holder.warning
+        policy, start = self._cache.load(candidate), time.perf_counter()
+        return policy.act(robot, situations), time.perf_counter() - start, self._cache.warning
 
 
 @dataclass(frozen=True)
@@ -55,7 +56,7 @@ class Block:
     variation: str
     seeds: tuple[int, ...]
     robot: tuple[int, Embodiment]
-    policy: Candidate | None
+    policy: PolicyRef | None
     recorded: np.ndarray | None = None  # the actions for its one seed, which is the scene's own
 
     @property
@@ -97,10 +98,10 @@ class SimulatorWorker:
             return self._simulator(job.task)[1]
         if isinstance(job, Film):
             return self._film(job)
-        return self._play(job, ask if ask and isinstance(job.policy, Stored) else self._own_policy)
+        return self._play(job, ask if ask and isinstance(job.policy, StoredPolicy) else self._own_policy)
 
     def _simulator(self, task: str) -> tuple[Simulator, Setup]:
-        crew.expect(crew.WORKER, _LONG_WAIT)
+        worker_pool.expect(worker_pool.WORKER, _LONG_WAIT)
         if self._open and self._open[0] != task:
             self._open[1].close()
             self._open = None
@@ -110,7 +111,7 @@ class SimulatorWorker:
         return self._open[1:]
 
     def _start(self, simulator: Simulator, scene_seeds: Sequence[int], variation: str) -> Scenes:
-        crew.expect(crew.WORKER, self._timeout)
+        worker_pool.expect(worker_pool.WORKER, self._timeout)
         scenes = simulator.start(scene_seeds, variation)
         return _Watched(scenes, scenes.instructions, self._timeout)
 
@@ -124,7 +125,7 @@ class SimulatorWorker:
             if block.policy is None:
                 assert block.recorded is not None
                 return block.recorded[None, situations[0].step :]
-            crew.expect(crew.SERVICE, _LONG_WAIT)
+            worker_pool.expect(worker_pool.SERVICE, _LONG_WAIT)
             actions, seconds, warning = ask((block.policy, robot, situations))
             latencies.append(round(seconds, 4))
             warnings.update([warning] if warning else ())
@@ -132,10 +133,10 @@ class SimulatorWorker:
 
         scenes = self._start(simulator, scene_seeds, given.scene)
         converted = rollout.converting(act, embodiment, simulator.embodiment)
-        episodes = rollout.play(
+        episodes = rollout.collect(
             scenes, block.seeds, converted, block.policy.past if block.policy else 0, given
         )
-        crew.expect(crew.WORKER, _LONG_WAIT)
+        worker_pool.expect(worker_pool.WORKER, _LONG_WAIT)
         shape = (-1, width(embodiment.action))
         taken = {
             str(episode.seed): np.array(episode.actions, np.float32).reshape(shape) for episode in episodes
@@ -179,7 +180,7 @@ class SimulatorWorker:
         frames, every = rollout.film(scenes, wanted)
         for i, pictures in frames.items():
             with replacing(results.video_file(self._out, job.block[i])) as scratch:
-                video.encode(scratch, pictures, max(simulator.embodiment.fps / every, 10))
+                encoding.encode(scratch, pictures, max(simulator.embodiment.fps / every, 10))
         return job
 
 
@@ -192,9 +193,9 @@ class _Watched:
     timeout: float
 
     def observe(self, episodes: Sequence[int]) -> list[Observation]:
-        crew.expect(crew.WORKER, self.timeout)
+        worker_pool.expect(worker_pool.WORKER, self.timeout)
         return self.scenes.observe(episodes)
 
     def step(self, episodes: Sequence[int], actions: np.ndarray) -> list[Status]:
-        crew.expect(crew.WORKER, self.timeout)
+        worker_pool.expect(worker_pool.WORKER, self.timeout)
         return self.scenes.step(episodes, actions)

@@ -5,7 +5,7 @@ from typing import Any
 
 import jinja2
 
-from embodia.platform.files import replacing
+from embodia.platform.storage.files import replacing
 
 
 def write(page: Path, template: Path, /, **values: Any) -> None:

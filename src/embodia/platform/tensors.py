@@ -16,7 +16,7 @@ from torch import Tensor
 from torch.distributed.tensor import DTensor
 
 from embodia.errors import InputError
-from embodia.platform.files import is_remote, read_range
+from embodia.platform.storage.files import is_remote, read_range
 
 _FIRST_ROWS = "first_rows"  # in a file's metadata: where its piece of each tensor starts
 

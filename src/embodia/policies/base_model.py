@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any, Self
 
 from embodia.errors import InputError
-from embodia.platform.files import existing, local_copy, location
+from embodia.platform.storage.files import existing, local_copy, location
 from embodia.schema import Schema
 
 _BYTES_HASHED = 1 << 16
@@ -35,7 +35,7 @@ def fingerprint(folder: Path, patterns: Sequence[str]) -> str:
     return hashed.hexdigest()[:16]
 
 
-class Overlay(Schema):
+class FinetunedWeights(Schema):
     """The trained tensors of an earlier checkpoint, which lie over the base model's."""
 
     location: str
@@ -51,12 +51,12 @@ class Overlay(Schema):
         raise InputError(f"This policy started from {self.location}, which is gone or changed. Restore it.")
 
 
-class BaseModel(Schema):
+class BaseModelRef(Schema):
     location: str  # a folder, or a name on the Hugging Face hub
     revision: str | None = None  # the hub's commit
     files: tuple[str, ...]  # patterns of those that the policy reads
     fingerprint: str
-    overlays: tuple[Overlay, ...] = ()  # oldest first
+    overlays: tuple[FinetunedWeights, ...] = ()  # oldest first
 
     @classmethod
     def find(cls, model: str, files: Sequence[str]) -> Self:
@@ -111,3 +111,8 @@ def _download(name: str, revision: str | None, files: Sequence[str] | None) -> P
             f"{name} is not a folder here, and could not be fetched from the hub ({cause}). "
             "Check the name and the network; a gated model needs `hf auth login`."
         ) from error
+
+
+# Plug-ins that were written for 0.1.0 import these names.
+BaseModel = BaseModelRef
+Overlay = FinetunedWeights

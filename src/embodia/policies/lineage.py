@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 from typing import Any, Literal
 
-from embodia.policies.base_model import BaseModel
+from embodia.policies.base_model import BaseModelRef
 from embodia.schema import Schema
 
 
@@ -32,7 +32,7 @@ class PolicyRecord(Schema):
     location: str
     identity: str
     step: int | None = None
-    base: BaseModel | None = None  # a model is its own
+    base: BaseModelRef | None = None  # a model is its own
     training: Training | None = None
     exported_from: PolicyRecord | None = None
     serves: str | None = None  # the identity of a server's policy, if it gives one

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from embodia.datasets.card import Card
-from embodia.platform.files import Journal
+from embodia.platform.storage.files import Journal
 from embodia.policies import PolicySpec
 from embodia.policies.lineage import Training
 from embodia.policies.workload import Workload
@@ -15,7 +15,7 @@ EVENTS = "events.jsonl"
 
 
 @dataclass(frozen=True)
-class Job:
+class TrainJob:
     recipe: Recipe
     spec: PolicySpec
     workload: Workload

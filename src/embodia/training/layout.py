@@ -28,7 +28,7 @@ class Cluster:
 
 
 @dataclass(frozen=True)
-class Share:
+class LocalBatch:
     """A rank's places in the global batch, as loads of micro-batches.
 
     A load is decoded together, and passes the policy's frozen parts together. Every rank has as many loads
@@ -38,7 +38,7 @@ class Share:
     loads: tuple[tuple[range, ...], ...]
 
     @cached_property
-    def passes(self) -> list[range]:
+    def micro_batches(self) -> list[range]:
         return [places for load in self.loads for places in load]
 
     @cached_property
@@ -79,9 +79,9 @@ class Layout:
     def micro_batch(self) -> int:
         return -(-self.batch // (self.readers * self.accumulation))
 
-    def share(self, reader: int) -> Share:
+    def local_batch(self, reader: int) -> LocalBatch:
         per_load = max(max(_SAMPLES_PER_LOAD, self.span) // self.micro_batch, 1)
-        return _share(self.batch, reader, self.readers, self.accumulation, per_load)
+        return _local_batch(self.batch, reader, self.readers, self.accumulation, per_load)
 
     def summary(self) -> dict[str, object]:
         """The choices, as `plan` and a run's events show them."""
@@ -101,6 +101,6 @@ class Layout:
 
 
 @lru_cache(maxsize=1024)
-def _share(batch: int, reader: int, readers: int, passes: int, per_load: int) -> Share:
+def _local_batch(batch: int, reader: int, readers: int, passes: int, per_load: int) -> LocalBatch:
     edges = [batch * (reader * passes + i) // (readers * passes) for i in range(passes + 1)]
-    return Share(tuple(batched((range(*pair) for pair in pairwise(edges)), per_load)))
+    return LocalBatch(tuple(batched((range(*pair) for pair in pairwise(edges)), per_load)))

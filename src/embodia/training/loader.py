@@ -37,7 +37,7 @@ def load_samples(
             positions = np.arange(start, start + recipe.batch)
             if len(set(costs)) > 1:
                 positions = start + balanced([costs[mix.locate(p)[0]] for p in positions.tolist()], layout)
-            for load in layout.share(reader).loads:
+            for load in layout.local_batch(reader).loads:
                 yield positions[load[0].start : load[-1].stop].tolist()
 
     def prepare(drawn: tuple[int, int, Window]) -> Any:
@@ -58,7 +58,7 @@ def thread_count(recipe: Recipe) -> int:
 
 def balanced(costs: Sequence[float], layout: Layout) -> np.ndarray:
     """An order of a batch in which all passes cost about the same, and neighbours mostly stay together."""
-    rounds = zip(*(layout.share(reader).passes for reader in range(layout.readers)), strict=True)
+    rounds = zip(*(layout.local_batch(reader).micro_batches for reader in range(layout.readers)), strict=True)
     # Samples are dealt like cards, the dearest first.
     dealt = zip_longest(*(places for one_round in rounds for places in one_round))
     wanted = np.empty(len(costs))

@@ -8,9 +8,10 @@ import torch.distributed as dist
 
 from embodia.checkpoints.resuming import latest_intact
 from embodia.errors import InputError
-from embodia.platform import devices, termination
+from embodia.platform import devices
+from embodia.platform.cluster import termination
 from embodia.training import out_of_memory
-from embodia.training.job import Job
+from embodia.training.job import TrainJob
 from embodia.training.layout import Layout
 from embodia.training.reporting import Reporter
 from embodia.training.trainer import Trainer, choose_layout, settle_compiling
@@ -18,7 +19,7 @@ from embodia.training.trainer import Trainer, choose_layout, settle_compiling
 _MOST_SKIPPED_IN_A_ROW = 100  # as in NVIDIA's recipes
 
 
-def train(job: Job) -> None:
+def train(job: TrainJob) -> None:
     """Train on this rank. It needs a process group, and nothing else of whatever launched it."""
     job = settle_compiling(job)
     layout = choose_layout(job)
@@ -30,7 +31,7 @@ def train(job: Job) -> None:
         raise
 
 
-def _train(job: Job, layout: Layout) -> None:
+def _train(job: TrainJob, layout: Layout) -> None:
     recipe = job.recipe
     resume, damaged = latest_intact(job.run)
     done, skipped = resume.step if resume else 0, 0

@@ -4,11 +4,11 @@ from dataclasses import replace
 from pathlib import Path
 
 from embodia.errors import InputError, Unfinished
-from embodia.platform.files import read_json, write_json
-from embodia.training import plan
-from embodia.training.job import Job
+from embodia.platform.storage.files import read_json, write_json
+from embodia.training.estimate import layouts
+from embodia.training.estimate.memory import peak_bytes
+from embodia.training.job import TrainJob
 from embodia.training.layout import Layout
-from embodia.training.memory import peak_bytes
 
 _SHARE_FOR_NEXT_PLAN = 0.85
 # Besides torch's allocators, cuBLAS, cuDNN and the compiler report it, each in a plain RuntimeError.
@@ -24,11 +24,11 @@ def caused(error: RuntimeError) -> bool:
     return any(sign in f"{type(error).__name__}: {error}" for sign in _SIGNS)
 
 
-def lower_limit(job: Job, layout: Layout) -> Exception:
+def lower_limit(job: TrainJob, layout: Layout) -> Exception:
     """Record that `layout` took too much memory, and return the error to raise."""
     recipe, work = job.recipe, job.workload
     planned = peak_bytes(recipe, work, layout)
-    least = peak_bytes(recipe, work, plan.choose(recipe, work, replace(layout.cluster, memory=0)))
+    least = peak_bytes(recipe, work, layouts.choose(recipe, work, replace(layout.cluster, memory=0)))
     what = f"A rank ran out of memory with a plan of {planned / 2**30:.3g} GiB"
     if least >= planned:
         fixed = (recipe.micro_batch, recipe.shard, recipe.recompute) != ("auto",) * 3
@@ -43,15 +43,15 @@ def lower_limit(job: Job, layout: Layout) -> Exception:
     )
 
 
-def limit(job: Job) -> float:
+def limit(job: TrainJob) -> float:
     """Return the bytes that a rank may plan for after this command's earlier failures."""
     return read_json(_file(job))["bytes"] if _file(job).exists() else float("inf")
 
 
-def forget(job: Job) -> None:
+def forget(job: TrainJob) -> None:
     """Drop an earlier command's limit, as what took the memory then may be gone."""
     _file(job).unlink(missing_ok=True)
 
 
-def _file(job: Job) -> Path:
+def _file(job: TrainJob) -> Path:
     return job.run / ".memory-limit.json"

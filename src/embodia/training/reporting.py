@@ -10,11 +10,11 @@ from typing import Any
 import torch.distributed as dist
 
 from embodia.platform import compiling
-from embodia.platform.files import is_remote
-from embodia.training import plan
-from embodia.training.job import Job
+from embodia.platform.storage.files import is_remote
+from embodia.training.estimate import layouts
+from embodia.training.estimate.memory import peak_bytes
+from embodia.training.job import TrainJob
 from embodia.training.loader import thread_count
-from embodia.training.memory import peak_bytes
 from embodia.training.trainer import Trainer
 
 _SECONDS_BETWEEN_UPLOADS = 5
@@ -22,7 +22,7 @@ _STEPS_WATCHED, _TOLERABLE_WAIT = 10, 0.2  # the second is a share of those step
 
 
 class Reporter:
-    def __init__(self, job: Job, done: int) -> None:
+    def __init__(self, job: TrainJob, done: int) -> None:
         self._job, self._leads = job, dist.get_rank() == 0
         self._rows: list[dict[str, float | None]] = []
         self._written_at = -math.inf
@@ -41,7 +41,7 @@ class Reporter:
         dist.all_gather_object(hosts, socket.gethostname())
         if not self._leads:
             return
-        fewest = plan.smallest(job.recipe, job.workload, cluster.per_node, cluster.memory) or cluster
+        fewest = layouts.smallest(job.recipe, job.workload, cluster.per_node, cluster.memory) or cluster
         self.event(
             "started",
             step=trainer.optimizer.done,

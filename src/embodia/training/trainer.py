@@ -16,15 +16,17 @@ from embodia.datasets.dataset import Dataset
 from embodia.datasets.mix import Mix, split
 from embodia.platform import compiling, devices, host_memory, torch_compat
 from embodia.platform.tensors import TensorFiles
-from embodia.training import held_out, out_of_memory, parallelize, plan
-from embodia.training.groups import Groups, find_cluster
-from embodia.training.job import Job
+from embodia.training import held_out, out_of_memory
+from embodia.training.distributed import parallelize
+from embodia.training.distributed.groups import Groups, find_cluster
+from embodia.training.estimate import layouts
+from embodia.training.job import TrainJob
 from embodia.training.layout import Layout
 from embodia.training.loader import load_samples, thread_count
 from embodia.training.optimizer import Optimizer
 
 
-def settle_compiling(job: Job) -> Job:
+def settle_compiling(job: TrainJob) -> TrainJob:
     """Return the job, changed to run eagerly if some rank cannot compile. Every rank calls it."""
     recipe, dtype = job.recipe, getattr(torch, job.recipe.precision)
     if not recipe.compile:
@@ -43,17 +45,17 @@ def settle_compiling(job: Job) -> Job:
     )
 
 
-def choose_layout(job: Job) -> Layout:
+def choose_layout(job: TrainJob) -> Layout:
     """Plan for the ranks and the free memory that there are now. Every rank calls it."""
     cluster = find_cluster(job.recipe, devices.current(), job.per_node, out_of_memory.limit(job))
-    layout = plan.choose(job.recipe, job.workload, cluster)
-    if not plan.fits(job.recipe, job.workload, layout):
-        raise plan.refusal(job.recipe, job.workload, layout)
+    layout = layouts.choose(job.recipe, job.workload, cluster)
+    if not layouts.fits(job.recipe, job.workload, layout):
+        raise layouts.refusal(job.recipe, job.workload, layout)
     return layout
 
 
 class Trainer:
-    def __init__(self, job: Job, layout: Layout, resume: Checkpoint | None = None) -> None:
+    def __init__(self, job: TrainJob, layout: Layout, resume: Checkpoint | None = None) -> None:
         self.job, self.layout, self.device = job, layout, devices.current()
         self.recipe = recipe = job.recipe
         self.dtype: torch.dtype = getattr(torch, recipe.precision)
@@ -91,7 +93,7 @@ class Trainer:
         self.saver = Saver(job.run, self.optimizer.parameters, dtypes, writes=dist.get_rank() < layout.shard)
 
         reader, costs = dist.get_rank() // layout.sequence, [one.flops for one in job.workload.samples]
-        mix, self.share = Mix(training, recipe.data, recipe.seed), layout.share(reader)
+        mix, self.local_batch = Mix(training, recipe.data, recipe.seed), layout.local_batch(reader)
         self.loads = load_samples(policy, robots, mix, costs, recipe, layout, reader, self.optimizer.done)
         if self.device.type == "cpu":
             host_memory.keep_freed()
@@ -113,14 +115,14 @@ class Trainer:
         waited = flops = 0.0
         weight = 1 / (self.recipe.batch * self.layout.sequence)
         self.sharding.before_step(self.optimizer.done)
-        for load in self.share.loads:
+        for load in self.local_batch.loads:
             asked = time.perf_counter()
             samples = next(self.loads)
             waited += time.perf_counter() - asked
             flops += self.policy.flops(samples) / self.layout.sequence
             encoded = self.policy.encode(samples)
             for places in load:
-                self.sharding.before_pass(last=places == self.share.passes[-1])
+                self.sharding.before_micro_batch(last=places == self.local_batch.micro_batches[-1])
                 losses = self.policy.loss(encoded[places.start - load[0].start : places.stop - load[0].start])
                 (losses["loss"].sum() * weight).backward()
                 for name, values in losses.items():

@@ -12,7 +12,7 @@ from rosbags.typesys import Stores, get_types_from_msg, get_typestore
 
 from embodia.datasets.readers import ros_messages
 from embodia.errors import InputError
-from embodia.pipelines.inspect import inspect
+from embodia.tools.inspect.recordings import inspect
 from tests.datasets import helpers
 from tests.datasets.helpers import (
     RED,

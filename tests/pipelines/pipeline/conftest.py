@@ -10,10 +10,12 @@ import pytest
 from embodia import simulators
 from embodia.eval import report
 from embodia.eval.workers import Block
-from embodia.pipelines import ingest, pipeline
-from embodia.pipelines.evaluate import runner
-from embodia.pipelines.train import launching
-from embodia.platform import cluster, settings, tracking
+from embodia.pipeline import running as pipeline
+from embodia.platform import cluster, tracking
+from embodia.platform.config import settings
+from embodia.stages.evaluate import runner
+from embodia.stages.ingest import stage as ingest
+from embodia.stages.train import launching
 from embodia.training import loop
 from tests.datasets.helpers import write_aloha
 from tests.eval import toy
@@ -100,7 +102,7 @@ def job(tmp_path, monkeypatch, models, one_rank):
     monkeypatch.setattr(cluster, "connect", lambda: pytest.fail("a cluster was started"))
     monkeypatch.setattr(cluster, "count", lambda resource: int(resource == "CPU"))
     monkeypatch.setattr(tracking, "run", lambda *_, **__: contextlib.nullcontext(mock.MagicMock(id=None)))
-    monkeypatch.setattr(runner, "Crew", InProcess)
+    monkeypatch.setattr(runner, "WorkerPool", InProcess)
     monkeypatch.setattr(report, "write", lambda out, *_: (out / report.REPORT).touch())
     monkeypatch.setattr(simulators, "create", toy.Simulator)
     monkeypatch.setattr(launching, "with_ray", launch)

@@ -5,10 +5,10 @@ from typer.testing import CliRunner
 
 from embodia.cli import app
 from embodia.errors import InputError
-from embodia.pipelines import pipeline
-from embodia.pipelines.pipeline import sweep
-from embodia.pipelines.pipeline.keys import Keys
-from embodia.platform import settings
+from embodia.pipeline import running as pipeline
+from embodia.pipeline import sweep
+from embodia.pipeline.keys import Keys
+from embodia.platform.config import settings
 from tests.datasets.helpers import write_aloha, write_video
 
 RECIPE, CARD, SUITE = "  recipe: recipe.yaml\n", "    card: card.yaml\n", "  suite: suite.yaml\n"

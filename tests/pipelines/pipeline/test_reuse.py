@@ -8,9 +8,9 @@ import pyarrow.parquet as pq
 import pytest
 
 from embodia.errors import InputError
-from embodia.pipelines import ingest
-from embodia.pipelines.output import claim
-from embodia.platform.files import local_copy, location
+from embodia.platform.storage.files import local_copy, location
+from embodia.platform.storage.output import claim
+from embodia.stages.ingest import stage as ingest
 from embodia.training import loop
 from tests import support
 from tests.datasets.helpers import column, contents, convert, numbered, write_aloha
@@ -90,7 +90,7 @@ def test_an_interrupted_job_goes_on_and_a_deleted_stage_is_made_again(job, monke
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
         patch.setattr(loop.Reporter, "asked_to_stop", lambda _: True)
         patch.setattr(
-            "embodia.pipelines.train.launching.in_this_process", lambda its, *_, **__: _then_ctrl_c(its)
+            "embodia.stages.train.launching.in_this_process", lambda its, *_, **__: _then_ctrl_c(its)
         )
         job.run(*longer)
     assert job.ran(*longer) == ["train", "eval", "export"]
@@ -106,7 +106,7 @@ def test_a_run_that_was_cut_short_is_no_shorter_run(job, monkeypatch):
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
         patch.setattr(loop.Reporter, "asked_to_stop", lambda _: True)
         patch.setattr(
-            "embodia.pipelines.train.launching.in_this_process", lambda its, *_, **__: _then_ctrl_c(its)
+            "embodia.stages.train.launching.in_this_process", lambda its, *_, **__: _then_ctrl_c(its)
         )
         job.run(NO_SUITE, "train.set.steps=2")
     assert job.run(NO_SUITE, dry_run=True)["stages"][-1]["out"] == str(job.out / "train-2")
@@ -175,7 +175,7 @@ def test_a_run_that_diverges_does_not_end_the_sweep(job, monkeypatch):
             raise InputError("It diverged.")
         loop.train(its)
 
-    monkeypatch.setattr("embodia.pipelines.train.launching.in_this_process", launch)
+    monkeypatch.setattr("embodia.stages.train.launching.in_this_process", launch)
     ranking = job.run("train.set.seed=[1, 2]")["ranking"]
     assert [(row["name"], row["failure"]) for row in ranking] == [
         ("seed=2", None),

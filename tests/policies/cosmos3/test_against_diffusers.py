@@ -12,13 +12,14 @@ import torch
 from diffusers import AutoencoderKLWan, Cosmos3OmniPipeline, Cosmos3OmniTransformer
 
 from embodia import checkpoints
-from embodia.pipelines.doctor import check_model
-from embodia.pipelines.export import export
-from embodia.policies.cosmos3 import generator, samples
-from embodia.policies.cosmos3.architecture import Architecture
-from embodia.policies.cosmos3.generator import Generator
-from embodia.policies.cosmos3.reference import diffusers_velocity
-from embodia.policies.cosmos3.vae import VideoEncoder
+from embodia.policies.cosmos3.interop.reference import diffusers_velocity
+from embodia.policies.cosmos3.model import generator
+from embodia.policies.cosmos3.model.architecture import Architecture
+from embodia.policies.cosmos3.model.generator import Generator
+from embodia.policies.cosmos3.model.vae import VideoEncoder
+from embodia.policies.cosmos3.transforms import samples
+from embodia.stages.export import export
+from embodia.tools.doctor.checks import check_model
 from tests import flash, support
 
 MODES = ("policy", "forward_dynamics", "inverse_dynamics", "video")
@@ -46,7 +47,7 @@ def their_loss(transformer, sample, mode):
     """NVIDIA's objective, written out for one sample."""
     video, rows, sigma = sample.latents, torch.tensor(sample.rows), sample.sigma
     video_noise, row_noise = torch.tensor(sample.video_noise), torch.tensor(sample.row_noise)
-    state = int(sample.adapter.convention.state_row)
+    state = int(sample.transform.convention.state_row)
     clean_frames, clean_rows = {
         "policy": (1, state),
         "forward_dynamics": (1, len(rows)),
@@ -69,7 +70,7 @@ def their_loss(transformer, sample, mode):
     if mode == "video":
         assert len(rows) == 0
         return loss
-    width = sample.adapter.width
+    width = sample.transform.width
     return loss + 10 * (row_velocity - (row_noise - rows))[clean_rows:, :width].square().sum() / (
         len(rows) * width
     )

@@ -14,9 +14,10 @@ from scipy.spatial.transform import Rotation
 from benchmarks import peer, robots
 from embodia import checkpoints
 from embodia.errors import InputError
-from embodia.pipelines.export import export
-from embodia.policies.cosmos3 import flow, prompt
-from embodia.policies.cosmos3.canvas import Canvas, composite_size, nearest_canvas
+from embodia.policies.cosmos3.model import flow
+from embodia.policies.cosmos3.transforms import prompt
+from embodia.policies.cosmos3.transforms.canvas import Canvas, composite_size, nearest_canvas
+from embodia.stages.export import export
 from embodia.training.held_out import situation_at
 from tests import support
 
@@ -90,7 +91,7 @@ def test_canvas_prompt_and_loss(pair):
     batch = pair.before(their_batch(pair.windows, training=True))
     for i, sample in enumerate(samples):
         assert list(sample.prompt) == batch["input_ids"][i][batch["attention_mask"][i].bool()].tolist()
-        canvas = sample.adapter.draw(sample.pictures).transpose(0, 1) / 127.5 - 1
+        canvas = sample.transform.draw(sample.pictures).transpose(0, 1) / 127.5 - 1
         assert torch.equal(canvas, batch["pixel_values_videos_gen"][i])
     sigmas = torch.tensor([sample.sigma for sample in samples])
     expected, _ = pair.theirs.model(
@@ -106,7 +107,7 @@ def test_canvas_prompt_and_loss(pair):
 
 def test_sampled_actions(pair):
     situations = [situation_at(window) for window in pair.windows]
-    questions = [pair.ours._question(pair.ours.adapters[0], situation) for situation in situations]
+    questions = [pair.ours._question(pair.ours.transforms[0], situation) for situation in situations]
     batch = pair.before(their_batch(pair.windows, training=False))
     negative = {key: batch[key] for key in ("negative_input_ids", "negative_attention_mask")}
     actions, _ = pair.theirs.model.generate(**negative, **their_inputs(pair.theirs, batch, questions))

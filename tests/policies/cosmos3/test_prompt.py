@@ -1,6 +1,6 @@
 """The expected texts are those of NVIDIA's DROID recipe and server."""
 
-from embodia.policies.cosmos3.prompt import PromptForm, captions, framing
+from embodia.policies.cosmos3.transforms.prompt import PromptForm, captions, framing
 
 LAYOUT = (
     "This video contains concatenated views from multiple camera perspectives. The top row is from the "

@@ -6,8 +6,8 @@ import pytest
 import torch
 
 from embodia.platform import devices, torch_compat
-from embodia.policies.cosmos3 import reference, training_path
-from embodia.policies.cosmos3.generator import GeneratorBlock
+from embodia.policies.cosmos3.interop import reference, training_path
+from embodia.policies.cosmos3.model.generator import GeneratorBlock
 from tests import flash
 
 CPU = torch.device("cpu")

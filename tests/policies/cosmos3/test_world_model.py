@@ -13,13 +13,13 @@ from PIL import Image
 from benchmarks import robots
 from embodia.embodiment import Camera, Embodiment, Part
 from embodia.policies import PolicySpec, Robot
-from embodia.policies.base_model import BaseModel
-from embodia.policies.cosmos3.canvas import Canvas
-from embodia.policies.cosmos3.convention import Adapter
+from embodia.policies.base_model import BaseModelRef
 from embodia.policies.cosmos3.define import MODEL_FILES, unscaled_convention
-from embodia.policies.cosmos3.rollout import Real, commands_its_state, roll
 from embodia.policies.cosmos3.settings import Cosmos3Settings, RobotSettings
+from embodia.policies.cosmos3.transforms.canvas import Canvas
+from embodia.policies.cosmos3.transforms.transform import Transform
 from embodia.policies.cosmos3.world_model import Answer, Question, WorldModel
+from embodia.stages.imagine.episodes import Real, commands_its_state, roll
 
 
 def robot_of(embodiment, size, **wanted):
@@ -35,7 +35,7 @@ def pair(models):
     spec = PolicySpec(
         type="cosmos3",
         settings=settings.model_dump(mode="json"),
-        base=BaseModel.find(str(models["qwen"]), MODEL_FILES),
+        base=BaseModelRef.find(str(models["qwen"]), MODEL_FILES),
         robots=(robot_of(embodiment, (48, 80), domain=7),),
     )
     policy = spec.build(torch.float32)
@@ -135,8 +135,8 @@ def toy(mode, action, lengths, **wanted):
         Real("", (0,), len(p), {"eye": partial(film, p)}, p[:, None], np.diff(p, append=p[-1])[:, None])
         for p in paths
     ]
-    adapter = Adapter(robot_of(robot, (16, 16), canvas=(16, 16), **wanted), chunk=4)
-    return paths, roll(lambda questions: list(map(predict, questions)), mode, robot, adapter, reals), told
+    transform = Transform(robot_of(robot, (16, 16), canvas=(16, 16), **wanted), chunk=4)
+    return paths, roll(lambda questions: list(map(predict, questions)), mode, robot, transform, reals), told
 
 
 LENGTHS = [2, 4, 5, 6, 9, 11]

@@ -35,8 +35,8 @@ DIFFUSION = {
 def job(run, data, name, config, **keys):
     """In `keys`, __ stands for a dot."""
     from embodia.datasets.dataset import Dataset
-    from embodia.pipelines.train import plan_job
-    from embodia.platform import settings
+    from embodia.platform.config import settings
+    from embodia.stages.train.stage import plan_job
     from embodia.training.recipe import Recipe
 
     keys = {

@@ -14,8 +14,8 @@ from embodia.checkpoints import loading
 from embodia.datasets.dataset import Dataset
 from embodia.datasets.mix import DataSettings, split
 from embodia.errors import InputError
-from embodia.pipelines.export import export
-from embodia.pipelines.plan import plan
+from embodia.stages.export import export
+from embodia.tools.plan import plan
 from tests import support
 from tests.policies.lerobot import shrunken
 
@@ -37,7 +37,7 @@ def in_lerobot(folder):
 
 
 def acts(name, situations=SITUATIONS, **options):
-    return loading.Holder().load(loading.resolve(str(name), **options)[-1]).act(0, situations)
+    return loading.PolicyCache().load(loading.resolve(str(name), **options)[-1]).act(0, situations)
 
 
 @pytest.fixture(scope="module")
@@ -114,7 +114,7 @@ def test_an_episode_gets_lerobots_noise_and_history_whatever_its_neighbours(diff
     earlier, now = (before(shrunken.as_lerobot_sees(then)) for then in situations[1].history)
     policy.select_action(earlier)
     policy.drop_queued_actions()
-    torch.manual_seed(ours.adapter.of_situation(situations[1]).seed)
+    torch.manual_seed(ours.transform.of_situation(situations[1]).seed)
     theirs = torch.cat([after(policy.select_action(dict(now))) for _ in range(3)]).numpy()
     assert ours.act(0, situations)[1] == pytest.approx(theirs, abs=1e-4)
     assert ours.act(0, [replace(situations[1], step=6)])[0] != pytest.approx(theirs, abs=1e-2)

@@ -9,7 +9,7 @@ import torch
 
 from embodia import checkpoints
 from embodia.checkpoints import loading
-from embodia.pipelines.export import export
+from embodia.stages.export import export
 from tests import support
 from tests.policies.lerobot import shrunken
 
@@ -43,7 +43,7 @@ def test_two_ranks_train_it_in_bfloat16_with_recomputation(name, data, tmp_path,
     assert np.mean(moved) > 0.5
 
     monkeypatch.chdir(tmp_path)
-    [stored], holder = loading.resolve(str(job.run)), loading.Holder()
+    [stored], holder = loading.resolve(str(job.run)), loading.PolicyCache()
     situations = [shrunken.situation(seed, stored.past) for seed in (1, 2)]
     actions = holder.load(stored).act(0, situations)
     assert actions.shape == (2, 3, 8)

@@ -15,7 +15,7 @@ from embodia import simulators
 from embodia.datasets.dataset import Dataset
 from embodia.errors import InputError
 from embodia.eval.suite import Suite
-from embodia.platform import settings
+from embodia.platform.config import settings
 from embodia.simulators import Status
 from tests import support
 from tests.datasets import helpers

@@ -10,7 +10,8 @@ import numpy as np
 from embodia.datasets.episode import CAPTION_SEPARATOR
 from embodia.datasets.recording import TASK, Recording
 from embodia.errors import InputError
-from embodia.platform.storage import Source, beside
+from embodia.platform.storage import Source
+from embodia.platform.storage.source import beside
 
 KEEP_RANGES = "keep_ranges_1_0_1.json"
 ANNOTATIONS = "droid_language_annotations.json"

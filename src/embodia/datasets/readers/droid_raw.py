@@ -10,10 +10,11 @@ from typing import Any
 import numpy as np
 
 from embodia.datasets.card import Card, load_card
-from embodia.datasets.clip import Clip
 from embodia.datasets.readers import Entry, Reader, droid_labels, hdf5
 from embodia.datasets.recording import TASK, Recording
-from embodia.platform.storage import Source, beside
+from embodia.datasets.video.clip import Clip
+from embodia.platform.storage import Source
+from embodia.platform.storage.source import beside
 
 _TRAJECTORY = "trajectory.h5"
 _BELONGING = re.compile(r"(.*/|)(metadata_[^/]*\.json|recordings/MP4/\d+\.mp4)")

@@ -13,7 +13,8 @@ import pyarrow.parquet as pq
 from embodia.datasets import limits
 from embodia.datasets.readers import Entry, Reader, arrow, csv_table
 from embodia.datasets.recording import TASK, Recording
-from embodia.platform.storage import Source, beside
+from embodia.platform.storage import Source
+from embodia.platform.storage.source import beside
 
 TABLE = "table"  # the stream that holds the columns with one number in a cell
 _TABLES = (".csv", ".tsv", ".parquet")

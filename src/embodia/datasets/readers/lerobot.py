@@ -20,8 +20,9 @@ from embodia.datasets.readers import Entry, Reader, arrow, droid_labels, parquet
 from embodia.datasets.readers.lerobot_checks import disagreements
 from embodia.datasets.readers.lerobot_meta import Metadata
 from embodia.datasets.recording import TASK, Recording
-from embodia.platform.files import parse_stored
-from embodia.platform.storage import Source, beside
+from embodia.platform.storage import Source
+from embodia.platform.storage.files import parse_stored
+from embodia.platform.storage.source import beside
 
 _BOOKKEEPING = ("frame_index", "episode_index", "index", "task_index")
 _DROID_CARDS = {

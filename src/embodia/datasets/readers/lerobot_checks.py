@@ -8,10 +8,10 @@ from typing import Any
 import numpy as np
 import pyarrow.parquet as pq
 
-from embodia.datasets.clip import Clip
 from embodia.datasets.episode import BadEpisode, reading
 from embodia.datasets.readers import arrow
 from embodia.datasets.readers.lerobot_meta import Metadata
+from embodia.datasets.video.clip import Clip
 from embodia.errors import InputError
 
 

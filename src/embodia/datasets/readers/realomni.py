@@ -17,10 +17,10 @@ from mcap_protobuf.decoder import DecoderFactory
 
 from embodia.datasets import limits
 from embodia.datasets.card import Card, load_card
-from embodia.datasets.clip import Clip
 from embodia.datasets.episode import BadEpisode, reading
 from embodia.datasets.readers import Entry, Reader
 from embodia.datasets.recording import TASK, Recording
+from embodia.datasets.video.clip import Clip
 from embodia.platform.storage import Source
 
 _TOPIC = re.compile(

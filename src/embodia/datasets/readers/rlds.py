@@ -17,7 +17,8 @@ from embodia.datasets.pictures import Stills
 from embodia.datasets.readers import Entry, Reader, droid_labels, tfrecord
 from embodia.datasets.recording import Recording
 from embodia.errors import InputError
-from embodia.platform.storage import Source, beside
+from embodia.platform.storage import Source
+from embodia.platform.storage.source import beside
 
 
 class RldsReader(Reader):

@@ -11,8 +11,8 @@ from embodia.datasets.card import Card, CardPart, camera, load_card, side_by_sid
 from embodia.datasets.episode import BadEpisode, reading
 from embodia.datasets.readers import Entry, Reader, hdf5
 from embodia.datasets.recording import TASK, Recording
-from embodia.platform.files import natural_order
 from embodia.platform.storage import Source
+from embodia.platform.storage.files import natural_order
 
 _RATE = 20
 _POSE_COMMAND: list[dict[str, Any]] = [

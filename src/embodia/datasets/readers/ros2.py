@@ -22,7 +22,8 @@ from embodia.datasets.episode import BadEpisode
 from embodia.datasets.pictures import Stills
 from embodia.datasets.readers import Entry, Reader, ros_messages, ros_types
 from embodia.datasets.recording import Recording
-from embodia.platform.storage import Source, beside
+from embodia.platform.storage import Source
+from embodia.platform.storage.source import beside
 
 _SUFFIXES = (".mcap", ".db3", ".mcap.zstd", ".db3.zstd")
 _MCAP_MAGIC = b"\x89MCAP0\r\n"  # at both ends of a file

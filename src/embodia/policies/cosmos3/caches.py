@@ -13,11 +13,11 @@ from embodia.datasets import picture_cache
 from embodia.datasets.dataset import Dataset
 from embodia.datasets.picture_cache import PictureCache
 from embodia.datasets.windows import Window, Windows
-from embodia.platform.files import home
-from embodia.policies.cosmos3.canvas import Canvas
-from embodia.policies.cosmos3.convention import Adapter
+from embodia.platform.storage.files import home
 from embodia.policies.cosmos3.latents import LatentCache
 from embodia.policies.cosmos3.settings import Cosmos3Settings
+from embodia.policies.cosmos3.transforms.canvas import Canvas
+from embodia.policies.cosmos3.transforms.transform import Transform
 
 _SHARE_OF_FREE_DISK = 0.5  # for both caches together; the rest is for checkpoints
 
@@ -30,11 +30,13 @@ class Caches:
         self._pictures: dict[tuple[Dataset, str], PictureCache] = {}
 
     def open(
-        self, settings: Cosmos3Settings, data: Sequence[tuple[Adapter, Windows]], latents: LatentCache
+        self, settings: Cosmos3Settings, data: Sequence[tuple[Transform, Windows]], latents: LatentCache
     ) -> None:
         """Start to use the caches that `settings` allows and that the disk has room for."""
         pictures = [
-            _picture_caches(adapter, windows.dataset) for adapter, windows in data if settings.cache_pictures
+            _picture_caches(transform, windows.dataset)
+            for transform, windows in data
+            if settings.cache_pictures
         ]
         # Each entry is used or left out as a whole. The first is for the latents.
         wanted = [[latents.footprint(*one) for one in data if settings.reuses_latents]]
@@ -60,11 +62,11 @@ class Caches:
         return torch.from_numpy(cache.pictures(window) if cache else window.pictures(camera))
 
 
-def _picture_caches(adapter: Adapter, dataset: Dataset) -> dict[tuple[Dataset, str], PictureCache]:
-    size = adapter.canvas.view_size
+def _picture_caches(transform: Transform, dataset: Dataset) -> dict[tuple[Dataset, str], PictureCache]:
+    size = transform.canvas.view_size
     return {
-        (dataset, camera): PictureCache(dataset, camera, size, partial(_resize, adapter.canvas))
-        for camera in adapter.convention.cameras
+        (dataset, camera): PictureCache(dataset, camera, size, partial(_resize, transform.canvas))
+        for camera in transform.convention.cameras
         if picture_cache.is_worthwhile(dataset.picture_size(camera), size)
     }
 

@@ -6,14 +6,14 @@ import math
 import torch
 from torch.utils.flop_counter import FlopCounterMode
 
-from embodia.policies.cosmos3.architecture import Architecture
-from embodia.policies.cosmos3.convention import Adapter
-from embodia.policies.cosmos3.vae import VideoEncoder
+from embodia.policies.cosmos3.model.architecture import Architecture
+from embodia.policies.cosmos3.model.vae import VideoEncoder
+from embodia.policies.cosmos3.transforms.transform import Transform
 
 
-def tokens(arch: Architecture, adapter: Adapter) -> int:
-    frames, *sides = adapter.latent_shape
-    return frames * math.prod(-(-side // arch.latent_patch_size) for side in sides) + adapter.row_count
+def tokens(arch: Architecture, transform: Transform) -> int:
+    frames, *sides = transform.latent_shape
+    return frames * math.prod(-(-side // arch.latent_patch_size) for side in sides) + transform.row_count
 
 
 def _layer_flops(arch: Architecture, queries: int, keys: float) -> tuple[float, float]:
@@ -38,8 +38,8 @@ def repays_compiling(flops_per_clip: float, latents_are_cached: bool) -> bool:
     return not latents_are_cached or flops_per_clip > 1e11
 
 
-def encoder_flops(encoder: VideoEncoder, adapter: Adapter) -> float:
-    clip = torch.empty(1, adapter.chunk + 1, 3, *adapter.canvas.size, dtype=torch.uint8, device="meta")
+def encoder_flops(encoder: VideoEncoder, transform: Transform) -> float:
+    clip = torch.empty(1, transform.chunk + 1, 3, *transform.canvas.size, dtype=torch.uint8, device="meta")
     with FlopCounterMode(display=False) as counter:
         copy.deepcopy(encoder).to("meta")(clip)
     return counter.get_total_flops()

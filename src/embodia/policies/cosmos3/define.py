@@ -11,19 +11,20 @@ from embodia.datasets.episode import ACTION, STATE
 from embodia.datasets.windows import Windows
 from embodia.embodiment import Embodiment
 from embodia.errors import InputError, suggestion
-from embodia.platform.files import read_stored
-from embodia.platform.folders import filling
+from embodia.platform.storage.files import read_stored
+from embodia.platform.storage.folders import filling
 from embodia.policies import Exported, PolicySpec, Robot
 from embodia.policies.actions import ActionSpace, Range, poses
-from embodia.policies.base_model import BaseModel
-from embodia.policies.cosmos3 import prompt, tiny
-from embodia.policies.cosmos3.architecture import Architecture
-from embodia.policies.cosmos3.canvas import Size, composite_size, nearest_canvas
-from embodia.policies.cosmos3.convention import Adapter, Convention
-from embodia.policies.cosmos3.generator import Generator
-from embodia.policies.cosmos3.reasoner import Reasoner
+from embodia.policies.base_model import BaseModelRef
+from embodia.policies.cosmos3 import tiny
+from embodia.policies.cosmos3.model.architecture import Architecture
+from embodia.policies.cosmos3.model.generator import Generator
+from embodia.policies.cosmos3.model.reasoner import Reasoner
+from embodia.policies.cosmos3.model.weights import Weights
 from embodia.policies.cosmos3.settings import Cosmos3Settings, RobotSettings
-from embodia.policies.cosmos3.weights import Weights
+from embodia.policies.cosmos3.transforms import prompt
+from embodia.policies.cosmos3.transforms.canvas import Size, composite_size, nearest_canvas
+from embodia.policies.cosmos3.transforms.transform import Transform, TransformConfig
 
 MODEL_FILES = (
     "transformer/*.json",
@@ -50,19 +51,19 @@ def define(
     elif isinstance(model, PolicySpec):
         base, earlier = model.base, model.robots
     else:
-        base = BaseModel.find(model, MODEL_FILES)
+        base = BaseModelRef.find(model, MODEL_FILES)
         side_file = base.folder() / Exported.FILE
         earlier = read_stored(side_file, Exported).robots if side_file.exists() else ()
     reset = not earlier if settings.reset_action_heads is None else settings.reset_action_heads
     robots = _robots(settings, data, () if reset else earlier)
-    adapters = {robot.embodiment: Adapter(robot, settings.chunk) for robot in robots}
+    transforms = {robot.embodiment: Transform(robot, settings.chunk) for robot in robots}
     if base is None:
         with filling(run / "base") as folder:
-            tiny.make(folder, data, adapters)
-        base = BaseModel.find(str(run / "base"), MODEL_FILES)
+            tiny.make(folder, data, transforms)
+        base = BaseModelRef.find(str(run / "base"), MODEL_FILES)
     arch = check_model(base.folder())
     for robot in robots:
-        _check_fit(robot.name, adapters[robot.embodiment], arch)
+        _check_fit(robot.name, transforms[robot.embodiment], arch)
     resolved = settings.model_copy(update={"reset_action_heads": reset})
     return PolicySpec(type=settings.type, settings=resolved.for_spec(), base=base, robots=robots)
 
@@ -83,21 +84,21 @@ def check_robots(settings: Cosmos3Settings, data: Sequence[Windows], arch: Archi
     """What `define` would refuse about the data, without the model's files."""
     for robot in _robots(settings, data, ()):
         if arch:
-            _check_fit(robot.name, Adapter(robot, settings.chunk), arch)
+            _check_fit(robot.name, Transform(robot, settings.chunk), arch)
 
 
-def _check_fit(name: str, adapter: Adapter, arch: Architecture) -> None:
-    if adapter.width > arch.action_dim:
+def _check_fit(name: str, transform: Transform, arch: Architecture) -> None:
+    if transform.width > arch.action_dim:
         raise InputError(
-            f"The actions of {name} have {adapter.width} values, and the model takes {arch.action_dim}. "
+            f"The actions of {name} have {transform.width} values, and the model takes {arch.action_dim}. "
             "Name fewer in the data set's card."
         )
-    if adapter.channels_needed > arch.action_dim:
+    if transform.channels_needed > arch.action_dim:
         raise InputError(
-            f"The state of {name} has {adapter.channels_needed} values; the model takes {arch.action_dim}. "
+            f"The state of {name} has {transform.channels_needed} values; the model takes {arch.action_dim}. "
             "Name fewer in the data set's card, or set policy.robot.state_row=false."
         )
-    if adapter.convention.domain >= arch.num_embodiment_domains:
+    if transform.convention.domain >= arch.num_embodiment_domains:
         raise InputError(f"The domain of {name} must be below the model's {arch.num_embodiment_domains}.")
 
 
@@ -109,7 +110,7 @@ def _robots(
     if unknown := sorted(settings.robots.keys() - names):
         hint = suggestion(unknown[0], names)
         raise InputError(f"policy.robots.{unknown[0]} is neither a data set's name nor its robot. {hint}")
-    earlier = {robot.embodiment: Convention(**robot.convention) for robot in inherited}
+    earlier = {robot.embodiment: TransformConfig(**robot.convention) for robot in inherited}
     robots: list[Robot] = []
     generated = {w.dataset.embodiment for w in data} - {w.dataset.embodiment for w in data if _is_real(w)}
     embodiments = dict.fromkeys(windows.dataset.embodiment for windows in data)
@@ -142,7 +143,7 @@ def _is_real(windows: Windows) -> bool:
 
 def _looks_the_same(robot: Robot, generated: Embodiment) -> bool:
     """Generated data lacks what nothing predicts. If that is never read, it trains `robot`'s own heads."""
-    convention, real = Convention(**robot.convention), robot.embodiment
+    convention, real = TransformConfig(**robot.convention), robot.embodiment
     return (
         (real.robot, real.fps, real.action) == (generated.robot, generated.fps, generated.action)
         and {camera for camera in real.cameras if camera.name in convention.cameras} <= set(generated.cameras)
@@ -159,8 +160,8 @@ def _free_domain(embodiment: Embodiment, taken: set[int]) -> int:
 
 
 def _convention(
-    wanted: RobotSettings, data: Sequence[Windows], domain: int, earlier: Convention | None
-) -> Convention:
+    wanted: RobotSettings, data: Sequence[Windows], domain: int, earlier: TransformConfig | None
+) -> TransformConfig:
     dataset = data[0].dataset
     new = unscaled_convention(wanted, dataset.embodiment, dataset.picture_size, str(dataset.root))
     if earlier and (earlier.rot6d, earlier.relative_poses) == (new.rot6d, new.relative_poses):
@@ -175,7 +176,7 @@ def _convention(
 
 def unscaled_convention(
     wanted: RobotSettings, embodiment: Embodiment, picture_size: Callable[[str], Size], origin: str
-) -> Convention:
+) -> TransformConfig:
     """All that follows without reading a data set's numbers."""
     views = {camera.name: camera.view for camera in embodiment.cameras}
     cameras = wanted.cameras if wanted.cameras is not None else _camera_order(views)
@@ -188,7 +189,7 @@ def unscaled_convention(
             f"{origin}: relative poses need a position followed by a rotation for each hand, in "
             "both the state and the action. Mend the card, or set policy.robot.relative_poses=false."
         )
-    return Convention(
+    return TransformConfig(
         domain=wanted.domain or 0,
         cameras=cameras,
         view_size=view_size,

@@ -19,8 +19,8 @@ from torch import Tensor
 from embodia.datasets.dataset import Dataset
 from embodia.datasets.picture_cache import Footprint
 from embodia.datasets.windows import Window, Windows
-from embodia.platform.files import home, replacing
-from embodia.policies.cosmos3.convention import Adapter
+from embodia.platform.storage.files import home, replacing
+from embodia.policies.cosmos3.transforms.transform import Transform
 
 _MOST_WAITING = 256  # windows in host memory, while the disk is slower than the VAE
 
@@ -33,23 +33,23 @@ class LatentCache:
         self._writer = ThreadPoolExecutor(1)
         self._places = BoundedSemaphore(_MOST_WAITING)
 
-    def footprint(self, adapter: Adapter, windows: Windows) -> Footprint:
+    def footprint(self, transform: Transform, windows: Windows) -> Footprint:
         """Return the disk that a data set's latents take."""
-        each = math.prod(adapter.latent_shape) * self._bytes_per_cell
-        return Footprint.of(self._folder(adapter, windows.dataset), len(windows) * each, each)
+        each = math.prod(transform.latent_shape) * self._bytes_per_cell
+        return Footprint.of(self._folder(transform, windows.dataset), len(windows) * each, each)
 
-    def _folder(self, adapter: Adapter, dataset: Dataset) -> Path:
+    def _folder(self, transform: Transform, dataset: Dataset) -> Path:
         identity = (
             self._encoder,
-            adapter.convention.cameras,
-            adapter.canvas,
-            adapter.chunk,
+            transform.convention.cameras,
+            transform.canvas,
+            transform.chunk,
             dataset.fingerprint,
         )
         return self._root / hashlib.sha256(repr(identity).encode()).hexdigest()[:16]
 
-    def path(self, adapter: Adapter, window: Window) -> Path:
-        return self._folder(adapter, window.dataset) / f"{window.episode}/{window.frame}.safetensors"
+    def path(self, transform: Transform, window: Window) -> Path:
+        return self._folder(transform, window.dataset) / f"{window.episode}/{window.frame}.safetensors"
 
     def get(self, path: Path) -> Tensor | None:
         try:

@@ -17,22 +17,24 @@ from embodia.embodiment import Situation
 from embodia.platform import devices, torch_compat
 from embodia.policies import PolicySpec, Unit
 from embodia.policies.augment import Augmentation
-from embodia.policies.base_model import Overlay
-from embodia.policies.cosmos3 import cost, flow, samples
-from embodia.policies.cosmos3.architecture import Architecture
+from embodia.policies.base_model import FinetunedWeights
+from embodia.policies.cosmos3 import cost
 from embodia.policies.cosmos3.caches import Caches
-from embodia.policies.cosmos3.canvas import tier_of
-from embodia.policies.cosmos3.convention import Adapter
-from embodia.policies.cosmos3.generator import ACTION_HEADS, Clips, Generator
 from embodia.policies.cosmos3.latents import LatentCache
-from embodia.policies.cosmos3.layers import store_by_columns
-from embodia.policies.cosmos3.prompt import Tokenizer, captions
+from embodia.policies.cosmos3.model import flow
+from embodia.policies.cosmos3.model.architecture import Architecture
+from embodia.policies.cosmos3.model.generator import ACTION_HEADS, Clips, Generator
+from embodia.policies.cosmos3.model.layers import store_by_columns
+from embodia.policies.cosmos3.model.reasoner import Prompt, Reasoner
+from embodia.policies.cosmos3.model.vae import VideoEncoder, load_autoencoder
+from embodia.policies.cosmos3.model.weights import Weights, fill, fill_when_used, fresh
 from embodia.policies.cosmos3.prompt_reader import PromptReader, prompts_to_keep
-from embodia.policies.cosmos3.reasoner import Prompt, Reasoner
-from embodia.policies.cosmos3.samples import Sample
 from embodia.policies.cosmos3.settings import Cosmos3Settings
-from embodia.policies.cosmos3.vae import VideoEncoder, load_autoencoder
-from embodia.policies.cosmos3.weights import Weights, fill, fill_when_used, fresh
+from embodia.policies.cosmos3.transforms import samples
+from embodia.policies.cosmos3.transforms.canvas import tier_of
+from embodia.policies.cosmos3.transforms.prompt import Tokenizer, captions
+from embodia.policies.cosmos3.transforms.samples import Sample
+from embodia.policies.cosmos3.transforms.transform import Transform
 
 _SHARE_FOR_WEIGHTS = 0.8  # of a device's memory, when acting
 
@@ -43,7 +45,7 @@ class Cosmos3Policy:
         self.folder = spec.base.folder()
         self.arch = Architecture.read(self.folder)
         self.tokenizer = Tokenizer(self.folder)
-        self.adapters = [Adapter(robot, settings.chunk) for robot in spec.robots]
+        self.transforms = [Transform(robot, settings.chunk) for robot in spec.robots]
         self._caches = Caches()
         self.device, self._compiled, self._trains = torch.device("meta"), False, False
         with self.device:
@@ -81,7 +83,7 @@ class Cosmos3Policy:
     ) -> None:
         self._load_frozen(device)
         self.generator.split_sequences(sequence)
-        adapted = [(self._adapter(windows), windows) for windows in data]
+        adapted = [(self._transform(windows), windows) for windows in data]
         if texts := prompts_to_keep(self.settings, self.arch, self.dtype, adapted):
             self.prompts.keep_all(map(self.tokenizer.encode, texts))  # before the generator takes its memory
         weights = Weights(self.folder, self.spec.base.overlays)
@@ -94,7 +96,9 @@ class Cosmos3Policy:
 
         fill(self.generator, device, read)
         self._compiled, self._trains = compiled, True
-        self._encoder_flops = {adapter: cost.encoder_flops(self.vae, adapter) for adapter in self.adapters}
+        self._encoder_flops = {
+            transform: cost.encoder_flops(self.vae, transform) for transform in self.transforms
+        }
         encoder = (self.spec.base.fingerprint, self.dtype)
         self._caches.open(
             self.settings, adapted, LatentCache(encoder, self.arch.latent_channel * self.dtype.itemsize)
@@ -116,9 +120,12 @@ class Cosmos3Policy:
             both_halves = sum(p.nbytes for unit in self.units() for p in unit.root.parameters())
             both_fit = both_halves < _SHARE_FOR_WEIGHTS * devices.free_memory(device)
             self._load_frozen(device, resident=both_fit and not tasks)
-        texts = ["", *(samples.acting_prompt(adapter, task) for adapter in self.adapters for task in tasks)]
+        texts = [
+            "",
+            *(samples.acting_prompt(transform, task) for transform in self.transforms for task in tasks),
+        ]
         self.prompts.remember(map(self.tokenizer.encode, texts))
-        overlays = [*self.spec.base.overlays, *([Overlay.at(trained)] if trained else [])]
+        overlays = [*self.spec.base.overlays, *([FinetunedWeights.at(trained)] if trained else [])]
         fill(self.generator, device, Weights(self.folder, overlays).read)
 
     def _load_frozen(self, device: torch.device, resident: bool = True) -> None:
@@ -130,31 +137,31 @@ class Cosmos3Policy:
             fill_when_used(reasoner, device, read)
         self.vae = VideoEncoder(load_autoencoder(self.folder)).to(device, self.dtype)
 
-    def _adapter(self, windows: Windows) -> Adapter:
-        return self.adapters[self.spec.robot_for(windows.dataset.embodiment)]
+    def _transform(self, windows: Windows) -> Transform:
+        return self.transforms[self.spec.robot_for(windows.dataset.embodiment)]
 
     def prepare(self, robot: int, window: Window, rng: np.random.Generator) -> Sample:
-        adapter, settings = self.adapters[robot], self.settings
+        transform, settings = self.transforms[robot], self.settings
         modes, ends = list(settings.modes), np.cumsum(list(settings.modes.values()))
         mode = modes[np.searchsorted(ends, rng.random() * ends[-1])]
-        clean_frames, row_count, clean_rows = samples.conditioning(mode, adapter, rng)
-        rows, idle = adapter.rows(window.states[-1], window.actions, self.arch.action_dim)
+        clean_frames, row_count, clean_rows = samples.conditioning(mode, transform, rng)
+        rows, idle = transform.rows(window.states[-1], window.actions, self.arch.action_dim)
         wordings = captions(window.task)
         caption = "" if rng.random() < settings.prompt_dropout else wordings[rng.integers(len(wordings))]
-        prompt = self.tokenizer.encode(samples.prompt_text(adapter, mode, caption, idle))
-        noise = samples.draw_noise(adapter, self.arch.latent_channel, rows[:row_count], rng)
-        sigma = flow.draw_sigma(rng, tier_of(adapter.canvas.size).noise_shift)
-        sample = Sample(adapter, prompt, rows[:row_count], clean_frames, clean_rows, *noise, sigma)
+        prompt = self.tokenizer.encode(samples.prompt_text(transform, mode, caption, idle))
+        noise = samples.draw_noise(transform, self.arch.latent_channel, rows[:row_count], rng)
+        sigma = flow.draw_sigma(rng, tier_of(transform.canvas.size).noise_shift)
+        sample = Sample(transform, prompt, rows[:row_count], clean_frames, clean_rows, *noise, sigma)
 
         cache = self.latent_cache
-        path = cache.path(adapter, window) if cache else None
+        path = cache.path(transform, window) if cache else None
         if cache and path and (latents := cache.get(path)) is not None:
             return replace(sample, latents=latents)
-        pictures = [self._caches.pictures(window, camera) for camera in adapter.convention.cameras]
+        pictures = [self._caches.pictures(window, camera) for camera in transform.convention.cameras]
         if settings.augment:
             drawn = Augmentation.draw(settings.augment, len(pictures), rng, self._compiled)
             sample = replace(sample, augmentation=drawn)
-        return replace(sample, pictures=pictures or adapter.blank(adapter.chunk + 1), cache_path=path)
+        return replace(sample, pictures=pictures or transform.blank(transform.chunk + 1), cache_path=path)
 
     @torch.no_grad()
     def encode(self, samples: Sequence[Sample]) -> list[Sample]:
@@ -167,14 +174,14 @@ class Cosmos3Policy:
         latents = {
             i: devices.upload(s.latents, self.device) for i, s in mine.items() if s.latents is not None
         }
-        for adapter in self.adapters:
-            todo = [i for i, sample in mine.items() if sample.adapter is adapter and i not in latents]
-            for some in batched(todo, adapter.clips_per_pass):
+        for transform in self.transforms:
+            todo = [i for i, sample in mine.items() if sample.transform is transform and i not in latents]
+            for some in batched(todo, transform.clips_per_pass):
                 latents.update(
-                    zip(some, self._encode_pictures(adapter, [samples[i] for i in some]), strict=True)
+                    zip(some, self._encode_pictures(transform, [samples[i] for i in some]), strict=True)
                 )
         for i, sample in enumerate(samples if group else ()):
-            shape = (self.arch.latent_channel, *sample.adapter.latent_shape)
+            shape = (self.arch.latent_channel, *sample.transform.latent_shape)
             blank = torch.empty(shape, device=self.device, dtype=self.dtype)
             latents[i] = blank.copy_(latents[i]) if i in mine else blank
             dist.broadcast(latents[i], group=group, group_src=i % ranks)
@@ -182,26 +189,26 @@ class Cosmos3Policy:
             replace(s, latents=latents[i], text=text[s.prompt], pictures=()) for i, s in enumerate(samples)
         ]
 
-    def _encode_pictures(self, adapter: Adapter, samples: Sequence[Sample]) -> Tensor:
+    def _encode_pictures(self, transform: Transform, samples: Sequence[Sample]) -> Tensor:
         canvases = [
-            adapter.draw([devices.upload(p, self.device) for p in s.pictures], s.augmentation)
+            transform.draw([devices.upload(p, self.device) for p in s.pictures], s.augmentation)
             for s in samples
         ]
-        latents = self.encode_canvases(adapter, torch.stack(canvases))
+        latents = self.encode_canvases(transform, torch.stack(canvases))
         for sample, its_latents in zip(samples, latents, strict=True):
             if self.latent_cache and sample.cache_path:
                 self.latent_cache.put(sample.cache_path, its_latents)
         return latents
 
-    def encode_canvases(self, adapter: Adapter, canvases: Tensor) -> Tensor:
-        latents = adapter.crop(self.vae(canvases))
+    def encode_canvases(self, transform: Transform, canvases: Tensor) -> Tensor:
+        latents = transform.crop(self.vae(canvases))
         # When acting there is only the present frame. The rest start as noise.
-        return F.pad(latents, (0, 0, 0, 0, 0, adapter.latent_shape[0] - latents.shape[2]))
+        return F.pad(latents, (0, 0, 0, 0, 0, transform.latent_shape[0] - latents.shape[2]))
 
     def loss(self, encoded: Sequence[Sample]) -> dict[str, Tensor]:
-        shapes: dict[tuple[Adapter, int], list[int]] = defaultdict(list)
+        shapes: dict[tuple[Transform, int], list[int]] = defaultdict(list)
         for i, sample in enumerate(encoded):
-            shapes[sample.adapter, len(sample.rows)].append(i)
+            shapes[sample.transform, len(sample.rows)].append(i)
         groups = [samples.stack([encoded[i] for i in members], self.device) for members in shapes.values()]
         video, action = flow.losses(
             self.generator, [group for group, _ in groups], [sigma for _, sigma in groups]
@@ -215,18 +222,18 @@ class Cosmos3Policy:
     def flops(self, samples: Sequence[Sample]) -> float:
         lora, total = bool(self.settings.lora_rank), 0.0
         for sample in samples:
-            tokens = cost.tokens(self.arch, sample.adapter) - sample.adapter.row_count + len(sample.rows)
+            tokens = cost.tokens(self.arch, sample.transform) - sample.transform.row_count + len(sample.rows)
             total += cost.generator_flops(self.arch, tokens, len(sample.prompt), lora)
-            total += self._encoder_flops[sample.adapter] if sample.latents is None else 0
+            total += self._encoder_flops[sample.transform] if sample.latents is None else 0
         read = {sample.prompt for sample in samples} if self.prompts.reasoner is not None else set()
         return total + sum(cost.reasoner_flops(self.arch, len(prompt)) for prompt in read)
 
     @torch.no_grad()
     def act(self, robot: int, situations: Sequence[Situation]) -> np.ndarray:
-        adapter, execute = self.adapters[robot], self.settings.execute
-        clips = self.denoise([self._question(adapter, situation) for situation in situations])
+        transform, execute = self.transforms[robot], self.settings.execute
+        clips = self.denoise([self._question(transform, situation) for situation in situations])
         chunks = zip(clips.rows.cpu().numpy(), situations, strict=True)
-        return np.stack([adapter.commands(rows, s.history[-1].state)[:execute] for rows, s in chunks])
+        return np.stack([transform.commands(rows, s.history[-1].state)[:execute] for rows, s in chunks])
 
     @torch.no_grad()
     def denoise(self, asked: Sequence[Sample]) -> Clips:
@@ -243,18 +250,18 @@ class Cosmos3Policy:
         )
 
     def through_adapter(self, robot: int, situation: Situation, actions: np.ndarray) -> np.ndarray:
-        adapter, state = self.adapters[robot], situation.history[-1].state
-        chunk = actions[np.minimum(np.arange(adapter.chunk), len(actions) - 1)]
-        rows, _ = adapter.rows(state, chunk, self.arch.action_dim)
-        return adapter.commands(rows, state)[: min(self.settings.execute or adapter.chunk, len(actions))]
+        transform, state = self.transforms[robot], situation.history[-1].state
+        chunk = actions[np.minimum(np.arange(transform.chunk), len(actions) - 1)]
+        rows, _ = transform.rows(state, chunk, self.arch.action_dim)
+        return transform.commands(rows, state)[: min(self.settings.execute or transform.chunk, len(actions))]
 
-    def _question(self, adapter: Adapter, situation: Situation) -> Sample:
+    def _question(self, transform: Transform, situation: Situation) -> Sample:
         now, rng = situation.history[-1], np.random.default_rng([situation.seed, situation.step])
-        clean_frames, _, clean_rows = samples.conditioning("policy", adapter, rng)
-        rows, _ = adapter.rows(now.state, None, self.arch.action_dim)
-        prompt = self.tokenizer.encode(samples.acting_prompt(adapter, situation.task))
-        noise = samples.draw_noise(adapter, self.arch.latent_channel, rows, rng)
-        pictures = [torch.tensor(now.pictures[camera])[None] for camera in adapter.convention.cameras]
+        clean_frames, _, clean_rows = samples.conditioning("policy", transform, rng)
+        rows, _ = transform.rows(now.state, None, self.arch.action_dim)
+        prompt = self.tokenizer.encode(samples.acting_prompt(transform, situation.task))
+        noise = samples.draw_noise(transform, self.arch.latent_channel, rows, rng)
+        pictures = [torch.tensor(now.pictures[camera])[None] for camera in transform.convention.cameras]
         return Sample(
-            adapter, prompt, rows, clean_frames, clean_rows, *noise, 1.0, pictures or adapter.blank(1)
+            transform, prompt, rows, clean_frames, clean_rows, *noise, 1.0, pictures or transform.blank(1)
         )

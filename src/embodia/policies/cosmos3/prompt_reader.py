@@ -8,11 +8,11 @@ import torch
 from torch import Tensor
 
 from embodia.datasets.windows import Windows
-from embodia.policies.cosmos3.architecture import Architecture
-from embodia.policies.cosmos3.convention import Adapter
-from embodia.policies.cosmos3.reasoner import Prompt, Reasoner
-from embodia.policies.cosmos3.samples import possible_prompts
+from embodia.policies.cosmos3.model.architecture import Architecture
+from embodia.policies.cosmos3.model.reasoner import Prompt, Reasoner
 from embodia.policies.cosmos3.settings import Cosmos3Settings
+from embodia.policies.cosmos3.transforms.samples import possible_prompts
+from embodia.policies.cosmos3.transforms.transform import Transform
 
 _PROMPTS_PER_PASS = 32
 _REMEMBERED_WHEN_ACTING = 128
@@ -28,13 +28,16 @@ def typical_tokens(text: str) -> int:
 
 
 def prompts_to_keep(
-    settings: Cosmos3Settings, arch: Architecture, dtype: torch.dtype, data: Sequence[tuple[Adapter, Windows]]
+    settings: Cosmos3Settings,
+    arch: Architecture,
+    dtype: torch.dtype,
+    data: Sequence[tuple[Transform, Windows]],
 ) -> list[str]:
     """Every prompt that can come, or none if their keys and values exceed the budget."""
     tokens_left = settings.prompt_cache_gib * 2**30 / bytes_per_token(arch, dtype)
     texts = {"": None}
-    for adapter, windows in data:
-        for text in possible_prompts(adapter, windows, list(settings.modes)):
+    for transform, windows in data:
+        for text in possible_prompts(transform, windows, list(settings.modes)):
             if text not in texts:
                 texts[text], tokens_left = None, tokens_left - typical_tokens(text)
             if tokens_left <= 0:

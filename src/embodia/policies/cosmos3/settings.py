@@ -108,7 +108,7 @@ class Cosmos3Settings(PolicySettings):
         return Cosmos3Policy(self, spec, dtype)
 
     def export(self, spec: PolicySpec, robot: int, library: str, out: Path) -> None:
-        from embodia.policies.cosmos3 import to_diffusers, to_lerobot
+        from embodia.policies.cosmos3.interop import to_diffusers, to_lerobot
 
         if library == "lerobot":
             to_lerobot.export(self, spec, spec.robots[robot], out)

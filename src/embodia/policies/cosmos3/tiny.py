@@ -10,9 +10,9 @@ from torch import Tensor
 
 from embodia.datasets.windows import Windows
 from embodia.embodiment import Embodiment
-from embodia.policies.cosmos3.convention import Adapter
-from embodia.policies.cosmos3.prompt import START_OF_GENERATION, captions
-from embodia.policies.cosmos3.vae import VideoEncoder
+from embodia.policies.cosmos3.model.vae import VideoEncoder
+from embodia.policies.cosmos3.transforms.prompt import START_OF_GENERATION, captions
+from embodia.policies.cosmos3.transforms.transform import Transform
 
 NAME = "tiny"
 TRANSFORMER: dict[str, Any] = {
@@ -50,17 +50,19 @@ _CLIPS_FOR_STATISTICS = 64
 _TASKS_FOR_VOCABULARY = 1000
 
 
-def make(folder: Path, data: Sequence[Windows], adapters: Mapping[Embodiment, Adapter]) -> None:
+def make(folder: Path, data: Sequence[Windows], transforms: Mapping[Embodiment, Transform]) -> None:
     """Its vocabulary is fitted to the data's prompts, and its latents are normalised on its pictures."""
     prompts, clips = [], []
     for windows in data:
-        adapter = adapters[windows.dataset.embodiment]
+        transform = transforms[windows.dataset.embodiment]
         tasks = list(windows.dataset.tasks.values())[:_TASKS_FOR_VOCABULARY]
-        prompts += [adapter.prompt(caption, 0) for task in tasks for caption in captions(task)]
+        prompts += [transform.prompt(caption, 0) for task in tasks for caption in captions(task)]
         for window in windows.spread(_CLIPS_FOR_STATISTICS):
-            pictures = [torch.from_numpy(window.pictures(camera)) for camera in adapter.convention.cameras]
-            clips.append(adapter.draw(pictures or adapter.blank(adapter.chunk + 1)))
-    channels = max(TRANSFORMER["action_dim"], *(adapter.channels_needed for adapter in adapters.values()))
+            pictures = [torch.from_numpy(window.pictures(camera)) for camera in transform.convention.cameras]
+            clips.append(transform.draw(pictures or transform.blank(transform.chunk + 1)))
+    channels = max(
+        TRANSFORMER["action_dim"], *(transform.channels_needed for transform in transforms.values())
+    )
     write(folder, make_tokenizer(prompts), clips, transformer={"action_dim": channels})
 
 

@@ -10,18 +10,18 @@ import torch
 from embodia.datasets import picture_cache
 from embodia.datasets.windows import Windows
 from embodia.embodiment import Embodiment
-from embodia.platform.files import read_json
+from embodia.platform.storage.files import read_json
 from embodia.policies import PolicySpec, Robot, Unit
-from embodia.policies.base_model import BaseModel
+from embodia.policies.base_model import BaseModelRef
 from embodia.policies.cosmos3 import cost, tiny
-from embodia.policies.cosmos3.architecture import CONFIG, PUBLISHED, Architecture
-from embodia.policies.cosmos3.canvas import Size
-from embodia.policies.cosmos3.convention import Adapter
 from embodia.policies.cosmos3.define import check_robots, unscaled_convention
-from embodia.policies.cosmos3.generator import Generator
+from embodia.policies.cosmos3.model.architecture import CONFIG, PUBLISHED, Architecture
+from embodia.policies.cosmos3.model.generator import Generator
+from embodia.policies.cosmos3.model.reasoner import Reasoner
 from embodia.policies.cosmos3.prompt_reader import bytes_per_token, prompts_to_keep, typical_tokens
-from embodia.policies.cosmos3.reasoner import Reasoner
 from embodia.policies.cosmos3.settings import Cosmos3Settings
+from embodia.policies.cosmos3.transforms.canvas import Size
+from embodia.policies.cosmos3.transforms.transform import Transform
 from embodia.policies.workload import SampleCost, UnitShapes, Workload
 
 # The published VAE's encoder. Both figures go with the square of its width.
@@ -40,12 +40,12 @@ def estimate(
     arch, vae_width = _sizes(model)
     if isinstance(data, Embodiment):
         sizes: list[Callable[[str], Size]] = [lambda _: _UNSEEN_PICTURE]
-        adapters, kept = [_adapter(settings, data, "The card", sizes[0])], []
+        transforms, kept = [_transform(settings, data, "The card", sizes[0])], []
     else:
         sets = [windows.dataset for windows in data]
         sizes = [one.picture_size for one in sets]
-        adapters = [_adapter(settings, one.embodiment, one.name, one.picture_size) for one in sets]
-        kept = prompts_to_keep(settings, arch, dtype, list(zip(adapters, data, strict=True)))
+        transforms = [_transform(settings, one.embodiment, one.name, one.picture_size) for one in sets]
+        kept = prompts_to_keep(settings, arch, dtype, list(zip(transforms, data, strict=True)))
         if isinstance(model, str):
             check_robots(settings, data, None if model == tiny.NAME else arch)  # a tiny one is made to fit
     with torch.device("meta"):
@@ -57,8 +57,8 @@ def estimate(
         frozen=None if kept else frozen,
         total_parameters=trained.whole.count().all + frozen.whole.count().all + arch.unused_parameters,
         samples=tuple(
-            _sample(settings, arch, vae_width, adapter, dtype, compiled, not kept, size)
-            for adapter, size in zip(adapters, sizes, strict=True)
+            _sample(settings, arch, vae_width, transform, dtype, compiled, not kept, size)
+            for transform, size in zip(transforms, sizes, strict=True)
         ),
         resident=round(_VAE_PARAMETERS * (vae_width / _VAE_WIDTH) ** 2 * dtype.itemsize)
         + sum(map(typical_tokens, kept)) * bytes_per_token(arch, dtype),
@@ -75,52 +75,54 @@ def _sizes(model: str | PolicySpec) -> tuple[Architecture, int]:
         return Architecture(**sizes, vocab_size=tiny.VOCABULARY), tiny.VAE["base_dim"]
     if published := re.fullmatch(r"nvidia/Cosmos3-(Edge|Nano|Super)(-Policy-DROID)?", name):
         return PUBLISHED[published[1]], _VAE_WIDTH
-    folder = (BaseModel.find(name, (CONFIG, _VAE_CONFIG)) if isinstance(model, str) else model.base).folder()
+    folder = (
+        BaseModelRef.find(name, (CONFIG, _VAE_CONFIG)) if isinstance(model, str) else model.base
+    ).folder()
     return Architecture.read(folder), read_json(folder / _VAE_CONFIG).get("base_dim", _VAE_WIDTH)
 
 
-def _adapter(
+def _transform(
     settings: Cosmos3Settings, embodiment: Embodiment, name: str, picture_size: Callable[[str], Size]
-) -> Adapter:
+) -> Transform:
     convention = unscaled_convention(
         settings.robot_called(name, embodiment.robot), embodiment, picture_size, name
     )
-    return Adapter(
+    return Transform(
         Robot(name=name, embodiment=embodiment, convention=convention.model_dump()), settings.chunk
     )
 
 
-def _pixels(adapter: Adapter) -> int:
-    return (adapter.chunk + 1) * math.prod(adapter.canvas.size)
+def _pixels(transform: Transform) -> int:
+    return (transform.chunk + 1) * math.prod(transform.canvas.size)
 
 
-def _encoding_bytes(adapter: Adapter, vae_width: int, size: int, compiled: bool) -> int:
+def _encoding_bytes(transform: Transform, vae_width: int, size: int, compiled: bool) -> int:
     """The VAE's first stage holds tensors of a quarter of the pixels. Before it, views are in fp32."""
     tensors = 5 if compiled else 8  # compiling fuses the norms and the padding
-    views = (adapter.chunk + 1) * math.prod(adapter.canvas.view_size) * max(adapter.canvas.views, 1)
-    drawing = 3 * 4 * (views + 3 * _pixels(adapter)) // adapter.clips_per_pass  # one clip at a time
-    return max(_pixels(adapter) * (3 * (1 + 4) + tensors * vae_width * size // 4), drawing)
+    views = (transform.chunk + 1) * math.prod(transform.canvas.view_size) * max(transform.canvas.views, 1)
+    drawing = 3 * 4 * (views + 3 * _pixels(transform)) // transform.clips_per_pass  # one clip at a time
+    return max(_pixels(transform) * (3 * (1 + 4) + tensors * vae_width * size // 4), drawing)
 
 
 def _sample(
     settings: Cosmos3Settings,
     arch: Architecture,
     vae_width: int,
-    adapter: Adapter,
+    transform: Transform,
     dtype: torch.dtype,
     compiled: bool,
     reads_prompts: bool,
     picture_size: Callable[[str], Size],
 ) -> SampleCost:
-    encodes, view = not settings.reuses_latents, adapter.canvas.view_size
-    recorded = [picture_size(camera) for camera in adapter.convention.cameras]
+    encodes, view = not settings.reuses_latents, transform.canvas.view_size
+    recorded = [picture_size(camera) for camera in transform.convention.cameras]
     cached_views = settings.cache_pictures * sum(picture_cache.is_worthwhile(size, view) for size in recorded)
-    vae_flops = _VAE_FLOPS_PER_PIXEL * (vae_width / _VAE_WIDTH) ** 2 * _pixels(adapter)
-    tokens, size = cost.tokens(arch, adapter), dtype.itemsize
-    prompt = typical_tokens(adapter.prompt("A task of some six words", 0))
+    vae_flops = _VAE_FLOPS_PER_PIXEL * (vae_width / _VAE_WIDTH) ** 2 * _pixels(transform)
+    tokens, size = cost.tokens(arch, transform), dtype.itemsize
+    prompt = typical_tokens(transform.prompt("A task of some six words", 0))
     text, latents = (
         prompt * bytes_per_token(arch, dtype),
-        arch.latent_channel * math.prod(adapter.latent_shape),
+        arch.latent_channel * math.prod(transform.latent_shape),
     )
     kept, products, scratch = _bytes_per_token(arch, size, compiled)
     return SampleCost(
@@ -128,9 +130,9 @@ def _sample(
         other_flops=encodes * vae_flops + reads_prompts * cost.reasoner_flops(arch, prompt),
         loaded=latents * size + reads_prompts * text,
         encoding=_encoding_bytes(
-            adapter, vae_width, size, compiled and cost.repays_compiling(vae_flops, not encodes)
+            transform, vae_width, size, compiled and cost.repays_compiling(vae_flops, not encodes)
         ),
-        encoded_together=adapter.clips_per_pass,
+        encoded_together=transform.clips_per_pass,
         outside_blocks=text + 4 * (2 * latents + tokens * arch.head_dim),
         shared=2 * arch.key_size * tokens * size,
         kept=kept * tokens + 2 * arch.key_size * prompt * size,

@@ -13,18 +13,20 @@ from torch.utils.flop_counter import flop_registry
 
 from embodia.errors import InputError
 from embodia.policies.lerobot import library, sharding
-from embodia.policies.lerobot.adapter import Adapter, batch_of
+from embodia.policies.lerobot.transform import Transform, batch_of
 from embodia.policies.workload import SampleCost, UnitShapes, Workload
 
 _CPU = torch.device("cpu")
 _TASK = "pick up the red block and put it in the bowl on the left"
 
 
-def estimate(config: Any, adapter: Adapter, preprocessor: Any, dtype: torch.dtype, sources: int) -> Workload:
+def estimate(
+    config: Any, transform: Transform, preprocessor: Any, dtype: torch.dtype, sources: int
+) -> Workload:
     config.dtype = config.dtype and torch.float32  # as it trains; converting would fill its weights' memory
     with library.Undrawn():
         model = library.create(config)
-    unit, sample = sharding.unit_of(model), adapter.on_device(adapter.blank(_TASK), _CPU)
+    unit, sample = sharding.unit_of(model), transform.on_device(transform.blank(_TASK), _CPU)
     sharding.set_training(model, True)
     versions = {name: buffer._version for name, buffer in model.named_buffers()}
     fix = "Check policy.config against the data's cameras, state and actions."

@@ -12,14 +12,14 @@ from embodia.datasets.episode import ACTION, IMAGES, STATE
 from embodia.datasets.windows import Windows
 from embodia.embodiment import Embodiment, width
 from embodia.errors import InputError
-from embodia.platform.files import read_stored
-from embodia.platform.folders import filling
+from embodia.platform.storage.files import read_stored
+from embodia.platform.storage.folders import filling
 from embodia.policies import Exported, PolicySpec, Robot
-from embodia.policies.base_model import BaseModel
+from embodia.policies.base_model import BaseModelRef
 from embodia.policies.lerobot import cost, folders, library, statistics
-from embodia.policies.lerobot.adapter import Adapter, Convention, View
-from embodia.policies.lerobot.foreign import check_acting
+from embodia.policies.lerobot.from_lerobot import check_acting
 from embodia.policies.lerobot.settings import LeRobotSettings
+from embodia.policies.lerobot.transform import Transform, TransformConfig, View
 from embodia.policies.workload import Workload
 
 NEW = "new"  # as a recipe's model: what LeRobot builds from the configuration
@@ -44,9 +44,9 @@ class _Fitted:
 
     def workload(self, dtype: torch.dtype, sources: int) -> Workload:
         config = self.config()
-        adapter = Adapter(config, self.embodiment, self.views)
+        transform = Transform(config, self.embodiment, self.views)
         processors = self.processors(statistics.usual((), self.embodiment, self.views))
-        return cost.estimate(config, adapter, processors.before, dtype, sources)
+        return cost.estimate(config, transform, processors.before, dtype, sources)
 
 
 def define(
@@ -62,21 +62,21 @@ def define(
         if getattr(asked, "pretrained_backbone_weights", "") is None:
             found |= statistics.mean_pictures(data, fitted.views)
     else:
-        start = model.base if isinstance(model, PolicySpec) else BaseModel.find(model, folders.FILES)
+        start = model.base if isinstance(model, PolicySpec) else BaseModelRef.find(model, folders.FILES)
         policy = library.load(fitted.config(), start)
         policy.config.pretrained_path = None
         if fitted.known:  # its weights learnt these
             found |= library.load_processors(policy.config, start.folder(), torch.device("cpu")).statistics
     with filling(run / "base") as folder:
         library.save(policy, fitted.processors(found), folder)
-    convention = Convention(views=fitted.views, flops=flops)
+    convention = TransformConfig(views=fitted.views, flops=flops)
     robot = Robot(
         name=data[0].dataset.name, embodiment=fitted.embodiment, convention=convention.model_dump(mode="json")
     )
     return PolicySpec(
         type=settings.type,
         settings=fitted.settings.model_dump(mode="json"),
-        base=BaseModel.find(str(run / "base"), folders.FILES),
+        base=BaseModelRef.find(str(run / "base"), folders.FILES),
         robots=(robot,),
     )
 
@@ -119,7 +119,7 @@ def _fit(
             "Relative actions cannot be trained here. Set policy.config.use_relative_actions=false."
         )
     resolved = settings.model_copy(update={"config": library.values_of(config), "view_size": view_size})
-    dumped = Convention(views=views).model_dump(mode="json")["views"]
+    dumped = TransformConfig(views=views).model_dump(mode="json")["views"]
     known = any(
         (robot.embodiment, robot.convention.get("views")) == (embodiment, dumped) for robot in earlier
     )
@@ -137,7 +137,7 @@ def _inherited(
         origin, ours = "The checkpoint", model
         kind, values = model.settings["name"], model.settings["config"]
     else:
-        origin, folder = model, BaseModel.find(model, (folders.CONFIG, Exported.FILE)).folder()
+        origin, folder = model, BaseModelRef.find(model, (folders.CONFIG, Exported.FILE)).folder()
         kind, values = folders.read_config(folder, model)
         ours = read_stored(folder / Exported.FILE, Exported) if (folder / Exported.FILE).exists() else None
     if kind != name:

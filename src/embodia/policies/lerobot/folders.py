@@ -4,7 +4,7 @@ from pathlib import Path
 from typing import Any
 
 from embodia.errors import InputError
-from embodia.platform.files import inside, read_json
+from embodia.platform.storage.files import inside, read_json
 from embodia.policies import Exported
 
 CONFIG = "config.json"

@@ -20,7 +20,7 @@ from torch.overrides import TorchFunctionMode
 from embodia.errors import InputError, suggestion, unknown_name
 from embodia.platform import devices, plugins
 from embodia.platform.tensors import TensorFiles
-from embodia.policies.base_model import BaseModel
+from embodia.policies.base_model import BaseModelRef
 from embodia.policies.lerobot import folders
 
 _EXTRAS = {"smolvla": "num2words", "groot": "tree"}  # each of our extras, and a module that it brings
@@ -75,7 +75,7 @@ def create(config: Any) -> Any:
         return get_policy_class(config.type)(config)
 
 
-def load(config: Any, base: BaseModel) -> Any:
+def load(config: Any, base: BaseModelRef) -> Any:
     """On the CPU, with the base's overlays."""
     problem = f"LeRobot could not load {base.location} as its {config.type}"
     fix = "Check that the files are whole, and that the configuration and the robot's sizes are its own."
@@ -138,7 +138,7 @@ def save(model: Any, processors: Processors, folder: Path) -> None:
     processors.save(folder)
 
 
-def export(name: str, values: Mapping[str, Any], base: BaseModel, out: Path) -> None:
+def export(name: str, values: Mapping[str, Any], base: BaseModelRef, out: Path) -> None:
     model = load(configure(name, values), base)
     model.config.device, model.config.pretrained_path = devices.kind().type, None
     save(model, load_processors(model.config, base.folder(), devices.kind()), out)

@@ -18,8 +18,8 @@ from embodia.embodiment import Situation
 from embodia.policies import PolicySpec, Unit
 from embodia.policies.augment import Augmentation
 from embodia.policies.lerobot import library, noise, sharding
-from embodia.policies.lerobot.adapter import Adapter, Convention, Sample, batch_of
 from embodia.policies.lerobot.settings import LeRobotSettings
+from embodia.policies.lerobot.transform import Sample, Transform, TransformConfig, batch_of
 
 
 class LeRobotPolicy:
@@ -27,9 +27,9 @@ class LeRobotPolicy:
         [robot] = spec.robots
         self.settings, self.base, self.dtype = settings, spec.base, dtype
         self.config = library.configure(settings.name, settings.config)
-        self.convention = Convention(**robot.convention)
-        self.adapter = Adapter(self.config, robot.embodiment, self.convention.views)
-        self.window = self.adapter.offsets.window
+        self.convention = TransformConfig(**robot.convention)
+        self.transform = Transform(self.config, robot.embodiment, self.convention.views)
+        self.window = self.transform.offsets.window
         self.device, self._trains = torch.device("cpu"), False
 
     @cached_property
@@ -84,12 +84,12 @@ class LeRobotPolicy:
         return list(groups.items())
 
     def prepare(self, robot: int, window: Window, rng: np.random.Generator) -> Sample:
-        sample, augment = self.adapter.of_window(window, int(rng.integers(2**63))), self.settings.augment
+        sample, augment = self.transform.of_window(window, int(rng.integers(2**63))), self.settings.augment
         drawn = Augmentation.draw(augment, len(sample.pictures), rng, compiled=False) if augment else None
         return replace(sample, augmentation=drawn)
 
     def encode(self, samples: Sequence[Sample]) -> list[Sample]:
-        return [self.adapter.on_device(sample, self.device) for sample in samples]
+        return [self.transform.on_device(sample, self.device) for sample in samples]
 
     def loss(self, encoded: Sequence[Sample]) -> dict[str, Tensor]:
         """Where LeRobot gives only a batch's mean, each sample gets that, which sums to the same."""
@@ -108,7 +108,7 @@ class LeRobotPolicy:
 
     @torch.no_grad()
     def act(self, robot: int, situations: Sequence[Situation]) -> np.ndarray:
-        samples = self.encode([self.adapter.of_situation(situation) for situation in situations])
+        samples = self.encode([self.transform.of_situation(situation) for situation in situations])
         batch = self._batch(samples, training=False)
         batch.pop(ACTION, None)
         self.model.reset()
@@ -117,9 +117,9 @@ class LeRobotPolicy:
         return self._commands(chunks)
 
     def through_adapter(self, robot: int, situation: Situation, actions: np.ndarray) -> np.ndarray:
-        sample = self.adapter.blank(situation.task, situation.history[-1].state, actions)
+        sample = self.transform.blank(situation.task, situation.history[-1].state, actions)
         rows = batch_of(self.encode([sample]), self.processors.before, self.device)[ACTION]
-        return self._commands(rows[:, : len(self.adapter.offsets.actions), : actions.shape[1]])[
+        return self._commands(rows[:, : len(self.transform.offsets.actions), : actions.shape[1]])[
             0, : len(actions)
         ]
 

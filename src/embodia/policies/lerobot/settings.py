@@ -28,9 +28,9 @@ class LeRobotSettings(PolicySettings):
 
     @property
     def window(self) -> WindowShape:
-        from embodia.policies.lerobot import adapter, library
+        from embodia.policies.lerobot import library, transform
 
-        return adapter.Offsets.of(library.configure(self.name, self.config)).window
+        return transform.Offsets.of(library.configure(self.name, self.config)).window
 
     def define(self, model: str | PolicySpec, data: Sequence[Windows], run: Path) -> PolicySpec:
         from embodia.policies.lerobot.define import define

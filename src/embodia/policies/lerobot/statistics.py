@@ -6,11 +6,11 @@ from typing import Any
 import numpy as np
 import torch
 
-from embodia.datasets import statistics
+from embodia.datasets.convert import statistics
 from embodia.datasets.episode import ACTION, STATE
 from embodia.datasets.windows import Windows
 from embodia.embodiment import Embodiment, width
-from embodia.policies.lerobot.adapter import View
+from embodia.policies.lerobot.transform import View
 
 type Statistics = dict[str, dict[str, Any]]  # by a batch's key, and by their name
 

@@ -26,7 +26,7 @@ _MAX_REPLY_BYTES = 256 << 20  # NVIDIA's server may add the video that it imagin
 
 
 @dataclass(frozen=True)
-class Served:
+class ServedPolicy:
     """A policy behind a server."""
 
     name: str  # its address
@@ -46,7 +46,7 @@ def is_address(name: str) -> bool:
     return name.startswith(("ws://", "wss://"))
 
 
-def describe(address: str, embodiment: Embodiment | None) -> Served:
+def describe(address: str, embodiment: Embodiment | None) -> ServedPolicy:
     """`embodiment` is for a server that does not give its own."""
     try:
         if "@" in urlsplit(address).netloc or "?" in address:  # the address is stored with every result
@@ -61,10 +61,12 @@ def describe(address: str, embodiment: Embodiment | None) -> Served:
     connection.close()
     if greeting:  # its rows are its own, so that a deployment can be compared with its checkpoint
         identity, robots = _digest(address, greeting.identity), {0: greeting.embodiment}
-        return Served(address, identity, greeting.step, greeting.past, robots, greeting.identity)
+        return ServedPolicy(address, identity, greeting.step, greeting.past, robots, greeting.identity)
     if embodiment is None:
         raise InputError(f"{address} does not say which robot it drives. Describe it, as in --card droid.")
-    return Served(address, _digest(address, embodiment.model_dump_json()), None, 0, {0: embodiment}, None)
+    return ServedPolicy(
+        address, _digest(address, embodiment.model_dump_json()), None, 0, {0: embodiment}, None
+    )
 
 
 def _digest(*parts: str) -> str:
@@ -103,7 +105,7 @@ def _open(address: str) -> tuple[ClientConnection, Greeting | None]:
 class RemotePolicy:
     """The protocol has one request in flight on a connection, so a batch goes out on several."""
 
-    def __init__(self, served: Served, timeout: float = TIMEOUT) -> None:
+    def __init__(self, served: ServedPolicy, timeout: float = TIMEOUT) -> None:
         self.served, self.timeout = served, timeout
         self._connections: list[ClientConnection] = []
 

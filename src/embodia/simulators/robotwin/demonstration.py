@@ -10,7 +10,7 @@ from PIL import Image
 
 from embodia.datasets.origin import Origin
 from embodia.datasets.readers.robotwin import ORIGIN, VECTOR
-from embodia.platform.files import replacing, write_json
+from embodia.platform.storage.files import replacing, write_json
 
 
 class Demonstration:

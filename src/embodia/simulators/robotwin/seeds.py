@@ -8,7 +8,7 @@ from filelock import FileLock, Timeout
 from pydantic import Field
 
 from embodia.errors import InputError
-from embodia.platform.files import read_stored, write_json
+from embodia.platform.storage.files import read_stored, write_json
 from embodia.schema import Schema
 
 # RoboTwin takes the first 100 that count from a start. So does each hundred of a suite's seeds, from ten

@@ -14,7 +14,7 @@ import numpy as np
 from embodia.datasets.origin import Origin
 from embodia.embodiment import Observation, width
 from embodia.errors import InputError
-from embodia.platform.files import home
+from embodia.platform.storage.files import home
 from embodia.schema import Schema
 from embodia.simulators import Setup, Status
 from embodia.simulators.robotwin import checkout

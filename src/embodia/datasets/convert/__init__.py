@@ -1,0 +1,1 @@
+"""This package converts recordings into a LeRobot v3 data set."""

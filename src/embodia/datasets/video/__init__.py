@@ -1,0 +1,1 @@
+"""This package decodes, encodes and previews video."""

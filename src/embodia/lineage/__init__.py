@@ -1,0 +1,1 @@
+"""This package records where each output came from, and traces it back."""

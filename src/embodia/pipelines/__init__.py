@@ -1,1 +1,0 @@
-"""The stages, and whole jobs made of them."""

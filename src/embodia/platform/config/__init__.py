@@ -1,0 +1,1 @@
+"""This package reads the YAML files that users write, and applies `--set` to them."""

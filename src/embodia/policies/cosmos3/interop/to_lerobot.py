@@ -1,0 +1,191 @@
+"""Exports a policy as a checkpoint of LeRobot's Cosmos3, if LeRobot would give the same actions."""
+
+import re
+from dataclasses import fields
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from huggingface_hub import save_torch_state_dict
+from torch import Tensor
+
+from embodia.datasets.episode import ACTION, IMAGES, STATE
+from embodia.embodiment import Parts, gripper_conversion, width
+from embodia.errors import InputError
+from embodia.platform.storage.files import read_json
+from embodia.platform.tensors import TensorFiles
+from embodia.policies import PolicySpec, Robot
+from embodia.policies.cosmos3.model.architecture import Architecture
+from embodia.policies.cosmos3.model.weights import Weights
+from embodia.policies.cosmos3.settings import Cosmos3Settings
+from embodia.policies.cosmos3.transforms.canvas import composite_size, nearest_canvas
+from embodia.policies.cosmos3.transforms.prompt import SEVERAL_VIEWS
+from embodia.policies.cosmos3.transforms.transform import Transform
+
+_NETWORK = "model.network."
+_TO_DIFFUSERS = [  # applied in order to LeRobot's names
+    (r"^mot_backbone\.(model\.language_model\.)?", ""),
+    (r"\.([qkv])_proj_gen\.", r".add_\1_proj."),
+    (r"\.([qkv])_proj\.", r".to_\1."),
+    (r"\.o_proj_gen\.", ".to_add_out."),
+    (r"\.o_proj\.", ".to_out."),
+    (r"\.([qk])_norm_gen\.", r".norm_added_\1."),
+    (r"\.([qk])_norm\.", r".norm_\1."),
+    (r"(mlp|norm)_gen\.", r"\1_moe_gen."),
+    (r"^vae2llm", "proj_in"),
+    (r"^llm2vae", "proj_out"),
+    (r"^action2llm", "action_proj_in"),
+    (r"^llm2action", "action_proj_out"),
+    (r"^action_modality_embed\.weight", "action_modality_embed"),
+]
+# A policy puts no picture in its prompt, so the reasoner's vision tower never runs. It is exported as a stub.
+_STUB_TOWER = ("mot_backbone.model.visual.", "mot_backbone.model.projector.")
+_STUB_SIZES = {"hidden_size": 16, "intermediate_size": 16}
+_CHANNEL_TYPES = {"joint_position": "joint", "position_delta": "pos", "gripper": "gripper"}
+
+
+def export(settings: Cosmos3Settings, spec: PolicySpec, robot: Robot, out: Path) -> None:
+    from lerobot.policies.cosmos3.processor_cosmos3 import make_cosmos3_pre_post_processors
+    from lerobot.policies.factory import get_policy_class
+
+    folder = spec.base.folder()
+    transform = Transform(robot, settings.chunk)
+    if obstacle := _obstacle(transform):
+        raise InputError(f"LeRobot's Cosmos3 would act differently from this policy: {obstacle}")
+    weights = Weights(folder, spec.base.overlays)
+    config = _config(settings, transform, folder, weights.read("norm_moe_gen.weight").dtype)
+    with torch.device("meta"):
+        expected = get_policy_class(config.type)(config).state_dict()
+    vae = TensorFiles((folder / "vae").glob("*.safetensors"))
+
+    def read(name: str, like: Tensor) -> Tensor:
+        if name.startswith(_STUB_TOWER):
+            return torch.zeros(like.shape, dtype=like.dtype)
+        found = (
+            vae.read(name.removeprefix("vae."))
+            if name.startswith("vae.")
+            else weights.read(_in_diffusers(name))
+        )
+        return found.to(like.dtype).reshape(like.shape).clone()
+
+    out.mkdir(parents=True, exist_ok=True)
+    save_torch_state_dict(
+        {name: read(name.removeprefix(_NETWORK), like) for name, like in expected.items()}, out
+    )
+    for processor in make_cosmos3_pre_post_processors(config, _statistics(transform, robot)):
+        processor.save_pretrained(out)
+    config.tokenizer_name = "tokenizer"  # the copy that the processor saved
+    config.save_pretrained(out)
+
+
+def _in_diffusers(name: str) -> str:
+    for pattern, replacement in _TO_DIFFUSERS:
+        name = re.sub(pattern, replacement, name)
+    return name
+
+
+def _obstacle(transform: Transform) -> str | None:
+    convention, views = transform.convention, len(transform.convention.cameras)
+    fix = "Export it --to diffusers, or train with policy.robot."
+    if not 1 <= views <= 3:
+        return f"it lays out one to three cameras, not {views}. {fix}cameras naming so many."
+    if convention.canvas != nearest_canvas(composite_size(views, convention.view_size)):
+        return f"it knows only NVIDIA's canvases. {fix}canvas=null."
+    if convention.prompt != "json":
+        return f"it writes only the JSON prompt. {fix}prompt=json."
+    if not convention.framing.startswith(SEVERAL_VIEWS):
+        return f"its prompt always speaks of several views. {fix}framing='{SEVERAL_VIEWS}'"
+    if convention.state_row and (
+        width(transform.space.state_parts) != transform.width or convention.relative_poses
+    ):
+        return f"its state row must be the robot's own state, as wide as an action. {fix}state_row=false."
+    return None
+
+
+def _config(settings: Cosmos3Settings, transform: Transform, folder: Path, dtype: torch.dtype) -> Any:
+    from lerobot.configs import FeatureType, NormalizationMode, PolicyFeature
+    from lerobot.policies.cosmos3 import configuration_cosmos3 as lerobot
+
+    arch, convention = Architecture.read(folder), transform.convention
+    picture = PolicyFeature(FeatureType.VISUAL, (3, *convention.view_size))
+    inputs = {IMAGES + camera: picture for camera in convention.cameras}
+    if convention.state_row:
+        inputs[STATE] = PolicyFeature(FeatureType.STATE, (transform.width,))
+    vae = read_json(folder / "vae/config.json")
+    return (lerobot.Cosmos3NanoConfig if arch.gated else lerobot.Cosmos3EdgeConfig)(
+        mot_backbone=_backbone(arch, lerobot),
+        vae=lerobot.Wan2pt2VAEConfig(
+            **{f.name: vae[f.name] for f in fields(lerobot.Wan2pt2VAEConfig) if f.name in vae}
+        ),
+        tokenizer_name=str(folder / "text_tokenizer"),
+        dtype=dtype,
+        input_features=inputs,
+        output_features={ACTION: PolicyFeature(FeatureType.ACTION, (transform.width,))},
+        normalization_mapping={"VISUAL": NormalizationMode.IDENTITY}
+        | dict.fromkeys(("STATE", "ACTION"), NormalizationMode.QUANTILES),
+        action_feature_names=_channel_names(transform.space.action_parts),
+        max_action_dim=arch.action_dim,
+        num_embodiment_domains=arch.num_embodiment_domains,
+        chunk_size=settings.chunk,
+        n_action_steps=settings.execute or settings.chunk,
+        fps=transform.fps,
+        domain_id=convention.domain,
+        use_state=convention.state_row,
+        idle_state=transform.space.state_is_an_action,
+        view_size=convention.view_size,
+        view_description=convention.framing.removeprefix(SEVERAL_VIEWS).strip(),
+        cfg_dropout_rate=settings.prompt_dropout,
+        num_inference_steps=settings.sampling_steps,
+        guidance_scale=settings.guidance,
+        guidance_interval=(settings.guide_above, 1001),
+    )
+
+
+def _backbone(arch: Architecture, lerobot: Any) -> Any:
+    shared = ("vocab_size", "hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads")
+    text = {key: getattr(arch, key) for key in (*shared, "num_key_value_heads", "head_dim", "rms_norm_eps")}
+    rope = {"rope_type": "default", "rope_theta": arch.rope_theta, "mrope_section": list(arch.rope_axes_dim)}
+    if arch.gated:
+        tower = {
+            "depth": 1,
+            "num_heads": 1,
+            "deepstack_visual_indexes": [],
+            "out_hidden_size": arch.hidden_size,
+        }
+        return lerobot.Qwen3VLMoTConfig(
+            text_config=text | {"rope_parameters": rope | {"mrope_interleaved": True}},
+            vision_config=_STUB_SIZES | tower,
+        )
+    return lerobot.Nemotron3DenseVLMoTConfig(
+        text_config=text | {"rope_parameters": rope},
+        vision_config=_STUB_SIZES | {"num_hidden_layers": 1, "num_attention_heads": 1},
+        projector_config={
+            "input_hidden_size": 16,
+            "merger_intermediate_size": 16,
+            "out_hidden_size": arch.hidden_size,
+        },
+    )
+
+
+def _channel_names(parts: Parts) -> list[str]:
+    """LeRobot reads each channel's meaning from its name, to count idle rows."""
+    kinds = [
+        (p.rotation or "").replace("axis_angle", "axisangle") or _CHANNEL_TYPES.get(p.meaning, "other")
+        for p in parts
+    ]
+    return [f"part{n}_{kinds[n]}_{i}" for n, part in enumerate(parts) for i in range(part.size)]
+
+
+def _statistics(transform: Transform, robot: Robot) -> dict[str, dict[str, Tensor]]:
+    """LeRobot maps q01 and q99 to -1 and 1. With the right pair, that also turns a gripper's sense around."""
+    space, found = transform.space, {}
+    for key, scale, raw, seen in (
+        (ACTION, space.scale_actions, robot.embodiment.action, space.action_parts),
+        (STATE, space.scale_state, robot.embodiment.state, space.state_parts),
+    ):
+        ends = scale.inverse(np.outer([-1, 1], np.ones(width(seen))))
+        # With rot6d, LeRobot's own LIBERO adapter expects the model's form of the whole action.
+        ends = ends if transform.convention.rot6d else gripper_conversion(raw, seen).inverse(ends)
+        found[key] = {"q01": torch.from_numpy(ends[0]), "q99": torch.from_numpy(ends[1])}
+    return found

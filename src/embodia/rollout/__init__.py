@@ -1,0 +1,1 @@
+"""This package runs policies in simulators, and collects their trajectories."""

@@ -1,0 +1,1 @@
+"""This package checks that a machine, its services and a model's weights work."""

@@ -1,0 +1,1 @@
+"""This package checks recordings and data sets, and writes a page that shows them."""
