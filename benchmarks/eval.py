@@ -45,11 +45,12 @@ def make_checkpoints(folder, count, execute):
 def usual_loop(run, episodes):
     from embodia import simulators
     from embodia.checkpoints import loading
+    from embodia.checkpoints.resolve import resolve
     from embodia.embodiment import Observation, Situation
 
     simulator, holder, outcomes = simulators.create(TASK), loading.PolicyCache(), []
     env = simulator._make(obs_mode="rgb")
-    for checkpoint in loading.resolve(str(run)):
+    for checkpoint in resolve(str(run)):
         policy = holder.load(checkpoint)
         for seed in range(FIRST_SEED, FIRST_SEED + episodes):
             seen, _ = env.reset(seed=seed, options={"reconfigure": True})

@@ -9,6 +9,7 @@ then trains the tiny transformer in all three modes. A ratio is the baseline's e
 import argparse
 import json
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -16,6 +17,7 @@ import torch
 from diffusers import AutoencoderKLWan
 
 from embodia.checkpoints import loading
+from embodia.checkpoints.resolve import resolve
 from embodia.datasets.dataset import Dataset
 from embodia.datasets.mix import DataSettings, held_out_episodes, split
 from embodia.platform import cluster, progress
@@ -25,13 +27,12 @@ from embodia.policies.cosmos3 import tiny
 from embodia.policies.cosmos3.define import unscaled_convention
 from embodia.policies.cosmos3.model.vae import VideoDecoder, load_autoencoder
 from embodia.policies.cosmos3.transforms.transform import Transform
-from embodia.policies.cosmos3.world_model import WorldModel
+from embodia.stages.imagine import Imagine
 from embodia.stages.imagine.episodes import roll
 from embodia.stages.imagine.planning import MODES
 from embodia.stages.imagine.scoring import scores, video_errors
 from embodia.stages.imagine.sources import Recorded
-from embodia.stages.imagine.stage import imagine
-from embodia.stages.train.stage import train
+from embodia.stages.train import Train
 from embodia.training.recipe import Recipe
 
 CHANNELS = 8  # of 48, a patch would have more values than the tiny transformer is wide, and keep its noise
@@ -111,19 +112,18 @@ def fit(vae, clips, steps):
 
 def controls(run, data):
     """Video errors to set beside the model's: without the transformer, and with the wrong actions."""
-    source, stored = Recorded(Dataset(data), None), loading.resolve(str(run))[-1]
+    source, stored = Recorded(Dataset(data), None), resolve(str(run))[-1]
     policy, robot = loading.PolicyCache().load(stored), stored.embodiments[0]
-    model, held = WorldModel(policy, 0, "forward_dynamics"), DataSettings(held_out=RECIPE["data.held_out"])
-    transform, decoder = model.transform, VideoDecoder(load_autoencoder(policy.folder))
+    model, held = stored.spec.kind.world_model(stored.spec, 0), DataSettings(held_out=RECIPE["data.held_out"])
+    decoder = VideoDecoder(load_autoencoder(policy.folder))
+    predict = partial(model.predict, policy, "forward_dynamics")
     episodes = held_out_episodes(source.dataset, held).tolist()
     reals = [source.open(episode, 0) for episode in episodes]
     others = [source.open(episode, 0) for episode in range(len(source)) if episode not in episodes]
-    mean_frame = (
-        torch.stack([frame for real in others for frame in real.seen(transform)]).float().mean(0).numpy()
-    )
+    mean_frame = np.mean([frame for real in others for frame in real.seen(model)], axis=0)
 
     def round_trip(real):
-        frames = torch.stack(list(real.seen(transform)))
+        frames = torch.from_numpy(np.stack(list(real.seen(model))))
         frames = torch.cat([frames, *[frames[-1:]] * (-(len(frames) - 1) % 4)])
         return decoder(policy.vae(frames[None]))[0, : real.frames].numpy()
 
@@ -133,12 +133,12 @@ def controls(run, data):
     ]
     videos = {
         "the VAE alone": map(round_trip, reals),
-        "other actions": (one.pictures for one in roll(model, "forward_dynamics", robot, transform, swapped)),
+        "other actions": (one.pictures for one in roll(predict, "forward_dynamics", robot, model, swapped)),
         "the mean frame": (np.stack([mean_frame] * real.frames) for real in reals),
     }
     return {
         name: scores(
-            (real.frames, video_errors(video, real.seen(transform)))
+            (real.frames, video_errors(video, real.seen(model)))
             for video, real in zip(its, reals, strict=True)
         )[0]
         for name, its in videos.items()
@@ -151,10 +151,10 @@ def measure(data, out, vae_steps, steps):
         write_model(out / "fitting", data, vae_steps)
         (out / "fitting").rename(out / "model")
     keys = RECIPE | {"model": str(out / "model"), "steps": steps, "save_every": steps}
-    train("tiny", [data], out / "run", workers=1, overrides=keys)
+    Train("tiny", [data], workers=1, overrides=keys).run(out / "run")
     rows = {}
     for mode in MODES:
-        summary = imagine(out / "run", data, out / mode, mode=mode, limit=20).summary
+        summary = Imagine(out / "run", data, mode=mode, limit=20).run(out / mode).summary
         assert summary["scored_on"] == "held_out"
         rows |= {f"{mode} {row['of']}": row for row in summary["scores"] if "." not in row["of"]}
     return rows

@@ -28,7 +28,7 @@ from embodia.datasets.convert.ledger import Ledger, list_jobs
 from embodia.datasets.convert.sources import open_source
 from embodia.platform import cluster, progress
 from embodia.platform.storage import Source
-from embodia.stages.ingest.stage import Converter, convert, spread
+from embodia.stages.ingest.converting import Converter, convert, spread
 
 EPISODES, FRAMES, FPS, WIDTH, HEIGHT = 4, 150, 15, 320, 180
 CAMERAS = ("left", "right", "wrist")

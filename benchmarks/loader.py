@@ -24,8 +24,7 @@ from embodia.datasets.mix import DataSettings, Mix, split
 from embodia.platform import compiling
 from embodia.platform.config import settings
 from embodia.platform.storage.files import home
-from embodia.stages.train.stage import plan_job
-from embodia.tools.plan import training_windows
+from embodia.stages.train.stage import plan_job, training_windows
 from embodia.training.recipe import Recipe
 
 LOAD = 32  # windows that a rank takes at a time

@@ -10,10 +10,10 @@ from pathlib import Path
 from embodia.eval import statistics
 from embodia.pipeline.running import run
 from embodia.platform import cluster
-from embodia.stages.evaluate.stage import evaluate
-from embodia.stages.ingest.stage import ingest
-from embodia.stages.record.replaying import replay
-from embodia.stages.train.stage import train
+from embodia.stages.evaluate import Evaluate
+from embodia.stages.ingest import Ingest
+from embodia.stages.record import RecordReplays
+from embodia.stages.train import Train
 
 TASK, VARIATIONS = "maniskill:PushCube-v1", ["nominal", "camera"]
 
@@ -46,14 +46,14 @@ def main():
 
     if not (demo / "eval/results.json").exists():
         run("demo", demo)
-    replayed = replay(TASK, demo / "record", out / "record", episodes=asked.replays).summary
-    ingest(out / "record", out / "ingest", workers=workers)
-    train("tiny", [demo / "ingest", out / "ingest"], out / "train", workers=workers)
+    replayed = RecordReplays(TASK, demo / "record", episodes=asked.replays).run(out / "record").summary
+    Ingest(out / "record", workers=workers).run(out / "ingest")
+    Train("tiny", [demo / "ingest", out / "ingest"], workers=workers).run(out / "train")
     if recipe_of(demo / "train") != recipe_of(out / "train"):
         raise SystemExit(f"{demo} was trained with another recipe. Give --demo a new folder.")
     sides = [last_checkpoint(demo / "train"), last_checkpoint(out / "train")]
     suite = {"variations": VARIATIONS, "episodes": asked.episodes, "videos": 0}
-    evaluate(sides, "pushcube", out / "eval", workers=workers, overrides=suite)
+    Evaluate(sides, "pushcube", workers=workers, overrides=suite).run(out / "eval")
 
     rows = map(json.loads, (out / "eval/episodes.jsonl").read_text().splitlines())
     rows = sorted(rows, key=lambda row: row["seed"])

@@ -25,7 +25,7 @@ from embodia.platform.config import settings
 from embodia.platform.storage import files, folders
 from embodia.stages.train.stage import plan_job
 from embodia.training.recipe import Recipe
-from embodia.training.trainer import Trainer, choose_layout
+from embodia.training.setup import build_trainer, choose_layout
 
 FIRST_TIMED_STEP = 10
 
@@ -36,8 +36,8 @@ def on_rank(job):
         torch.set_num_threads(1)
         for thread in psutil.Process().threads():
             os.sched_setaffinity(thread.id, {cores[dist.get_rank() % len(cores)]})
-    trainer = Trainer(job, choose_layout(job))
-    with closing(trainer.loads):
+    trainer = build_trainer(job, choose_layout(job))
+    with closing(trainer):
         rows = [trainer.step() for _ in range(job.recipe.steps)]
     if dist.get_rank() == 0:
         job.metrics.rewrite(rows)

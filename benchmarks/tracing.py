@@ -25,7 +25,7 @@ from embodia.policies.cosmos3.transforms import prompt
 from embodia.stages.train.stage import plan_job
 from embodia.training import trainer as trainer_module
 from embodia.training.recipe import Recipe
-from embodia.training.trainer import Trainer
+from embodia.training.setup import build_trainer
 
 WAN_VAE = tiny.VAE | {"base_dim": 160, "num_res_blocks": 2}
 
@@ -179,6 +179,6 @@ def fake_trainer(job, layout):
         mock.patch.object(policy.PromptReader, "keep_all", keep_all),
         mock.patch.object(trainer_module, "Optimizer", optimizer),
     ):
-        trainer = Trainer(job, layout)
-        with contextlib.closing(trainer.loads), mode:
+        trainer = build_trainer(job, layout)
+        with contextlib.closing(trainer), mode:
             yield trainer

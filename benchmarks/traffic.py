@@ -31,7 +31,7 @@ from embodia.stages.train.stage import plan_job
 from embodia.training.estimate import layouts
 from embodia.training.layout import Cluster
 from embodia.training.recipe import Recipe
-from embodia.training.trainer import Trainer
+from embodia.training.setup import build_trainer
 
 PER_NODE, GPU_BYTES = 8, 80e9
 CASES = {
@@ -91,10 +91,10 @@ def on_real_rank(rank, job, layout):
     os.environ["GLOO_SOCKET_IFNAME"] = "lo"
     torch.set_num_threads(1)
     dist.init_process_group("gloo", init_method=(job.run / "meeting").as_uri(), rank=rank, world_size=4)
-    trainer = Trainer(job, layout)
+    trainer = build_trainer(job, layout)
     with tracing.Collectives(layout.cluster.per_node) as counted:
         trainer.work()
-    trainer.loads.close()
+    trainer.close()
     dist.barrier()
     return counted.payload
 

@@ -13,7 +13,7 @@ from embodia.datasets.dataset import Dataset
 from embodia.datasets.mix import split
 from embodia.platform import devices
 from embodia.training.held_out import situation_at
-from embodia.training.trainer import Trainer, choose_layout
+from embodia.training.setup import build_trainer, choose_layout
 
 
 def our_step(job, **keys):
@@ -22,7 +22,7 @@ def our_step(job, **keys):
     backend = dist.get_default_backend_for_device(devices.current())
     dist.init_process_group(backend, store=dist.HashStore(), rank=0, world_size=1)
     job = replace(job, recipe=job.recipe.model_copy(update=keys))
-    trainer = Trainer(job, choose_layout(job))
+    trainer = build_trainer(job, choose_layout(job))
     if trainer.policy.latent_cache:
         windows = split(Dataset(job.data[0]), job.recipe.data, trainer.policy.window)[0]
         for window in windows.spread(len(windows)):

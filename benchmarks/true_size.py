@@ -27,6 +27,7 @@ import torch
 
 from benchmarks import bf16_on_cpu, robots, tracing
 from embodia.checkpoints import loading
+from embodia.checkpoints.resolve import resolve
 from embodia.datasets.dataset import Dataset
 from embodia.errors import InputError
 from embodia.platform import devices, drivers
@@ -41,9 +42,8 @@ from embodia.policies.remote import client
 from embodia.policies.remote.messages import Greeting
 from embodia.serving import access
 from embodia.serving.server import Server
-from embodia.stages.train.stage import plan_job
+from embodia.stages.train.stage import plan_job, training_windows
 from embodia.tools.doctor import checks as doctor
-from embodia.tools.plan import training_windows
 from embodia.training import loop
 from embodia.training.held_out import situation_at
 from embodia.training.job import EVENTS, METRICS
@@ -110,7 +110,7 @@ def train(data, run, keys):
 
 def serve(data, run, keys):
     """Ask the server for a chunk over a websocket, and return the actions and the seconds of each request."""
-    stored, holder = loading.resolve(str(run))[-1], loading.PolicyCache(compile=True)
+    stored, holder = resolve(str(run))[-1], loading.PolicyCache(compile=True)
     act = partial(holder.load(stored).act, 0)
     if holder.warning:
         raise InputError(holder.warning)

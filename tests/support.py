@@ -127,9 +127,9 @@ def train(job):
 
 
 def trainer(job):
-    from embodia.training.trainer import Trainer, choose_layout
+    from embodia.training.setup import build_trainer, choose_layout
 
-    return Trainer(job, choose_layout(job))
+    return build_trainer(job, choose_layout(job))
 
 
 def train_on_ranks(job, ranks, per_node=None, **layout):

@@ -14,20 +14,15 @@ import embodia
 from embodia import cli
 from tests import support
 
-FUNCTIONS = [name for name in embodia.__all__ if name.islower()]
+COMMANDS = typer.main.get_command(cli.app).commands
 
 
-def test_the_public_names_are_those_that_were_released():
-    released = "InputError Unfinished evaluate export ingest inspect plan record run train"
-    assert set(released.split()) <= set(embodia.__all__) <= set(dir(embodia))
-
-
-@pytest.mark.parametrize("name", FUNCTIONS)
-def test_arguments_are_typed_and_named_after_the_commands(name):
-    command = typer.main.get_command(cli.app).commands["eval" if name == "evaluate" else name]
-    signature = inspect.signature(getattr(embodia, name))
-    assert set(signature.parameters) <= {parameter.name for parameter in command.params} | {"overrides"}
-    assert all(parameter.annotation is not parameter.empty for parameter in signature.parameters.values())
+@pytest.mark.parametrize("name", COMMANDS)
+def test_each_command_is_a_function_with_an_argument_for_each_flag(name):
+    parameters = inspect.signature(getattr(embodia, "evaluate" if name == "eval" else name)).parameters
+    flags = {flag.name.replace("assignments", "overrides") for flag in COMMANDS[name].params} - {"as_json"}
+    assert set(parameters) - {"ready", "report", "stop"} == flags
+    assert all(parameter.annotation is not parameter.empty for parameter in parameters.values())
 
 
 def test_plan_gives_the_published_counts():

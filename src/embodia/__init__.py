@@ -1,20 +1,45 @@
-"""From robot recordings to a fine-tuned, evaluated Cosmos3 policy.
+"""Embodia leads from robot recordings to a fine-tuned, evaluated Cosmos3 policy.
 
-The names in `__all__` are public. Every module below is internal, but for the three protocols.
+The names in `__all__` are public. So are the plug-in protocols and their types, which docs/plugins.md lists.
+Every other module is internal.
 """
 
-from embodia.api import evaluate, export, ingest, inspect, plan, record, run, train
+from embodia.api import (
+    doctor,
+    evaluate,
+    export,
+    imagine,
+    ingest,
+    init,
+    inspect,
+    load_policy,
+    open_dataset,
+    plan,
+    record,
+    run,
+    serve,
+    train,
+    ui,
+)
 from embodia.errors import InputError, Unfinished
+from embodia.version import __version__ as __version__
 
 __all__ = [
     "InputError",
     "Unfinished",
+    "doctor",
     "evaluate",
     "export",
+    "imagine",
     "ingest",
+    "init",
     "inspect",
+    "load_policy",
+    "open_dataset",
     "plan",
     "record",
     "run",
+    "serve",
     "train",
+    "ui",
 ]

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Literal, Self
+from typing import ClassVar, Literal, Self
 
 import numpy as np
 from pydantic import Field, PositiveFloat, PositiveInt, model_validator
@@ -27,6 +27,7 @@ ROTATION_SIZES = {"euler_xyz": 3, "axis_angle": 3, "quat_xyzw": 4, "quat_wxyz": 
 class Camera(Schema):
     name: str = Field(pattern=r"^\w[\w.-]*$")  # it becomes a folder's name
     view: Literal["exterior", "wrist", "head"] = "exterior"
+    ALWAYS_STORED = ("view",)
 
 
 class Part(Schema):
@@ -39,6 +40,7 @@ class Part(Schema):
     rotation: RotationForm | None = None
     open: float | None = None  # a gripper's value when it is fully open
     closed: float | None = None
+    ALWAYS_STORED: ClassVar[tuple[str, ...]] = ("unit", "rotation", "open", "closed")
 
     @model_validator(mode="after")
     def _check(self) -> Self:
@@ -76,6 +78,7 @@ class Embodiment(Schema):
     cameras: tuple[Camera, ...]
     state: Parts
     action: Parts = Field(min_length=1)
+    ALWAYS_STORED = ()
 
     def misfits(self, robot: "Embodiment") -> list[str]:
         """Why a policy that expects this embodiment cannot drive `robot`. Empty if it can."""

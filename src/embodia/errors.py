@@ -2,6 +2,8 @@
 
 import difflib
 from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Literal
 
 
 class InputError(Exception):
@@ -14,6 +16,19 @@ class NewerFormat(InputError):
 
 class Unfinished(Exception):
     """Faults left some of the work undone. The message says how to go on, and the command exits 1."""
+
+
+@dataclass(frozen=True)
+class Check:
+    """A check is one line of `embodia doctor`. What is "absent" is optional, and so no failure."""
+
+    name: str
+    status: Literal["ok", "absent", "failed"]
+    detail: str  # that of a failure ends with the fix
+
+    @property
+    def ok(self) -> bool:
+        return self.status != "failed"
 
 
 def suggestion(name: str, known: Iterable[str]) -> str:

@@ -7,10 +7,11 @@ import pytest
 
 from benchmarks.robots import DROID
 from embodia.checkpoints import loading
+from embodia.checkpoints.resolve import resolve
 from embodia.embodiment import Observation, Situation
 from embodia.errors import InputError
 from embodia.policies.cosmos3.transforms import samples
-from embodia.stages.export import export
+from embodia.stages.export import Export
 from tests import support
 
 PICTURE = np.random.default_rng(0).integers(0, 256, (54, 96, 3), np.uint8)
@@ -19,7 +20,7 @@ SITUATIONS = [Situation("fold the towel", [NOW], seed=1, step=2)]
 
 
 def test_swapping_tensors_acts_as_loading_afresh_does(trained):
-    first, last = pickle.loads(pickle.dumps(loading.resolve(str(trained))))
+    first, last = pickle.loads(pickle.dumps(resolve(str(trained))))
     assert [(first.step, first.embodiments), (last.step, last.base)] == [(2, {0: DROID}), (4, first.base)]
     holder = loading.PolicyCache(["fold the towel"])
     policy = holder.load(first)
@@ -31,12 +32,12 @@ def test_swapping_tensors_acts_as_loading_afresh_does(trained):
 
 
 def test_an_export_needs_no_card_and_acts_as_its_checkpoint(trained, tmp_path):
-    out = export(trained, tmp_path / "export", to="diffusers").out
-    [exported], last = loading.resolve(str(out)), loading.resolve(str(trained))[-1]
+    out = Export(trained, to="diffusers").run(tmp_path / "export").out
+    [exported], last = resolve(str(out)), resolve(str(trained))[-1]
     holder = loading.PolicyCache()
     assert (exported.step, exported.embodiments, exported.precision) == (4, {0: DROID}, "float32")
     assert np.array_equal(holder.load(exported).act(0, SITUATIONS), holder.load(last).act(0, SITUATIONS))
-    assert loading.resolve(str(shutil.copytree(out, tmp_path / "copy")))[0].identity == exported.identity
+    assert resolve(str(shutil.copytree(out, tmp_path / "copy")))[0].identity == exported.identity
 
 
 FRAMING = (
@@ -63,7 +64,7 @@ PUBLISHED_PROMPTS = {
 @pytest.mark.parametrize(("backbone", "guide_above"), [("qwen", 0), ("edge", 960)])
 def test_nvidias_droid_policies_get_their_published_conventions(models, tmp_path, backbone, guide_above):
     folder = shutil.copytree(models[backbone], tmp_path / "Cosmos3-Policy-DROID")
-    [stored] = loading.resolve(str(folder))
+    [stored] = resolve(str(folder))
     policy = loading.PolicyCache().load(stored)
     settings, [transform] = policy.settings, policy.transforms
     assert (settings.sampling_steps, settings.guidance, settings.guide_above) == (4, 3, guide_above)
@@ -82,4 +83,4 @@ def test_what_cannot_be_resolved_says_what_to_give(trained, models, tmp_path):
         (tmp_path / "absent", {}, "does not exist"),
     ]:
         with pytest.raises(InputError, match=message):
-            loading.resolve(str(name), **options)
+            resolve(str(name), **options)

@@ -20,7 +20,7 @@ _SHORT = ["--episodes", 10, "--set", "simulator.steps=24", "--set", "timeout=20"
 
 @pytest.fixture(scope="module")
 def demonstrations(tmp_path_factory):
-    from embodia.stages.record.stage import recorder
+    from embodia.stages.record.expert import recorder
 
     folder = tmp_path_factory.mktemp("demonstrations")
     assert recorder("maniskill:PickCube-v1", folder / "recorded")(tuple(range(5))) == (0, 5)

@@ -98,10 +98,10 @@ def test_every_stage_leaves_its_output(short):
 
 
 def test_mlflow_holds_one_linked_run(short, monkeypatch):
-    from embodia.platform import tracking
+    from embodia.platform.tracking import mlflow_store
 
     monkeypatch.setenv("EMBODIA_HOME", str(short.home))
-    client, experiment = tracking.open_store()
+    client, experiment = mlflow_store.open_store()
     assert (short.home / "mlflow.db").exists()
     runs = {run.info.run_name: run for run in client.search_runs([experiment])}
     parent = runs.pop("demo").info.run_id

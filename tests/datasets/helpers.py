@@ -15,7 +15,7 @@ from PIL import Image
 
 from embodia.platform import tracking
 from embodia.platform.cluster import forking, stream
-from embodia.stages.ingest import stage as ingest
+from embodia.stages.ingest import Ingest
 
 SAMPLES = Path(__file__).parents[2].parent / "shared/samples"
 RED = np.full((32, 48, 3), (220, 30, 30), np.uint8)
@@ -34,7 +34,7 @@ def convert(source, out, **options):
         mock.patch.object(forking, "map_apart", lambda function, items, **_: map(function, items)),
         mock.patch.object(tracking, "run", lambda *_: contextlib.nullcontext(mock.Mock())),
     ):
-        return ingest.ingest(source, out, **options)
+        return Ingest(source, **options).run(out)
 
 
 def reasons(result):

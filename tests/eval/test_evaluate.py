@@ -11,9 +11,9 @@ from embodia.cli.evaluate import show_scores
 from embodia.errors import InputError, Unfinished
 from embodia.eval import charts
 from embodia.eval.verdict import judge
-from embodia.platform import tracking
 from embodia.platform.cluster import worker_pool
-from embodia.stages.evaluate.stage import evaluate
+from embodia.platform.tracking import mlflow_store
+from embodia.stages.evaluate import Evaluate, eval_policies
 from tests.eval import toy
 
 
@@ -26,10 +26,10 @@ def stage(monkeypatch, tmp_path):
         (suite := tmp_path / "toy.yaml").write_text(json.dumps({"tasks": [task], "variations": variations}))
         state.blocks.clear()
         names = [f"run/{step}" for step in steps]
-        return evaluate(names, suite, state.out, overrides={"episodes": episodes}, **options)
+        return Evaluate(names, suite, overrides={"episodes": episodes}, **options).run(state.out)
 
     monkeypatch.setattr(simulators, "create", toy.Simulator)
-    monkeypatch.setattr(loading, "resolve", lambda name, **_: [toy.policy(name)])
+    monkeypatch.setattr(eval_policies, "resolve", lambda name, **_: [toy.policy(name)])
     monkeypatch.setattr(loading.PolicyCache, "load", lambda _, policy: policy)
     state.run = run
     return state
@@ -98,7 +98,7 @@ def test_the_selected_winner_is_scored_on_fresh_seeds_and_registered(stage):
     assert {b.name for b in fresh} == {"run/9"} and len(chosen_on) * 5 <= 6 * 40 / 2
     assert {b.seeds for b in fresh}.isdisjoint(b.seeds for b in chosen_on)
     assert stage.run([1, 2, 3, 9, 4, 5], episodes=40, select=True).reused
-    client, _ = tracking.open_store()
+    client, _ = mlflow_store.open_store()
     assert client.get_model_version_by_alias("toy", "best").source == "run/9"
     assert len(client.search_model_versions("name = 'toy'")) == 1
 

@@ -20,7 +20,7 @@ def test_a_policy_sees_the_steps_that_it_should(chunk, past, delay):
         seen[now.step] = [observation.state[0] for observation in now.history]
         return [now.step + 1 + np.arange(chunk)[:, None]]
 
-    rollout.collect(scenes, [0], count, past, Conditions("plain", delay=delay))
+    rollout.collect(scenes, count, past=past, conditions=Conditions("plain", delay=delay))
     asked = range(0, toy.STEPS, chunk)
     assert seen == {step: [max(step - delay - ago, 0) for ago in range(past, -1, -1)] for step in asked}
     assert past + delay or scenes.looks == [list(asked)]
@@ -32,7 +32,7 @@ def test_success_at_any_step_is_told_from_success_at_the_last_and_a_nan_ends_one
     def act(situations):
         return np.array([plans[situation.seed] for situation in situations])[..., None]
 
-    episodes = rollout.collect(toy.Line(plans), list(plans), act, 0, PLAIN)
+    episodes = rollout.collect(toy.Line(plans), act, seeds=list(plans))
     assert [(e.first_success, e.success_at_end, e.invalid_action, len(e.actions)) for e in episodes] == [
         (2, False, False, 12),
         (3, True, False, 12),
@@ -43,7 +43,9 @@ def test_success_at_any_step_is_told_from_success_at_the_last_and_a_nan_ends_one
 def test_noise_is_a_centimetre_and_follows_from_the_seed_alone():
     def places(seeds):
         scenes, noisy = toy.Line(seeds), conditions(toy.Simulator(""), "action_noise")
-        rollout.collect(scenes, seeds, lambda situations: np.zeros((len(situations), 3, 1)), 0, noisy)
+        rollout.collect(
+            scenes, lambda situations: np.zeros((len(situations), 3, 1)), seeds=seeds, conditions=noisy
+        )
         return np.array(scenes.places)[:, 1:]
 
     assert places(range(100)).std() == pytest.approx(0.01, rel=0.1)

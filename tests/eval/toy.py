@@ -9,8 +9,8 @@ from embodia.eval.results import Row
 from embodia.eval.workers import Block
 from embodia.platform import cluster
 from embodia.platform.cluster import worker_pool
+from embodia.rollout import workers
 from embodia.simulators import Setup, Status
-from embodia.stages.evaluate import runner
 
 _PLACE = (Part(name="x", size=1, meaning="position", unit="m"),)
 POINT = Embodiment(robot="point", fps=20, cameras=(Camera(name="eye"),), state=_PLACE, action=_PLACE)
@@ -93,6 +93,6 @@ def without_ray(monkeypatch):
                 state.blocks += [job] * isinstance(job, Block)
                 yield job, self.worker(job)
 
-    monkeypatch.setattr(runner, "WorkerPool", InProcess)
+    monkeypatch.setattr(workers, "WorkerPool", InProcess)
     monkeypatch.setattr(cluster, "count", lambda resource: int(resource == "CPU"))
     return state

@@ -14,13 +14,12 @@ from embodia.datasets.video import encoding
 from embodia.datasets.windows import Span, WindowShape
 from embodia.embodiment import Part
 from embodia.errors import InputError
-from embodia.platform import tracking
 from embodia.platform.storage import Source
-from embodia.stages.imagine import worker
+from embodia.platform.tracking import mlflow_store
+from embodia.stages.imagine import Imagine, worker
 from embodia.stages.imagine.planning import unseen
 from embodia.stages.imagine.sources import by_episode
-from embodia.stages.imagine.stage import imagine
-from embodia.stages.ingest.stage import ingest
+from embodia.stages.ingest import Ingest
 from tests import support
 
 SIZE, FRAMES, CAMERAS = (32, 48), 10, ["wrist", "exterior_1", "exterior_2"]
@@ -73,7 +72,7 @@ def labeller(one_rank, models, real, tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def forward(run, real, tmp_path_factory):
-    return imagine(run, real.root, tmp_path_factory.mktemp("out") / "forward")
+    return Imagine(run, real.root).run(tmp_path_factory.mktemp("out") / "forward")
 
 
 def test_lerobot_opens_the_episodes_with_their_origin(forward, real, run, halves):
@@ -109,20 +108,20 @@ def test_held_out_episodes_are_scored_shown_and_recorded(forward, halves):
     assert "told the recorded state" in forward.summary["notes"][0]
     page = (forward.out / "report.html").read_text()
     assert [episode for episode in range(6) if f"Episode {episode}, held out" in page] == halves[1]
-    client, experiment = tracking.open_store()
+    client, experiment = mlflow_store.open_store()
     [recorded] = client.search_runs([experiment], f"params.out = '{forward.out}'")
     assert recorded.data.metrics["video_error"] == pytest.approx(row["error"])
 
 
 def test_a_perfect_model_has_no_error_and_the_baselines_have_theirs(run, real, halves, tmp_path, monkeypatch):
-    def perfect(predict, mode, robot, transform, reals, roll=worker.rollout.roll):
+    def perfect(predict, mode, robot, transform, reals, roll=worker.episodes.roll):
         return [
             replace(one, pictures=np.stack(list(truth.seen(transform))), actions=truth.actions)
             for one, truth in zip(roll(predict, mode, robot, transform, reals), reals, strict=True)
         ]
 
-    monkeypatch.setattr(worker.rollout, "roll", perfect)
-    result = imagine(run, real.root, tmp_path, mode="policy", limit=1)
+    monkeypatch.setattr(worker.episodes, "roll", perfect)
+    result = Imagine(run, real.root, mode="policy", limit=1).run(tmp_path)
     scores = {(row["of"], row["baseline"]): row for row in result.summary["scores"]}
     assert all(row["error"] < 1e-6 and row["wins"] == 1 for row in scores.values())
     actions, states = (rows(real, key, halves[1][0]) for key in ("action", "observation.state"))
@@ -154,7 +153,7 @@ def test_a_policy_is_told_nothing_after_the_first_frame(run, tmp_path):
         data = robots.write(
             tmp_path / f"{sense}", embodiment, [replace(start, columns=columns, cameras=cameras)]
         )
-        result = imagine(run, data, tmp_path / f"out{sense}", mode="policy")
+        result = Imagine(run, data, mode="policy").run(tmp_path / f"out{sense}")
         assert (result.summary["scored_on"], result.summary["state"]) == ("other_data", "commanded")
         made.append(Dataset(result.out).rows)
     np.testing.assert_allclose(made[0]["observation.state"][1:], made[0]["action"][:-1], atol=1e-5)
@@ -179,25 +178,25 @@ def test_training_mixes_them_in_and_holds_out_neither_them_nor_their_sources(for
 def test_ingest_keeps_the_mark(forward, tmp_path):
     made = Dataset(forward.out)
     assert layout.generated(
-        Dataset(ingest(forward.out, tmp_path / "again").out).episodes
+        Dataset(Ingest(forward.out).run(tmp_path / "again").out).episodes
     ) == layout.generated(made.episodes)
 
 
 def test_it_resumes_grows_and_overwrites_nothing(forward, run, real, tmp_path, monkeypatch):
-    assert imagine(run, real.root, tmp_path, limit=1).summary["episodes"] == 1
+    assert Imagine(run, real.root, limit=1).run(tmp_path).summary["episodes"] == 1
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
         patch.setattr(
             "embodia.datasets.convert.writer._info", lambda *_: (_ for _ in ()).throw(KeyboardInterrupt)
         )
-        imagine(run, real.root, tmp_path)
-    monkeypatch.setattr(worker, "WorldModel", None)
-    assert [imagine(run, real.root, tmp_path).reused for _ in range(2)] == [False, True]
+        Imagine(run, real.root).run(tmp_path)
+    monkeypatch.setattr(worker, "PolicyCache", None)
+    assert [Imagine(run, real.root).run(tmp_path).reused for _ in range(2)] == [False, True]
     for episode in range(4):
         ours, at_once = (pictures(Dataset(out), episode, "wrist") for out in (tmp_path, forward.out))
         assert np.abs(ours - at_once).mean() < 3
     for options, message in [({"limit": 1}, "holds 6 episodes"), ({"mode": "policy"}, "its mode was")]:
         with pytest.raises(InputError, match=message):
-            imagine(run, real.root, tmp_path, **options)
+            Imagine(run, real.root, **options).run(tmp_path)
 
 
 def film(folder, name, frames, fps, cameras=CAMERAS):
@@ -216,8 +215,8 @@ def test_plain_videos_get_actions_and_train_the_real_robots_heads(labeller, real
     (videos / "torn/wrist.mp4").write_bytes(b"no video")
     (videos / "fast/task.txt").write_text("wipe the <b>table\n")
     with pytest.raises(InputError, match="half has no instruction"):
-        imagine(labeller, videos, tmp_path / "out")
-    result = imagine(labeller, videos, tmp_path / "out", task="tidy up")
+        Imagine(labeller, videos).run(tmp_path / "out")
+    result = Imagine(labeller, videos, task="tidy up").run(tmp_path / "out")
     reasons = [rejection["reason"] for rejection in result.summary["rejected"]]
     assert all(part in why for part, why in zip(["exterior_2", "15 frames", "damaged"], reasons, strict=True))
     assert (result.summary["mode"], result.summary["scores"]) == ("inverse_dynamics", [])
@@ -279,10 +278,10 @@ def test_bad_requests_are_refused_before_any_work(run, trained, forward, real, l
         (run, tmp_path / "videos", None, "state_row=false"),
     ]:
         with pytest.raises(InputError, match=message):
-            imagine(policy, data, tmp_path / "out", mode=mode)
+            Imagine(policy, data, mode=mode).run(tmp_path / "out")
         assert not (tmp_path / "out").exists()
     with pytest.raises(InputError, match="lies inside --data"):
-        imagine(run, real.root, real.root / "more")
+        Imagine(run, real.root).run(real.root / "more")
 
 
 @pytest.mark.slow

@@ -13,6 +13,7 @@ import numpy as np
 import pytest
 
 from embodia.errors import InputError
+from embodia.stages.ingest import Ingest
 from tests.datasets.helpers import (
     column,
     contents,
@@ -190,22 +191,22 @@ def test_a_disk_that_fills_inside_a_video_is_no_fault_of_the_episode(tmp_path, s
 
 
 def test_the_order_is_the_sources_however_workers_finish(tmp_path, monkeypatch):
-    from embodia.stages.ingest import stage as ingest
+    from embodia.stages.ingest import converting
 
     for number in range(12):
         write_aloha(tmp_path / f"aloha/episode_{number}.hdf5", steps=1, action=np.full((1, 14), number))
-    stage_all = ingest._stage_all
+    stage_all = converting._stage_all
 
     def shuffled(converter, jobs, *rest):
         return stage_all(pickle.loads(pickle.dumps(converter)), random.Random(0).sample(jobs, 12), *rest)
 
-    monkeypatch.setattr(ingest, "_stage_all", shuffled)
+    monkeypatch.setattr(converting, "_stage_all", shuffled)
     assert column(convert(tmp_path / "aloha", tmp_path / "out").out, "action")[:, 0].tolist() == [*range(12)]
 
 
 @pytest.mark.parametrize("unseen", ["aloha", "out/.embodia/ledger.json"])
 def test_a_worker_that_does_not_see_a_folder_sets_nothing_aside(tmp_path, source, out, monkeypatch, unseen):
-    from embodia.stages.ingest import stage as ingest
+    from embodia.stages.ingest import converting
 
     def elsewhere(converter, jobs, workers):
         (tmp_path / unseen).rename(tmp_path / "away")
@@ -215,7 +216,7 @@ def test_a_worker_that_does_not_see_a_folder_sets_nothing_aside(tmp_path, source
             (tmp_path / "away").rename(tmp_path / unseen)
 
     with monkeypatch.context() as patch, pytest.raises(InputError, match="all nodes share"):
-        patch.setattr(ingest, "spread", elsewhere)
+        patch.setattr(converting, "spread", elsewhere)
         convert(source, out)
     assert convert(source, out).summary["episodes"] == 3
 
@@ -231,7 +232,6 @@ print(sorted({"torch", "lerobot"} & sys.modules.keys()))"""
 
 def test_a_crash_in_an_ingest_too_small_for_ray_costs_one_episode(source, out, monkeypatch):
     from embodia.datasets.convert import staging
-    from embodia.stages.ingest import stage as ingest
 
     stage = staging.stage
 
@@ -244,6 +244,6 @@ def test_a_crash_in_an_ingest_too_small_for_ray_costs_one_episode(source, out, m
 
     with monkeypatch.context() as patch:
         patch.setattr(staging, "stage", crashing)
-        summary = ingest.ingest(source, out).summary
+        summary = Ingest(source).run(out).summary
     assert (summary["episodes"], ["crashed" in one["reason"] for one in summary["rejected"]]) == (2, [True])
-    assert ingest.ingest(source, out).summary["episodes"] == 3
+    assert Ingest(source).run(out).summary["episodes"] == 3

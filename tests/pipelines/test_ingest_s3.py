@@ -12,7 +12,7 @@ from embodia.errors import InputError
 from embodia.platform import cluster
 from embodia.platform.cluster import stream
 from embodia.platform.storage import blocks, files, locks
-from embodia.stages.ingest import stage as ingest
+from embodia.stages.ingest import Ingest, converting
 from embodia.tools.inspect.recordings import inspect
 from tests.datasets.helpers import contents, convert, number_in, write_aloha
 
@@ -98,7 +98,7 @@ def test_a_window_downloads_only_its_part_of_a_video(s3_path, tmp_path, monkeypa
 
 
 def test_on_ray_a_file_that_crashes_its_reader_is_set_aside(source, s3_path, monkeypatch):
-    class Crashing(ingest.Converter):
+    class Crashing(converting.Converter):
         def __call__(self, job):
             if job.name.endswith("episode_1.hdf5"):
                 os.kill(os.getpid(), signal.SIGKILL)  # as a segfault does, without its core dump
@@ -107,10 +107,10 @@ def test_on_ray_a_file_that_crashes_its_reader_is_set_aside(source, s3_path, mon
     def refuse(item):
         raise InputError(f"no {item}")
 
-    monkeypatch.setattr(ingest, "Converter", Crashing)
+    monkeypatch.setattr(converting, "Converter", Crashing)
     cluster.disconnect()  # its workers would lack the store's variables
     try:
-        summary = ingest.ingest(source, str(s3_path / "out"), workers=2).summary
+        summary = Ingest(source, workers=2).run(str(s3_path / "out")).summary
         with pytest.raises(InputError, match=r"^no 7$"):
             list(stream.map_stream(refuse, [7], crashed=str))
     finally:

@@ -20,15 +20,13 @@ from embodia.embodiment import Observation
 from embodia.errors import InputError
 from embodia.eval.resolved_suite import ResolvedSuite
 from embodia.eval.suite import Suite
-from embodia.platform import tracking
 from embodia.platform.storage import files
 from embodia.platform.storage.output import claim
-from embodia.stages.evaluate import eval_policies
-from embodia.stages.evaluate.stage import evaluate
-from embodia.stages.export import export
-from embodia.stages.ingest.stage import ingest
-from embodia.stages.train import launching
-from embodia.stages.train.stage import train
+from embodia.platform.tracking import mlflow_store
+from embodia.stages.evaluate import Evaluate, eval_policies
+from embodia.stages.export import Export
+from embodia.stages.ingest import Ingest
+from embodia.stages.train import Train, launching
 from embodia.tools.inspect.recordings import inspect
 from embodia.training import loop
 from tests import support
@@ -68,14 +66,14 @@ def made(one_rank, tmp_path_factory):
     for number in range(2):
         write_aloha(root / f"raw/episode_{number}.hdf5", steps=12, seed=number)
     (root / "line.yaml").write_text("{tasks: ['toy:line'], episodes: 2, videos: 0}")
-    ingest(root / "raw", root / "data")
+    Ingest(root / "raw").run(root / "data")
     with pytest.MonkeyPatch.context() as patch:
         in_this_process(patch, Dataset(root / "data").embodiment)
         for steps in (1, 2):
-            train("tiny", [root / "data"], root / "first", overrides=KEYS | {"steps": steps})
+            Train("tiny", [root / "data"], overrides=KEYS | {"steps": steps}).run(root / "first")
         onward = KEYS | {"steps": 1, "model": str(root / "first")}
-        train("tiny", [root / "data"], root / "second", overrides=onward)
-        evaluate([root / "first", root / "second"], root / "line.yaml", root / "eval")
+        Train("tiny", [root / "data"], overrides=onward).run(root / "second")
+        Evaluate([root / "first", root / "second"], root / "line.yaml").run(root / "eval")
     return root
 
 
@@ -129,11 +127,11 @@ def test_a_score_leads_to_the_checkpoint_recipe_code_data_and_source_files(made)
 
 def test_a_run_an_export_and_a_data_set_tell_their_part(made, tmp_path, monkeypatch):
     assert [policy["step"] for policy in inspect(made / "first")["policies"]] == [1, 2]
-    export(made / "first", tmp_path / "export", to="diffusers")
+    Export(made / "first", to="diffusers").run(tmp_path / "export")
     traced = inspect(tmp_path / "export")
     assert (traced["kind"], [policy["step"] for policy in traced["policies"]]) == ("export", [2])
     in_this_process(monkeypatch, Dataset(made / "data").embodiment)
-    evaluate([tmp_path / "export"], made / "line.yaml", tmp_path / "eval")
+    Evaluate([tmp_path / "export"], made / "line.yaml").run(tmp_path / "eval")
     exported, checkpoint = inspect(tmp_path / "eval")["policies"]
     assert (exported["kind"], exported["state"], exported["made_from"]) == (
         "model",
@@ -167,7 +165,7 @@ def test_what_changed_is_named(made, away):
     (source,) = traced["datasets"][0]["sources"]
     assert (source["gone"], source["changed"]) == (["episode_0.hdf5"], ["episode_1.hdf5"])
     away("data")
-    ingest(made / "raw", made / "data")
+    Ingest(made / "raw").run(made / "data")
     assert inspect(made / "first")["datasets"][0]["state"] == "changed"
 
 
@@ -181,16 +179,16 @@ def test_the_identity_is_the_same_wherever_it_was_made(made, tmp_path, monkeypat
     in_this_process(monkeypatch, None)
     monkeypatch.setattr("embodia.lineage.records.code_version", lambda: "9.9")
     data, first = (shutil.copytree(made / name, tmp_path / f"other-{name}") for name in ("data", "first"))
-    train("tiny", [data], tmp_path / "again", overrides=KEYS | {"steps": 1, "model": str(first)})
+    Train("tiny", [data], overrides=KEYS | {"steps": 1, "model": str(first)}).run(tmp_path / "again")
     (again,), (second,) = checkpoints.of_run(tmp_path / "again"), checkpoints.of_run(made / "second")
     assert again.identity == second.identity != checkpoints.of_run(first)[0].identity
-    train("tiny", [data], first, overrides=KEYS | {"steps": 3})
+    Train("tiny", [data], overrides=KEYS | {"steps": 3}).run(first)
     earlier, later = checkpoints.of_run(first)[-1].manifest.training.code
     assert commit() in earlier and later == "9.9"
 
 
 def test_mlflow_leads_from_a_score_to_the_same_places_and_copies_nothing(made):
-    client, experiment = tracking.open_store()
+    client, experiment = mlflow_store.open_store()
     (scored,) = client.search_runs([experiment], f"params.out = '{made / 'eval'}'")
     links = [uri.split("/")[1:] for key, uri in scored.data.tags.items() if key.startswith("policy.")]
     versions = sorted((client.get_model_version(*link) for link in links), key=lambda one: one.source)
@@ -229,16 +227,18 @@ def test_a_newer_format_is_refused(made, away, file, asked):
 
 def test_watching_opens_each_checkpoint_once(made, tmp_path, monkeypatch):
     in_this_process(monkeypatch, Dataset(made / "data").embodiment)
-    run, opened, resolve = shutil.copytree(made / "first", tmp_path / "run"), [], loading.resolve
+    run, opened, resolve = shutil.copytree(made / "first", tmp_path / "run"), [], eval_policies.resolve
     late, looks = checkpoints.place(run, 2).rename(tmp_path / "late"), iter(range(3))
 
     def sleep(_):
         if next(looks, None) is None:
             late.rename(checkpoints.place(run, 2))
 
-    monkeypatch.setattr(loading, "resolve", lambda name, **more: opened.append(name) or resolve(name, **more))
+    monkeypatch.setattr(
+        eval_policies, "resolve", lambda name, **more: opened.append(name) or resolve(name, **more)
+    )
     monkeypatch.setattr(eval_policies, "time", SimpleNamespace(sleep=sleep, monotonic=lambda: 0))
-    fields = eval_policies.watching([str(run)], ResolvedSuite.open(Suite(tasks=("toy:line",))), None, None)
+    fields = eval_policies.PolicyFinder(ResolvedSuite.open(Suite(tasks=("toy:line",)))).watch([str(run)])
     assert [[entrant.step for entrant in field] for field in fields] == [[1], [1, 2]]
     assert opened == [str(checkpoints.place(run, step)) for step in (1, 2)]
 
@@ -247,7 +247,7 @@ def test_watching_opens_each_checkpoint_once(made, tmp_path, monkeypatch):
 def test_links_into_s3_are_followed(made, s3_path):
     for number in range(2):
         files.upload(made / f"raw/episode_{number}.hdf5", s3_path / f"raw/episode_{number}.hdf5")
-    ingest(str(s3_path / "raw"), str(s3_path / "data"))
+    Ingest(str(s3_path / "raw")).run(str(s3_path / "data"))
     files.upload(made / "raw/episode_0.hdf5", s3_path / "raw/episode_1.hdf5")
     (source,) = inspect(str(s3_path / "data"))["lineage"]["sources"]
     assert (source["location"], source["changed"]) == (str(s3_path / "raw"), ["episode_1.hdf5"])

@@ -20,10 +20,10 @@ from embodia.datasets.dataset import Dataset
 from embodia.datasets.episode import ACTION
 from embodia.errors import InputError
 from embodia.platform.storage import Source
-from embodia.stages.record import replaying
-from embodia.stages.record.keyboard import Session, teleoperate
+from embodia.stages.record import RecordKeyboard, replaying
+from embodia.stages.record.collecting import Tally
+from embodia.stages.record.keyboard import Session
 from embodia.stages.record.page import Page
-from embodia.stages.record.stage import Tally
 from tests import support
 from tests.browser import Tab, chromium
 
@@ -159,7 +159,7 @@ def test_other_arms_move_as_the_view_says_and_leave_no_file_unless_saved(task, t
 
 def test_a_task_without_one_panda_is_refused(tmp_path):
     with pytest.raises(InputError, match="drives one Panda"):
-        teleoperate("maniskill:TwoRobotPickCube-v1", tmp_path, episodes=1, seed=0)
+        RecordKeyboard("maniskill:TwoRobotPickCube-v1", episodes=1, seed=0).run(tmp_path)
 
 
 def test_the_page_shows_text_as_text_and_records_only_while_a_key_is_down(page, tmp_path):
@@ -240,7 +240,7 @@ def test_keys_in_a_browser_solve_pushcube_and_the_episodes_ingest(tmp_path):
             tab.tap("Enter")
             tab.wait_for("All 2 episodes are kept")
             assert json.loads(process.communicate(timeout=60)[0]) == {"episodes": 2}
-    assert teleoperate(TASK, out, episodes=2, seed=0).reused
+    assert RecordKeyboard(TASK, episodes=2, seed=0).run(out).reused
     assert support.embodia_json("ingest", out, tmp_path / "data")["rejected"] == []
     data = Dataset(tmp_path / "data")
     assert data.embodiment == simulators.create(TASK).embodiment

@@ -14,8 +14,7 @@ from embodia.datasets.origin import Origin
 from embodia.datasets.readers.maniskill import DROID
 from embodia.errors import InputError
 from embodia.platform.storage import Source
-from embodia.stages.record import replaying
-from embodia.stages.record import stage as record
+from embodia.stages.record import RecordReplays, expert, replaying
 from tests import support
 
 TASK = "maniskill:PushCube-v1"
@@ -25,7 +24,7 @@ PICTURES = "obs/sensor_data/base_camera/rgb"
 @pytest.fixture(scope="module")
 def recorded(tmp_path_factory):
     folder = tmp_path_factory.mktemp("recorded")
-    assert record.recorder(TASK, folder)((4, 5)) == (4, 2)
+    assert expert.recorder(TASK, folder)((4, 5)) == (4, 2)
     return folder
 
 
@@ -131,7 +130,7 @@ def test_what_cannot_be_replayed_is_refused_before_anything_is_written(recorded,
         (TASK, recorded, recorded / "out", "which it is made from"),
     ]:
         with pytest.raises(InputError, match=message):
-            replaying.replay(task, source, out)
+            RecordReplays(task, source).run(out)
         assert not out.exists()
 
 
@@ -147,9 +146,9 @@ def test_the_command_resumes_finds_itself_done_and_ingests(recorded, tmp_path):
     written = (out / "trajectory_0.h5").stat().st_mtime_ns
     assert support.embodia_json(*command)["episodes"] == 11
     assert (ids(out), (out / "trajectory_0.h5").stat().st_mtime_ns) == (whole, written)
-    assert replaying.replay(TASK, recorded, out, episodes=11).reused  # the same demonstrations
+    assert RecordReplays(TASK, recorded, episodes=11).run(out).reused  # the same demonstrations
     with pytest.raises(InputError, match="its seed was 0"):
-        replaying.replay(TASK, data, out, episodes=11, seed=1)
+        RecordReplays(TASK, data, episodes=11, seed=1).run(out)
     assert support.embodia_json("ingest", out, tmp_path / "more")["rejected"] == []
     more = Dataset(tmp_path / "more")
     assert more.embodiment == Dataset(data).embodiment

@@ -19,7 +19,7 @@ from tests import support
 
 
 def history(name, key):
-    client, experiment = tracking.open_store()
+    client, experiment = mlflow_store.open_store()
     (run,) = client.search_runs([experiment], f"run_name = '{name}'")
     return run, [(point.step, point.value) for point in client.get_metric_history(run.info.run_id, key)]
 
@@ -27,7 +27,7 @@ def history(name, key):
 @pytest.fixture
 def home(monkeypatch, tmp_path):
     """With a copy of the tests' store, which is quicker than making one."""
-    tracking.open_store()
+    mlflow_store.open_store()
     shutil.copy(mlflow_store.database(), tmp_path)
     monkeypatch.setenv("EMBODIA_HOME", str(tmp_path))
     return tmp_path
@@ -38,7 +38,7 @@ def test_what_could_not_be_sent_arrives_with_the_next_command(monkeypatch, home)
         raise ConnectionError
 
     with monkeypatch.context() as patch:
-        patch.setattr(type(tracking.open_store()[0]), "log_batch", down)
+        patch.setattr(type(mlflow_store.open_store()[0]), "log_batch", down)
         with tracking.run("outage", {"seed": 3}) as run:
             run.log_metrics([(1, {"success@10": 0.5}), (2, {"success@10": None})])
     assert history("outage", "success-10")[1] == []
@@ -51,7 +51,7 @@ def test_what_could_not_be_sent_arrives_with_the_next_command(monkeypatch, home)
 
 def test_a_deleted_run_does_not_hold_up_the_next():
     with tracking.run("deleted", {}) as run:
-        tracking.open_store()[0].delete_run(run.id)
+        mlflow_store.open_store()[0].delete_run(run.id)
         run.log_metrics([(1, {"loss": 1})])
         with tracking.run("its child", {}) as child:
             child.log_metrics([(1, {"loss": 2})])
@@ -101,7 +101,7 @@ def test_a_server_that_is_not_there_is_named(monkeypatch):
         unused.bind(("127.0.0.1", 0))
         monkeypatch.setenv("MLFLOW_TRACKING_URI", f"http://127.0.0.1:{unused.getsockname()[1]}")
         with pytest.raises(InputError, match="MLFLOW_TRACKING_URI"):
-            tracking.open_store()
+            mlflow_store.open_store()
 
 
 @pytest.mark.parametrize(
@@ -115,7 +115,7 @@ def test_a_store_of_another_mlflow_is_left_as_it_is_and_the_records_wait(home, c
         connection.execute("DROP TABLE inputs")  # MLflow would take that for a store to migrate
     other = store.read_bytes()
     with pytest.raises(InputError, match=told):
-        tracking.open_store()
+        mlflow_store.open_store()
     with tracking.run("waited", {}) as run:
         run.log_metrics([(1, {"loss": 3})])
     assert store.read_bytes() == other and told[:14] in capsys.readouterr().err
@@ -127,7 +127,7 @@ def test_a_store_of_another_mlflow_is_left_as_it_is_and_the_records_wait(home, c
 def test_a_store_that_is_no_database_is_named(home):
     (home / "mlflow.db").write_text("damaged" * 100)
     with pytest.raises(InputError, match=r"mlflow\.db cannot be read .* move it away"):
-        tracking.open_store()
+        mlflow_store.open_store()
 
 
 def test_records_of_a_newer_version_stay_and_hold_up_nothing(home, capsys):
@@ -218,7 +218,7 @@ def test_a_real_server_that_starts_late_gets_everything(monkeypatch, tmp_path):
         assert (points, found.info.status) == ([(1, 2.0), (2, 1.0)], "FINISHED")
         assert [file.read_text() for file in (tmp_path / "store").rglob("note.txt")] == ["hello"]
         assert [one.dataset.digest for one in found.inputs.dataset_inputs] == ["f1"]
-        client = tracking.open_store()[0]
+        client = mlflow_store.open_store()[0]
         versions = client.search_model_versions("name = 'my-recipe'")
         assert sorted(one.tags["location"] for one in versions) == ["/moved/step-1", "s3://bucket/step-2"]
         assert {one.run_id for one in versions} == {found.info.run_id}

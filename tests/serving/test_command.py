@@ -10,6 +10,7 @@ from openpi_client.websocket_client_policy import WebsocketClientPolicy
 from benchmarks.robots import DROID
 from embodia import checkpoints
 from embodia.checkpoints import loading
+from embodia.checkpoints.resolve import resolve
 from embodia.embodiment import Observation, Situation
 from tests import support
 
@@ -40,7 +41,7 @@ def test_a_served_run_answers_as_its_last_checkpoint_does_here(trained):
         request = {f"observation/{name}": picture for name, picture in pictures.items()}
         request |= {"observation/state": now.state, "prompt": "fold the towel"}
         reply = WebsocketClientPolicy(summary["address"]).infer(request)
-        [served] = loading.resolve(summary["address"])
+        [served] = resolve(summary["address"])
         actions = loading.PolicyCache().load(served).act(0, situations)
     assert reply["actions"] == pytest.approx(expected[0], abs=1e-4)
     assert actions == pytest.approx(expected, abs=1e-4)

@@ -25,7 +25,7 @@ def simulator():
 
 
 def play(simulator, seeds, act, past=0):
-    return rollout.collect(simulator.start(seeds, "nominal"), seeds, act, past, NOMINAL)
+    return rollout.collect(simulator.start(seeds, "nominal"), act, seeds=seeds, past=past, conditions=NOMINAL)
 
 
 def test_a_policy_senses_what_maniskills_own_recorder_stored_and_nothing_else(simulator, tmp_path):

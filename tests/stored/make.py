@@ -32,11 +32,12 @@ SIZES |= {"num_attention_heads": 1, "num_key_value_heads": 1, "head_dim": 16, "r
 def first_actions(run):
     """What the last checkpoint does in a fixed situation."""
     from embodia.checkpoints import loading
+    from embodia.checkpoints.resolve import resolve
     from embodia.embodiment import Observation, Situation
     from tests.datasets.helpers import numbered
 
     seen = Observation({"cam_high": numbered(3)}, np.linspace(-1, 1, 14, dtype=np.float32))
-    policy = loading.PolicyCache().load(loading.resolve(str(run))[-1])
+    policy = loading.PolicyCache().load(resolve(str(run))[-1])
     return policy.act(0, [Situation("Fold the towel", [seen], seed=5, step=0)])[0]
 
 

@@ -11,6 +11,7 @@ import embodia
 from embodia import checkpoints
 from embodia.datasets.dataset import Dataset
 from embodia.platform.tracking import mlflow_store
+from embodia.schema import stable_dump
 from tests import support
 from tests.datasets import helpers
 from tests.stored import make
@@ -53,7 +54,7 @@ def test_the_checkpoint_acts_as_it_did(stored):
 
 def test_the_same_settings_are_stored_alike_so_that_results_keep_their_policy(stored):
     spec = checkpoints.find(stored / "out/train")[-1].spec
-    assert json.dumps(spec.kind.for_spec()) == json.dumps(spec.settings)
+    assert json.dumps(stable_dump(spec.kind)) == json.dumps(spec.settings)
 
 
 def test_the_run_goes_on_as_it_would_have(stored, one_rank, monkeypatch):

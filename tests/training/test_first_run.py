@@ -16,10 +16,10 @@ from embodia.datasets.video import decoding
 from embodia.errors import InputError
 from embodia.platform import cluster, devices
 from embodia.policies.cosmos3.policy import Cosmos3Policy
-from embodia.stages.train.stage import train
-from embodia.training import loader
+from embodia.stages.train import Train
+from embodia.training import prefetch
 from embodia.training.estimate import layouts
-from embodia.training.trainer import choose_layout
+from embodia.training.setup import choose_layout
 from tests import support
 
 KEYS = {"batch": 16, "steps": 3, "compile": False, "save_untrained": False, "policy.cache_latents": False}
@@ -34,7 +34,7 @@ def command(one_rank, models, droid, tmp_path, monkeypatch):
     def run(name, **keys):
         # At this size, the activations outweigh the weights.
         keys = KEYS | {"model": str(models["edge"]), "policy.robot.canvas": [96, 96]} | keys
-        return train("tiny", [droid], tmp_path / name, workers=1, overrides=keys).out
+        return Train("tiny", [droid], workers=1, overrides=keys).run(tmp_path / name).out
 
     return run
 
@@ -107,7 +107,7 @@ def test_the_loader_takes_its_ranks_share_of_the_cores(monkeypatch, cores, ranks
 
     monkeypatch.setattr("os.sched_getaffinity", lambda _: range(cores))
     monkeypatch.setenv("LOCAL_WORLD_SIZE", str(ranks))
-    assert loader.thread_count(settings.load("recipe", "own-robot", Recipe)) == threads
+    assert prefetch.thread_count(settings.load("recipe", "own-robot", Recipe)) == threads
 
 
 def test_many_threads_share_a_load_and_keep_few_in_memory():
@@ -118,7 +118,7 @@ def test_many_threads_share_a_load_and_keep_few_in_memory():
             drawn.append(first)
             yield range(first, first + 32)
 
-    ahead = loader.prefetched(lambda n: (all_at_work.wait(), -n)[1], loads(), 16, together=lambda n: n)
+    ahead = prefetch.prefetched(lambda n: (all_at_work.wait(), -n)[1], loads(), 16, together=lambda n: n)
     assert next(ahead) == [-n for n in range(32)]
     assert len(drawn) == 3
     assert sum(map(len, ahead)) == 3200 - 32
@@ -128,7 +128,7 @@ def test_held_out_windows_are_decoded_off_the_training_thread(one_rank, models, 
     trainer = support.trainer(
         support.job(tmp_path, models["qwen"], [droid], data={"held_out": 0.25}, held_out_windows=4)
     )
-    trainer.loads.close()
+    trainer.close()
     threads, decode = [], decoding.decode
     monkeypatch.setattr(
         decoding, "decode", lambda *a: threads.append(threading.current_thread()) or decode(*a)

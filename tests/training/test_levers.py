@@ -16,7 +16,7 @@ from embodia.platform.tensors import local
 from embodia.policies.cosmos3 import latents, policy
 from embodia.policies.cosmos3.model.reasoner import Reasoner
 from embodia.training.held_out import situation_at
-from embodia.training.trainer import Trainer, choose_layout
+from embodia.training.setup import build_trainer, choose_layout
 from tests import flash, support
 
 PLAIN = {
@@ -95,7 +95,7 @@ def test_recomputing_within_a_budget(make_job, plain):
     job = make_job(recompute="auto", micro_batch=4)
     assert support.trainer(job).layout.recompute == ("none",) * 3
     mixed = replace(choose_layout(job), recompute=("all", "cheap", "none"))
-    losses = [trainer.step()["loss"] for trainer in [Trainer(job, mixed)] * 2]
+    losses = [trainer.step()["loss"] for trainer in [build_trainer(job, mixed)] * 2]
     np.testing.assert_allclose(losses, plain[0], atol=1e-4)
 
 
@@ -127,7 +127,7 @@ def test_cached_latents_spare_the_decoder_and_survive_damage(make_job, plain, mo
 
     def cached_run():
         trainer = assert_same(make_job(policy__cache_latents=True), plain)
-        trainer.loads.close()
+        trainer.close()
         trainer.policy.latent_cache.flush()
 
     cached_run()
@@ -173,7 +173,7 @@ def test_a_mix_in_uneven_passes_may_need_more_graphs_than_torch_allows_by_defaul
         keys = PLAIN | {"batch": 5, "micro_batch": 2, "policy__modes": {"policy": 1, "video": 1}}
         keys |= {"compile": compiled, "policy__cache_latents": True}
         job = support.job(tmp_path, models["qwen"], [droid, libero], **keys)
-        trainer = Trainer(job, replace(choose_layout(job), recompute=("all", "cheap", "cheap")))
+        trainer = build_trainer(job, replace(choose_layout(job), recompute=("all", "cheap", "cheap")))
         return [trainer.step()["loss"] for _ in range(8)]
 
     np.testing.assert_allclose(losses(True), losses(False), atol=1e-4)
@@ -205,7 +205,7 @@ def test_cached_pictures_spare_the_decoder_and_change_no_loss(make_job, monkeypa
 
     def losses(cached):
         trainer, found, _ = two_steps(make_job(policy__cache_pictures=cached, batch=16, **keys))
-        trainer.loads.close()
+        trainer.close()
         return found
 
     expected = losses(cached=False)
@@ -227,7 +227,7 @@ def test_a_restart_does_not_let_the_caches_take_more_of_the_disk(make_job, monke
     keys = {"policy__robot": {"canvas": [96, 96], "view_size": [40, 64]}, "batch": 32}
     for _ in range(2):
         trainer = two_steps(make_job(policy__cache_pictures=True, policy__cache_latents=True, **keys))[0]
-        trainer.loads.close(), trainer.policy.latent_cache.flush()
+        trainer.close(), trainer.policy.latent_cache.flush()
     assert written() > 0.1 * pictures and not list(tmp_path.rglob("*.rgb"))
 
 

@@ -7,7 +7,7 @@ import torch
 from embodia import checkpoints
 from embodia.errors import InputError
 from embodia.policies.cosmos3.policy import Cosmos3Policy
-from embodia.stages.export import export
+from embodia.stages.export import Export
 from tests import support
 
 
@@ -45,6 +45,6 @@ def test_a_full_fine_tune_outlives_its_parent_and_its_export_starts_the_next(tra
     parent = shutil.copytree(trained, tmp_path / "parent")
     child = support.train(support.job(tmp_path / "child", parent, [droid], steps=1))
     shutil.rmtree(parent)
-    job = support.job(tmp_path / "next", export(child, tmp_path / "export", to="diffusers").out, [droid])
+    job = support.job(tmp_path / "next", Export(child, to="diffusers").run(tmp_path / "export").out, [droid])
     heads = support.tensors(checkpoints.find(child)[-1].trained)["action_proj_out.fc.weight"]
     assert torch.equal(support.unsharded_policy(job)[0].generator.action_proj_out.fc.weight, heads)

@@ -14,10 +14,10 @@ from embodia.errors import InputError
 from embodia.policies.cosmos3 import tiny
 from embodia.policies.cosmos3.model.architecture import PUBLISHED
 from embodia.tools.plan import plan
+from embodia.training.data_mix import balanced
 from embodia.training.distributed import compression
 from embodia.training.estimate import layouts, speed
 from embodia.training.layout import Cluster, Layout
-from embodia.training.loader import balanced
 from tests import support
 
 
@@ -159,9 +159,9 @@ def test_the_plan_holds_for_a_measured_small_run(droid, tmp_path, ranks, keys):
 
 def measure(job):
     trainer = support.trainer(job)
-    loads = [next(trainer.loads) for _ in trainer.local_batch.loads]
-    trainer.loads.close()
-    trainer.loads = cycle(loads)
+    loads = [trainer.samples.take(sum(map(len, load))) for load in trainer.local_batch.loads]
+    trainer.close()
+    trainer.samples = SampleQueue(cycle(loads))
     on_the_host = sum(pictures.nbytes for load in loads for sample in load for pictures in sample.pictures)
     trainer.step()
     measured = tracing.peak_tensor_bytes(trainer.step, trainer.device) - on_the_host

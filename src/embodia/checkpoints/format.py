@@ -13,13 +13,13 @@ from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
-from typing import Any, Literal, Self
+from typing import Any, Self
 
 from pydantic import Field
 
 from embodia.errors import InputError
 from embodia.platform.storage.files import existing, inside, is_remote, local_copy, read_stored
-from embodia.policies import PolicySpec
+from embodia.policies import PolicySpec, Precision
 from embodia.policies.base_model import FinetunedWeights, digest
 from embodia.policies.lineage import PolicyRecord, Training
 from embodia.schema import Schema
@@ -29,7 +29,6 @@ MANIFEST = "checkpoint.json"
 RESUME_MANIFEST = "resume/resume.json"
 WEIGHTS, EMA = "policy/weights", "policy/ema"
 
-Precision = Literal["float32", "bfloat16"]
 
 _CIRCUMSTANCES: Any = {  # of a manifest: they tell where and when it was made, and not what it does
     "training": True,
@@ -52,6 +51,8 @@ class Manifest(Schema):
 class ResumeManifest(Schema):
     version: int = 1
     sha256: dict[str, str]
+    source: dict[str, Any] = Field(default_factory=dict)  # the state of the sample source
+    ALWAYS_STORED = ("version",)
 
 
 def checksum(path: Path) -> str:
@@ -143,6 +144,11 @@ class Checkpoint:
     def resume_checksums(self) -> dict[str, str]:
         return read_stored(self.path / RESUME_MANIFEST, ResumeManifest).sha256
 
+    @property
+    def source_state(self) -> dict[str, Any]:
+        """The state of the run's sample source at this step."""
+        return read_stored(self.path / RESUME_MANIFEST, ResumeManifest).source
+
     def resume_files(self, shard: int, shards: int) -> list[Path]:
         """Those that may hold rows of a shard. Only one does, if the number of shards has not changed."""
         found = [inside(self.path, name) for name in sorted(self.resume_checksums)]
@@ -169,17 +175,22 @@ def of_run(run: Path) -> list[Checkpoint]:
     return [Checkpoint.open(folder) for folder in folders(run)]
 
 
-def holds_checkpoints(path: Path) -> bool:
-    return (path / MANIFEST).exists() or (path / FOLDER).is_dir() or any(path.glob(f"*/{MANIFEST}"))
+def at(path: Path) -> list[Checkpoint]:
+    """Return the checkpoint at `path`, or those of the run there, oldest first. Anything else has none."""
+    if not path.is_dir():
+        return []
+    if (path / MANIFEST).exists():
+        return [Checkpoint.open(path)]
+    return of_run(path.parent if path.name == FOLDER else path)
 
 
 def find(name: str | Path) -> list[Checkpoint]:
-    """One checkpoint, or all of a run's."""
+    """Return what `at` does, and refuse a path that holds no checkpoint."""
     path = existing(name, "a checkpoint or a training run")
-    if (path / MANIFEST).exists():
-        return [Checkpoint.open(path)]
-    if found := of_run(path.parent if path.name == FOLDER else path):
-        return found
-    raise InputError(
-        f"{path} holds no checkpoint. Give the --out folder of `embodia train`, or one of its checkpoints."
-    )
+    found = at(path)
+    if not found:
+        raise InputError(
+            f"{path} holds no checkpoint. Give the --out folder of `embodia train`, or one of its "
+            "checkpoints."
+        )
+    return found

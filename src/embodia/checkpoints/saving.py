@@ -1,5 +1,6 @@
 """Writes a checkpoint from all ranks, while training goes on. It appears whole or not at all."""
 
+import copy
 import errno
 import os
 import time
@@ -8,17 +9,19 @@ from collections.abc import Iterator, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 from torch.distributed.tensor import DTensor
 
-from embodia import checkpoints
-from embodia.checkpoints import Manifest, ResumeManifest
+from embodia.checkpoints import format as checkpoints
+from embodia.checkpoints.format import Manifest, ResumeManifest
 from embodia.errors import InputError
 from embodia.platform.storage import files
 from embodia.platform.tensors import local_rows, save_pieces
+from embodia.schema import stable_dump
 
 _BYTES_PER_FILE = 2 * 10**9
 _RESUMABLE_KEPT = 2
@@ -34,6 +37,7 @@ class _Pending:
     manifest: Manifest
     folder: Path
     checksums: Future[dict[str, str]]
+    source_state: Mapping[str, Any]
 
 
 class Saver:
@@ -42,7 +46,7 @@ class Saver:
     def __init__(
         self, run: Path, parameters: Mapping[str, Tensor], dtypes: Mapping[str, torch.dtype], writes: bool
     ) -> None:
-        """`dtypes` is what each parameter computes in."""
+        """`dtypes` has the policy's own parameters, with what each computes in. Others only resume."""
         self._run, self._parameters, self._dtypes, self._writes = run, parameters, dtypes, writes
         self._thread = ThreadPoolExecutor(1, thread_name_prefix="saver")
         self._pending: _Pending | None = None
@@ -51,7 +55,9 @@ class Saver:
     def writing(self) -> bool:
         return self._pending is not None and not self._pending.checksums.done()
 
-    def begin(self, manifest: Manifest, state: Mapping[str, Mapping[str, Tensor]]) -> None:
+    def begin(
+        self, manifest: Manifest, state: Mapping[str, Mapping[str, Tensor]], source_state: Mapping[str, Any]
+    ) -> None:
         """`state` has this rank's rows of each parameter by kind: "weights", "ema" and the optimizer's.
 
         It returns once they are copied to the host.
@@ -60,7 +66,8 @@ class Saver:
         folder = [self._fresh_folder(manifest.step) if dist.get_rank() == 0 else self._run]
         dist.broadcast_object_list(folder)
         contents = self._snapshot(state) if self._writes else {}
-        self._pending = _Pending(manifest, folder[0], self._thread.submit(_write, folder[0], contents))
+        checksums = self._thread.submit(_write, folder[0], contents)
+        self._pending = _Pending(manifest, folder[0], checksums, copy.deepcopy(source_state))
 
     def commit(self) -> None:
         """Waits for every rank's files, if a checkpoint is under way, and makes it count."""
@@ -74,7 +81,10 @@ class Saver:
         sums = dict(sorted(item for some in gathered for item in some.items()))
         resume = {name: sums.pop(name) for name in list(sums) if name.startswith("resume/")}
         folder = pending.folder
-        files.write_json(folder / checkpoints.RESUME_MANIFEST, ResumeManifest(sha256=resume))
+        files.write_json(
+            folder / checkpoints.RESUME_MANIFEST,
+            stable_dump(ResumeManifest(sha256=resume, source=dict(pending.source_state))),
+        )
         files.write_json(folder / checkpoints.MANIFEST, pending.manifest.model_copy(update={"sha256": sums}))
         if not files.is_remote(folder):
             for name in (checkpoints.RESUME_MANIFEST, checkpoints.MANIFEST):
@@ -120,12 +130,12 @@ class Saver:
     def _files(self) -> Iterator[list[str]]:
         names: list[str] = []
         size = 0
-        for name, parameter in self._parameters.items():
+        for name, dtype in self._dtypes.items():
             if size >= _BYTES_PER_FILE:
                 yield names
                 names, size = [], 0
             names.append(name)
-            size += parameter.numel() * self._dtypes[name].itemsize
+            size += self._parameters[name].numel() * dtype.itemsize
         yield names
 
 

@@ -1,8 +1,8 @@
-"""The `embodia` command. Each command imports its stage when it runs, so that --help is instant."""
+"""This module assembles the `embodia` command, and turns errors into messages and exit statuses."""
 
 import os
-import signal
 import sys
+from typing import Annotated
 
 import typer
 
@@ -22,14 +22,36 @@ from embodia.cli import (
     ui,
 )
 from embodia.errors import InputError, Unfinished
+from embodia.version import __version__
 
 app = typer.Typer(
-    help="From robot recordings to a fine-tuned, evaluated Cosmos3 policy.",
     no_args_is_help=True,
     add_completion=False,
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
+
+
+def _print_version(asked: bool) -> None:
+    if asked:
+        print(f"embodia {__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def _before_any_command(
+    version: Annotated[
+        bool,
+        typer.Option("--version", callback=_print_version, is_eager=True, help="Print the version and exit."),
+    ] = False,
+) -> None:
+    """Fine-tune robot policies on your recordings, evaluate them, and serve them to a robot.
+
+    To see it work, try `embodia run demo`. To start on your own recordings, try `embodia init`. A command
+    that was interrupted goes on where it stopped when you give it again.
+    """
+
+
 app.command("init")(init.command)
 app.command("run")(run.command)
 app.command("record")(record.command)
@@ -46,7 +68,8 @@ app.command("ui")(ui.command)
 
 
 def main() -> None:
-    from embodia.platform import cluster, progress, redaction
+    """Run the command line. Bad input exits with status 2, and work that faults left unfinished with 1."""
+    from embodia.platform import progress, redaction
 
     redaction.guard_stderr()
     os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
@@ -58,6 +81,3 @@ def main() -> None:
     except Unfinished as error:
         progress.say(f"error: {error}")
         sys.exit(1)
-    finally:
-        signal.signal(signal.SIGINT, signal.SIG_IGN)  # a second Ctrl-C must not leave Ray half stopped
-        cluster.disconnect()

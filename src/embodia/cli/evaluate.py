@@ -1,58 +1,101 @@
+"""This module holds the command `embodia eval`."""
+
 from pathlib import Path
 from typing import Annotated, Any
 
 from typer import Argument, Option
 
+from embodia import api
 from embodia.cli import shared
 
 
 def command(
-    suite: Annotated[str, Option(help="A built-in suite, such as pushcube, or a YAML file.")],
-    out: Annotated[str, Option(help="The folder for the results.")],
+    suite: Annotated[
+        str, Option(help="The tasks to run: a built-in suite, such as pushcube or maniskill, or a YAML file.")
+    ],
+    out: Annotated[str, Option(help="The folder for the results and the report.")],
     policies: Annotated[
-        list[str] | None, Argument(metavar="POLICY...", help="Checkpoints, runs, models or ws:// servers.")
+        list[str] | None,
+        Argument(
+            metavar="POLICY...",
+            help="What to score: checkpoints, training runs (for all their checkpoints), model folders, "
+            "names on "
+            "the Hugging Face hub, or ws:// addresses of policy servers.",
+        ),
     ] = None,
-    episodes: Annotated[int | None, Option(min=1, help="Episodes of each task and variation.")] = None,
-    seed: Annotated[int | None, Option(min=0, help="The first episode's seed.")] = None,
-    select: Annotated[bool, Option("--select", help="Find the best, and score it on fresh seeds.")] = False,
-    watch: Annotated[bool, Option("--watch", help="Follow runs that are still training.")] = False,
+    episodes: Annotated[
+        int | None,
+        Option(
+            min=1,
+            help="How many episodes each policy runs in each task and variation. The suite has a default.",
+        ),
+    ] = None,
+    seed: Annotated[
+        int | None, Option(min=0, help="The first episode's seed. Later episodes count up from it.")
+    ] = None,
+    select: Annotated[
+        bool,
+        Option("--select", help="Drop weak checkpoints early, and then score the winner again on new seeds."),
+    ] = False,
+    watch: Annotated[
+        bool, Option("--watch", help="Score each checkpoint of a run as it appears, until training ends.")
+    ] = False,
     replay: Annotated[
-        str | None, Option(metavar="DATASET", help="Send its actions through the policy's adapter.")
+        str | None,
+        Option(
+            metavar="DATASET",
+            help="Send this data set's recorded actions through the policy's preprocessing, in place of its "
+            "predictions. If they fail, a unit or convention is wrong.",
+        ),
     ] = None,
     workers: Annotated[
         int | None,
-        Option(min=1, help="Simulator workers. By default two for each GPU, or one for each core."),
+        Option(
+            min=1,
+            help="How many simulators run at once. By default two for each GPU, or else one for each core.",
+        ),
     ] = None,
     policy_workers: Annotated[
         int | None,
-        Option(min=0, help="By default one for each GPU. With 0, simulator workers hold the model."),
+        Option(
+            min=0,
+            help="How many processes hold the model and answer the simulators. By default one for each GPU. "
+            "With 0, each simulator holds a copy.",
+        ),
     ] = None,
-    embodiment: Annotated[str | None, Option(help="Which of a checkpoint's embodiments to use.")] = None,
-    card: Annotated[str | None, Option(help="The robot of a model or server that is not ours.")] = None,
+    embodiment: shared.Embodiment = None,
+    card: Annotated[str | None, Option(help=shared.POLICY_CARD_HELP)] = None,
     compile: shared.Compile = None,
-    assignments: shared.Set = None,
+    assignments: Annotated[
+        shared.Assignments,
+        shared.set_option(f"a key of the suite, as in videos=0, or {shared.INFERENCE_SETTING}"),
+    ] = None,
     as_json: shared.Json = False,
 ) -> None:
-    """Score and rank policies in a simulator."""
-    from embodia.stages.evaluate.stage import evaluate
+    """Score and rank policies in a simulator.
 
-    result = evaluate(
+    All policies run on the same seeds. The command prints their success rates with 95% intervals, and writes
+    a report with curves and videos.
+    """
+    summary = api.evaluate(
         policies or [],
         suite,
         out,
-        card=card,
-        embodiment=embodiment,
-        workers=workers,
-        policy_workers=policy_workers,
+        episodes=episodes,
+        seed=seed,
         select=select,
         watch=watch,
         replay=replay,
+        workers=workers,
+        policy_workers=policy_workers,
+        embodiment=embodiment,
+        card=card,
         compile=compile,
-        overrides=shared.overrides(assignments, episodes=episodes, seed=seed),
+        overrides=shared.overrides(assignments),
     )
-    show_scores(result.summary, result.out, as_json)
+    show_scores(summary, shared.absolute(out), as_json)
     if as_json:
-        shared.print_json(result.summary)
+        shared.print_json(summary)
 
 
 def show_scores(summary: dict[str, Any], out: Path, as_json: bool) -> None:
@@ -93,6 +136,9 @@ def show_scores(summary: dict[str, Any], out: Path, as_json: bool) -> None:
         for task in tasks:
             grid.add_row(task.partition(":")[2], *(cells.get((task, name), "") for name in variations))
         console.print(grid)
+    changed = verdict.overrides.get(verdict.best, {})
+    if changed:
+        console.print(f"The best acted with {', '.join(f'{key}={value}' for key, value in changed.items())}.")
     if verdict.selected:
         console.print("The best's score is from fresh seeds, which had no part in choosing it.")
     for part, count in verdict.faults.items():

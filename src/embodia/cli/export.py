@@ -1,30 +1,36 @@
+"""This module holds the command `embodia export`."""
+
 from pathlib import Path
 from typing import Annotated
 
 from typer import Argument, Option
 
+from embodia import api
 from embodia.cli import shared
 
 
 def command(
-    policy: Annotated[str, Argument(help="A checkpoint, or a run for its last one.")],
-    out: Annotated[Path, Argument(help="The folder to make.")],
+    policy: Annotated[str, Argument(help="A checkpoint, or a training run for its last checkpoint.")],
+    out: Annotated[Path, Argument(help="The new folder to write.")],
     to: Annotated[
         str | None,
         Option(
-            metavar="diffusers|lerobot", help="The library that will load it; by default, the policy's own."
+            metavar="LIBRARY",
+            help="The library that will load the folder: diffusers or lerobot for Cosmos3, or one that a "
+            "plug-in names. By default, the one that the model came from.",
         ),
     ] = None,
-    embodiment: Annotated[
-        str | None, Option(help="Which of the checkpoint's embodiments, for LeRobot.")
-    ] = None,
+    embodiment: shared.Embodiment = None,
+    assignments: Annotated[shared.Assignments, shared.set_option(shared.INFERENCE_SETTING)] = None,
     as_json: shared.Json = False,
 ) -> None:
-    """Write a checkpoint as a folder that diffusers or LeRobot loads."""
-    from embodia.platform.progress import say
-    from embodia.stages.export import export
+    """Write a checkpoint in another library's format.
 
-    result = export(policy, out, to=to, embodiment=embodiment)
-    say(f"{result.summary['checkpoint']} is in {result.out}, for {result.summary['to']}")
+    A checkpoint holds only the trained tensors. The export is a whole model, which loads without Embodia.
+    """
+    from embodia.platform.progress import say
+
+    summary = api.export(policy, out, to=to, embodiment=embodiment, overrides=shared.overrides(assignments))
+    say(f"{summary['checkpoint']} is in {summary['out']}, for {summary['to']}")
     if as_json:
-        shared.print_json(result.summary)
+        shared.print_json(summary)

@@ -1,34 +1,61 @@
+"""This module holds the command `embodia imagine`."""
+
 from typing import Annotated
 
 from typer import Argument, Option
 
+from embodia import api
 from embodia.cli import shared
 
 
 def command(
-    policy: Annotated[str, Argument(help="A Cosmos3 checkpoint, a run for its last one, or a model.")],
-    data: Annotated[str, Option(help="A data set, or for inverse_dynamics a folder of videos.")],
-    out: Annotated[str, Option(help="The data set to make: a folder, or s3://BUCKET/FOLDER.")],
+    policy: Annotated[str, Argument(help=f"{shared.POLICY_HELP} It must predict video, as Cosmos3 does.")],
+    data: Annotated[
+        str,
+        Option(help="The data set to start from. For inverse_dynamics it may be a folder of plain videos."),
+    ],
+    out: Annotated[
+        str, Option(help="Where the generated data set goes: a new folder, or s3://BUCKET/FOLDER.")
+    ],
     mode: Annotated[
         str | None,
-        Option(help="forward_dynamics, policy or inverse_dynamics; by default the first that is possible."),
+        Option(
+            help="What to predict: forward_dynamics (video from recorded actions), policy (video and actions "
+            "from the first frame) or inverse_dynamics (actions from video). By default, the first of these "
+            "that the policy was trained for."
+        ),
     ] = None,
-    limit: Annotated[int | None, Option(min=1, help="Write only N episodes, and score only N.")] = None,
+    limit: Annotated[
+        int | None, Option(min=1, help="Generate at most this many episodes, and score at most this many.")
+    ] = None,
     task: Annotated[str | None, Option(help="The instruction for episodes that have none.")] = None,
-    seed: Annotated[int, Option(min=0, help="Of the noise.")] = 0,
-    workers: Annotated[int | None, Option(min=1, help="At most N at once; by default one a GPU.")] = None,
-    embodiment: Annotated[
-        str | None, Option(help="Which of the policy's embodiments the data shows.")
+    seed: Annotated[
+        int, Option(min=0, help="Random seed for sampling. Change it to generate different episodes.")
+    ] = 0,
+    workers: Annotated[
+        int | None,
+        Option(min=1, help="How many copies of the model run at once. By default, one for each GPU."),
     ] = None,
-    card: Annotated[str | None, Option(help="The robot of a data set or model made elsewhere.")] = None,
+    embodiment: shared.Embodiment = None,
+    card: Annotated[
+        str | None,
+        Option(
+            help="The card that describes the robot, if Embodia did not make the data set or the model: a "
+            "built-in one, such as droid, or a YAML file."
+        ),
+    ] = None,
+    assignments: Annotated[shared.Assignments, shared.set_option(shared.INFERENCE_SETTING)] = None,
     as_json: shared.Json = False,
 ) -> None:
-    """Make episodes with Cosmos3 as a world model, and score it on held-out ones."""
-    from embodia.platform.progress import say
-    from embodia.stages.imagine.scoring import BASELINES
-    from embodia.stages.imagine.stage import imagine
+    """Generate episodes with a policy as a world model.
 
-    result = imagine(
+    The episodes form a data set that you can train on. The model is also scored on real episodes that it
+    never saw, and a page shows its predictions beside them.
+    """
+    from embodia.eval.baselines import BASELINES
+    from embodia.platform.progress import say
+
+    summary = api.imagine(
         policy,
         data,
         out,
@@ -39,8 +66,8 @@ def command(
         workers=workers,
         embodiment=embodiment,
         card=card,
+        overrides=shared.overrides(assignments),
     )
-    summary = result.summary
     shared.say_rejections(summary["rejected"], "--json")
     for note in summary["notes"]:
         say(note)
@@ -50,6 +77,9 @@ def command(
                 f"The {row['of']} error is {row['error']:.3g}, against {row['baseline_error']:.3g} for "
                 f"{BASELINES[row['baseline']]}. It is lower in {row['wins']} of {row['episodes']} episodes."
             )
-    say(f"{summary['episodes']} episodes ({summary['mode']}) are in {result.out}. See {summary['report']}")
+    say(
+        f"{summary['episodes']} episodes ({summary['mode']}) are in {shared.absolute(out)}. See "
+        f"{summary['report']}"
+    )
     if as_json:
         shared.print_json(summary)

@@ -1,31 +1,57 @@
+"""This module holds the command `embodia ingest`."""
+
 from typing import Annotated
 
 from typer import Argument, Option
 
+from embodia import api
 from embodia.cli import shared
 
 
 def command(
     source: Annotated[
-        str, Argument(help="A folder or file of recordings, an fsspec URL or a hub repository.")
+        str,
+        Argument(
+            help="The recordings: a folder or file, a URL such as s3://BUCKET/FOLDER, or a data set's "
+            "name on "
+            "the Hugging Face hub."
+        ),
     ],
-    out: Annotated[str, Argument(help="The data set to make: a folder, or s3://BUCKET/FOLDER.")],
-    card: Annotated[str | None, Option(help="A built-in card or a YAML file.")] = None,
+    out: Annotated[str, Argument(help="Where the data set goes: a new folder, or s3://BUCKET/FOLDER.")],
+    card: Annotated[str | None, Option(help=shared.SOURCE_CARD_HELP)] = None,
     task: Annotated[str | None, Option(help="The instruction for episodes that have none.")] = None,
-    fps: Annotated[float | None, Option(min=0.01, help="The rate of the recordings.")] = None,
-    limit: Annotated[int | None, Option(min=1, help="Take only the first N episodes.")] = None,
-    strict: Annotated[bool, Option("--strict", help="Stop if an episode cannot be used.")] = False,
-    append: Annotated[bool, Option("--append", help="Add to a data set that another source made.")] = False,
-    workers: Annotated[int | None, Option(min=1, help="At most N at once; by default one a core.")] = None,
-    assignments: shared.Set = None,
+    fps: Annotated[
+        float | None, Option(min=0.01, help="The frames a second of the recordings, in place of the card's.")
+    ] = None,
+    limit: Annotated[
+        int | None, Option(min=1, help="Convert only this many episodes, from the first.")
+    ] = None,
+    strict: Annotated[
+        bool,
+        Option(
+            "--strict", help="Stop at an episode that cannot be used. By default it is set aside and named."
+        ),
+    ] = False,
+    append: Annotated[
+        bool, Option("--append", help="Add these episodes to a data set that was made from other recordings.")
+    ] = False,
+    workers: Annotated[
+        int | None,
+        Option(min=1, help="How many episodes are converted at once. By default, one for each core."),
+    ] = None,
+    assignments: Annotated[
+        shared.Assignments, shared.set_option("a key of the card, as in pictures.colour=bgr")
+    ] = None,
     as_json: shared.Json = False,
 ) -> None:
-    """Turn recordings into a LeRobot v3 data set."""
-    from embodia.platform.progress import say
-    from embodia.stages.ingest.stage import ingest
+    """Convert robot recordings into a data set to train on.
 
-    overrides = shared.overrides(assignments)
-    result = ingest(
+    It reads ALOHA, ROS 2 bags, LeRobot, RLDS, robomimic, tables with videos and more, and writes LeRobot v3.
+    The recordings are never changed. A repeat converts only episodes that are new or have changed.
+    """
+    from embodia.platform.progress import say
+
+    summary = api.ingest(
         source,
         out,
         card=card,
@@ -35,16 +61,17 @@ def command(
         strict=strict,
         append=append,
         workers=workers,
-        overrides=overrides,
+        overrides=shared.overrides(assignments),
     )
-    for note in result.summary["notes"]:
+    for note in summary["notes"]:
         say(note)
-    if (skew := result.summary["worst_skew"]) is not None:
-        say(f"The worst skew between a frame and a stream's nearest sample is {skew * 1000:.1f} ms.")
-    if found := result.summary["findings"]:
-        counts = ", ".join(f"{name} in {count}" for name, count in found.items())
+    if summary["worst_skew"] is not None:
+        milliseconds = summary["worst_skew"] * 1000
+        say(f"The worst skew between a frame and a stream's nearest sample is {milliseconds:.1f} ms.")
+    if summary["findings"]:
+        counts = ", ".join(f"{name} in {count}" for name, count in summary["findings"].items())
         say(f"Findings, by episodes: {counts}. `embodia inspect` shows them.")
-    shared.say_rejections(result.summary["rejected"], "meta/embodia.json")
-    say(f"{result.summary['episodes']} episodes and {result.summary['frames']} frames are in {result.out}")
+    shared.say_rejections(summary["rejected"], "meta/embodia.json")
+    say(f"{summary['episodes']} episodes and {summary['frames']} frames are in {shared.absolute(out)}")
     if as_json:
-        shared.print_json(result.summary)
+        shared.print_json(summary)

@@ -1,23 +1,30 @@
+"""This module holds the command `embodia init`."""
+
 import shlex
 from pathlib import Path
 from typing import Annotated
 
 from typer import Argument
 
+from embodia import api
 from embodia.cli import shared
 
 
 def command(
-    folder: Annotated[Path, Argument(help="Where the two files go.")] = Path(),
+    folder: Annotated[Path, Argument(help="The folder for the two files.")] = Path(),
     as_json: shared.Json = False,
 ) -> None:
-    """Write a commented pipeline and recipe for your own recordings."""
-    from embodia.platform.progress import say
-    from embodia.tools.init import init
+    """Write starter files for training on your own recordings.
 
-    files = init(folder)
-    say(f"{files['pipeline']} names the job, and {files['recipe']} says how to train.")
+    pipeline.yaml says where the recordings are and what to do with them, and recipe.yaml says how to train.
+    Both are commented. Edit them, and then give the first to `embodia run`.
+    """
+    from embodia.platform.progress import say
+
+    files = api.init(folder)
+    pipeline, recipe = (folder.expanduser() / Path(files[kind]).name for kind in ("pipeline", "recipe"))
+    say(f"{pipeline} names the job, and {recipe} says how to train.")
     say("Set `source` in the first, then check it with:")
-    say(f"  embodia run {shlex.quote(str(files['pipeline']))} --dry-run")
+    say(f"  embodia run {shlex.quote(str(pipeline))} --dry-run")
     if as_json:
-        shared.print_json({kind: path.absolute() for kind, path in files.items()})
+        shared.print_json(files)

@@ -1,28 +1,48 @@
+"""This module holds the command `embodia inspect`."""
+
 from collections import defaultdict
 from collections.abc import Iterator
 from typing import Annotated, Any
 
 from typer import Argument, Option
 
+from embodia import api
 from embodia.cli import inspect_lineage, shared
 
-_SHOWN = 10
+_SHOWN = 10  # unusable episodes
 
 
 def command(
-    path: Annotated[str, Argument(help="Recordings, a data set, a run, a checkpoint, an export or results.")],
-    card: Annotated[str | None, Option(help="A built-in card or a YAML file.")] = None,
-    limit: Annotated[int | None, Option(min=1, help="Look only at the first N episodes.")] = None,
-    out: Annotated[str | None, Option(help="The page to write; by default under EMBODIA_HOME.")] = None,
-    assignments: shared.Set = None,
+    path: Annotated[
+        str,
+        Argument(
+            help="Recordings, a data set, a training run, a checkpoint, an export, or a folder of results."
+        ),
+    ],
+    card: Annotated[str | None, Option(help=shared.SOURCE_CARD_HELP)] = None,
+    limit: Annotated[int | None, Option(min=1, help="Check only this many episodes, from the first.")] = None,
+    out: Annotated[
+        str | None,
+        Option(
+            help="The HTML file to write. By default it goes under EMBODIA_HOME, which is ~/.embodia "
+            "unless set."
+        ),
+    ] = None,
+    assignments: Annotated[
+        shared.Assignments, shared.set_option("a key of the card, as in pictures.colour=bgr")
+    ] = None,
     as_json: shared.Json = False,
 ) -> None:
-    """Check recordings or a data set and write a page of them, or trace a result back to its sources."""
-    from embodia.platform.progress import say
-    from embodia.tools.inspect.recordings import inspect
+    """Check recordings, or trace a result to its sources.
 
-    summary = inspect(path, card=card, limit=limit, out=out, overrides=shared.overrides(assignments))
-    for line in (_lines if summary["kind"] == "data" else inspect_lineage.lines)(summary):
+    For recordings or a data set, it checks every episode and writes a page of pictures and plots. For
+    anything else, it lists the data, code and models behind it, and whether they are still there.
+    """
+    from embodia.platform.progress import say
+
+    summary = api.inspect(path, card=card, limit=limit, out=out, overrides=shared.overrides(assignments))
+    lines = _lines(summary) if summary["kind"] == "data" else inspect_lineage.lines(summary)
+    for line in lines:
         say(line)
     if as_json:
         shared.print_json(summary)

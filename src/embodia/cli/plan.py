@@ -1,46 +1,85 @@
+"""This module holds the command `embodia plan`."""
+
 from typing import Annotated, Any
 
 from typer import Argument, Option
 
+from embodia import api
 from embodia.cli import shared
 from embodia.errors import InputError
 
 
 def command(
-    recipe: Annotated[str, Argument(help="A built-in recipe, such as nano-droid, or a YAML file.")],
-    data: Annotated[list[str] | None, Option(help="A data set; may be repeated.")] = None,
-    card: Annotated[str | None, Option(help="Describes the data sets, or stands in for them.")] = None,
-    model: Annotated[str | None, Option(help="A diffusers folder, a hub name or a checkpoint.")] = None,
-    nodes: Annotated[int | None, Option(min=1, help="By default, the fewest that are enough.")] = None,
-    gpus_per_node: Annotated[int | None, Option(min=1, help="By default, up to 8.")] = None,
+    recipe: Annotated[str, Argument(help=shared.RECIPE_HELP)],
+    data: Annotated[
+        list[str] | None,
+        Option(
+            help="A data set to train on. Repeat the flag for several. Without any, the robot of --card "
+            "is assumed."
+        ),
+    ] = None,
+    card: Annotated[
+        str | None,
+        Option(
+            help="The card of data sets that `embodia ingest` did not make, or of the robot to assume: a "
+            "built-in one, such as droid, or a YAML file."
+        ),
+    ] = None,
+    model: shared.Model = None,
+    nodes: Annotated[
+        int | None,
+        Option(min=1, help="How many machines to plan for. By default, the fewest that are enough."),
+    ] = None,
+    gpus_per_node: Annotated[
+        int | None, Option(min=1, help="How many GPUs each machine has. By default, as few as fit, up to 8.")
+    ] = None,
     gpu: Annotated[
-        str | None, Option(metavar="NAME", help="Such as 4090, L40S or A100; by default, H100.")
+        str | None,
+        Option(metavar="NAME", help="The GPU to plan for, such as 4090, L40S or A100. By default, H100."),
     ] = None,
     gpu_memory: Annotated[
-        float | None, Option(min=0.001, metavar="GIB", help="Free on each GPU; by default, that of --gpu.")
+        float | None,
+        Option(min=0.001, metavar="GIB", help="The free memory of each GPU. By default, that of --gpu."),
     ] = None,
     tflops: Annotated[
-        float | None, Option(min=0.001, help="A GPU's peak; by default, that of --gpu.")
+        float | None,
+        Option(min=0.001, help="A GPU's peak speed in bf16, in TFLOP/s. By default, that of --gpu."),
     ] = None,
-    mfu: Annotated[float | None, Option(min=0.001, max=1, help="The share of it that is reached.")] = None,
-    bandwidth: Annotated[float | None, Option(min=0.001, metavar="GBIT/S", help="Of each node.")] = None,
-    cores: Annotated[int | None, Option(min=1, help="CPU cores for each GPU; by default, 8.")] = None,
-    assignments: shared.Set = None,
+    mfu: Annotated[
+        float | None,
+        Option(min=0.001, max=1, help="The fraction of that peak which training reaches. By default, 0.4."),
+    ] = None,
+    bandwidth: Annotated[
+        float | None,
+        Option(min=0.001, metavar="GBIT/S", help="The network speed of each machine. By default, 400."),
+    ] = None,
+    cores: Annotated[
+        int | None, Option(min=1, help="The CPU cores that decode video for each GPU. By default, 8.")
+    ] = None,
+    assignments: Annotated[
+        shared.Assignments, shared.set_option("a key of the recipe, as in batch=64")
+    ] = None,
     as_json: shared.Json = False,
 ) -> None:
-    """Estimate a training job's memory, traffic and time, and choose its layout."""
-    from embodia.tools.plan import plan
+    """Estimate the memory and time of a training job.
 
-    found = plan(
+    It needs no GPU and loads no weights. It shows how `embodia train` would shard the job, and exits with
+    status 2 if the job does not fit.
+    """
+    found = api.plan(
         recipe,
         data or (),
         card=card,
+        model=model,
         nodes=nodes,
         gpus_per_node=gpus_per_node,
         gpu=gpu,
         gpu_memory=gpu_memory,
-        hardware=shared.overrides(None, tflops=tflops, mfu=mfu, bandwidth=bandwidth, cores=cores),
-        overrides=shared.overrides(assignments, model=model),
+        tflops=tflops,
+        mfu=mfu,
+        bandwidth=bandwidth,
+        cores=cores,
+        overrides=shared.overrides(assignments),
     )
     if as_json:
         shared.print_json(found)

@@ -1,39 +1,64 @@
+"""This module holds the command `embodia run`."""
+
+from pathlib import Path
 from typing import Annotated, Any
 
 from typer import Argument, Option
 
+from embodia import api
 from embodia.cli import evaluate, shared
 from embodia.errors import Unfinished
 
 
 def command(
-    pipeline: Annotated[str, Argument(help="A built-in pipeline, such as demo, or a YAML file.")],
-    out: Annotated[str | None, Option(help="Where the stages write. By default, runs/PIPELINE.")] = None,
-    dry_run: Annotated[bool, Option("--dry-run", help="Check the job, and say what would run.")] = False,
-    assignments: shared.Set = None,
+    pipeline: Annotated[
+        str,
+        Argument(
+            help="The job: a built-in pipeline, such as demo, or a YAML file like that of `embodia init`."
+        ),
+    ],
+    out: Annotated[
+        str | None,
+        Option(help="The folder in which each stage gets a folder of its own. By default, runs/PIPELINE."),
+    ] = None,
+    dry_run: Annotated[
+        bool, Option("--dry-run", help="Check the job and say which stages would run, without running any.")
+    ] = False,
+    assignments: Annotated[
+        shared.Assignments, shared.set_option("a key of the pipeline, as in train.set.steps=500")
+    ] = None,
     as_json: shared.Json = False,
 ) -> None:
-    """Run a whole job, from recordings to scores, or what has changed in it."""
+    """Run a whole job, from recordings to a scored policy.
+
+    A pipeline chains record, ingest, train, eval and export. When you run it again, only the stages whose
+    inputs have changed are repeated.
+    """
+    summary = api.run(pipeline, out, dry_run=dry_run, overrides=shared.overrides(assignments))
+    ranking = [] if dry_run else summary["ranking"]
+    if ranking:
+        evaluations = [stage["out"] for stage in summary["stages"] if stage["name"].startswith("eval")]
+        _show_results(ranking, list(map(shared.absolute, evaluations)), as_json)
+    if as_json:
+        shared.print_json(summary)
+    failed = [row for row in ranking if row["failure"]]
+    if failed:
+        raise Unfinished(f"{len(failed)} of {len(ranking)} runs failed. {failed[0]['failure']}")
+
+
+def _show_results(ranking: list[dict[str, Any]], evaluations: list[Path], as_json: bool) -> None:
+    """Show a single run's checkpoints as `eval` does, and a sweep as one row for each run."""
     from embodia.eval import report, results
-    from embodia.pipeline.running import run
     from embodia.platform.progress import say
     from embodia.platform.storage.files import read_json
 
-    result = run(pipeline, out, dry_run=dry_run, overrides=shared.overrides(assignments))
-    ranking = [] if dry_run else result.summary["ranking"]
-    stages = result.summary["stages"] if ranking else []
-    scored = [result.out / s["out"].rpartition("/")[2] for s in stages if s["name"].startswith("eval")]
-    if len(ranking) == 1 and scored:
-        for folder in scored:
+    if len(ranking) == 1 and evaluations:
+        for folder in evaluations:
             evaluate.show_scores(read_json(folder / results.SUMMARY), folder, as_json)
-    elif ranking:
-        _show_ranking(ranking, as_json)
-        for folder in scored:
-            say(f"Report: {folder / report.REPORT}")
-    if as_json:
-        shared.print_json(result.summary)
-    if failed := [row for row in ranking if row["failure"]]:
-        raise Unfinished(f"{len(failed)} of {len(ranking)} runs failed. {failed[0]['failure']}")
+        return
+    _show_ranking(ranking, as_json)
+    for folder in evaluations:
+        say(f"Report: {folder / report.REPORT}")
 
 
 def _show_ranking(ranking: list[dict[str, Any]], as_json: bool) -> None:

@@ -1,31 +1,56 @@
-import sys
+"""This module holds the command `embodia serve`."""
+
 from typing import Annotated, Any
 
 from typer import Argument, Option
 
+from embodia import api
 from embodia.cli import shared
 
 
 def command(
-    policy: Annotated[str, Argument(help="A checkpoint, a run for its last one, or a model.")],
-    host: Annotated[str, Option(help="Any but loopback needs a key in EMBODIA_API_KEY.")] = "127.0.0.1",
-    port: Annotated[int, Option(min=0, max=65535, help="0 takes a free one.")] = 8000,
-    embodiment: Annotated[str | None, Option(help="Which of the policy's embodiments to drive.")] = None,
-    card: Annotated[str | None, Option(help="The robot of a model that was trained elsewhere.")] = None,
+    policy: Annotated[str, Argument(help=shared.POLICY_HELP)],
+    host: Annotated[
+        str,
+        Option(
+            help="The address to listen on. For other machines to connect, give 0.0.0.0, and set a key "
+            "in the "
+            "environment variable EMBODIA_API_KEY."
+        ),
+    ] = "127.0.0.1",
+    port: Annotated[
+        int, Option(min=0, max=65535, help="The port to listen on. With 0, a free one is taken.")
+    ] = 8000,
+    embodiment: shared.Embodiment = None,
+    card: Annotated[str | None, Option(help=shared.POLICY_CARD_HELP)] = None,
     compile: shared.Compile = None,
+    assignments: Annotated[shared.Assignments, shared.set_option(shared.INFERENCE_SETTING)] = None,
     as_json: shared.Json = False,
 ) -> None:
-    """Answer robots over openpi's websocket protocol."""
+    """Serve a policy to robots over a websocket.
+
+    A robot sends its pictures, state and instruction, and gets the next actions. The protocol is openpi's, so
+    openpi's client works with it. The server prints the keys that it expects, and runs until Ctrl-C.
+    """
     from embodia.platform.progress import say
-    from embodia.stages.serve import serve
 
     def ready(summary: dict[str, Any]) -> None:
         keys = ["prompt", *(f"observation/{camera}" for camera in summary["cameras"])]
-        keys += [f"observation/state ({summary['state']} values)"] if summary["state"] else []
+        if summary["state"]:
+            keys.append(f"observation/state ({summary['state']} values)")
+        steps, action_dim = summary["actions"]
         say(f"Serving {summary['checkpoint']} at {summary['address']}. Ctrl-C stops it.")
-        say("Send {}. A reply has {} actions of {} values.".format(", ".join(keys), *summary["actions"]))
+        say(f"Send {', '.join(keys)}. A reply has {steps} actions of {action_dim} values.")
         if as_json:
             shared.print_json(summary)
-            sys.stdout.flush()
 
-    serve(policy, host=host, port=port, card=card, embodiment=embodiment, ready=ready, compile=compile)
+    api.serve(
+        policy,
+        host=host,
+        port=port,
+        embodiment=embodiment,
+        card=card,
+        compile=compile,
+        overrides=shared.overrides(assignments),
+        ready=ready,
+    )

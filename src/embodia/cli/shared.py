@@ -1,34 +1,78 @@
-"""The options and the output that the commands have in common."""
+"""This module holds the options and the output that the commands have in common."""
 
 import json
+from pathlib import Path
 from typing import Annotated, Any
 
 import typer
 
 _REJECTIONS_SHOWN = 10
 
-Json = Annotated[bool, typer.Option("--json", help="Print the result as one JSON object.")]
+Json = Annotated[bool, typer.Option("--json", help="Print the result to stdout as one JSON object.")]
 Compile = Annotated[
     bool | None,
     typer.Option(
-        "--compile/--no-compile", show_default=False, help="Use torch.compile. By default, only on a GPU."
+        "--compile/--no-compile",
+        show_default=False,
+        help="Compile the model with torch.compile, which starts slower and acts faster. "
+        "By default it is compiled on a GPU, and not on a CPU.",
     ),
 ]
-Set = Annotated[
-    list[str] | None, typer.Option("--set", metavar="KEY=VALUE", help="Override a key; may be repeated.")
+Embodiment = Annotated[
+    str | None,
+    typer.Option(
+        metavar="NAME",
+        help="The robot to use, if the policy was trained for several. Each is named after its data set.",
+    ),
 ]
+Model = Annotated[
+    str | None,
+    typer.Option(
+        help="The model to start from, in place of the recipe's: a folder, a name on the Hugging Face hub, "
+        "a checkpoint, or the output of lerobot-train."
+    ),
+]
+Assignments = list[str] | None
+
+RECIPE_HELP = "How to train: a built-in recipe, such as tiny, own-robot or nano-droid, or a YAML file."
+POLICY_HELP = (
+    "A checkpoint, a training run (for its last checkpoint), or a model's folder or name on the "
+    "Hugging Face hub."
+)
+SOURCE_CARD_HELP = (
+    "The card that says which streams are the cameras, the state and the action: a built-in one, such as "
+    "droid, or a YAML file. Many formats need none."
+)
+POLICY_CARD_HELP = (
+    "The robot of a model that Embodia did not train: a built-in card such as droid, a card's YAML file, or "
+    "a data set that `embodia ingest` made."
+)
+INFERENCE_SETTING = "an inference setting, as in policy.sampling_steps=4"
 
 
-def overrides(assignments: list[str] | None, **flags: Any) -> dict[str, Any]:
-    """The keys given with --set, and those that have flags of their own."""
+def set_option(what: str) -> Any:
+    """Return the --set option of a command. `what` names the keys that it changes, with an example."""
+    return typer.Option(
+        "--set", metavar="KEY=VALUE", help=f"Change {what}. Repeat the flag for several keys."
+    )
+
+
+def overrides(assignments: Assignments) -> dict[str, Any]:
+    """Parse the KEY=VALUE words of --set."""
     from embodia.platform.config.settings import parse_overrides
 
-    return parse_overrides(assignments or []) | {
-        key: value for key, value in flags.items() if value is not None
-    }
+    return parse_overrides(assignments or [])
+
+
+def absolute(out: str | Path) -> Path:
+    """Return an output folder as the stages name it."""
+    from embodia.platform.storage.files import location
+
+    return location(out)
 
 
 def say_rejections(rejected: list[dict[str, str]], listed_in: str) -> None:
+    """Name the first episodes that were set aside, and say where the rest are listed."""
     from embodia.platform.progress import say
 
     for rejection in rejected[:_REJECTIONS_SHOWN]:
@@ -38,4 +82,5 @@ def say_rejections(rejected: list[dict[str, str]], listed_in: str) -> None:
 
 
 def print_json(value: dict[str, Any]) -> None:
-    print(json.dumps(value, default=str))
+    """Print a command's result at once, as a server goes on running after it."""
+    print(json.dumps(value, default=str), flush=True)

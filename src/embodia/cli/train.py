@@ -1,41 +1,78 @@
+"""This module holds the command `embodia train`."""
+
 from typing import Annotated
 
 from typer import Argument, Option
 
+from embodia import api
 from embodia.cli import shared
 
 
 def command(
-    recipe: Annotated[str, Argument(help="A built-in recipe, such as tiny, or a YAML file.")],
-    data: Annotated[list[str], Option(help="A data set; may be repeated.")],
-    out: Annotated[str, Option(help="The run's folder.")],
-    card: Annotated[str | None, Option(help="Describes the data sets that ingest did not make.")] = None,
-    model: Annotated[str | None, Option(help="A diffusers folder, a hub name or a checkpoint.")] = None,
-    steps: Annotated[int | None, Option(min=1, help="Optimizer steps.")] = None,
-    save_every: Annotated[int | None, Option(min=1, help="Steps between checkpoints.")] = None,
-    workers: Annotated[int | None, Option(min=1, help="Ranks. By default, one for each GPU, or one.")] = None,
-    nodes: Annotated[int | None, Option(min=1, help="With --gpus-per-node, in place of --workers.")] = None,
-    gpus_per_node: Annotated[int | None, Option(min=1, help="Ranks on each node.")] = None,
-    assignments: shared.Set = None,
+    recipe: Annotated[str, Argument(help=shared.RECIPE_HELP)],
+    data: Annotated[
+        list[str],
+        Option(
+            help="A data set to train on, such as `embodia ingest` makes. Repeat the flag to mix several."
+        ),
+    ],
+    out: Annotated[
+        str, Option(help="Where the checkpoints and metrics go: a new folder, or s3://BUCKET/FOLDER.")
+    ],
+    card: Annotated[
+        str | None,
+        Option(
+            help="The card that describes LeRobot v3 data sets which `embodia ingest` did not make: a "
+            "built-in "
+            "one, such as droid-lerobot, or a YAML file."
+        ),
+    ] = None,
+    model: shared.Model = None,
+    steps: Annotated[
+        int | None, Option(min=1, help="The optimizer step to train up to, in place of the recipe's.")
+    ] = None,
+    save_every: Annotated[
+        int | None,
+        Option(min=1, help="The optimizer steps between two checkpoints, in place of the recipe's."),
+    ] = None,
+    workers: Annotated[
+        int | None,
+        Option(
+            min=1, help="How many processes train together. By default one for each GPU, or one on a CPU."
+        ),
+    ] = None,
+    nodes: Annotated[
+        int | None,
+        Option(min=1, help="How many machines train. Give it with --gpus-per-node, in place of --workers."),
+    ] = None,
+    gpus_per_node: Annotated[int | None, Option(min=1, help="How many GPUs of each machine train.")] = None,
+    assignments: Annotated[
+        shared.Assignments, shared.set_option("a key of the recipe, as in optimizer.lr=1e-4")
+    ] = None,
     as_json: shared.Json = False,
 ) -> None:
-    """Fine-tune a policy on data sets."""
-    from embodia.platform.progress import say
-    from embodia.stages.train.stage import train
+    """Fine-tune a policy on data sets.
 
-    overrides = shared.overrides(assignments, model=model, steps=steps, save_every=save_every)
-    result = train(
+    It trains on this machine, or on the Ray cluster at RAY_ADDRESS, or under torchrun. Give the same command
+    again to resume from the last checkpoint, or with more --steps to train on.
+    """
+    from embodia.platform.progress import say
+
+    summary = api.train(
         recipe,
         data,
         out,
         card=card,
+        model=model,
+        steps=steps,
+        save_every=save_every,
         workers=workers,
         nodes=nodes,
         gpus_per_node=gpus_per_node,
-        overrides=overrides,
+        overrides=shared.overrides(assignments),
     )
-    if not result.summary:  # under torchrun, the first rank speaks for all
+    if not summary:  # under torchrun, the first rank speaks for all
         return
-    say(f"The checkpoint of step {result.summary['step']} is {result.summary['checkpoints'][-1]}")
+    say(f"The checkpoint of step {summary['step']} is {summary['checkpoints'][-1]}")
     if as_json:
-        shared.print_json(result.summary)
+        shared.print_json(summary)

@@ -1,35 +1,41 @@
+"""This module holds the command `embodia ui`."""
+
 import os
 import sys
 import webbrowser
-from typing import Annotated
+from typing import Annotated, Any
 
 from typer import Option
 
+from embodia import api
 from embodia.cli import shared
 
 
 def command(
     port: Annotated[
-        int | None, Option(min=0, max=65535, help="By default 5000, or any free one if that is taken.")
+        int | None,
+        Option(
+            min=0, max=65535, help="The port of the page. By default 5000, or any free one if that is taken."
+        ),
     ] = None,
     as_json: shared.Json = False,
 ) -> None:
-    """Open MLflow on the runs, data sets and checkpoints that were recorded here."""
+    """Browse this machine's runs and curves in MLflow.
+
+    Every command records its settings and metrics in MLflow. This one serves its page until Ctrl-C.
+    """
     from embodia.platform.progress import say
-    from embodia.platform.redaction import public_address
-    from embodia.platform.tracking import mlflow_store, mlflow_ui
+    from embodia.platform.tracking import mlflow_store
 
-    def ready(url: str) -> None:
-        say(f"MLflow shows {mlflow_store.database()} until Ctrl-C: {url}")
+    def ready(summary: dict[str, Any]) -> None:
+        say(f"MLflow shows {mlflow_store.database()} until Ctrl-C: {summary['url']}")
         if as_json:
-            shared.print_json({"url": url})
-            sys.stdout.flush()
+            shared.print_json(summary)
         elif sys.stderr.isatty() and {"DISPLAY", "WAYLAND_DISPLAY"} & os.environ.keys():
-            webbrowser.open(url)
+            webbrowser.open(summary["url"])
 
-    if server := mlflow_store.server():
-        say(f"The records are at {public_address(server)}. Unset MLFLOW_TRACKING_URI to see this machine's.")
+    summary = api.ui(port=port, ready=ready)
+    if mlflow_store.server():
+        say(f"The records are at {summary['url']}. Unset MLFLOW_TRACKING_URI to see this machine's.")
         if as_json:
-            shared.print_json({"url": public_address(server)})
-    else:
-        mlflow_ui.serve(port, ready)
+            shared.print_json(summary)

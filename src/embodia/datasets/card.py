@@ -1,7 +1,7 @@
 """A card says which streams of a source make up an embodiment."""
 
 from collections.abc import Mapping, Sequence
-from typing import Any, Literal, Self
+from typing import Any, ClassVar, Literal, Self
 
 import numpy as np
 from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
@@ -32,6 +32,7 @@ class Treatment(Schema):
     flip: Literal["none", "vertical", "horizontal", "both"] | None = None
     height: PositiveInt | None = None  # taller pictures are scaled down to it
     shift: int | None = None  # frame t takes picture t + shift
+    ALWAYS_STORED: ClassVar[tuple[str, ...]] = ("colour", "flip", "height", "shift")
 
     @property
     def changes_pixels(self) -> bool:
@@ -40,6 +41,7 @@ class Treatment(Schema):
 
 class CardCamera(Treatment, Camera):
     source: str
+    ALWAYS_STORED = ("view", "colour", "flip", "height", "shift")
 
 
 class CardPart(_Fillable, Part):
@@ -48,6 +50,7 @@ class CardPart(_Fillable, Part):
     names: tuple[str, ...] = ()  # or else its columns by name
     shift: int = 0  # frame t takes row t + shift
     hold: bool = False  # it is sent only when it changes, so each value holds until the next
+    ALWAYS_STORED = ("unit", "rotation", "open", "closed", "start", "names", "shift", "hold")
 
     @model_validator(mode="before")
     @classmethod
@@ -81,6 +84,7 @@ class SuccessRule(Schema):
 
     source: str
     contains: str | None = None
+    ALWAYS_STORED = ("contains",)
 
 
 class TimeColumn(_Fillable):
@@ -89,6 +93,7 @@ class TimeColumn(_Fillable):
     source: str
     name: str | None = None  # the column, where the stream has several
     unit: Literal["s", "ms", "us", "ns"]
+    ALWAYS_STORED = ("name",)
 
 
 class Encoding(Schema):
@@ -97,6 +102,7 @@ class Encoding(Schema):
     crf: int = Field(18, ge=0, le=51)
     preset: Literal["ultrafast", "superfast", "veryfast", "faster", "fast", "medium", "slow"] = "veryfast"
     keyframe_every: PositiveInt = 8
+    ALWAYS_STORED = ("crf", "preset", "keyframe_every")
 
 
 class Card(_Fillable):
@@ -113,6 +119,17 @@ class Card(_Fillable):
     encoding: Encoding = Encoding()
     droid_labels: str | None = None  # the folder with DROID's keep ranges and annotations
     assumed: dict[str, str] = Field(default_factory=dict)  # by key: what the files do not confirm
+    ALWAYS_STORED = (
+        "cameras",
+        "state",
+        "task",
+        "success",
+        "time",
+        "pictures",
+        "encoding",
+        "droid_labels",
+        "assumed",
+    )
 
     @field_validator("task", mode="before")
     @classmethod

@@ -19,7 +19,8 @@ from embodia.datasets.episode import ACTION, IMAGES, STATE, BadEpisode
 from embodia.datasets.video import decoding
 from embodia.errors import InputError, suggestion
 from embodia.platform.storage.blocks import open_seekable
-from embodia.platform.storage.files import each, existing, inside, read_json, read_stored
+from embodia.platform.storage.files import each, existing, hash_of_ends, inside, read_json, read_stored
+from embodia.schema import stable_dump
 
 
 class Dataset:
@@ -54,7 +55,7 @@ class Dataset:
     @property
     def described(self) -> dict[str, Any] | None:
         """The card, if it needs one."""
-        return self.card.model_dump() if self.card else None
+        return stable_dump(self.card) if self.card else None
 
     @cached_property
     def fingerprint(self) -> str:
@@ -90,7 +91,7 @@ class Dataset:
         if path not in self._stamps:
             with self._reading(path):
                 about = path.stat()
-            self._stamps[path] = f"{about.st_size} {about.st_mtime}"
+                self._stamps[path] = f"{about.st_size} {about.st_mtime} {hash_of_ends(path, about.st_size)}"
         return self._stamps[path]
 
     def _video(self, camera: str, episode: int) -> tuple[Path, float]:

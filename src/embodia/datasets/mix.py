@@ -24,6 +24,7 @@ class DataSettings(Schema):
     successful_only: bool = False  # episodes without a label are kept
     tasks: tuple[str, ...] | None = None  # keeps the episodes whose task contains one of these
     without: tuple[str, ...] = ()  # drops the episodes with one of these findings
+    ALWAYS_STORED = ("weights", "windows_per_span", "held_out", "successful_only", "tasks", "without")
 
     @field_validator("without")
     @classmethod

@@ -3,10 +3,11 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any, Self
 
 import numpy as np
 
-from embodia.checkpoints.loading import PolicyRef, StoredPolicy
+from embodia.checkpoints.policy_ref import PolicyRef, StoredPolicy
 from embodia.embodiment import Embodiment
 from embodia.errors import InputError
 
@@ -32,12 +33,23 @@ class EvalPolicy:
         checkpoint = self.policy.checkpoint if isinstance(self.policy, StoredPolicy) else None
         return checkpoint.path.parent.parent if checkpoint else None
 
+    @property
+    def overrides(self) -> dict[str, Any]:
+        """The inference settings that differ from those in the policy's files."""
+        return self.policy.overrides if isinstance(self.policy, StoredPolicy) else {}
 
-def enter(policy: PolicyRef, simulated: Mapping[str, Embodiment]) -> EvalPolicy:
-    robots = {
-        task: fitting(policy.name, policy.embodiments, task, robot) for task, robot in simulated.items()
-    }
-    return EvalPolicy(policy.name, policy.identity, policy.step, robots, policy)
+    @classmethod
+    def of(cls, policy: PolicyRef, simulated: Mapping[str, Embodiment]) -> Self:
+        """Match a policy to the robot of each task, or refuse it."""
+        robots = matching_robots(policy.name, policy.embodiments, simulated)
+        return cls(policy.name, policy.identity, policy.step, robots, policy)
+
+
+def matching_robots(
+    name: str, embodiments: Mapping[int, Embodiment], simulated: Mapping[str, Embodiment]
+) -> dict[str, tuple[int, Embodiment]]:
+    """Return, for each task, which of a policy's embodiments drives its simulated robot."""
+    return {task: fitting(name, embodiments, task, robot) for task, robot in simulated.items()}
 
 
 def fitting(

@@ -13,6 +13,7 @@ from embodia.embodiment import Embodiment, Observation, Situation, gripper_conve
 from embodia.errors import InputError
 from embodia.eval.eval_policy import Cell, EvalPolicy, fitting
 from embodia.policies import Policy, PolicySpec
+from embodia.schema import stable_json
 
 
 def episodes_of(
@@ -61,7 +62,7 @@ def enter(
         cell: {seed: _adapted(policy, robot, embodiment, dataset, number) for seed, number in scenes.items()}
         for cell, scenes in episodes.items()
     }
-    about = dataset.fingerprint + spec.model_dump_json(exclude={"base"})
+    about = dataset.fingerprint + stable_json(spec, exclude={"base"})
     return EvalPolicy(name, hashlib.sha256(about.encode()).hexdigest()[:16], None, robots, recorded=recorded)
 
 

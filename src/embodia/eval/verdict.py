@@ -59,6 +59,7 @@ class Verdict(Schema):
     suite_name: str = ""
     suite: dict[str, Any] = {}  # noqa: RUF012
     policies: dict[str, PolicyRecord] = {}  # noqa: RUF012 (by the names in `scores`)
+    overrides: dict[str, dict[str, Any]] = {}  # noqa: RUF012 (inference settings that differ from the files')
 
 
 def judge(

@@ -6,15 +6,13 @@ from pathlib import Path
 from threading import Event, Thread
 from typing import TYPE_CHECKING, Any
 
-from embodia import checkpoints
+from embodia.checkpoints.resolve import checkpoint_behind
 from embodia.datasets.convert.ledger import Ledger
 from embodia.datasets.dataset import Dataset
 from embodia.errors import InputError
 from embodia.platform import tracking
 from embodia.platform.code import code_version
 from embodia.platform.redaction import redacted
-from embodia.platform.storage.files import location, read_stored
-from embodia.policies import Exported
 from embodia.policies.lineage import DataRecord, PolicyRecord, Training
 
 if TYPE_CHECKING:
@@ -45,12 +43,16 @@ def of_training(
         recipe=redacted(recipe.model_dump(mode="json")),
         code=tuple(dict.fromkeys([*(so_far.code if so_far else ()), code_version()])),
         data=tuple(map(of_dataset, datasets)),
-        parent=so_far.parent if so_far else _checkpoint_behind(recipe.model),
+        parent=so_far.parent if so_far else _parent(recipe),
     )
 
 
+def _parent(recipe: "Recipe") -> PolicyRecord | None:
+    return None if recipe.model in recipe.policy.BUILT_IN_MODELS else checkpoint_behind(recipe.model)
+
+
 def of_policy(entrant: "EvalPolicy") -> PolicyRecord:
-    from embodia.checkpoints.loading import StoredPolicy
+    from embodia.checkpoints.policy_ref import StoredPolicy
 
     policy, common = entrant.policy, {"identity": entrant.identity, "step": entrant.step}
     if not isinstance(policy, StoredPolicy):
@@ -60,16 +62,8 @@ def of_policy(entrant: "EvalPolicy") -> PolicyRecord:
         )
     if policy.checkpoint:
         return policy.checkpoint.record
-    about = {"base": policy.spec.base, "exported_from": _checkpoint_behind(entrant.name)}
+    about = {"base": policy.spec.base, "exported_from": checkpoint_behind(entrant.name)}
     return PolicyRecord.model_validate(common | about | {"kind": "model", "location": entrant.name})
-
-
-def _checkpoint_behind(model: str) -> PolicyRecord | None:
-    """The one that `model` is, or was exported from."""
-    path = location(model)
-    if (path / Exported.FILE).exists():
-        return read_stored(path / Exported.FILE, Exported).checkpoint
-    return checkpoints.find(model)[-1].record if checkpoints.holds_checkpoints(path) else None
 
 
 def log_data(run: tracking.Run, data: Sequence[DataRecord], context: str) -> None:

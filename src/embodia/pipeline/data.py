@@ -10,8 +10,8 @@ from embodia import simulators
 from embodia.datasets import layout
 from embodia.datasets.card import load_card
 from embodia.datasets.convert import draft
-from embodia.datasets.convert.ledger import Ledger, list_jobs
-from embodia.datasets.convert.sources import Recordings, open_source
+from embodia.datasets.convert.ledger import Ledger
+from embodia.datasets.convert.sources import Recordings
 from embodia.datasets.dataset import Dataset
 from embodia.datasets.episode import CRASHED
 from embodia.embodiment import Embodiment
@@ -22,9 +22,10 @@ from embodia.pipeline.stages import Stages
 from embodia.pipeline.sweep import Variant, stage_name
 from embodia.platform import progress
 from embodia.platform.storage.output import BOOKKEEPING
-from embodia.stages.ingest.stage import finished_source, ingest
-from embodia.stages.record.replaying import replay, replayer
-from embodia.stages.record.stage import demonstrator, record
+from embodia.schema import stable_json
+from embodia.stages.ingest.stage import INCIDENTAL_CARD_KEYS, Ingest, NeedsCard
+from embodia.stages.protocol import Stage
+from embodia.stages.record import RecordExpert, RecordReplays
 
 _FORMAT = layout.SideFile.model_fields["version"].default
 _TRIES = 3
@@ -82,16 +83,14 @@ class _Preparation:
         }
         folder = self.stages.folders.take(name := self._stage("record", *keys), "record", inputs)
         done = folder.has_finished() and any(entry.name != BOOKKEEPING for entry in folder.path.iterdir())
+        stage: Stage
+        if replayed:
+            stage = RecordReplays(task, replayed.dataset.root if replayed.exists else None, episodes, seed)
+        else:
+            stage = RecordExpert(task, episodes or 0, seed)
         if not done:
-            (replayer if replayed else demonstrator)(task)
-
-        def make() -> None:
-            if replayed:
-                replay(task, replayed.dataset.root, folder.path, episodes=episodes, seed=seed)
-            else:
-                record(task, folder.path, episodes=episodes or 0, seed=seed)
-
-        if self.stages.run(name, folder, done, make):
+            stage.check()
+        if self.stages.run(name, folder, done, lambda: stage.run(folder.path)):
             return self._ingested(folder.path)
         inputs = {"files": folder.path.name, "limit": self.data.limit}
         to_come = self.stages.folders.take(self._ingest_name, "ingest", inputs)
@@ -105,17 +104,19 @@ class _Preparation:
         return self._stage("ingest", *(key for key in type(self.data).model_fields if key != "weight"))
 
     def _ingested(self, location: str | Path) -> Prepared:
-        data, folders, source = self.data, self.stages.folders, finished_source(location)
-        if source.holds(self.stages.out):
-            raise InputError(f"{self.stages.out} lies inside the source, which is never written. Add --out.")
-        recordings = open_source(source, data.card, self.overrides, data.task)
-        if recordings.card is None:
-            raise self._ask_for_card(recordings)
-        jobs, card = list_jobs(recordings, data.limit), recordings.card
+        data = self.data
+        folders = self.stages.folders
+        stage = Ingest(location, card=data.card, task=data.task, limit=data.limit, overrides=self.overrides)
+        stage.check_output(self.stages.out)
+        try:
+            stage.check()
+        except NeedsCard as error:
+            raise self._ask_for_card(stage.recordings, error) from None
+        recordings, jobs, card = stage.recordings, stage.episodes, stage.resolved_card
         inputs = {
             "format": _FORMAT,
             "files": fingerprints.of_recordings(recordings, jobs),
-            "card": card.model_dump_json(exclude={"assumed", "droid_labels"}),
+            "card": stable_json(card, exclude=INCIDENTAL_CARD_KEYS),
             "task": data.task,
         }
         folder = folders.take(self._ingest_name, "ingest", inputs)
@@ -126,19 +127,15 @@ class _Preparation:
         def make() -> None:
             earlier = folders.earlier(folder, "format", "card")
             carry.episodes(earlier, {job.version for job in jobs}, folder.path)
-            options: dict[str, Any] = data.model_dump(include={"card", "task", "limit"})
-            _tell(self.name, ingest(location, folder.path, overrides=self.overrides, **options).summary)
+            _tell(self.name, stage.run(folder.path).summary)
 
         if self.stages.run(self._ingest_name, folder, folder.has_finished(layout.INFO), make):
             return _opened(Dataset(folder.path, None, self.name))
         return self._to_come(folder, card.embodiment, placeholder.picture_sizes(recordings, jobs))
 
-    def _ask_for_card(self, recordings: Recordings) -> InputError:
+    def _ask_for_card(self, recordings: Recordings, error: NeedsCard) -> InputError:
         if self.stages.dry_run:
-            return InputError(
-                f"{recordings.reader.source} does not say which streams are the action and the state. "
-                "Give it a `card`. Without --dry-run, a draft of one is written."
-            )
+            return InputError(f"{error} Give it a `card`. Without --dry-run, a draft of one is written.")
         asking = draft.ask_for_card(recordings, self.variant.keys.folder / f"{self.name}.card.yaml", None)
         return InputError(str(asking).replace("--card", "card:"))
 

@@ -6,15 +6,14 @@ from pathlib import Path, PurePosixPath
 
 import numpy as np
 
-from embodia import checkpoints
+from embodia.checkpoints.resolve import last_checkpoint
 from embodia.datasets.convert.ledger import IngestTask
 from embodia.datasets.convert.sources import Recordings
 from embodia.datasets.dataset import Dataset
 from embodia.platform.storage import Source
-from embodia.platform.storage.files import is_remote, location, read_range
+from embodia.platform.storage.files import hash_of_ends, is_remote, location
 from embodia.policies import base_model
 
-_BYTES_AT_EACH_END = 8192  # one end of an MP4 holds the size of every frame
 _MODEL_FILES = (".safetensors", ".json")
 
 
@@ -40,17 +39,19 @@ def of_dataset(dataset: Dataset) -> str:
 
 def _ends(file: Path) -> tuple[int, str]:
     size = file.stat().st_size if file.exists() else 0  # a link may lead nowhere
-    starts = (0, max(size - _BYTES_AT_EACH_END, 0)) if size else ()
-    ends = b"".join(read_range(file, start, start + _BYTES_AT_EACH_END) for start in starts)
-    return size, hashlib.sha256(ends).hexdigest()
+    return size, hash_of_ends(file, size)
 
 
 def of_model(name: str) -> str | None:
-    """None for a name on the hub, of which a run pins the commit that it started with."""
-    if not ("://" in name or Path(name).is_absolute()) or not (path := location(name)).is_dir():
+    """Fingerprint a recipe's `model`. One on the hub has none, as a run pins its first commit."""
+    if not ("://" in name or Path(name).is_absolute()):
         return None
-    if checkpoints.holds_checkpoints(path):
-        return checkpoints.find(path)[-1].identity
+    path = location(name)
+    if not path.is_dir():
+        return None
+    checkpoint = last_checkpoint(name)
+    if checkpoint:
+        return checkpoint.identity
     if not is_remote(path):
         return base_model.fingerprint(path, [f"**/*{suffix}" for suffix in _MODEL_FILES])
     source = Source(name)

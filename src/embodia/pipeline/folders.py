@@ -1,6 +1,5 @@
 """The stages' folders under a pipeline's output. Each is bound to its inputs, so others get a new one."""
 
-import json
 from collections.abc import Mapping
 from dataclasses import dataclass
 from itertools import count
@@ -9,10 +8,10 @@ from typing import Any
 
 from pydantic import Field
 
-from embodia.platform.redaction import redacted
+from embodia.platform.config.dotted import flatten
+from embodia.platform.config.inputs import as_stored, differences
 from embodia.platform.storage.files import each, natural_order, read_stored, write_json
 from embodia.platform.storage.output import BOOKKEEPING
-from embodia.platform.tracking import flatten
 from embodia.schema import Schema
 
 _NOTE = f"{BOOKKEEPING}/inputs.json"
@@ -66,8 +65,8 @@ class Folders:
         ]
 
     def holding(self, stage: str, inputs: Mapping[str, Any]) -> list[Folder]:
-        wanted = (stage, as_stored(inputs))
-        return [folder for folder in self._all if (folder.note.stage, folder.note.inputs) == wanted]
+        of_stage = [folder for folder in self._all if folder.note.stage == stage]
+        return [folder for folder in of_stage if not differences(folder.note.inputs, inputs)]
 
     def take(self, name: str, stage: str, inputs: Mapping[str, Any]) -> Folder:
         return next(iter(self.holding(stage, inputs)), None) or self.new(name, stage, inputs)
@@ -77,30 +76,26 @@ class Folders:
         names = (f"{name}-{number}" if number > 1 else name for number in count(1))
         name = next(name for name in names if name.casefold() not in self._names)
         self._names.add(name.casefold())
-        note = Note(stage=stage, inputs=as_stored(inputs))
-        self._all.append(Folder(self._out / name, note, self._difference(note)))
+        note = Note(stage=stage, inputs=stored_form(inputs))
+        self._all.append(Folder(self._out / name, note, self._difference(stage, inputs)))
         return self._all[-1]
 
-    def _difference(self, note: Note) -> str:
-        differences = {
-            folder.path.name: _differing(folder.note.inputs, note.inputs)
+    def _difference(self, stage: str, inputs: Mapping[str, Any]) -> str:
+        differing = {
+            folder.path.name: [one.key for one in differences(folder.note.inputs, inputs)]
             for folder in reversed(self._stored)
-            if folder.note.stage == note.stage
+            if folder.note.stage == stage
         }
-        nearest = min(differences, key=lambda name: len(differences[name]), default=None)
-        if nearest is None or not (keys := differences[nearest]):
+        nearest = min(differing, key=lambda name: len(differing[name]), default=None)
+        if nearest is None or not (keys := differing[nearest]):
             return ""
         more = ", and more" * (len(keys) > _DIFFERENCES_NAMED)
         return f"unlike {nearest} in {', '.join(keys[:_DIFFERENCES_NAMED])}{more}"
 
 
-def as_stored(values: Mapping[str, Any]) -> dict[str, Any]:
+def stored_form(values: Mapping[str, Any]) -> dict[str, Any]:
     """Flat, as it comes back from JSON, and without secrets."""
-    return redacted(json.loads(json.dumps(flatten(values))))
-
-
-def _differing(old: Mapping[str, Any], new: Mapping[str, Any]) -> list[str]:
-    return [key for key in {**new, **old} if old.get(key) != new.get(key)]
+    return as_stored(flatten(values))
 
 
 def _read(path: Path) -> Folder | None:

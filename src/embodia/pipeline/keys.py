@@ -7,13 +7,14 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
+from embodia.checkpoints.resolve import is_built_in
 from embodia.errors import InputError
 from embodia.pipeline.schema import Pipeline
 from embodia.platform.config import settings
 from embodia.platform.config.settings import Placed
+from embodia.platform.storage.hub import is_hub_name
 
 _OF_ANOTHER_FILE = re.compile(r"((?:data\.[^.]+|train|eval)\.set)\.(.+)")
-_MADE_IN_THE_RUN = ("tiny", "new")  # models
 _PATHS = {
     "source": r"data\.[^.]+\.(source|set\.droid_labels)",
     "dataset": r"data\.[^.]+\.dataset",
@@ -121,10 +122,12 @@ def anchored(kind: str, name: Any, folder: Path) -> Any:
 
 
 def _is_a_name(kind: str, name: str, folder: Path) -> bool:
-    word, on_the_hub = (bool(re.fullmatch(form, name)) for form in (r"[\w-]+", r"\w[\w.-]*/\w[\w.-]*"))
+    """Tell whether `name` is that of a built-in file or model, or one on the hub, and so not a path."""
+    is_word = bool(re.fullmatch(r"[\w-]+", name))
     match kind:
         case "card" | "recipe" | "suite":
-            return name in settings.builtins(kind) or (word and not (folder / name).is_file())
+            return name in settings.builtins(kind) or (is_word and not (folder / name).is_file())
         case "model":
-            return name in _MADE_IN_THE_RUN or ((word or on_the_hub) and not (folder / name).exists())
-    return kind == "source" and on_the_hub and not (folder / name).parent.exists()
+            is_unknown = is_word and not (folder / name).exists()
+            return is_unknown or is_built_in(name) or is_hub_name(name, folder)
+    return kind == "source" and is_hub_name(name, folder)

@@ -3,11 +3,12 @@
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from pathlib import PurePosixPath
+from functools import partial
 from typing import Any
 
 from embodia.checkpoints import Checkpoint
 from embodia.eval.verdict import Standing, Verdict
+from embodia.pipeline.evaluation import policy_name, within_job
 from embodia.pipeline.training import Run
 from embodia.platform.storage.files import Journal
 from embodia.training.job import METRICS
@@ -35,28 +36,29 @@ class Place:
 
 def rank(runs: Sequence[Run], verdicts: Mapping[str, Verdict]) -> list[Place]:
     """By the first suite. Without one, by the last checkpoint's error on held-out episodes."""
-    standings = {name: {within(s.checkpoint): s for s in v.ranking} for name, v in verdicts.items()}
+    standings = {
+        suite: {within_job(one.checkpoint): one for one in verdict.ranking}
+        for suite, verdict in verdicts.items()
+    }
     order = {name: number for number, name in enumerate(next(iter(standings.values()), ()))}
 
-    def position(checkpoint: Checkpoint | None) -> float:
-        return order.get(within(str(checkpoint.path)), math.inf) if checkpoint else math.inf
+    def name_of(run: Run, checkpoint: Checkpoint) -> str:
+        return within_job(policy_name(run, checkpoint, runs))
+
+    def position(run: Run, checkpoint: Checkpoint | None) -> float:
+        return order.get(name_of(run, checkpoint), math.inf) if checkpoint else math.inf
 
     def place(run: Run) -> Place:
-        if not (best := min(reversed(run.checkpoints), key=position, default=None)):
+        best = min(reversed(run.checkpoints), key=partial(position, run), default=None)
+        if best is None:
             return Place(run, None, {}, None)
-        name = within(str(best.path))
+        name = name_of(run, best)
+        scores = {suite: by_name[name] for suite, by_name in standings.items() if name in by_name}
         errors = {row["step"]: row.get("action_error") for row in Journal(run.path / METRICS).unread()}
-        return Place(
-            run, best, {suite: s[name] for suite, s in standings.items() if name in s}, errors.get(best.step)
-        )
+        return Place(run, best, scores, errors.get(best.step))
 
     def merit(one: Place) -> tuple[bool, float, float]:
         error = math.inf if one.action_error is None else one.action_error
-        return one.checkpoint is None, position(one.checkpoint), error
+        return one.checkpoint is None, position(one.run, one.checkpoint), error
 
     return sorted(map(place, runs), key=merit)
-
-
-def within(checkpoint: str) -> str:
-    """Its path under the job's output, which may have been moved since it was scored."""
-    return "/".join(PurePosixPath(checkpoint).parts[-3:])

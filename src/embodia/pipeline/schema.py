@@ -1,13 +1,13 @@
 """The keys of a pipeline: the files in pipelines/."""
 
 import re
-from typing import Any, Literal, Self
+from typing import Any, Self
 
 from pydantic import Field, PositiveFloat, PositiveInt, field_validator, model_validator
 
 from embodia.errors import suggestion
+from embodia.platform import gpu_models
 from embodia.schema import Schema
-from embodia.tools.plan import GPU_MEMORY
 
 _KEYS_OF_EACH_KIND = {
     "source": {"card", "set", "task", "limit"},
@@ -64,14 +64,15 @@ class Eval(Schema):
 
 
 class Export(Schema):
-    to: Literal["diffusers", "lerobot"] | None = None  # by default, the policy's own
+    to: str | None = None  # one of the policy's `LIBRARIES`; by default, the first
     embodiment: str | None = None
+    ALWAYS_STORED = ("to", "embodiment")
 
 
 class Cluster(Schema):
     nodes: PositiveInt
     gpus_per_node: PositiveInt
-    gpu_memory: PositiveFloat = GPU_MEMORY  # GiB, for the plan
+    gpu_memory: PositiveFloat = gpu_models.H100.memory  # GiB, for the plan
 
 
 class Pipeline(Schema):

@@ -9,7 +9,7 @@ from embodia.platform import progress
 
 
 @dataclass(frozen=True)
-class Stage:
+class Visit:
     name: str
     out: Path
     reused: bool
@@ -21,7 +21,7 @@ class Stages:
         """With `scratch`, a folder for stand-ins, nothing runs and nothing is written to `out`."""
         self.out, self.scratch, self.folders = out, scratch, Folders(out)
         self.dry_run = dry_run  # no pass that acts will follow
-        self.met: dict[Path, Stage] = {}
+        self.met: dict[Path, Visit] = {}
 
     @property
     def acts(self) -> bool:
@@ -34,7 +34,7 @@ class Stages:
         if folder.path in self.met:
             return done
         remark = "; ".join(filter(None, [folder.reason, remark]))
-        self.met[folder.path] = Stage(name, folder.path, done, remark)
+        self.met[folder.path] = Visit(name, folder.path, done, remark)
         if self.acts and not done:
             progress.say(f"{name}: writing {folder.path}" + f" ({remark})" * bool(remark))
             folder.change(finished=False)

@@ -3,7 +3,7 @@
 import json
 import math
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import product
 from pathlib import Path
@@ -35,9 +35,9 @@ class Variant:
     pipeline: Pipeline
     recipe: Recipe
 
-    def label(self, *sections: str) -> str:
+    def label(self, *sections: str, without: Collection[str] = ()) -> str:
         """Such as `lr=0.001,seed=2`: of all keys that vary, or of those in some sections."""
-        keys = [key for key in self.texts if key.startswith(sections or "")]
+        keys = [key for key in self.texts if key.startswith(sections or "") and key not in without]
         return ",".join(f"{_short(key, keys)}={self.texts[key]}" for key in keys)
 
 
@@ -80,8 +80,9 @@ def _varies(key: str, value: Any) -> bool:
     match key.split("."):
         case ["data", _, "set", *words]:
             return not _takes_list(Card, words)
-        case ["train", "set", "policy", *words]:
-            kinds = (plugins.load("policies", name) for name in plugins.available("policies"))
+        case ["train", "set", "policy" | "objective" as section, *words]:
+            group = "policies" if section == "policy" else "objectives"
+            kinds = (plugins.load(group, name) for name in plugins.available(group))
             return not any(_takes_list(kind, words) for kind in kinds)
         case ["train", "set", *words]:
             return not _takes_list(Recipe, words)

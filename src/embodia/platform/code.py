@@ -3,8 +3,9 @@
 import contextlib
 import subprocess
 from functools import cache
-from importlib.metadata import version
 from pathlib import Path
+
+from embodia.version import __version__
 
 STAMP = "commit.txt"  # in the package; the build writes it
 _MODIFIED = ".modified"
@@ -16,7 +17,7 @@ def code_version() -> str:
     package = Path(__file__).parents[1]
     stamp = package / STAMP
     commit = stamp.read_text().strip() if stamp.exists() else commit_of(package.parents[1])
-    return "+".join(filter(None, [version("embodia"), commit]))
+    return "+".join(filter(None, [__version__, commit]))
 
 
 def commit_in(code: str) -> str:

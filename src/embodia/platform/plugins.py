@@ -7,7 +7,12 @@ from typing import Any
 
 from embodia.errors import InputError, unknown_name
 
-_SINGULAR = {"readers": "format", "simulators": "simulator", "policies": "policy type"}
+_SINGULAR = {
+    "readers": "format",
+    "simulators": "simulator",
+    "policies": "policy type",
+    "objectives": "objective",
+}
 
 
 @cache

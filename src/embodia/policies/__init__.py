@@ -5,9 +5,26 @@ from embodia.policies.protocols import (
     Policy,
     PolicySettings,
     PolicySpec,
+    Precision,
     Robot,
-    Unit,
     parse_settings,
+    policy_types,
 )
+from embodia.policies.unit import Unit
+from embodia.policies.world_model import ChunkPrediction, ChunkRequest, PredictionMode, WorldModel
 
-__all__ = ["Exported", "Policy", "PolicySettings", "PolicySpec", "Robot", "Unit", "parse_settings"]
+__all__ = [
+    "ChunkPrediction",
+    "ChunkRequest",
+    "Exported",
+    "Policy",
+    "PolicySettings",
+    "PolicySpec",
+    "Precision",
+    "PredictionMode",
+    "Robot",
+    "Unit",
+    "WorldModel",
+    "parse_settings",
+    "policy_types",
+]

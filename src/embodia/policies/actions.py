@@ -95,6 +95,7 @@ class Range(Schema):
 
     low: tuple[float, ...]
     high: tuple[float, ...]
+    ALWAYS_STORED = ()
 
     @staticmethod
     def of(rows: np.ndarray) -> "Range":

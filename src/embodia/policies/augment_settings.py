@@ -11,6 +11,7 @@ class AugmentSettings(Schema):
     crop: float = Field(1, gt=0, le=1)  # the share of each side that is kept
     colour: float = Field(0, ge=0, le=2)  # as a multiple of NVIDIA's jitter
     camera_dropout: float = Field(0, ge=0, lt=1)  # the chance that a camera is black
+    ALWAYS_STORED = ("crop", "colour", "camera_dropout")
 
 
 NVIDIA_DROID = AugmentSettings(crop=0.95, colour=1)

@@ -2,13 +2,12 @@
 
 import hashlib
 import json
-import os
-import re
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, Self
 
 from embodia.errors import InputError
+from embodia.platform.storage import hub
 from embodia.platform.storage.files import existing, local_copy, location
 from embodia.schema import Schema
 
@@ -40,6 +39,7 @@ class FinetunedWeights(Schema):
 
     location: str
     fingerprint: str
+    ALWAYS_STORED = ()
 
     @classmethod
     def at(cls, folder: Path) -> Self:
@@ -57,11 +57,12 @@ class BaseModelRef(Schema):
     files: tuple[str, ...]  # patterns of those that the policy reads
     fingerprint: str
     overlays: tuple[FinetunedWeights, ...] = ()  # oldest first
+    ALWAYS_STORED = ("revision", "overlays")
 
     @classmethod
     def find(cls, model: str, files: Sequence[str]) -> Self:
-        if is_hub_name(model):
-            folder = _download(model, None, files)
+        if hub.is_hub_name(model):
+            folder = hub.download(model, None, files)
             where, revision = model, folder.name
         else:
             found = existing(model, "a model's folder or a checkpoint, or a name on the hub")
@@ -76,7 +77,7 @@ class BaseModelRef(Schema):
     def folder(self, *, whole: bool = False) -> Path:
         """The model on this node. Of one on the hub, only `files` are fetched unless `whole` is set."""
         if self.revision:
-            return _download(self.location, self.revision, None if whole else self.files)
+            return hub.download(self.location, self.revision, None if whole else self.files)
         if folder := _unchanged(location(self.location), self.files, self.fingerprint):
             return folder
         raise InputError(f"The policy's base model, {self.location}, is gone or has changed. Restore it.")
@@ -88,29 +89,6 @@ def _unchanged(folder: Path, patterns: Sequence[str], expected: str) -> Path | N
         return None
     copy = local_copy(folder)
     return copy if fingerprint(copy, patterns) == expected else None
-
-
-def is_hub_name(model: str) -> bool:
-    if not re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", model) or Path(model).exists():
-        return False
-    owner = Path(model).parent
-    return not owner.is_dir() or owner.name == "nvidia"  # otherwise it is a mistyped path
-
-
-def _download(name: str, revision: str | None, files: Sequence[str] | None) -> Path:
-    """The hub's cache locks each file, so the ranks of a node fetch it once between them."""
-    from huggingface_hub import snapshot_download
-
-    try:
-        return Path(snapshot_download(name, revision=revision, allow_patterns=list(files) if files else None))
-    except Exception as error:  # the hub's errors share no base with its HTTP client's
-        cause = (
-            os.strerror(error.errno) if isinstance(error, OSError) and error.errno else type(error).__name__
-        )
-        raise InputError(
-            f"{name} is not a folder here, and could not be fetched from the hub ({cause}). "
-            "Check the name and the network; a gated model needs `hf auth login`."
-        ) from error
 
 
 # Plug-ins that were written for 0.1.0 import these names.

@@ -1,18 +1,23 @@
-"""What the trainer and the evaluator ask of a policy. Its settings register under `embodia.policies`."""
+"""This module defines what Embodia asks of a policy.
+
+A kind of policy is a subclass of `PolicySettings`, registered in the entry-point group `embodia.policies`.
+The settings define a `PolicySpec` from a base model and data, and build a `Policy` from that spec.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, ClassVar, Protocol
+from typing import TYPE_CHECKING, Any, ClassVar, Literal, Protocol
 
 from embodia.embodiment import Embodiment, Situation
-from embodia.errors import InputError, unknown_name
+from embodia.errors import Check, InputError, unknown_name
 from embodia.platform import plugins
 from embodia.policies.base_model import BaseModelRef
 from embodia.policies.lineage import PolicyRecord
+from embodia.policies.unit import Unit
 from embodia.policies.workload import Workload
+from embodia.policies.world_model import WorldModel
 from embodia.schema import Schema
 
 if TYPE_CHECKING:
@@ -21,44 +26,53 @@ if TYPE_CHECKING:
     from torch import Tensor, nn
     from torch.distributed import ProcessGroup
 
+    from embodia.datasets.card import Card
     from embodia.datasets.windows import Window, Windows, WindowShape
+
+Precision = Literal["float32", "bfloat16"]
 
 
 class Robot(Schema):
-    """An embodiment that a policy was trained for."""
+    """A robot is an embodiment that a policy was trained for, with the way in which the policy sees it."""
 
     name: str
     embodiment: Embodiment
-    convention: dict[str, Any]  # how the policy sees it: normalisation, prompt form and the like
+    convention: dict[str, Any]  # the policy's transform of it: normalisation, prompt form and the like
+    ALWAYS_STORED = ()
 
 
 class PolicySpec(Schema):
-    """Everything about a policy but its trained tensors."""
+    """A spec holds everything about a policy except its trained tensors. Each checkpoint stores one."""
 
     type: str
     settings: dict[str, Any]
     base: BaseModelRef
     robots: tuple[Robot, ...]
+    ALWAYS_STORED = ()
 
     @property
     def kind(self) -> PolicySettings:
+        """The settings, as an instance of the plug-in's class."""
         return parse_settings(self.settings)
 
     def build(self, dtype: torch.dtype) -> Policy:
+        """Build the policy, which computes in `dtype` and has read no weights yet."""
         return self.kind.build(self, dtype)
 
     def robot_named(self, name: str) -> int:
+        """Return the index of the robot that a user named with --embodiment."""
         names = [robot.name for robot in self.robots]
         if name not in names:
             raise unknown_name("embodiment", name, names)
         return names.index(name)
 
     def robot_for(self, embodiment: Embodiment) -> int:
+        """Return the index of the robot that has exactly this embodiment."""
         return [robot.embodiment for robot in self.robots].index(embodiment)
 
 
 class Exported(Schema):
-    """The side file of an export: what a program needs besides the weights to drive a robot with them."""
+    """This file lies in each export, and holds what is needed besides the weights to drive a robot."""
 
     FILE: ClassVar[str] = "embodia.json"
 
@@ -71,21 +85,37 @@ class Exported(Schema):
 
 
 class PolicySettings(Schema):
-    """The `policy` section of a recipe. A kind of policy subclasses it."""
+    """These settings are the `policy` section of a recipe. Each kind of policy subclasses them.
+
+    A subclass must implement `window`, `define`, `workload` and `build`. The other methods are optional.
+    """
 
     type: str
-    SPEED_KEYS: ClassVar[tuple[str, ...]] = ()  # they change no result, so a resumed run may change them
-    LIBRARIES: ClassVar[tuple[str, ...]] = (
-        "diffusers",
-        "lerobot",
-    )  # that `export` writes for; first the usual
+
+    # These keys change no result, so a run may change them when it resumes.
+    SPEED_KEYS: ClassVar[tuple[str, ...]] = ()
+    # These keys, which may be dotted, change how a policy acts and not what it learns. A run may change them
+    # when it resumes, and `eval`, `serve`, `imagine` and `export` take them as --set policy.KEY=VALUE.
+    INFERENCE_KEYS: ClassVar[tuple[str, ...]] = ()
+    # `export` writes for these libraries, by default for the first.
+    LIBRARIES: ClassVar[tuple[str, ...]] = ("diffusers", "lerobot")
+    # An export for one of these libraries holds a single robot, which the user must choose.
+    SINGLE_ROBOT_LIBRARIES: ClassVar[tuple[str, ...]] = ("lerobot",)
+    # `define` makes these models itself, so a recipe's `model` of such a name is never a path.
+    BUILT_IN_MODELS: ClassVar[tuple[str, ...]] = ()
+    # `from_pretrained` gets the files of a model on the hub that match these patterns.
+    PRETRAINED_FILES: ClassVar[tuple[str, ...]] = ("*",)
 
     @property
     def window(self) -> WindowShape:
+        """The frames and actions around a time step that make up one training sample."""
         raise NotImplementedError
 
     def define(self, model: str | PolicySpec, data: Sequence[Windows], run: Path) -> PolicySpec:
-        """Fits the settings to a model, or an earlier policy, and to the data. Refuses what cannot train."""
+        """Fit the settings to a base model, or to an earlier policy, and to the training data.
+
+        Raise `InputError` for what cannot train. A base model that is made anew belongs in `run / "base"`.
+        """
         raise NotImplementedError
 
     def workload(
@@ -95,35 +125,64 @@ class PolicySettings(Schema):
         dtype: torch.dtype,
         compiled: bool,
     ) -> Workload:
-        """What training will cost, on data sets or on unseen data of one embodiment. It loads no weights."""
+        """Estimate what training costs, on data sets or on unseen data of one robot. Load no weights."""
         raise NotImplementedError
 
     def build(self, spec: PolicySpec, dtype: torch.dtype) -> Policy:
-        """The policy, computing in `dtype`. It has read no weights yet."""
+        """Build the policy, which computes in `dtype` and has read no weights yet."""
         raise NotImplementedError
 
     def export(self, spec: PolicySpec, robot: int, library: str, out: Path) -> None:
-        """Writes a folder that `library` loads. The last of `spec.base.overlays` has the trained tensors."""
+        """Write a folder that `library` loads. The last of `spec.base.overlays` has the trained tensors."""
         raise InputError(f"A {self.type} policy cannot be exported.")
 
+    def world_model(self, spec: PolicySpec, robot: int) -> WorldModel | None:
+        """Return the policy as a world model of one of its robots, or None if it predicts no video."""
+        return None
 
-@dataclass(frozen=True)
-class Unit:
-    """A module that is sharded on its own, block by block."""
+    @classmethod
+    def from_pretrained(cls, folder: Path, embodiment: Embodiment | None) -> PolicySpec | None:
+        """Describe the model in `folder` as a policy, or return None if it is not of this kind.
 
-    root: nn.Module
-    blocks: Sequence[nn.Module]
-    trains: bool
-    in_full_precision: Sequence[nn.Module] = ()
+        The folder is an export, or was saved by another trainer. `embodiment` comes from --card. If the
+        folder does not say which robot it drives and there is none, raise `InputError` to ask for it.
+        """
+        return None
 
-    def exact_parameters(self) -> set[nn.Parameter]:
-        return {parameter for module in self.in_full_precision for parameter in module.parameters()}
+    @classmethod
+    def from_pretrained_with_card(cls, folder: Path, card: Card) -> PolicySpec | None:
+        """Do as `from_pretrained`. Override this if the model names its inputs after the card's sources."""
+        return cls.from_pretrained(folder, card.embodiment)
+
+    @classmethod
+    def find_pretrained(cls, folder: Path) -> Mapping[Path, int | None]:
+        """List the models of this kind in `folder`, oldest first, each with its training step if known.
+
+        Implement this to open another trainer's whole output, or to spare the download of a whole hub model.
+        Read only `config.json` files, at the top or one level down: of a hub model there may be no others.
+        """
+        return {}
+
+    def pretrained_precision(self, spec: PolicySpec) -> Precision:
+        """Return the precision to act in, for a spec that `from_pretrained` gave."""
+        return "float32"
+
+    @classmethod
+    def check_model(cls, model: BaseModelRef | Path) -> Iterator[Check]:
+        """Compare this code with the original on a model's weights, for `embodia doctor --model`."""
+        yield Check("model", "absent", "This kind of policy has no check of its weights.")
 
 
 class Policy(Protocol):
+    """A policy trains on windows of recorded episodes, and acts in situations.
+
+    `robot` is always an index into the spec's `robots`.
+    """
+
     window: WindowShape
 
-    def units(self) -> list[Unit]: ...
+    def units(self) -> list[Unit]:
+        """Return the modules to shard: one that trains, and any that are frozen."""
 
     def load_for_training(
         self,
@@ -133,40 +192,49 @@ class Policy(Protocol):
         compiled: bool,
         sequence: ProcessGroup | None = None,
     ) -> None:
-        """Fills this rank's shards from the base model. Every rank calls it.
+        """Fill this rank's shards from the base model. Every rank calls this, after sharding.
 
         The ranks of `sequence` get the same samples, split the work on them, and each give the whole loss.
         """
 
     def parameter_groups(self) -> list[tuple[float, dict[str, nn.Parameter]]]:
-        """The trainable parameters by name, in groups with a factor on the learning rate."""
+        """Return the trainable parameters by name, in groups that each have a learning-rate factor."""
 
     def prepare(self, robot: int, window: Window, rng: np.random.Generator) -> Any:
-        """A sample, on the host. It runs in the loader's threads, and takes all randomness from `rng`."""
+        """Turn a window into a sample on the host, in a loader thread. Take all randomness from `rng`."""
 
     def encode(self, samples: Sequence[Any]) -> list[Any]:
-        """Puts a load of samples on the device and through the frozen parts. Every rank calls it."""
+        """Move samples to the device, and pass them through the frozen parts. Every rank calls this."""
 
     def loss(self, encoded: Sequence[Any]) -> dict[str, Tensor]:
-        """One value per sample under "loss", and under any other name that is worth a curve."""
+        """Return the imitation loss, [samples], under "loss". Any other entry of that shape is logged."""
 
     def flops(self, samples: Sequence[Any]) -> float:
-        """What training on `samples` must compute, not counting recomputation."""
+        """Count the operations that training on `samples` needs, without any recomputation."""
 
     def load_for_acting(
         self, device: torch.device, trained: Path | None, compiled: bool, tasks: Sequence[str] = ()
     ) -> None:
-        """Loads a folder of trained tensors, if any, over the base model. Called again, it swaps only those.
+        """Load the base model, and over it the safetensors files in the folder `trained`, if there is one.
 
-        `tasks` are the texts that are known to come.
+        A second call swaps only the trained tensors. `tasks` are the instructions that are known to come.
         """
 
     def through_adapter(self, robot: int, situation: Situation, actions: np.ndarray) -> np.ndarray:
-        """What `act` would give for one episode if the model were perfect. It needs no weights."""
+        """Pass recorded actions through the transform and its inverse, which needs no weights.
+
+        Returns [steps, action_dim] in the robot's units: what `act` would give if the model were perfect.
+        """
 
     def act(self, robot: int, situations: Sequence[Situation]) -> np.ndarray:
-        """The actions to execute next, [episodes, steps, width], as the robot's embodiment has them."""
+        """Return the actions to execute next, [situations, steps, action_dim], in the robot's units."""
+
+
+def policy_types() -> dict[str, type[PolicySettings]]:
+    """Load every installed kind of policy, by the name that a recipe's `policy.type` gives."""
+    return {name: plugins.load("policies", name) for name in plugins.available("policies")}
 
 
 def parse_settings(values: Mapping[str, Any]) -> PolicySettings:
+    """Validate a recipe's `policy` section with the class that its `type` names."""
     return plugins.load("policies", str(values.get("type", "cosmos3"))).model_validate(values)

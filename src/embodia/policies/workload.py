@@ -6,10 +6,10 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, NamedTuple, Self
 
+from embodia.policies.unit import Unit
+
 if TYPE_CHECKING:
     from torch import nn
-
-    from embodia.policies import Unit
 
 
 class Count(NamedTuple):

@@ -1,6 +1,6 @@
 """The base of everything that users write as YAML or that is stored as JSON."""
 
-from typing import Any
+from typing import Any, ClassVar
 
 from pydantic import BaseModel, ConfigDict, model_validator
 from pydantic_core import PydanticCustomError
@@ -9,6 +9,12 @@ from embodia.errors import suggestion
 
 
 class Schema(BaseModel):
+    """A schema is a frozen pydantic model that refuses unknown keys, and suggests the nearest known one."""
+
+    # These are the optional keys of the class's first release. The list never grows: `stable_dump` leaves any
+    # other key out while it holds its default, so that adding a key changes no stored hash. None keeps all.
+    ALWAYS_STORED: ClassVar[tuple[str, ...] | None] = None
+
     model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False)
 
     @model_validator(mode="before")

@@ -5,8 +5,9 @@ import itertools
 import socket
 import time
 import traceback
-from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager, suppress
+from collections.abc import AsyncIterator, Iterator
+from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
+from contextlib import asynccontextmanager, contextmanager, suppress
 from http import HTTPStatus
 
 import numpy as np
@@ -25,6 +26,31 @@ from embodia.serving.batcher import Act, Batcher
 class Server:
     def __init__(self, act: Act, greeting: Greeting, key: str | None) -> None:
         self._batcher, self._greeting, self._key = Batcher(act), greeting, key
+
+    @contextmanager
+    def in_background(self, bound: socket.socket) -> Iterator[Future[None]]:
+        """Listen during the block, in a thread of its own, as a notebook's thread already has an event loop.
+
+        The future is done early only if the server has failed, and leaving the block then raises its error.
+        """
+        started: Future[None] = Future()
+        stopping: Future[None] = Future()
+
+        async def serve_until_stopped() -> None:
+            async with self.listening(bound):
+                started.set_result(None)
+                await asyncio.wrap_future(stopping)
+
+        with ThreadPoolExecutor(1, thread_name_prefix="server") as thread:
+            serving = thread.submit(asyncio.run, serve_until_stopped())
+            try:
+                wait([started, serving], return_when=FIRST_COMPLETED)
+                if serving.done():
+                    serving.result()
+                yield serving
+            finally:
+                stopping.set_result(None)
+            serving.result()
 
     @asynccontextmanager
     async def listening(self, bound: socket.socket) -> AsyncIterator[None]:

@@ -30,6 +30,8 @@ class Status:
 
     success: bool
     over: bool  # out of steps, or the simulator will take no more actions
+    reward: float | None = None  # None if the simulator has no rewards
+    truncated: bool = False  # it is over only because its time ran out, which value learning must know
 
 
 class Scenes(Protocol):

@@ -15,7 +15,7 @@ from embodia.datasets.windows import Window, Windows
 from embodia.embodiment import Observation, Situation
 from embodia.policies import Policy
 from embodia.training.layout import Layout
-from embodia.training.loader import prefetched
+from embodia.training.prefetch import prefetched
 
 
 class _Prepared(NamedTuple):

@@ -14,13 +14,13 @@ from embodia.training import out_of_memory
 from embodia.training.job import TrainJob
 from embodia.training.layout import Layout
 from embodia.training.reporting import Reporter
-from embodia.training.trainer import Trainer, choose_layout, settle_compiling
+from embodia.training.setup import build_trainer, choose_layout, settle_compiling
 
 _MOST_SKIPPED_IN_A_ROW = 100  # as in NVIDIA's recipes
 
 
 def train(job: TrainJob) -> None:
-    """Train on this rank. It needs a process group, and nothing else of whatever launched it."""
+    """Train on this rank, from the latest intact checkpoint. Initialise `torch.distributed` first."""
     job = settle_compiling(job)
     layout = choose_layout(job)
     try:
@@ -38,8 +38,8 @@ def _train(job: TrainJob, layout: Layout) -> None:
     report = Reporter(job, done)
     for cause in damaged:
         report.event("damaged", cause=cause, step=done)
-    trainer = Trainer(job, layout, resume)
-    with closing(trainer.loads):
+    trainer = build_trainer(job, layout, resume)
+    with closing(trainer):
         report.started(trainer)
         if recipe.save_untrained and resume is None:
             trainer.save()

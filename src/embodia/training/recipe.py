@@ -1,5 +1,6 @@
 """A training recipe: the files in configs/."""
 
+from collections.abc import Sequence
 from typing import Annotated, Any, Literal
 
 from pydantic import (
@@ -15,11 +16,16 @@ from pydantic import (
 )
 from pydantic_core import PydanticCustomError
 
-from embodia.checkpoints import Precision
 from embodia.datasets.mix import DataSettings
+from embodia.datasets.windows import Windows
+from embodia.embodiment import Embodiment
 from embodia.errors import InputError
-from embodia.policies import PolicySettings, parse_settings
-from embodia.schema import Schema
+from embodia.platform.config.dotted import remove
+from embodia.platform.config.inputs import Inputs
+from embodia.policies import PolicySettings, PolicySpec, Precision, parse_settings
+from embodia.policies.workload import Workload
+from embodia.schema import Schema, keys_at_default, stable_dump
+from embodia.training.objective import ImitationSettings, ObjectiveSettings, parse_objective
 
 
 class OptimizerSettings(Schema):
@@ -33,6 +39,7 @@ class OptimizerSettings(Schema):
     weight_decay: NonNegativeFloat = 0.05
     clip_norm: PositiveFloat = 1
     ema: bool = True
+    ALWAYS_STORED = ("warmup_steps", "decay_steps", "betas", "eps", "weight_decay", "clip_norm", "ema")
 
     @field_validator("betas")
     @classmethod
@@ -45,6 +52,7 @@ class OptimizerSettings(Schema):
 class Recipe(Schema):
     model: str
     policy: SerializeAsAny[PolicySettings] = Field({}, validate_default=True)
+    objective: SerializeAsAny[ObjectiveSettings] = ImitationSettings()
     data: DataSettings = DataSettings()
     optimizer: OptimizerSettings
     batch: PositiveInt  # windows in an optimizer step, over all ranks
@@ -68,11 +76,14 @@ class Recipe(Schema):
     collective_timeout: PositiveFloat = 300  # seconds
     plan_card: str = "droid"  # the robot that `plan` assumes when it is given no data
 
-    @field_validator("policy", mode="before")
+    ALWAYS_STORED = ("policy", "data", "precision", "seed")
+
+    @field_validator("policy", "objective", mode="before")
     @classmethod
-    def _by_type(cls, values: Any) -> Any:
+    def _by_type(cls, values: Any, about: ValidationInfo) -> Any:
+        parse = parse_settings if about.field_name == "policy" else parse_objective
         try:
-            return parse_settings(values) if isinstance(values, dict) else values
+            return parse(values) if isinstance(values, dict) else values
         except InputError as error:  # as pydantic's own, it gets its file and line
             raise PydanticCustomError("unknown_key", "{hint}", {"key": "type", "hint": str(error)}) from error
 
@@ -94,7 +105,20 @@ class Recipe(Schema):
         """The size of one value of a gradient while it is summed between ranks."""
         return 4 if self.fp32_gradient_sums else self.compute_bytes
 
-    def essentials(self) -> dict[str, Any]:
-        """The keys that a resumed run must keep. The rest decide only how far it goes, and how fast."""
-        keys = {"model", "policy", "data", "optimizer", "batch", "precision", "seed"}
-        return self.model_dump(mode="json", include=keys, exclude={"policy": set(self.policy.SPEED_KEYS)})
+    def essentials(self) -> Inputs:
+        """Return the keys that a resumed run must keep. The rest decide how far it goes, and how fast."""
+        kept = {"model", "policy", "objective", "data", "optimizer", "batch", "precision", "seed"}
+        values = stable_dump(self, exclude=type(self).model_fields.keys() - kept)
+        changeable = [f"policy.{key}" for key in (*self.policy.SPEED_KEYS, *self.policy.INFERENCE_KEYS)]
+        for key in changeable:
+            remove(values, key)
+        # A plug-in may have gained keys since a run began, without having declared `ALWAYS_STORED`.
+        optional = [f"policy.{key}" for key in keys_at_default(self.policy) if key != "type"]
+        optional += [f"objective.{key}" for key in keys_at_default(self.objective) if key != "type"]
+        return Inputs(values, ignored=changeable, optional=optional)
+
+    def workload(self, model: str | PolicySpec, data: Sequence[Windows] | Embodiment) -> Workload:
+        """Estimate what training costs, from a starting model and data sets or an embodiment."""
+        import torch
+
+        return self.policy.workload(model, data, getattr(torch, self.precision), self.compile)

@@ -14,7 +14,7 @@ from embodia.platform.storage.files import is_remote
 from embodia.training.estimate import layouts
 from embodia.training.estimate.memory import peak_bytes
 from embodia.training.job import TrainJob
-from embodia.training.loader import thread_count
+from embodia.training.prefetch import thread_count
 from embodia.training.trainer import Trainer
 
 _SECONDS_BETWEEN_UPLOADS = 5

@@ -1,136 +1,155 @@
-"""One rank's policy, optimizer and data, and the step that they take together."""
+"""This module holds the trainer, which takes optimizer steps on one rank."""
 
 import time
 from collections import defaultdict
-from dataclasses import replace
 from statistics import fmean, median_low
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
-from torch import Tensor
+from torch import Tensor, nn
 
 from embodia.checkpoints import Checkpoint, Manifest
 from embodia.checkpoints.saving import Saver
-from embodia.datasets.dataset import Dataset
-from embodia.datasets.mix import Mix, split
-from embodia.platform import compiling, devices, host_memory, torch_compat
+from embodia.platform import devices, host_memory, torch_compat
 from embodia.platform.tensors import TensorFiles
-from embodia.training import held_out, out_of_memory
+from embodia.training import held_out
 from embodia.training.distributed import parallelize
-from embodia.training.distributed.groups import Groups, find_cluster
-from embodia.training.estimate import layouts
+from embodia.training.distributed.groups import Groups
 from embodia.training.job import TrainJob
 from embodia.training.layout import Layout
-from embodia.training.loader import load_samples, thread_count
+from embodia.training.objective import Objective
 from embodia.training.optimizer import Optimizer
+from embodia.training.prefetch import thread_count
+from embodia.training.source import SampleQueue, SampleSource
 
 
-def settle_compiling(job: TrainJob) -> TrainJob:
-    """Return the job, changed to run eagerly if some rank cannot compile. Every rank calls it."""
-    recipe, dtype = job.recipe, getattr(torch, job.recipe.precision)
-    if not recipe.compile:
-        return job
-    obstacles = [compiling.obstacle(devices.current(), dtype)] * dist.get_world_size()
-    dist.all_gather_object(obstacles, obstacles[0])
-    if not any(obstacles):
-        return job
-    datasets = map(Dataset, job.data, job.cards)
-    windows = [split(dataset, recipe.data, recipe.policy.window)[0] for dataset in datasets]
-    return replace(
-        job,
-        recipe=recipe.model_copy(update={"compile": False}),
-        workload=recipe.policy.workload(job.spec, windows, dtype, False),  # eager code needs more memory
-        compile_obstacle=next(filter(None, obstacles)),
-    )
+class StepWork(NamedTuple):
+    """These are one rank's figures of one optimizer step."""
 
-
-def choose_layout(job: TrainJob) -> Layout:
-    """Plan for the ranks and the free memory that there are now. Every rank calls it."""
-    cluster = find_cluster(job.recipe, devices.current(), job.per_node, out_of_memory.limit(job))
-    layout = layouts.choose(job.recipe, job.workload, cluster)
-    if not layouts.fits(job.recipe, job.workload, layout):
-        raise layouts.refusal(job.recipe, job.workload, layout)
-    return layout
+    losses: dict[str, Tensor]  # this rank's part of each global mean
+    gradient_norm: Tensor
+    flops: float
+    data_wait_seconds: float
 
 
 class Trainer:
-    def __init__(self, job: TrainJob, layout: Layout, resume: Checkpoint | None = None) -> None:
-        self.job, self.layout, self.device = job, layout, devices.current()
-        self.recipe = recipe = job.recipe
-        self.dtype: torch.dtype = getattr(torch, recipe.precision)
-        self.compiled = recipe.compile
+    """The trainer shards an objective's model, and minimises its loss on the samples of a source.
+
+    Every rank builds one, and calls the same methods in the same order.
+    """
+
+    def __init__(
+        self,
+        job: TrainJob,
+        layout: Layout,
+        objective: Objective,
+        source: SampleSource,
+        resume: Checkpoint | None = None,
+    ) -> None:
+        self.job = job
+        self.recipe = job.recipe
+        self.layout = layout
+        self.objective = objective
+        self.policy = objective.policy
+        self.source = source
+        self.device = devices.current()
+        self.dtype: torch.dtype = getattr(torch, self.recipe.precision)
+        self.compiled = self.recipe.compile
         self.peak_flops = devices.peak_flops(self.device, self.dtype)
-
-        self.policy = policy = job.spec.build(self.dtype)
-        datasets = list(map(Dataset, job.data, job.cards))
-        robots = [job.spec.robot_for(dataset.embodiment) for dataset in datasets]
-        training, held = zip(*(split(one, recipe.data, policy.window) for one in datasets), strict=True)
-        self.held_out = list(zip(robots, held, strict=True))
-
         self.groups = Groups(layout)
+        self.local_batch = layout.local_batch(dist.get_rank() // layout.sequence)
+
+        objective_modules = self._objective_modules()  # loading may drop a frozen unit of the policy
+        self._shard_and_load()
+        self._build_optimizer(objective_modules)
+        if resume:
+            files = resume.resume_files(self.groups.shard.rank(), layout.shard)
+            self.optimizer.restore(TensorFiles(files), resume.step)
+            source.load_state_dict(resume.source_state)
+        self.samples = SampleQueue(source.batches(self.optimizer.done))
+        if self.device.type == "cpu":
+            host_memory.keep_freed()
+
+    def _objective_modules(self) -> nn.ModuleList:
+        """Return the modules that the objective adds to the policy's, such as a critic."""
+        of_policy = [unit.root for unit in self.policy.units()]
+        return nn.ModuleList(unit.root for unit in self.objective.units() if unit.root not in of_policy)
+
+    def _shard_and_load(self) -> None:
+        recipe = self.recipe
         reduce_dtype = torch.float32 if recipe.fp32_gradient_sums else self.dtype
         self.sharding = parallelize.Sharding(
-            policy.units(), layout, self.groups, self.device, self.dtype, reduce_dtype
+            self.objective.units(), self.layout, self.groups, self.device, self.dtype, reduce_dtype
         )
-        policy.load_for_training(self.device, training, recipe.seed, self.compiled, self.groups.sequence)
-        blocks = [block for unit in policy.units() if unit.trains for block in unit.blocks]
-        parallelize.accelerate(blocks, layout.recompute, self.compiled)
+        data = getattr(self.source, "training", ())
+        self.policy.load_for_training(self.device, data, recipe.seed, self.compiled, self.groups.sequence)
+        blocks = [block for unit in self.policy.units() if unit.trains for block in unit.blocks]
+        parallelize.accelerate(blocks, self.layout.recompute, self.compiled)
         # Collectives make all ranks equally slow. Inside FSDP2's hooks, a rank's time is its own.
         self._own_time = devices.Stopwatch(self.device)
         for block in blocks:
             block.register_forward_pre_hook(self._own_time.start)
             block.register_forward_hook(self._own_time.stop, prepend=True)
 
-        self.optimizer = Optimizer(policy.parameter_groups(), recipe.optimizer, recipe.steps, layout.replicas)
-        if resume:
-            files = resume.resume_files(self.groups.shard.rank(), layout.shard)
-            self.optimizer.restore(TensorFiles(files), resume.step)
-        exact = {parameter for unit in policy.units() for parameter in unit.exact_parameters()}
-        dtypes = {
-            n: torch.float32 if p in exact else self.dtype for n, p in self.optimizer.parameters.items()
+    def _build_optimizer(self, objective_modules: nn.Module) -> None:
+        groups = self.policy.parameter_groups()
+        in_fp32 = {parameter for unit in self.policy.units() for parameter in unit.exact_parameters()}
+        acting_dtypes = {
+            name: torch.float32 if parameter in in_fp32 else self.dtype
+            for _, group in groups
+            for name, parameter in group.items()
         }
-        self.saver = Saver(job.run, self.optimizer.parameters, dtypes, writes=dist.get_rank() < layout.shard)
+        of_objective = {
+            name: parameter
+            for name, parameter in objective_modules.named_parameters("objective")
+            if parameter.requires_grad
+        }
+        if of_objective:
+            groups = [*groups, (1.0, of_objective)]
+        self.optimizer = Optimizer(groups, self.recipe.optimizer, self.recipe.steps, self.layout.replicas)
+        writes = dist.get_rank() < self.layout.shard
+        self.saver = Saver(self.job.run, self.optimizer.parameters, acting_dtypes, writes)
 
-        reader, costs = dist.get_rank() // layout.sequence, [one.flops for one in job.workload.samples]
-        mix, self.local_batch = Mix(training, recipe.data, recipe.seed), layout.local_batch(reader)
-        self.loads = load_samples(policy, robots, mix, costs, recipe, layout, reader, self.optimizer.done)
-        if self.device.type == "cpu":
-            host_memory.keep_freed()
+    def close(self) -> None:
+        """Stop preparing samples."""
+        self.samples.close()
 
     def save(self) -> None:
-        step, precision = self.optimizer.done, self.recipe.precision
+        """Begin a checkpoint of the present step. It is written while training goes on."""
+        manifest = Manifest(
+            step=self.optimizer.done,
+            precision=self.recipe.precision,
+            policy=self.job.spec,
+            training=self.job.lineage,
+        )
         with self.groups.patient():
-            manifest = Manifest(
-                step=step, precision=precision, policy=self.job.spec, training=self.job.lineage
-            )
-            self.saver.begin(manifest, self.optimizer.state)
+            self.saver.begin(manifest, self.optimizer.state, self.source.state_dict())
 
-    def work(self) -> tuple[dict[str, Tensor], Tensor, float, float]:
-        """One optimizer step, in which the host never waits for the device.
-
-        It returns this rank's part of the losses, the gradient's norm, FLOPs, and seconds waited for data.
-        """
+    def work(self) -> StepWork:
+        """Take one optimizer step, in which the host never waits for the device."""
         sums: dict[str, Any] = defaultdict(float)
-        waited = flops = 0.0
+        waited = 0.0
+        flops = 0.0
         weight = 1 / (self.recipe.batch * self.layout.sequence)
         self.sharding.before_step(self.optimizer.done)
         for load in self.local_batch.loads:
+            first = load[0].start
             asked = time.perf_counter()
-            samples = next(self.loads)
+            samples = self.samples.take(load[-1].stop - first)
             waited += time.perf_counter() - asked
             flops += self.policy.flops(samples) / self.layout.sequence
             encoded = self.policy.encode(samples)
-            for places in load:
-                self.sharding.before_micro_batch(last=places == self.local_batch.micro_batches[-1])
-                losses = self.policy.loss(encoded[places.start - load[0].start : places.stop - load[0].start])
+            for micro_batch in load:
+                self.sharding.before_micro_batch(last=micro_batch == self.local_batch.micro_batches[-1])
+                losses = self.objective.loss(encoded[micro_batch.start - first : micro_batch.stop - first])
                 (losses["loss"].sum() * weight).backward()
                 for name, values in losses.items():
                     sums[name] += values.detach().sum() * weight
             del encoded
         gradient_norm = self.optimizer.step(sums["loss"])
         self.sharding.after_step()
-        return sums, gradient_norm, flops, waited
+        return StepWork(sums, gradient_norm, flops, waited)
 
     def step(self) -> dict[str, float]:
         """One optimizer step, and its measurements over all ranks."""
@@ -156,8 +175,9 @@ class Trainer:
 
     def measure_held_out(self) -> dict[str, float]:
         count, threads = self.recipe.held_out_windows, thread_count(self.recipe)
+        data = getattr(self.source, "held_out", ())
         with self.groups.patient():  # a rank may have to compile the VAE for another number of clips
-            measured = held_out.measure(self.policy, self.held_out, count, self.layout, self.device, threads)
+            measured = held_out.measure(self.policy, data, count, self.layout, self.device, threads)
         self._own_time.read()
         return measured
 

@@ -13,8 +13,8 @@ from embodia.eval.workers import Block
 from embodia.pipeline import running as pipeline
 from embodia.platform import cluster, tracking
 from embodia.platform.config import settings
-from embodia.stages.evaluate import runner
-from embodia.stages.ingest import stage as ingest
+from embodia.rollout import workers
+from embodia.stages.ingest import converting
 from embodia.stages.train import launching
 from embodia.training import loop
 from tests.datasets.helpers import write_aloha
@@ -102,10 +102,10 @@ def job(tmp_path, monkeypatch, models, one_rank):
     monkeypatch.setattr(cluster, "connect", lambda: pytest.fail("a cluster was started"))
     monkeypatch.setattr(cluster, "count", lambda resource: int(resource == "CPU"))
     monkeypatch.setattr(tracking, "run", lambda *_, **__: contextlib.nullcontext(mock.MagicMock(id=None)))
-    monkeypatch.setattr(runner, "WorkerPool", InProcess)
+    monkeypatch.setattr(workers, "WorkerPool", InProcess)
     monkeypatch.setattr(report, "write", lambda out, *_: (out / report.REPORT).touch())
     monkeypatch.setattr(simulators, "create", toy.Simulator)
     monkeypatch.setattr(launching, "with_ray", launch)
     monkeypatch.setattr(launching, "in_this_process", launch)
-    monkeypatch.setattr(ingest, "spread", spread)
+    monkeypatch.setattr(converting, "spread", spread)
     return SimpleNamespace(folder=folder, out=tmp_path / "out", run=run, ran=ran, edit=edit, done=done)

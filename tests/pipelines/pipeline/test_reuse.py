@@ -10,7 +10,7 @@ import pytest
 from embodia.errors import InputError
 from embodia.platform.storage.files import local_copy, location
 from embodia.platform.storage.output import claim
-from embodia.stages.ingest import stage as ingest
+from embodia.stages.ingest import converting
 from embodia.training import loop
 from tests import support
 from tests.datasets.helpers import column, contents, convert, numbered, write_aloha
@@ -124,10 +124,10 @@ def test_a_source_that_is_relabelled_is_ingested_again(job):
 
 def test_an_episode_that_crashed_its_worker_is_tried_again(job, monkeypatch):
     def crashing(converter, jobs, workers):
-        return [ingest._crashed(jobs[0]), *map(converter, jobs[1:])]
+        return [converting._crashed(jobs[0]), *map(converter, jobs[1:])]
 
     with monkeypatch.context() as patch:
-        patch.setattr(ingest, "spread", crashing)
+        patch.setattr(converting, "spread", crashing)
         job.run(NO_SUITE)
     assert (job.ran(NO_SUITE), job.done.converted) == (["ingest-2", "train-2"], ["episode_0"])
     assert job.ran(NO_SUITE) == []

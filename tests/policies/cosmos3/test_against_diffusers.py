@@ -18,7 +18,7 @@ from embodia.policies.cosmos3.model.architecture import Architecture
 from embodia.policies.cosmos3.model.generator import Generator
 from embodia.policies.cosmos3.model.vae import VideoEncoder
 from embodia.policies.cosmos3.transforms import samples
-from embodia.stages.export import export
+from embodia.stages.export import Export
 from embodia.tools.doctor.checks import check_model
 from tests import flash, support
 
@@ -168,7 +168,7 @@ def test_an_export_loads_in_diffusers_with_frozen_tensors_untouched(
     job = support.job(
         tmp_path / "run", models["edge"], [droid], policy__lora_rank=lora_rank, optimizer={"lr": 1e-2}
     )
-    export(support.train(job), tmp_path / "out", to="diffusers")
+    Export(support.train(job), to="diffusers").run(tmp_path / "out")
     before, after = (
         support.tensors(models["edge"] / "transformer"),
         support.tensors(tmp_path / "out/transformer"),

@@ -17,7 +17,7 @@ from embodia.errors import InputError
 from embodia.policies.cosmos3.model import flow
 from embodia.policies.cosmos3.transforms import prompt
 from embodia.policies.cosmos3.transforms.canvas import Canvas, composite_size, nearest_canvas
-from embodia.stages.export import export
+from embodia.stages.export import Export
 from embodia.training.held_out import situation_at
 from tests import support
 
@@ -47,7 +47,7 @@ def pair(request, one_rank, models, tmp_path_factory):
     job = support.job(
         folder / "run", models[backbone], [data], steps=1, batch=1, policy__pad_windows=False, **keys
     )
-    out = export(support.train(job), folder / "out", to="lerobot").out
+    out = Export(support.train(job), to="lerobot").run(folder / "out").out
     config = PreTrainedConfig.from_pretrained(out)
     config.device = "cpu"
     theirs = get_policy_class(config.type).from_pretrained(out, config=config, strict=True)
@@ -159,5 +159,5 @@ def test_noise_levels():
 
 def test_a_policy_that_lerobot_cannot_reproduce_is_refused(trained, tmp_path):
     with pytest.raises(InputError, match=r"only NVIDIA's canvases.*canvas=null"):
-        export(trained, tmp_path / "out", to="lerobot")
-    assert export(trained, tmp_path / "out", to="diffusers").out.joinpath("model_index.json").exists()
+        Export(trained, to="lerobot").run(tmp_path / "out")
+    assert Export(trained, to="diffusers").run(tmp_path / "out").out.joinpath("model_index.json").exists()

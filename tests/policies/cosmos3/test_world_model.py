@@ -12,13 +12,13 @@ from PIL import Image
 
 from benchmarks import robots
 from embodia.embodiment import Camera, Embodiment, Part
-from embodia.policies import PolicySpec, Robot
+from embodia.policies import ChunkPrediction, ChunkRequest, PolicySpec, Robot
 from embodia.policies.base_model import BaseModelRef
-from embodia.policies.cosmos3.define import MODEL_FILES, unscaled_convention
-from embodia.policies.cosmos3.settings import Cosmos3Settings, RobotSettings
+from embodia.policies.cosmos3.config import MODEL_FILES, RobotSettings
+from embodia.policies.cosmos3.define import unscaled_convention
+from embodia.policies.cosmos3.settings import Cosmos3Settings
 from embodia.policies.cosmos3.transforms.canvas import Canvas
-from embodia.policies.cosmos3.transforms.transform import Transform
-from embodia.policies.cosmos3.world_model import Answer, Question, WorldModel
+from embodia.policies.cosmos3.world_model import Cosmos3WorldModel
 from embodia.stages.imagine.episodes import Real, commands_its_state, roll
 
 
@@ -51,9 +51,9 @@ def test_a_chunk_is_sampled_and_decoded_as_by_diffusers(pair, mode, monkeypatch)
     (policy, pipeline), rng = pair, np.random.default_rng(0)
     video = np.stack(list(robots.footage(5, (48, 80), rng)))[: 5 if mode == "inverse_dynamics" else 1]
     actions = rng.normal(size=(4, 10)).astype(np.float32) if mode == "forward_dynamics" else None
-    question = Question("fold the towel", torch.tensor(video).permute(0, 3, 1, 2), np.zeros(0), actions, (1,))
-    model = WorldModel(policy, 0, mode)
-    [answer] = model([question])
+    question = ChunkRequest("fold the towel", video.transpose(0, 3, 1, 2), np.zeros(0), actions, (1,))
+    model = policy.settings.world_model(policy.spec, 0)
+    [answer] = model.predict(policy, mode, [question])
 
     def with_idle_count(*arguments, build=pipeline._build_action_json_prompt, **options):
         """NVIDIA's trainer has the field in these modes, and diffusers leaves it out."""
@@ -61,7 +61,7 @@ def test_a_chunk_is_sampled_and_decoded_as_by_diffusers(pair, mode, monkeypatch)
         prompt["actions"][0] |= {} if mode == "inverse_dynamics" else {"idle_frame": "0 out of 4."}
         return json.dumps(prompt)
 
-    drawn = model.sample(question, None)
+    drawn = model.sample(policy, mode, question, None)
     noise = iter([torch.tensor(drawn.video_noise)[None], torch.tensor(drawn.row_noise)])
     monkeypatch.setattr(theirs, "randn_tensor", lambda *_, **__: next(noise))
     monkeypatch.setattr(pipeline, "_build_action_json_prompt", with_idle_count)
@@ -88,7 +88,9 @@ def test_a_chunk_is_sampled_and_decoded_as_by_diffusers(pair, mode, monkeypatch)
         np.testing.assert_allclose(answer.actions, expected.action[0], atol=1e-3)
     if mode != "inverse_dynamics":
         assert expected.video[1:].std() > 0.02
-        torch.testing.assert_close(answer.pictures.float(), 255 * expected.video[1:], atol=0.6, rtol=0)
+        torch.testing.assert_close(
+            torch.tensor(answer.frames).float(), 255 * expected.video[1:], atol=0.6, rtol=0
+        )
 
 
 def test_what_the_latents_leave_out_is_filled_and_not_stretched_over():
@@ -122,11 +124,13 @@ def toy(mode, action, lengths, **wanted):
 
     def predict(question):
         told.append(question.state.item())
-        seen = question.pictures[:, 0, 0, 0].numpy().astype(np.float32)
+        seen = question.frames[:, 0, 0, 0].astype(np.float32)
         moves = {"policy": np.full(4, 2), "inverse_dynamics": np.diff(seen)}.get(mode)
         path = seen[0] + np.cumsum(question.actions[:, 0] if moves is None else moves)
         actions = path if action is PLACE else np.diff(path, prepend=seen[0])
-        return Answer(torch.tensor(path).byte().view(4, 1, 1, 1).expand(4, 3, 16, 16), actions[:, None])
+        return ChunkPrediction(
+            np.tile(path.astype(np.uint8).reshape(4, 1, 1, 1), (3, 16, 16)), actions[:, None]
+        )
 
     def film(path):
         return (np.full((16, 16, 3), level, np.uint8) for level in path)
@@ -135,8 +139,8 @@ def toy(mode, action, lengths, **wanted):
         Real("", (0,), len(p), {"eye": partial(film, p)}, p[:, None], np.diff(p, append=p[-1])[:, None])
         for p in paths
     ]
-    transform = Transform(robot_of(robot, (16, 16), canvas=(16, 16), **wanted), chunk=4)
-    return paths, roll(lambda questions: list(map(predict, questions)), mode, robot, transform, reals), told
+    model = Cosmos3WorldModel(Cosmos3Settings(chunk=4), robot_of(robot, (16, 16), canvas=(16, 16), **wanted))
+    return paths, roll(lambda questions: list(map(predict, questions)), mode, robot, model, reals), told
 
 
 LENGTHS = [2, 4, 5, 6, 9, 11]

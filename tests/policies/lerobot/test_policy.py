@@ -11,10 +11,11 @@ from torch.utils.flop_counter import FlopCounterMode
 
 from embodia import checkpoints
 from embodia.checkpoints import loading
+from embodia.checkpoints.resolve import resolve
 from embodia.datasets.dataset import Dataset
 from embodia.datasets.mix import DataSettings, split
 from embodia.errors import InputError
-from embodia.stages.export import export
+from embodia.stages.export import Export
 from embodia.tools.plan import plan
 from tests import support
 from tests.policies.lerobot import shrunken
@@ -37,7 +38,7 @@ def in_lerobot(folder):
 
 
 def acts(name, situations=SITUATIONS, **options):
-    return loading.PolicyCache().load(loading.resolve(str(name), **options)[-1]).act(0, situations)
+    return loading.PolicyCache().load(resolve(str(name), **options)[-1]).act(0, situations)
 
 
 @pytest.fixture(scope="module")
@@ -47,7 +48,7 @@ def run(one_rank, data, tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def exported(run, tmp_path_factory):
-    return export(run, tmp_path_factory.mktemp("export") / "act").out
+    return Export(run).run(tmp_path_factory.mktemp("export") / "act").out
 
 
 @pytest.fixture(scope="module")
@@ -143,8 +144,8 @@ def test_a_plan_needs_no_data_and_downloads_no_backbone():
 
 def test_an_output_of_lerobot_train_acts_once_its_robot_is_described(foreign, exported, data, tmp_path):
     with pytest.raises(InputError, match="Add --card"):
-        loading.resolve(str(foreign))
-    [stored] = loading.resolve(str(tmp_path / "output"), card=str(data))
+        resolve(str(foreign))
+    [stored] = resolve(str(tmp_path / "output"), card=str(data))
     assert (stored.step, stored.embodiments) == (200, {0: shrunken.ROBOT})
 
     def rename(processor):
@@ -155,7 +156,7 @@ def test_an_output_of_lerobot_train_acts_once_its_robot_is_described(foreign, ex
 
     edit(foreign / "policy_preprocessor.json", rename)
     with pytest.raises(InputError, match=r"it takes observation\.images\.exterior_2"):
-        loading.resolve(str(foreign), card=str(data))
+        resolve(str(foreign), card=str(data))
     card = shrunken.ROBOT.model_dump(mode="json") | {"format": "lerobot"}
     for part in card["state"] + card["action"]:
         part["source"] = "anything"
@@ -164,7 +165,7 @@ def test_an_output_of_lerobot_train_acts_once_its_robot_is_described(foreign, ex
     (tmp_path / "card.yaml").write_text(yaml.safe_dump(card))
     assert np.array_equal(acts(foreign, card=str(tmp_path / "card.yaml")), acts(exported))
     with pytest.raises(InputError, match="its action has 8 values, and the card's 7"):
-        loading.resolve(str(foreign), card="bridge")
+        resolve(str(foreign), card="bridge")
 
 
 def test_a_name_on_the_hub_acts_and_its_plan_fetches_no_weights(exported, monkeypatch):
@@ -199,7 +200,7 @@ def test_a_folder_cannot_have_code_run_or_lack_weights(foreign, data, tmp_path, 
     edit(foreign / "config.json", lambda config: config.update(trust_remote_code=True))
     edit(foreign / "policy_postprocessor.json", lambda p: p["steps"].append({"class": "own_step.Step"}))
     with pytest.raises(InputError, match="only LeRobot's own steps"):
-        loading.resolve(str(foreign), card=str(data))
+        resolve(str(foreign), card=str(data))
     assert not (tmp_path / "ran").exists()
 
 
@@ -228,4 +229,4 @@ def test_what_cannot_train_says_why(run, data, libero, tmp_path, monkeypatch):
         with pytest.raises(InputError, match=message):
             shrunken.job(tmp_path, sources, name, config, **keys)
     with pytest.raises(InputError, match="Leave out --to"):
-        export(run, tmp_path / "out", to="diffusers")
+        Export(run, to="diffusers").run(tmp_path / "out")

@@ -9,7 +9,8 @@ import torch
 
 from embodia import checkpoints
 from embodia.checkpoints import loading
-from embodia.stages.export import export
+from embodia.checkpoints.resolve import resolve
+from embodia.stages.export import Export
 from tests import support
 from tests.policies.lerobot import shrunken
 
@@ -43,12 +44,12 @@ def test_two_ranks_train_it_in_bfloat16_with_recomputation(name, data, tmp_path,
     assert np.mean(moved) > 0.5
 
     monkeypatch.chdir(tmp_path)
-    [stored], holder = loading.resolve(str(job.run)), loading.PolicyCache()
+    [stored], holder = resolve(str(job.run)), loading.PolicyCache()
     situations = [shrunken.situation(seed, stored.past) for seed in (1, 2)]
     actions = holder.load(stored).act(0, situations)
     assert actions.shape == (2, 3, 8)
     assert holder.load(stored).act(0, situations[1:])[0] == pytest.approx(actions[1], abs=0.05)
-    [exported] = loading.resolve(str(export(job.run, tmp_path / "export").out))
+    [exported] = resolve(str(Export(job.run).run(tmp_path / "export").out))
     assert np.array_equal(holder.load(exported).act(0, situations), actions)
 
 

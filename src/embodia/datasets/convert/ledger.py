@@ -9,9 +9,12 @@ from pathlib import Path
 
 from pydantic import Field
 
+from embodia.datasets import layout
 from embodia.datasets.convert.sources import Recordings, none_usable
 from embodia.datasets.readers import Entry
+from embodia.errors import InputError
 from embodia.platform.code import code_version
+from embodia.platform.storage import Source
 from embodia.platform.storage.files import read_stored, remove, write_json
 from embodia.platform.storage.output import BOOKKEEPING
 from embodia.schema import Schema
@@ -95,6 +98,13 @@ class SourceFiles(Schema):
         files = before.sources.get(source, {}) | dict(item for job in jobs for item in job.stamps.items())
         code = tuple(dict.fromkeys([*before.code, code_version()]))
         write_json(out / _SOURCE_FILES, SourceFiles(code=code, sources=before.sources | {source: files}))
+
+
+def finished_source(name: str | Path) -> Source:
+    source = Source(name)
+    if source.may_be_ours and source.exists(LEDGER) and not source.exists(layout.INFO):
+        raise InputError(f"{source} is an unfinished data set. Repeat its `embodia ingest` to finish it.")
+    return source
 
 
 def staged_folder(out: Path, version: str) -> Path:

@@ -160,8 +160,21 @@ def _copy_redacted(log: str, copy: str) -> None:
 
 def disconnect() -> None:
     """Leaves the cluster, and ends it if it is private."""
-    with contextlib.redirect_stdout(sys.stderr):
+    with contextlib.redirect_stdout(sys.stderr), _ignoring_ctrl_c():
         _cleanup.close()
+
+
+@contextlib.contextmanager
+def _ignoring_ctrl_c() -> Iterator[None]:
+    """Ignore Ctrl-C during the block, as a second one would leave Ray half stopped."""
+    if threading.current_thread() is not threading.main_thread():
+        yield
+        return
+    before = signal.signal(signal.SIGINT, signal.SIG_IGN)
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGINT, before or signal.default_int_handler)
 
 
 @contextlib.contextmanager

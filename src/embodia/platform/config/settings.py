@@ -90,7 +90,7 @@ def checked[T: BaseModel](
 ) -> T:
     for key, value in overrides.items():
         place = _place(overrides, [key])
-        _assign(values, key, value, f"{place}: {key}" if place else f"--set {key}")
+        assign(values, key, value, f"{place}: {key}" if place else f"--set {key}")
     try:
         loaded = schema.model_validate(values)
     except ValidationError as error:
@@ -130,7 +130,7 @@ def read(path: Path) -> tuple[dict[str, Any], yaml.Node]:
     return values, tree
 
 
-def _assign(values: Any, dotted: str, value: Any, where: str) -> None:
+def assign(values: Any, dotted: str, value: Any, where: str) -> None:
     """An item of a list goes by its name, as in `cameras.top.flip`."""
     *parents, last = dotted.split(".")
     for parent in parents:

@@ -24,6 +24,7 @@ from pydantic import BaseModel, ValidationError
 
 from embodia.errors import InputError, NewerFormat
 
+_BYTES_AT_EACH_END = 8192
 _REQUESTS_AT_ONCE = 10  # as many as S3's client keeps connections for
 
 
@@ -153,6 +154,13 @@ def read_range(path: Path, start: int, stop: int) -> bytes:
     with path.open("rb") as file:
         file.seek(start)
         return file.read(stop - start)
+
+
+def hash_of_ends(path: Path, size: int) -> str:
+    """Hash the first and last bytes of a file of `size` bytes. One end of an MP4 holds each frame's size."""
+    starts = (0, max(size - _BYTES_AT_EACH_END, 0)) if size else ()
+    ends = b"".join(read_range(path, start, start + _BYTES_AT_EACH_END) for start in starts)
+    return hashlib.sha256(ends).hexdigest()
 
 
 def natural_order(path: str | Path) -> list[int | str]:

@@ -1,18 +1,15 @@
 """A stage's output folder. Repeating a command resumes it or finds it done, and overwrites nothing."""
 
 import errno
-import json
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 from embodia.errors import InputError
-from embodia.platform.redaction import redacted
+from embodia.platform.config.inputs import as_stored, differences
 from embodia.platform.storage import locks
 from embodia.platform.storage.files import location, read_stored, write_json
-from embodia.platform.tracking import flatten
 from embodia.schema import Schema
 
 BOOKKEEPING = ".embodia"
@@ -24,13 +21,6 @@ class StageRequest(Schema):
     request: dict[str, Any]  # all that decides what the stage makes
 
 
-@dataclass(frozen=True)
-class StageResult:
-    out: Path
-    reused: bool
-    summary: dict[str, Any] = field(default_factory=dict)  # what --json prints
-
-
 @contextmanager
 def claim(out: str | Path, stage: str, request: Mapping[str, Any], work: str | None = None) -> Iterator[Path]:
     """Holds `out` for one request, and yields its absolute path.
@@ -38,7 +28,7 @@ def claim(out: str | Path, stage: str, request: Mapping[str, Any], work: str | N
     `work` names the only entry worth keeping, if the stage also leaves logs.
     """
     out = location(out)
-    job = StageRequest(stage=stage, request=redacted(json.loads(json.dumps(request, default=str))))
+    job = StageRequest(stage=stage, request=as_stored(request))
     job_file = out / BOOKKEEPING / "job.json"
     refuse_foreign(out, stage)
     with ExitStack() as held:
@@ -55,7 +45,7 @@ def claim(out: str | Path, stage: str, request: Mapping[str, Any], work: str | N
         if job_file.exists() and (_holds_work(out) or scratch(out).exists()):
             old = read_stored(job_file, StageRequest)
             if not work or old.stage != stage or (out / work).exists():
-                _refuse_other_work(out, old, job)
+                _refuse_other_work(out, old, stage, request)
         try:
             write_json(job_file, job)
             yield out
@@ -103,13 +93,11 @@ def _holds_work(out: Path) -> bool:
     return any(entry.name != BOOKKEEPING for entry in out.iterdir())
 
 
-def _refuse_other_work(out: Path, old: StageRequest, new: StageRequest) -> None:
-    if old.stage != new.stage:
+def _refuse_other_work(out: Path, old: StageRequest, stage: str, inputs: Mapping[str, Any]) -> None:
+    if old.stage != stage:
         raise InputError(f"{out} holds the output of `embodia {old.stage}`. Choose another folder.")
-    before, now = flatten(old.request), flatten(new.request)
-    for key in before | now:
-        if before.get(key) != now.get(key):
-            raise InputError(
-                f"{out} holds other work: its {key} was {before.get(key)}, and is now {now.get(key)}. "
-                "Choose another folder, or delete this one to start again."
-            )
+    for key, before, now in differences(old.request, inputs):
+        raise InputError(
+            f"{out} holds other work: its {key} was {before}, and is now {now}. "
+            "Choose another folder, or delete this one to start again."
+        )

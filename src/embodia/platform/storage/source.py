@@ -20,10 +20,11 @@ import fsspec
 from embodia.errors import InputError
 from embodia.platform.redaction import public_address, redacted
 from embodia.platform.storage import files
+from embodia.platform.storage.hub import is_hub_name
 
 _BLOCK = 4 << 20
 _BLOCKS_KEPT = 8
-_HUB_NAME = re.compile(r"(?:https://huggingface\.co/datasets/)?(\w[\w.-]*/\w[\w.-]*)/?")
+_HUB_PAGE = "https://huggingface.co/datasets/"
 _VERSION_KEYS = ("blob_id", "ETag", "etag", "md5Hash", "LastModified", "mtime")
 
 
@@ -35,9 +36,10 @@ class Source:
         path = Path(text.removeprefix("file://")).expanduser()
         if text.startswith("s3://"):
             files.location(text)  # tells a wrong endpoint, bucket or credential apart
-        hub = _HUB_NAME.fullmatch(text)
-        if hub and not Path(text.split("/")[0]).exists():
-            text = f"hf://datasets/{hub[1]}"
+        repository = text.removeprefix(_HUB_PAGE).removesuffix("/")
+        hub = is_hub_name(repository)
+        if hub:
+            text = f"hf://datasets/{repository}"
         self.remote = "://" in text.removeprefix("file://")
         self.location = public_address(text).rstrip("/") if self.remote else str(path.resolve())
         self._url, self._query = text, ""

@@ -16,6 +16,7 @@ from typing import Any
 from embodia.errors import InputError
 from embodia.platform import progress
 from embodia.platform.code import code_version, commit_in
+from embodia.platform.config.dotted import flatten
 from embodia.platform.redaction import public_address, redacted
 from embodia.platform.storage.files import home
 from embodia.platform.tracking import mlflow_store, registry
@@ -183,13 +184,6 @@ def _add_to_run(client: Any, run_id: str, message: dict[str, Any]) -> None:
 
 def _cause(error: Exception) -> str:
     return redacted(str(error)).partition("\n")[0][:300] or type(error).__name__
-
-
-def flatten(values: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
-    flat: dict[str, Any] = {}
-    for key, value in values.items():
-        flat |= flatten(value, f"{prefix}{key}.") if isinstance(value, Mapping) else {f"{prefix}{key}": value}
-    return flat
 
 
 def _as_texts(values: Mapping[str, Any]) -> dict[str, str]:

@@ -14,8 +14,8 @@ from embodia.datasets.dataset import Dataset
 from embodia.datasets.picture_cache import PictureCache
 from embodia.datasets.windows import Window, Windows
 from embodia.platform.storage.files import home
+from embodia.policies.cosmos3.config import Cosmos3Config
 from embodia.policies.cosmos3.latents import LatentCache
-from embodia.policies.cosmos3.settings import Cosmos3Settings
 from embodia.policies.cosmos3.transforms.canvas import Canvas
 from embodia.policies.cosmos3.transforms.transform import Transform
 
@@ -30,7 +30,7 @@ class Caches:
         self._pictures: dict[tuple[Dataset, str], PictureCache] = {}
 
     def open(
-        self, settings: Cosmos3Settings, data: Sequence[tuple[Transform, Windows]], latents: LatentCache
+        self, settings: Cosmos3Config, data: Sequence[tuple[Transform, Windows]], latents: LatentCache
     ) -> None:
         """Start to use the caches that `settings` allows and that the disk has room for."""
         pictures = [

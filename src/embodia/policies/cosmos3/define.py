@@ -17,23 +17,16 @@ from embodia.policies import Exported, PolicySpec, Robot
 from embodia.policies.actions import ActionSpace, Range, poses
 from embodia.policies.base_model import BaseModelRef
 from embodia.policies.cosmos3 import tiny
+from embodia.policies.cosmos3.config import MODEL_FILES, Cosmos3Config, RobotSettings
 from embodia.policies.cosmos3.model.architecture import Architecture
 from embodia.policies.cosmos3.model.generator import Generator
 from embodia.policies.cosmos3.model.reasoner import Reasoner
 from embodia.policies.cosmos3.model.weights import Weights
-from embodia.policies.cosmos3.settings import Cosmos3Settings, RobotSettings
 from embodia.policies.cosmos3.transforms import prompt
 from embodia.policies.cosmos3.transforms.canvas import Size, composite_size, nearest_canvas
 from embodia.policies.cosmos3.transforms.transform import Transform, TransformConfig
+from embodia.schema import stable_dump
 
-MODEL_FILES = (
-    "transformer/*.json",
-    "transformer/*.safetensors",
-    "vae/*.json",
-    "vae/*.safetensors",
-    "text_tokenizer/*",
-    Exported.FILE,
-)
 HAND_HELD = ("umi", "genrobot_grippers")  # robots that are a person holding grippers
 
 _UMI, _BRIDGE, _DROID = 6, 7, 8
@@ -43,7 +36,7 @@ _BLANK_VIEW = (32, 32)
 
 
 def define(
-    settings: Cosmos3Settings, model: str | PolicySpec, data: Sequence[Windows], run: Path
+    settings: Cosmos3Config, model: str | PolicySpec, data: Sequence[Windows], run: Path
 ) -> PolicySpec:
     earlier: Sequence[Robot]
     if model == tiny.NAME:
@@ -65,7 +58,7 @@ def define(
     for robot in robots:
         _check_fit(robot.name, transforms[robot.embodiment], arch)
     resolved = settings.model_copy(update={"reset_action_heads": reset})
-    return PolicySpec(type=settings.type, settings=resolved.for_spec(), base=base, robots=robots)
+    return PolicySpec(type=settings.type, settings=stable_dump(resolved), base=base, robots=robots)
 
 
 def check_model(folder: Path) -> Architecture:
@@ -80,7 +73,7 @@ def check_model(folder: Path) -> Architecture:
     return arch
 
 
-def check_robots(settings: Cosmos3Settings, data: Sequence[Windows], arch: Architecture | None) -> None:
+def check_robots(settings: Cosmos3Config, data: Sequence[Windows], arch: Architecture | None) -> None:
     """What `define` would refuse about the data, without the model's files."""
     for robot in _robots(settings, data, ()):
         if arch:
@@ -103,7 +96,7 @@ def _check_fit(name: str, transform: Transform, arch: Architecture) -> None:
 
 
 def _robots(
-    settings: Cosmos3Settings, data: Sequence[Windows], inherited: Sequence[Robot]
+    settings: Cosmos3Config, data: Sequence[Windows], inherited: Sequence[Robot]
 ) -> tuple[Robot, ...]:
     """Data sets with one embodiment share a robot, which takes the name of the first."""
     names = {name for windows in data for name in (windows.dataset.name, windows.dataset.embodiment.robot)}
@@ -131,9 +124,7 @@ def _robots(
             )
         free = _free_domain(embodiment, {*taken, *(convention.domain for convention in earlier.values())})
         convention = _convention(wanted, its_data, free, earlier.get(embodiment))
-        robots.append(
-            Robot(name=unique, embodiment=embodiment, convention=convention.model_dump(mode="json"))
-        )
+        robots.append(Robot(name=unique, embodiment=embodiment, convention=stable_dump(convention)))
     return tuple(robots)
 
 

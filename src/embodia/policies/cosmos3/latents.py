@@ -20,6 +20,7 @@ from embodia.datasets.dataset import Dataset
 from embodia.datasets.picture_cache import Footprint
 from embodia.datasets.windows import Window, Windows
 from embodia.platform.storage.files import home, replacing
+from embodia.policies.base_model import digest
 from embodia.policies.cosmos3.transforms.transform import Transform
 
 _MOST_WAITING = 256  # windows in host memory, while the disk is slower than the VAE
@@ -49,7 +50,11 @@ class LatentCache:
         return self._root / hashlib.sha256(repr(identity).encode()).hexdigest()[:16]
 
     def path(self, transform: Transform, window: Window) -> Path:
-        return self._folder(transform, window.dataset) / f"{window.episode}/{window.frame}.safetensors"
+        """Return where a window's latents are kept. A replaced video leads to another place."""
+        dataset = window.dataset
+        stamps = [dataset.video_stamp(camera, window.episode) for camera in transform.convention.cameras]
+        episode = f"{window.episode}-{digest(stamps)}"
+        return self._folder(transform, dataset) / episode / f"{window.frame}.safetensors"
 
     def get(self, path: Path) -> Tensor | None:
         try:

@@ -20,6 +20,7 @@ from embodia.policies.augment import Augmentation
 from embodia.policies.base_model import FinetunedWeights
 from embodia.policies.cosmos3 import cost
 from embodia.policies.cosmos3.caches import Caches
+from embodia.policies.cosmos3.config import Cosmos3Config
 from embodia.policies.cosmos3.latents import LatentCache
 from embodia.policies.cosmos3.model import flow
 from embodia.policies.cosmos3.model.architecture import Architecture
@@ -29,7 +30,6 @@ from embodia.policies.cosmos3.model.reasoner import Prompt, Reasoner
 from embodia.policies.cosmos3.model.vae import VideoEncoder, load_autoencoder
 from embodia.policies.cosmos3.model.weights import Weights, fill, fill_when_used, fresh
 from embodia.policies.cosmos3.prompt_reader import PromptReader, prompts_to_keep
-from embodia.policies.cosmos3.settings import Cosmos3Settings
 from embodia.policies.cosmos3.transforms import samples
 from embodia.policies.cosmos3.transforms.canvas import tier_of
 from embodia.policies.cosmos3.transforms.prompt import Tokenizer, captions
@@ -40,7 +40,7 @@ _SHARE_FOR_WEIGHTS = 0.8  # of a device's memory, when acting
 
 
 class Cosmos3Policy:
-    def __init__(self, settings: Cosmos3Settings, spec: PolicySpec, dtype: torch.dtype) -> None:
+    def __init__(self, settings: Cosmos3Config, spec: PolicySpec, dtype: torch.dtype) -> None:
         self.settings, self.spec, self.dtype, self.window = settings, spec, dtype, settings.window
         self.folder = spec.base.folder()
         self.arch = Architecture.read(self.folder)

@@ -8,9 +8,9 @@ import torch
 from torch import Tensor
 
 from embodia.datasets.windows import Windows
+from embodia.policies.cosmos3.config import Cosmos3Config
 from embodia.policies.cosmos3.model.architecture import Architecture
 from embodia.policies.cosmos3.model.reasoner import Prompt, Reasoner
-from embodia.policies.cosmos3.settings import Cosmos3Settings
 from embodia.policies.cosmos3.transforms.samples import possible_prompts
 from embodia.policies.cosmos3.transforms.transform import Transform
 
@@ -28,7 +28,7 @@ def typical_tokens(text: str) -> int:
 
 
 def prompts_to_keep(
-    settings: Cosmos3Settings,
+    settings: Cosmos3Config,
     arch: Architecture,
     dtype: torch.dtype,
     data: Sequence[tuple[Transform, Windows]],

@@ -1,90 +1,31 @@
-"""The `policy` section of a Cosmos3 recipe. The defaults are NVIDIA's, where its recipes agree."""
+"""This module plugs Cosmos3 into Embodia.
+
+Each method imports its code when it is called, so that reading a recipe loads neither torch nor diffusers.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any, Literal, Self
+from typing import TYPE_CHECKING
 
-from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
-
-from embodia.datasets.windows import Windows, WindowShape
+from embodia.datasets.windows import Windows
 from embodia.embodiment import Embodiment
-from embodia.policies import Policy, PolicySettings, PolicySpec
-from embodia.policies.augment_settings import Augment
+from embodia.errors import Check
+from embodia.policies import Policy, PolicySpec, Precision, WorldModel
+from embodia.policies.base_model import BaseModelRef
+from embodia.policies.cosmos3.config import MODEL_FILES, Cosmos3Config
 from embodia.policies.workload import Workload
-from embodia.schema import Schema
 
 if TYPE_CHECKING:
     import torch
 
-Mode = Literal["policy", "forward_dynamics", "inverse_dynamics", "video"]
-Side = Annotated[int, Field(gt=0, multiple_of=16)]
 
+class Cosmos3Settings(Cosmos3Config):
+    """This class is the `cosmos3` kind of policy. `PolicySettings` describes its methods."""
 
-class RobotSettings(Schema):
-    """How the model sees one embodiment. What is left out is worked out from the data."""
-
-    domain: NonNegativeInt | None = None  # which action heads it uses
-    cameras: tuple[str, ...] | None = None  # in the order of the layout
-    view_size: tuple[PositiveInt, PositiveInt] | None = None  # height and width of each camera's picture
-    canvas: tuple[Side, Side] | None = None  # height and width
-    framing: str | None = None  # the prompt's sentences on the layout
-    prompt: Literal["json", "plain"] = "json"
-    state_row: bool = True
-    normalise: bool = True
-    rot6d: bool | None = None
-    relative_poses: bool | None = None
-
-
-class Cosmos3Settings(PolicySettings):
-    type: str = "cosmos3"
-    chunk: int = Field(16, gt=0, multiple_of=4)
-    pad_windows: bool = False
-    robot: RobotSettings = RobotSettings()
-    robots: dict[str, RobotSettings] = Field(default_factory=dict)  # in place of `robot`, by name
-
-    modes: dict[Mode, PositiveFloat] = Field({"policy": 1}, min_length=1)  # with their weights
-    augment: Augment = False
-    prompt_dropout: float = Field(0.1, ge=0, le=1)
-    action_lr_factor: PositiveFloat = 5
-    reset_action_heads: bool | None = None  # by default, unless we trained the model
-    lora_rank: PositiveInt | None = None
-
-    prompt_cache_gib: NonNegativeFloat = 8
-    cache_latents: bool = True
-    cache_pictures: bool = True
-    SPEED_KEYS = ("prompt_cache_gib", "cache_latents", "cache_pictures")
-
-    sampling_steps: PositiveInt = 30
-    guidance: PositiveFloat = 1
-    guide_above: NonNegativeInt = 0  # a timestep, from 0 to 1000
-    execute: PositiveInt | None = None  # actions of each chunk; by default, all
-
-    @model_validator(mode="after")
-    def _check(self) -> Self:
-        if self.execute and self.execute > self.chunk:
-            raise ValueError(f"`execute` is {self.execute}, and a chunk has only {self.chunk} actions")
-        return self
-
-    @property
-    def window(self) -> WindowShape:
-        return WindowShape(past=0, future=self.chunk, actions=self.chunk, padded=self.pad_windows)
-
-    @property
-    def reuses_latents(self) -> bool:
-        """Latents can be cached only if a window's pictures are the same each time."""
-        return self.cache_latents and not self.augment
-
-    def for_spec(self) -> dict[str, Any]:
-        """Return the settings as a policy's spec holds them.
-
-        Stored results know a policy by a hash of these, so a key newer than 0.1.0 is left out at its default.
-        """
-        return self.model_dump(mode="json", exclude={"cache_pictures"} if self.cache_pictures else None)
-
-    def robot_called(self, *names: str) -> RobotSettings:
-        return next((self.robots[name] for name in names if name in self.robots), self.robot)
+    BUILT_IN_MODELS = ("tiny",)
+    PRETRAINED_FILES = MODEL_FILES
 
     def define(self, model: str | PolicySpec, data: Sequence[Windows], run: Path) -> PolicySpec:
         from embodia.policies.cosmos3.define import define
@@ -114,3 +55,33 @@ class Cosmos3Settings(PolicySettings):
             to_lerobot.export(self, spec, spec.robots[robot], out)
         else:
             to_diffusers.export(spec, out)
+
+    def world_model(self, spec: PolicySpec, robot: int) -> WorldModel:
+        from embodia.policies.cosmos3.world_model import Cosmos3WorldModel
+
+        return Cosmos3WorldModel(self, spec.robots[robot])
+
+    @classmethod
+    def find_pretrained(cls, folder: Path) -> Mapping[Path, int | None]:
+        return {folder: None} if (folder / "transformer").is_dir() else {}
+
+    @classmethod
+    def from_pretrained(cls, folder: Path, embodiment: Embodiment | None) -> PolicySpec | None:
+        if not cls.find_pretrained(folder):
+            return None
+        from embodia.policies.cosmos3.interop import from_diffusers
+
+        return from_diffusers.describe(folder, embodiment)
+
+    def pretrained_precision(self, spec: PolicySpec) -> Precision:
+        from embodia.policies.cosmos3.interop import from_diffusers
+
+        return from_diffusers.precision(spec.base.folder())
+
+    @classmethod
+    def check_model(cls, model: BaseModelRef | Path) -> Iterator[Check]:
+        from embodia.policies.cosmos3.interop.checks import check_model
+
+        if not isinstance(model, BaseModelRef):
+            model = BaseModelRef.find(str(model), MODEL_FILES)
+        return check_model(model.folder())

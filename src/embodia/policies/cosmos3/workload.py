@@ -14,12 +14,12 @@ from embodia.platform.storage.files import read_json
 from embodia.policies import PolicySpec, Robot, Unit
 from embodia.policies.base_model import BaseModelRef
 from embodia.policies.cosmos3 import cost, tiny
+from embodia.policies.cosmos3.config import Cosmos3Config
 from embodia.policies.cosmos3.define import check_robots, unscaled_convention
 from embodia.policies.cosmos3.model.architecture import CONFIG, PUBLISHED, Architecture
 from embodia.policies.cosmos3.model.generator import Generator
 from embodia.policies.cosmos3.model.reasoner import Reasoner
 from embodia.policies.cosmos3.prompt_reader import bytes_per_token, prompts_to_keep, typical_tokens
-from embodia.policies.cosmos3.settings import Cosmos3Settings
 from embodia.policies.cosmos3.transforms.canvas import Size
 from embodia.policies.cosmos3.transforms.transform import Transform
 from embodia.policies.workload import SampleCost, UnitShapes, Workload
@@ -31,7 +31,7 @@ _UNSEEN_PICTURE = (360, 640)  # DROID's
 
 
 def estimate(
-    settings: Cosmos3Settings,
+    settings: Cosmos3Config,
     model: str | PolicySpec,
     data: Sequence[Windows] | Embodiment,
     dtype: torch.dtype,
@@ -82,7 +82,7 @@ def _sizes(model: str | PolicySpec) -> tuple[Architecture, int]:
 
 
 def _transform(
-    settings: Cosmos3Settings, embodiment: Embodiment, name: str, picture_size: Callable[[str], Size]
+    settings: Cosmos3Config, embodiment: Embodiment, name: str, picture_size: Callable[[str], Size]
 ) -> Transform:
     convention = unscaled_convention(
         settings.robot_called(name, embodiment.robot), embodiment, picture_size, name
@@ -105,7 +105,7 @@ def _encoding_bytes(transform: Transform, vae_width: int, size: int, compiled: b
 
 
 def _sample(
-    settings: Cosmos3Settings,
+    settings: Cosmos3Config,
     arch: Architecture,
     vae_width: int,
     transform: Transform,

@@ -1,7 +1,6 @@
-"""A Cosmos3 policy asked for one chunk of video, of actions, or of both."""
+"""This module asks a Cosmos3 policy for one chunk of video, of actions, or of both."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 
 import numpy as np
 import torch
@@ -9,60 +8,77 @@ from torch import Tensor
 
 from embodia.errors import InputError
 from embodia.platform import devices
+from embodia.policies import ChunkPrediction, ChunkRequest, PredictionMode, Robot, WorldModel
+from embodia.policies.cosmos3.config import Cosmos3Config
 from embodia.policies.cosmos3.model.vae import VideoDecoder, load_autoencoder
 from embodia.policies.cosmos3.policy import Cosmos3Policy
-from embodia.policies.cosmos3.settings import Mode
 from embodia.policies.cosmos3.transforms import samples
 from embodia.policies.cosmos3.transforms.prompt import captions
 from embodia.policies.cosmos3.transforms.samples import Sample
+from embodia.policies.cosmos3.transforms.transform import Transform
 
 
-@dataclass(frozen=True)
-class Question:
-    task: str
-    pictures: Tensor  # uint8 [frames, 3, *content]: the present, and for inverse dynamics the chunk after it
-    state: np.ndarray
-    actions: np.ndarray | None  # for forward dynamics
-    seed: tuple[int, ...]
+class Cosmos3WorldModel(WorldModel):
+    """This world model's frames are the canvas that Cosmos3 sees, without its padding."""
 
+    def __init__(self, settings: Cosmos3Config, robot: Robot) -> None:
+        self.transform = Transform(robot, settings.chunk)
+        self.modes = tuple(settings.modes)
+        self.chunk = settings.chunk
+        self.cameras = self.transform.convention.cameras
+        self.view_size = self.transform.convention.view_size
+        self.reads_state = self.transform.convention.reads_state
+        self.batch_size = self.transform.clips_per_pass
+        self._decoder: VideoDecoder | None = None
 
-@dataclass(frozen=True)
-class Answer:
-    pictures: Tensor  # uint8 [chunk, 3, *content], which follow the present
-    actions: np.ndarray
+    def compose(self, pictures: Sequence[np.ndarray]) -> np.ndarray:
+        height, width = self.transform.canvas.content
+        canvas = self.transform.draw([torch.tensor(picture)[None] for picture in pictures])
+        return canvas[0, :, :height, :width].numpy()
 
+    def crop(self, frame: np.ndarray, camera: str, size: tuple[int, int]) -> np.ndarray:
+        return self.transform.canvas.cut(torch.tensor(frame)[None], self.cameras.index(camera), size)[
+            0
+        ].numpy()
 
-class WorldModel:
-    def __init__(self, policy: Cosmos3Policy, robot: int, mode: Mode) -> None:
-        self.transform, self.mode, self._policy = policy.transforms[robot], mode, policy
-        self._decoder = None
-        if mode != "inverse_dynamics":
-            self._decoder = VideoDecoder(load_autoencoder(policy.folder)).to(policy.device, policy.dtype)
-
-    def __call__(self, questions: Sequence[Question]) -> list[Answer]:
-        transform, policy = self.transform, self._policy
-        canvases = torch.stack([transform.canvas.pad(question.pictures) for question in questions])
+    def predict(
+        self, policy: Cosmos3Policy, mode: PredictionMode, requests: Sequence[ChunkRequest]
+    ) -> list[ChunkPrediction]:
+        transform = self.transform
+        canvases = torch.stack([transform.canvas.pad(torch.tensor(request.frames)) for request in requests])
         latents = policy.encode_canvases(transform, devices.upload(canvases, policy.device))
-        clips = policy.denoise([self.sample(*pair) for pair in zip(questions, latents, strict=True)])
+        asked = [self.sample(policy, mode, *pair) for pair in zip(requests, latents, strict=True)]
+        clips = policy.denoise(asked)
         if not (clips.video.isfinite().all() and clips.rows.isfinite().all()):
             raise InputError("The policy predicts NaN or infinity. Give an earlier checkpoint of its run.")
-        if self._decoder:
-            videos = [transform.canvas.complete(one).byte().cpu() for one in self._decoder(clips.video)]
+        if mode == "inverse_dynamics":
+            videos = [request.frames for request in requests]
         else:
-            videos = [question.pictures for question in questions]
+            videos = self._decode(policy, clips.video)
         return [
-            Answer(video[1:], transform.commands(rows, question.state))
-            for video, rows, question in zip(videos, clips.rows.cpu().numpy(), questions, strict=True)
+            ChunkPrediction(video[1:], transform.commands(rows, request.state))
+            for video, rows, request in zip(videos, clips.rows.cpu().numpy(), requests, strict=True)
         ]
 
-    def sample(self, question: Question, latents: Tensor) -> Sample:
-        transform, arch, rng = self.transform, self._policy.arch, np.random.default_rng(question.seed)
-        clean_frames, _, clean_rows = samples.conditioning(self.mode, transform, rng)
-        rows, idle = transform.rows(question.state, question.actions, arch.action_dim)
-        if self.mode == "policy":
-            text = samples.acting_prompt(transform, question.task)
+    def sample(
+        self, policy: Cosmos3Policy, mode: PredictionMode, request: ChunkRequest, latents: Tensor
+    ) -> Sample:
+        """Build the sample to denoise: what `mode` is given stays clean, and the rest starts as noise."""
+        transform = self.transform
+        rng = np.random.default_rng(request.seed)
+        clean_frames, _, clean_rows = samples.conditioning(mode, transform, rng)
+        rows, idle = transform.rows(request.state, request.actions, policy.arch.action_dim)
+        if mode == "policy":
+            text = samples.acting_prompt(transform, request.task)
         else:
-            text = samples.prompt_text(transform, self.mode, captions(question.task)[0], idle)
-        noise = samples.draw_noise(transform, arch.latent_channel, rows, rng)
-        prompt = self._policy.tokenizer.encode(text)
+            text = samples.prompt_text(transform, mode, captions(request.task)[0], idle)
+        noise = samples.draw_noise(transform, policy.arch.latent_channel, rows, rng)
+        prompt = policy.tokenizer.encode(text)
         return Sample(transform, prompt, rows, clean_frames, clean_rows, *noise, 1.0, latents=latents)
+
+    def _decode(self, policy: Cosmos3Policy, latents: Tensor) -> list[np.ndarray]:
+        if self._decoder is None:
+            self._decoder = VideoDecoder(load_autoencoder(policy.folder)).to(policy.device, policy.dtype)
+        return [
+            self.transform.canvas.complete(video).byte().cpu().numpy() for video in self._decoder(latents)
+        ]

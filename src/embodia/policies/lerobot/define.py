@@ -17,10 +17,11 @@ from embodia.platform.storage.folders import filling
 from embodia.policies import Exported, PolicySpec, Robot
 from embodia.policies.base_model import BaseModelRef
 from embodia.policies.lerobot import cost, folders, library, statistics
+from embodia.policies.lerobot.config import LeRobotConfig
 from embodia.policies.lerobot.from_lerobot import check_acting
-from embodia.policies.lerobot.settings import LeRobotSettings
 from embodia.policies.lerobot.transform import Transform, TransformConfig, View
 from embodia.policies.workload import Workload
+from embodia.schema import stable_dump
 
 NEW = "new"  # as a recipe's model: what LeRobot builds from the configuration
 
@@ -31,7 +32,7 @@ _UNSEEN_VIEW = (256, 256)
 class _Fitted:
     """The settings, completed from the starting model and the data."""
 
-    settings: LeRobotSettings
+    settings: LeRobotConfig
     embodiment: Embodiment
     views: dict[str, View]
     known: bool  # whether we trained the starting model, on this robot and these views
@@ -50,7 +51,7 @@ class _Fitted:
 
 
 def define(
-    settings: LeRobotSettings, model: str | PolicySpec, data: Sequence[Windows], run: Path
+    settings: LeRobotConfig, model: str | PolicySpec, data: Sequence[Windows], run: Path
 ) -> PolicySpec:
     fitted, asked = _fit(settings, model, data)
     flops = fitted.workload(torch.float32, 1).samples[0].flops
@@ -70,19 +71,17 @@ def define(
     with filling(run / "base") as folder:
         library.save(policy, fitted.processors(found), folder)
     convention = TransformConfig(views=fitted.views, flops=flops)
-    robot = Robot(
-        name=data[0].dataset.name, embodiment=fitted.embodiment, convention=convention.model_dump(mode="json")
-    )
+    robot = Robot(name=data[0].dataset.name, embodiment=fitted.embodiment, convention=stable_dump(convention))
     return PolicySpec(
         type=settings.type,
-        settings=fitted.settings.model_dump(mode="json"),
+        settings=stable_dump(fitted.settings),
         base=BaseModelRef.find(str(run / "base"), folders.FILES),
         robots=(robot,),
     )
 
 
 def workload(
-    settings: LeRobotSettings,
+    settings: LeRobotConfig,
     model: str | PolicySpec,
     data: Sequence[Windows] | Embodiment,
     dtype: torch.dtype,
@@ -98,7 +97,7 @@ def workload(
 
 
 def _fit(
-    settings: LeRobotSettings, model: str | PolicySpec, data: Sequence[Windows] | Embodiment
+    settings: LeRobotConfig, model: str | PolicySpec, data: Sequence[Windows] | Embodiment
 ) -> tuple[_Fitted, Any]:
     """It also gives the configuration as it was asked for, which may download a backbone."""
     values, earlier, view_size = _inherited(settings.name, model)
@@ -119,7 +118,7 @@ def _fit(
             "Relative actions cannot be trained here. Set policy.config.use_relative_actions=false."
         )
     resolved = settings.model_copy(update={"config": library.values_of(config), "view_size": view_size})
-    dumped = TransformConfig(views=views).model_dump(mode="json")["views"]
+    dumped = stable_dump(TransformConfig(views=views))["views"]
     known = any(
         (robot.embodiment, robot.convention.get("views")) == (embodiment, dumped) for robot in earlier
     )

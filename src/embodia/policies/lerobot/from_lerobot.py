@@ -1,6 +1,7 @@
 """A LeRobot folder as a policy: one of our exports, or one that was trained elsewhere."""
 
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -8,28 +9,27 @@ import torch
 from embodia.datasets.episode import ACTION, IMAGES, STATE
 from embodia.embodiment import Embodiment, width
 from embodia.errors import InputError
-from embodia.platform.storage.files import location, read_stored
+from embodia.platform.storage.files import read_stored
 from embodia.policies import Exported, PolicySpec, Robot
 from embodia.policies.base_model import BaseModelRef
 from embodia.policies.lerobot import folders, library
-from embodia.policies.lerobot.settings import LeRobotSettings
+from embodia.policies.lerobot.config import LeRobotConfig
 from embodia.policies.lerobot.transform import TransformConfig, View
+from embodia.schema import stable_dump
 
 
-def adopt(
-    model: str, embodiment: Embodiment | None, sources: Mapping[str, str]
-) -> tuple[PolicySpec, int | None]:
-    """Its spec, and its step if that is known. `sources` has cameras' names by their keys in a data set."""
+def describe(location: Path, embodiment: Embodiment | None, sources: Mapping[str, str]) -> PolicySpec:
+    """Return the spec of a LeRobot folder. `sources` has the cameras' names by their keys in a data set."""
+    model = str(location)
     base = BaseModelRef.find(model, folders.FILES)
-    folder, step = base.folder(), folders.step_of(location(base.location))
+    folder = base.folder()
     name, values = folders.read_config(folder, model)
     folders.check_weights(folder, model)
     origin = f"{model}/{folders.CONFIG}"
     config = library.configure(name, values, origin)
     check_acting(config, origin)
     if (folder / Exported.FILE).exists():
-        exported = read_stored(folder / Exported.FILE, Exported)
-        step, robots = exported.step, exported.robots
+        robots = read_stored(folder / Exported.FILE, Exported).robots
         embodiment = robots[0].embodiment if len(robots) == 1 else embodiment
     if embodiment is None:
         raise InputError(
@@ -43,11 +43,9 @@ def adopt(
         raise InputError(f"The card does not fit {model}: {'; '.join(misfits)}. Give its own robot's card.")
     used = {view.camera for view in views.values()}
     seen = embodiment.model_copy(update={"cameras": tuple(c for c in embodiment.cameras if c.name in used)})
-    robot = Robot(
-        name=seen.robot, embodiment=seen, convention=TransformConfig(views=views).model_dump(mode="json")
-    )
-    settings = LeRobotSettings(name=name, config=library.values_of(config)).model_dump(mode="json")
-    return PolicySpec(type=settings["type"], settings=settings, base=base, robots=(robot,)), step
+    robot = Robot(name=seen.robot, embodiment=seen, convention=stable_dump(TransformConfig(views=views)))
+    settings = stable_dump(LeRobotConfig(name=name, config=library.values_of(config)))
+    return PolicySpec(type=settings["type"], settings=settings, base=base, robots=(robot,))
 
 
 def check_acting(config: Any, origin: str) -> None:

@@ -18,12 +18,12 @@ from embodia.embodiment import Situation
 from embodia.policies import PolicySpec, Unit
 from embodia.policies.augment import Augmentation
 from embodia.policies.lerobot import library, noise, sharding
-from embodia.policies.lerobot.settings import LeRobotSettings
+from embodia.policies.lerobot.config import LeRobotConfig
 from embodia.policies.lerobot.transform import Sample, Transform, TransformConfig, batch_of
 
 
 class LeRobotPolicy:
-    def __init__(self, settings: LeRobotSettings, spec: PolicySpec, dtype: torch.dtype) -> None:
+    def __init__(self, settings: LeRobotConfig, spec: PolicySpec, dtype: torch.dtype) -> None:
         [robot] = spec.robots
         self.settings, self.base, self.dtype = settings, spec.base, dtype
         self.config = library.configure(settings.name, settings.config)

@@ -1,30 +1,32 @@
-"""The `policy` section of a recipe that trains one of LeRobot's policies."""
+"""This module plugs LeRobot's policies into Embodia.
+
+Each method imports its code when it is called, so that reading a recipe loads neither torch nor LeRobot.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
-from pydantic import Field, PositiveInt
-
+from embodia.datasets.card import Card
 from embodia.datasets.windows import Windows, WindowShape
 from embodia.embodiment import Embodiment
-from embodia.policies import Policy, PolicySettings, PolicySpec
-from embodia.policies.augment_settings import Augment
+from embodia.policies import Policy, PolicySpec
+from embodia.policies.lerobot import folders
+from embodia.policies.lerobot.config import LeRobotConfig
 from embodia.policies.workload import Workload
 
 if TYPE_CHECKING:
     import torch
 
 
-class LeRobotSettings(PolicySettings):
-    type: str = "lerobot"
-    name: str  # what LeRobot calls the policy's type
-    config: dict[str, Any] = Field(default_factory=dict)  # keys of its configuration; in a spec, all of them
-    view_size: tuple[PositiveInt, PositiveInt] | None = None  # height and width of each camera's picture
-    augment: Augment = False
+class LeRobotSettings(LeRobotConfig):
+    """This class is the `lerobot` kind of policy. `PolicySettings` describes its methods."""
+
     LIBRARIES = ("lerobot",)
+    BUILT_IN_MODELS = ("new",)
+    PRETRAINED_FILES = folders.FILES
 
     @property
     def window(self) -> WindowShape:
@@ -57,3 +59,23 @@ class LeRobotSettings(PolicySettings):
         from embodia.policies.lerobot.library import export
 
         export(self.name, self.config, spec.base, out)
+
+    @classmethod
+    def find_pretrained(cls, folder: Path) -> Mapping[Path, int | None]:
+        return {found: folders.step_of(found) for found in folders.policies_in(folder)}
+
+    @classmethod
+    def from_pretrained(cls, folder: Path, embodiment: Embodiment | None) -> PolicySpec | None:
+        return _describe(folder, embodiment, {})
+
+    @classmethod
+    def from_pretrained_with_card(cls, folder: Path, card: Card) -> PolicySpec | None:
+        return _describe(folder, card.embodiment, {camera.source: camera.name for camera in card.cameras})
+
+
+def _describe(folder: Path, embodiment: Embodiment | None, cameras: Mapping[str, str]) -> PolicySpec | None:
+    if not folders.is_policy(folder):
+        return None
+    from embodia.policies.lerobot import from_lerobot
+
+    return from_lerobot.describe(folder, embodiment, cameras)

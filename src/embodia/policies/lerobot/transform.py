@@ -21,6 +21,7 @@ from embodia.schema import Schema
 class View(Schema):
     camera: str
     size: tuple[int, int]  # height and width
+    ALWAYS_STORED = ()
 
     def of(self, frames: Tensor) -> Tensor:
         """From uint8 [frames, height, width, 3] to LeRobot's form."""
@@ -30,6 +31,7 @@ class View(Schema):
 class TransformConfig(Schema):
     views: dict[str, View]  # by their keys in a batch
     flops: float = 0  # of training on a sample, if we trained it
+    ALWAYS_STORED = ("flops",)
 
 
 @dataclass(frozen=True)

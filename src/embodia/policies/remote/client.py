@@ -18,6 +18,7 @@ from embodia.embodiment import Embodiment, Situation, width
 from embodia.errors import InputError
 from embodia.policies.remote import API_KEY, NOT_FINITE, Malformed, ServerFault, api_key, messages, wire
 from embodia.policies.remote.messages import REPLY_KEYS, Greeting
+from embodia.schema import stable_json
 
 TIMEOUT = 300.0  # seconds for one answer; a server's first may wait for a compiler
 _OPEN_TIMEOUT = 30.0
@@ -64,9 +65,7 @@ def describe(address: str, embodiment: Embodiment | None) -> ServedPolicy:
         return ServedPolicy(address, identity, greeting.step, greeting.past, robots, greeting.identity)
     if embodiment is None:
         raise InputError(f"{address} does not say which robot it drives. Describe it, as in --card droid.")
-    return ServedPolicy(
-        address, _digest(address, embodiment.model_dump_json()), None, 0, {0: embodiment}, None
-    )
+    return ServedPolicy(address, _digest(address, stable_json(embodiment)), None, 0, {0: embodiment}, None)
 
 
 def _digest(*parts: str) -> str:

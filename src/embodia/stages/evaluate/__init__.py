@@ -1,1 +1,5 @@
-"""This package holds the evaluate stage."""
+"""This package holds the eval stage."""
+
+from embodia.stages.evaluate.stage import Evaluate
+
+__all__ = ["Evaluate"]

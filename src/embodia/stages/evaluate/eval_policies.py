@@ -1,67 +1,114 @@
-"""Who takes part in an evaluation: the policies as they are, a run as it trains, or recorded actions."""
+"""This module finds the policies of an evaluation: as they are, as a run trains, or as recorded actions."""
 
 import tempfile
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
+from typing import Any
 
 from embodia import checkpoints
-from embodia.checkpoints import loading
-from embodia.errors import InputError
-from embodia.eval import eval_policy
+from embodia.checkpoints.policy_ref import PolicyRef
+from embodia.checkpoints.resolve import local_path, resolve, resolve_stored
 from embodia.eval.eval_policy import EvalPolicy
 from embodia.eval.resolved_suite import ResolvedSuite
 from embodia.platform import progress
 from embodia.platform.config import settings
-from embodia.platform.storage.files import Journal, location, read_stored
+from embodia.platform.storage.files import Journal, read_stored
 from embodia.platform.storage.output import BOOKKEEPING, StageRequest
-from embodia.policies.remote.client import is_address
+from embodia.policies import inference
 
 _SECONDS_BETWEEN_LOOKS = 5
 _SECONDS_FOR_A_RUN_TO_APPEAR = 60
 _REPLAY_RECIPE = "tiny"
 
 
-def policies(
-    names: Sequence[str], arena: ResolvedSuite, card: str | None, embodiment: str | None
-) -> list[EvalPolicy]:
-    found = {p.name: p for name in names for p in loading.resolve(name, card=card, embodiment=embodiment)}
-    return [eval_policy.enter(policy, arena.embodiments) for policy in found.values()]
+@dataclass(frozen=True)
+class PolicyFinder:
+    """The finder resolves names with one evaluation's options, and matches the policies to its suite."""
+
+    suite: ResolvedSuite
+    card: str | None = None
+    embodiment: str | None = None
+    overrides: Mapping[str, Any] | None = None
+
+    def find(self, wanted: Sequence[str | Path | PolicyRef]) -> list[EvalPolicy]:
+        """Return each policy once. One that is already resolved is taken as it is."""
+        found: dict[str, PolicyRef] = {}
+        for one in wanted:
+            if isinstance(one, str | Path):
+                resolved = resolve(
+                    str(one), card=self.card, embodiment=self.embodiment, overrides=self.overrides
+                )
+            else:
+                resolved = [one]
+            found |= {policy.name: policy for policy in resolved}
+        return [EvalPolicy.of(policy, self.suite.embodiments) for policy in found.values()]
+
+    def watch(self, names: Sequence[str]) -> Iterator[list[EvalPolicy]]:
+        """Yield all policies so far whenever there is a new one, until every run has its last checkpoint."""
+        known: list[EvalPolicy] = []
+        began = time.monotonic()
+        find_once = cache(lambda name, _written_at: self.find([name]))
+        progress.say("Watching for checkpoints until training ends. Ctrl-C keeps what is scored.")
+        while True:
+            patient = time.monotonic() - began < _SECONDS_FOR_A_RUN_TO_APPEAR
+            training = [name for name in names if _is_training(local_path(name), patient)]
+            versions = [version for name in names for version in _versions(name, name in training)]
+            policies = list({one.name: one for version in versions for one in find_once(*version)}.values())
+            if [one.identity for one in policies] != [one.identity for one in known]:
+                known = policies
+                yield policies
+            elif training:
+                time.sleep(_SECONDS_BETWEEN_LOOKS)
+            if not training:
+                return
+
+    def replays(self, data: str | Path, names: Sequence[str]) -> list[EvalPolicy]:
+        """Send a data set's actions through each policy's transform, or the one that training would make."""
+        from embodia.datasets.dataset import Dataset
+        from embodia.datasets.mix import split
+        from embodia.eval import replay
+        from embodia.training.recipe import Recipe
+
+        dataset = Dataset(data)
+        simulated = self.suite.embodiments
+        episodes = replay.episodes_of(dataset, simulated, self.suite.suite.episodes)
+        policies = []
+        for name in names:
+            policy = resolve_stored(
+                name, card=self.card, embodiment=self.embodiment, overrides=self.overrides
+            )
+            robots = tuple(policy.spec.robots[index] for index in policy.embodiments)
+            spec = policy.spec.model_copy(update={"robots": robots})
+            policies.append(replay.enter(dataset, episodes, simulated, spec, policy.name))
+        if policies:
+            return policies
+        recipe = settings.load("recipe", _REPLAY_RECIPE, Recipe)
+        changed = inference.changed_values(recipe.policy, self.overrides or {})
+        with tempfile.TemporaryDirectory() as scratch:
+            windows = split(dataset, recipe.data, recipe.policy.window)[0]
+            spec = inference.with_values(
+                recipe.policy.define(recipe.model, [windows], Path(scratch)), changed
+            )
+            return [replay.enter(dataset, episodes, simulated, spec, None)]
 
 
-def watching(
-    names: Sequence[str], arena: ResolvedSuite, card: str | None, embodiment: str | None
-) -> Iterator[list[EvalPolicy]]:
-    """All entrants so far, whenever there is a new one, until every run has its last checkpoint."""
-    known: list[EvalPolicy] = []
-    began = time.monotonic()
-    entered = cache(lambda name, _written: policies([name], arena, card, embodiment))
-    progress.say("Watching for checkpoints until training ends. Ctrl-C keeps what is scored.")
-    while True:
-        patient = time.monotonic() - began < _SECONDS_FOR_A_RUN_TO_APPEAR
-        training = [name for name in names if not is_address(name) and _is_training(location(name), patient)]
-        parts = [part for name in names for part in _parts(name, name in training)]
-        field = list({entrant.name: entrant for part in parts for entrant in entered(*part)}.values())
-        if [entrant.identity for entrant in field] != [entrant.identity for entrant in known]:
-            yield (known := field)
-        elif training:
-            time.sleep(_SECONDS_BETWEEN_LOOKS)
-        if not training:
-            return
-
-
-def _parts(name: str, training: bool) -> list[tuple[str, float]]:
-    """A run's checkpoints, each with the time of its manifest: a damaged one is written again."""
-    folders = [] if is_address(name) else checkpoints.folders(location(name))
+def _versions(name: str, training: bool) -> list[tuple[str, float]]:
+    """List a run's checkpoints, each with the time of its manifest, as a damaged one is written again."""
+    path = local_path(name)
+    folders = checkpoints.folders(path) if path else []
     if not (folders or training):
         return [(name, 0)]
     manifests = [folder / checkpoints.MANIFEST for folder in folders]
     return [(str(file.parent), file.stat().st_mtime if file.exists() else 0) for file in manifests]
 
 
-def _is_training(run: Path, patient: bool) -> bool:
-    """A run that was interrupted still is: it may be resumed."""
+def _is_training(run: Path | None, patient: bool) -> bool:
+    """Tell whether more checkpoints may come. A run that was interrupted counts, as it may be resumed."""
+    if run is None:
+        return False
     if not run.exists():
         return patient
     from embodia.training.job import EVENTS
@@ -73,34 +120,3 @@ def _is_training(run: Path, patient: bool) -> bool:
     return not goals or all(
         checkpoints.Checkpoint.open(last).step < goals[-1] for last in checkpoints.folders(run)[-1:]
     )
-
-
-def replays(
-    data: str | Path, names: Sequence[str], arena: ResolvedSuite, card: str | None, embodiment: str | None
-) -> list[EvalPolicy]:
-    """Through each policy's adapter, or else through the one that training on the data set would make."""
-    from embodia.datasets.dataset import Dataset
-    from embodia.datasets.mix import split
-    from embodia.eval import replay
-    from embodia.training.recipe import Recipe
-
-    dataset = Dataset(data)
-    episodes = replay.episodes_of(dataset, arena.embodiments, arena.suite.episodes)
-    field = []
-    for name in names:
-        if not isinstance(
-            policy := loading.resolve(name, card=card, embodiment=embodiment)[-1], loading.StoredPolicy
-        ):
-            raise InputError(
-                f"The adapter of {name} is inside its server. Give --replay a checkpoint, or none."
-            )
-        robots = tuple(policy.spec.robots[number] for number in policy.embodiments)
-        spec = policy.spec.model_copy(update={"robots": robots})
-        field.append(replay.enter(dataset, episodes, arena.embodiments, spec, policy.name))
-    if field:
-        return field
-    recipe = settings.load("recipe", _REPLAY_RECIPE, Recipe)
-    with tempfile.TemporaryDirectory() as scratch:
-        windows = split(dataset, recipe.data, recipe.policy.window)[0]
-        spec = recipe.policy.define(recipe.model, [windows], Path(scratch))
-        return [replay.enter(dataset, episodes, arena.embodiments, spec, None)]

@@ -1,6 +1,5 @@
 """Runs the blocks of an evaluation that are not stored yet. It starts a cluster only if there is one."""
 
-import os
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -8,22 +7,21 @@ from itertools import batched
 from pathlib import Path
 from typing import Any
 
-from embodia.checkpoints.loading import StoredPolicy
+from embodia.checkpoints.policy_ref import StoredPolicy
 from embodia.errors import InputError, Unfinished
 from embodia.eval import results
 from embodia.eval.eval_policy import EvalPolicy
 from embodia.eval.resolved_suite import ResolvedSuite
 from embodia.eval.results import Entry, Ledger, Place, Row
-from embodia.eval.workers import Block, Describe, Film, Played, PolicyWorker, SimulatorWorker
+from embodia.eval.workers import Block, BlockResult, Describe, EvalWorker, RenderVideos
 from embodia.platform import cluster, progress
 from embodia.platform.cluster import worker_pool
 from embodia.platform.cluster.worker_pool import Fault, WorkerPool
 from embodia.platform.code import code_version
 from embodia.platform.redaction import redacted
-from embodia.policies.remote import API_KEY
+from embodia.rollout.workers import WorkerSettings, start_pool
 from embodia.simulators import Setup
 
-_SIMULATORS_PER_GPU = 2  # one steps while the policy answers the other
 _MOST_GIVEN_UP_IN_A_ROW = 2
 
 
@@ -109,14 +107,14 @@ class Runner:
         for row in sorted(rows, key=lambda row: row.task):
             if not results.video_file(self.out, row).exists():
                 seeds[row.place, row.block[1]].append(row.seed)
-        if jobs := [Film(self.ledger.rows(*block), some) for block, some in seeds.items()]:
+        if jobs := [RenderVideos(self.ledger.rows(*block), some) for block, some in seeds.items()]:
             with progress.bar("videos", len(jobs)) as bar:
                 report = counting(bar)
                 for _, answer in self._started().run(jobs):
                     report(int(not isinstance(answer, Fault) or answer.final))
 
     def _blocks(self, entrant: EvalPolicy, seeds: range) -> list[Block]:
-        block = partial(Block, entrant.name, entrant.identity, entrant.step)
+        block = partial(Block, name=entrant.name, identity=entrant.identity, step=entrant.step)
         if entrant.policy is None:
             return [
                 block(task, variation, (seed,), entrant.robots[task], None, actions)
@@ -145,7 +143,7 @@ class Runner:
                 variation=block.variation,
                 first_seed=block.seeds[0],
             )
-            if isinstance(answer, Played):
+            if isinstance(answer, BlockResult):
                 self._check(block.task, answer.setup)
                 for warning in answer.warnings - self._warned:
                     progress.say(warning)
@@ -190,17 +188,13 @@ class Runner:
             gpus, (workers, policy_workers) = cluster.count("GPU"), self._counts
             if self._beside_training:
                 gpus = min(gpus, policy_workers or 1)
-            workers = workers or _SIMULATORS_PER_GPU * gpus or cluster.count("CPU")
-            # Without a GPU the model is small, and a process of its own would cost more than it saves.
-            policy_workers = min(gpus if policy_workers is None else policy_workers, workers)
-            arena, timeout = self.arena, self.arena.suite.timeout
-            self._pool = WorkerPool(
-                partial(SimulatorWorker, self.out, arena.options, timeout, arena.instructions, self._compile),
-                workers,
-                partial(PolicyWorker, arena.instructions, self._compile),
-                policy_workers * self._holds_models,
-                patience=timeout,
-                environment={name: os.environ[name] for name in [API_KEY] if name in os.environ},
+            arena = self.arena
+            self._pool = start_pool(
+                partial(EvalWorker, self.out),
+                WorkerSettings(arena.options, arena.suite.timeout, arena.instructions, self._compile),
+                gpus=gpus,
+                workers=workers,
+                policy_workers=policy_workers if self._holds_models else 0,
             )
         return self._pool
 

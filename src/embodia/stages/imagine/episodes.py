@@ -8,14 +8,10 @@ from itertools import islice
 from typing import Literal
 
 import numpy as np
-import torch
-from torch import Tensor
 
 from embodia.embodiment import Embodiment, Parts, width
+from embodia.policies import ChunkPrediction, ChunkRequest, PredictionMode, WorldModel
 from embodia.policies.actions import Recoding
-from embodia.policies.cosmos3.settings import Mode
-from embodia.policies.cosmos3.transforms.transform import Transform
-from embodia.policies.cosmos3.world_model import Answer, Question
 
 State = Literal["recorded", "commanded", "absent"]
 
@@ -33,11 +29,10 @@ class Real:
     states: np.ndarray  # without columns, for plain video
     actions: np.ndarray  # likewise
 
-    def seen(self, transform: Transform) -> Iterator[Tensor]:
+    def seen(self, model: WorldModel) -> Iterator[np.ndarray]:
         """Each frame as the model sees it: uint8 [3, *content]."""
-        height, wide = transform.canvas.content
-        for views in zip(*(self.footage[camera]() for camera in transform.convention.cameras), strict=True):
-            yield transform.draw([torch.tensor(view)[None] for view in views])[0, :, :height, :wide]
+        for pictures in zip(*(self.footage[camera]() for camera in model.cameras), strict=True):
+            yield model.compose(pictures)
 
 
 @dataclass(frozen=True)
@@ -64,7 +59,7 @@ def recode(rows: np.ndarray, source: Parts, target: Parts) -> np.ndarray:
     return Recoding(target, rot6d=True).inverse(Recoding(source, rot6d=True)(rows))
 
 
-def state_column(mode: Mode, robot: Embodiment, recorded: bool) -> State:
+def state_column(mode: PredictionMode, robot: Embodiment, recorded: bool) -> State:
     """The model predicts no state. A recorded one does not go with actions that the model chose."""
     if not (recorded and robot.state):
         return "absent"
@@ -73,23 +68,23 @@ def state_column(mode: Mode, robot: Embodiment, recorded: bool) -> State:
     return "commanded" if commands_its_state(robot) else "absent"
 
 
-def stops_after_one_chunk(mode: Mode, robot: Embodiment, transform: Transform) -> bool:
-    return mode == "policy" and transform.convention.reads_state and not commands_its_state(robot)
+def stops_after_one_chunk(mode: PredictionMode, robot: Embodiment, model: WorldModel) -> bool:
+    return mode == "policy" and model.reads_state and not commands_its_state(robot)
 
 
-Steps = Generator[Question, Answer, Imagined]
+Steps = Generator[ChunkRequest, ChunkPrediction, Imagined]
 
 
 def roll(
-    predict: Callable[[Sequence[Question]], list[Answer]],
-    mode: Mode,
+    predict: Callable[[Sequence[ChunkRequest]], list[ChunkPrediction]],
+    mode: PredictionMode,
     robot: Embodiment,
-    transform: Transform,
+    model: WorldModel,
     episodes: Sequence[Real],
 ) -> list[Imagined]:
     """The episodes that are not over yet share each pass of the model."""
     steps = {"forward_dynamics": _follow, "policy": _act, "inverse_dynamics": _label}[mode]
-    running = [steps(real, robot, transform) for real in episodes]
+    running = [steps(real, robot, model) for real in episodes]
     asked, finished = {one: next(one) for one in running}, {}
     while asked:
         for one, answer in zip(list(asked), predict(list(asked.values())), strict=True):
@@ -101,26 +96,26 @@ def roll(
     return [finished[one] for one in running]
 
 
-def _follow(real: Real, _: Embodiment, transform: Transform) -> Steps:
+def _follow(real: Real, _: Embodiment, model: WorldModel) -> Steps:
     """Each chunk starts from the last picture of the one before."""
-    video, chunk = _film(real, transform, real.frames), transform.chunk
+    video, chunk = _film(real, model, real.frames), model.chunk
     for start in range(0, real.frames - 1, chunk):
         actions = real.actions[np.minimum(np.arange(start, start + chunk), real.frames - 1)]
-        now = torch.tensor(video[start : start + 1])
-        answer = yield Question(real.task, now, real.states[start], actions, (*real.seed, start))
-        video[start + 1 : start + 1 + chunk] = answer.pictures[: real.frames - 1 - start].numpy()
+        now = np.array(video[start : start + 1])
+        answer = yield ChunkRequest(real.task, now, real.states[start], actions, (*real.seed, start))
+        video[start + 1 : start + 1 + chunk] = answer.frames[: real.frames - 1 - start]
     return Imagined(video, real.actions, real.states, np.arange(real.frames) // chunk * chunk)
 
 
-def _act(real: Real, robot: Embodiment, transform: Transform) -> Steps:
+def _act(real: Real, robot: Embodiment, model: WorldModel) -> Steps:
     """Only the first frame is real."""
-    chunk, commanded = transform.chunk, commands_its_state(robot)
-    frames = min(real.frames, chunk) if stops_after_one_chunk("policy", robot, transform) else real.frames
-    video, actions, states = _film(real, transform, frames), [], real.states[:1]
+    chunk, commanded = model.chunk, commands_its_state(robot)
+    frames = min(real.frames, chunk) if stops_after_one_chunk("policy", robot, model) else real.frames
+    video, actions, states = _film(real, model, frames), [], real.states[:1]
     for start in range(0, frames, chunk):
-        now = torch.tensor(video[start : start + 1])
-        answer = yield Question(real.task, now, states[-1], None, (*real.seed, start))
-        video[start + 1 : start + 1 + chunk] = answer.pictures[: frames - 1 - start].numpy()
+        now = np.array(video[start : start + 1])
+        answer = yield ChunkRequest(real.task, now, states[-1], None, (*real.seed, start))
+        video[start + 1 : start + 1 + chunk] = answer.frames[: frames - 1 - start]
         actions.append(answer.actions)
         if commanded:
             states = np.concatenate([states, recode(answer.actions, robot.action, robot.state)])
@@ -129,24 +124,25 @@ def _act(real: Real, robot: Embodiment, transform: Transform) -> Steps:
     )
 
 
-def _label(real: Real, robot: Embodiment, transform: Transform) -> Steps:
+def _label(real: Real, robot: Embodiment, model: WorldModel) -> Steps:
     """The last frame gets no action, as nothing shows what followed it."""
-    chunk, steps, frames = transform.chunk, real.frames - 1, real.seen(transform)
+    chunk, steps, frames = model.chunk, real.frames - 1, real.seen(model)
     window = deque([next(frames)], maxlen=chunk + 1)
     actions, told = np.empty((steps, width(robot.action)), np.float32), np.empty(steps, int)
     for done in range(0, steps, chunk):
         window.extend(islice(frames, chunk))
         end = min(done + chunk, steps)
         start = max(end - chunk, 0)  # the last chunk reaches back, so that it too sees real motion only
-        pictures = torch.stack([*window, *[window[-1]] * (chunk + 1 - len(window))])
-        answer = yield Question(real.task, pictures, real.states[start], None, (*real.seed, start))
+        pictures = np.stack([*window, *[window[-1]] * (chunk + 1 - len(window))])
+        answer = yield ChunkRequest(real.task, pictures, real.states[start], None, (*real.seed, start))
         actions[done:end], told[done:end] = answer.actions[done - start : end - start], start
     return Imagined(None, actions, real.states[:steps], told)
 
 
-def _film(real: Real, transform: Transform, frames: int) -> np.ndarray:
+def _film(real: Real, model: WorldModel, frames: int) -> np.ndarray:
     """Room for a video, with the real first frame. It is on disk, as a long one has gigabytes."""
+    first = next(real.seen(model))
     with tempfile.TemporaryFile() as file:
-        video = np.memmap(file, np.uint8, "w+", shape=(frames, 3, *transform.canvas.content))
-    video[0] = next(real.seen(transform)).numpy()
+        video = np.memmap(file, np.uint8, "w+", shape=(frames, *first.shape))
+    video[0] = first
     return video

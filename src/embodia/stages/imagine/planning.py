@@ -1,26 +1,21 @@
 """Settles what `imagine` is to do. Whatever can be refused is refused here, before any work."""
 
-from pathlib import Path
-from typing import cast
+from collections.abc import Mapping
 
-from embodia.checkpoints import loading
-from embodia.checkpoints.loading import StoredPolicy
+from embodia.checkpoints.policy_ref import StoredPolicy
 from embodia.datasets.dataset import Dataset
 from embodia.datasets.mix import DataSettings, held_out_episodes
 from embodia.errors import InputError, unknown_name
 from embodia.eval.eval_policy import EvalPolicy, fitting
 from embodia.lineage import records
 from embodia.platform.storage import Source
-from embodia.policies.cosmos3 import Cosmos3Settings
-from embodia.policies.cosmos3.settings import Mode
-from embodia.policies.cosmos3.transforms.transform import TransformConfig
+from embodia.policies import PredictionMode, WorldModel
 from embodia.policies.lineage import PolicyRecord
-from embodia.policies.remote.client import is_address
-from embodia.stages.imagine import episodes as rollout
+from embodia.stages.imagine.episodes import state_column, stops_after_one_chunk
 from embodia.stages.imagine.sources import Recorded, Videos, open_data
-from embodia.stages.imagine.worker import ImagineTask, Order
+from embodia.stages.imagine.worker import ImagineTask, Order, world_model_of
 
-MODES: tuple[Mode, ...] = ("forward_dynamics", "policy", "inverse_dynamics")
+MODES: tuple[PredictionMode, ...] = ("forward_dynamics", "policy", "inverse_dynamics")
 
 _HELD_OUT_SHOWN, _WRITTEN_SHOWN = 8, 3
 _SCORED_ON = {
@@ -33,43 +28,35 @@ _SCORED_ON = {
 }
 
 
-def world_model(policy: str, card: str | None, embodiment: str | None) -> StoredPolicy:
-    if is_address(policy):
-        raise InputError(f"{policy} is a server, which gives only actions. Give a Cosmos3 checkpoint.")
-    stored = cast(StoredPolicy, loading.resolve(policy, card=card, embodiment=embodiment)[-1])
-    if stored.spec.type != "cosmos3":
-        raise InputError(
-            f"{stored.name} is a {stored.spec.type} policy, which predicts no video. Give a Cosmos3 one."
-        )
-    return stored
-
-
 def settle(
     policy: StoredPolicy,
     data: str,
-    out: Path,
     *,
     mode: str | None,
     seed: int,
     task: str | None,
     card: str | None,
 ) -> tuple[Order, Recorded | Videos]:
+    models = {index: world_model_of(policy, index) for index in policy.embodiments}
     opened = open_data(data, card)
-    chosen, number = _mode(mode, policy, opened), _robot(policy, opened)
-    robot, is_recorded = policy.spec.robots[number], isinstance(opened, Dataset)
-    source = Recorded(opened, task) if isinstance(opened, Dataset) else Videos(opened, robot, task)
-    if f"{out}/".startswith(f"{source.location}/"):
-        raise InputError(f"{out} lies inside --data, which is never written. Choose a folder outside it.")
-    made, state = source.embodiment, rollout.state_column(chosen, robot.embodiment, is_recorded)
+    chosen = _mode(mode, policy.name, next(iter(models.values())), opened)
+    number = _robot(policy, models, opened)
+    robot = policy.spec.robots[number]
+    is_recorded = isinstance(opened, Dataset)
+    if isinstance(opened, Dataset):
+        source: Recorded | Videos = Recorded(opened, task)
+    else:
+        source = Videos(opened, robot.embodiment, models[number], task)
+    made, state = source.embodiment, state_column(chosen, robot.embodiment, is_recorded)
     if state == "absent":
         made = made.model_copy(update={"state": ()})
     if chosen != "inverse_dynamics":
-        drawn = TransformConfig(**robot.convention).cameras
+        drawn = models[number].cameras
         made = made.model_copy(update={"cameras": tuple(c for c in made.cameras if c.name in drawn)})
-    return Order(policy, number, chosen, seed, source.location, card, task, state, made, out), source
+    return Order(policy, number, chosen, seed, source.location, card, task, state, made), source
 
 
-def _mode(asked: str | None, policy: StoredPolicy, data: Dataset | Source) -> Mode:
+def _mode(asked: str | None, name: str, model: WorldModel, data: Dataset | Source) -> PredictionMode:
     if asked and asked not in MODES:
         raise unknown_name("mode", asked, MODES)
     possible = MODES if isinstance(data, Dataset) else ("inverse_dynamics",)
@@ -78,33 +65,32 @@ def _mode(asked: str | None, policy: StoredPolicy, data: Dataset | Source) -> Mo
             f"{data} holds only videos, which can only be labelled. Use --mode inverse_dynamics."
         )
     wanted = [mode for mode in possible if asked in (mode, None)]
-    trained = cast(Cosmos3Settings, policy.spec.kind).modes
+    trained = model.modes
     if mode := next((mode for mode in wanted if mode in trained), None):
         return mode
     raise InputError(
-        f"{policy.name} was trained in the mode {' and '.join(trained)}, and not in {wanted[0]}. "
+        f"{name} was trained in the mode {' and '.join(trained)}, and not in {wanted[0]}. "
         f"Train on from it with --model, and --set 'policy.modes={{policy: 1, {wanted[0]}: 1}}'."
     )
 
 
-def _robot(policy: StoredPolicy, data: Dataset | Source) -> int:
+def _robot(policy: StoredPolicy, models: Mapping[int, WorldModel], data: Dataset | Source) -> int:
     """Which of the policy's embodiments the data shows."""
     robots = policy.spec.robots
-    conventions = {number: TransformConfig(**robots[number].convention) for number in policy.embodiments}
     if isinstance(data, Dataset):
         fix = "Give a data set of its robot, or train on this one first."
         number, _ = fitting(policy.name, policy.embodiments, str(data.root), data.embodiment, fix)
     else:
-        number, *others = conventions
-        if any(conventions[other] != conventions[number] for other in others):
+        number, *others = models
+        if any(robots[other].convention != robots[number].convention for other in others):
             names = ", ".join(robot.name for robot in robots)
             raise InputError(f"{policy.name} knows {names}. Say which the videos show, with --embodiment.")
-        if conventions[number].reads_state:
+        if models[number].reads_state:
             raise InputError(
                 f"{policy.name} reads the robot's state, and the videos in {data} have none. Train a "
                 "model with --set policy.robot.state_row=false --set policy.robot.relative_poses=false."
             )
-    if not conventions[number].cameras:
+    if not models[number].cameras:
         raise InputError(
             f"{policy.name} was trained without a camera, so it knows no video. Train it with one."
         )
@@ -149,16 +135,16 @@ def unseen(policy: PolicyRecord, dataset: Dataset) -> tuple[str, list[int]]:
 
 def notes(order: Order, scored_on: str | None) -> list[str]:
     """What a reader of the scores, or a user of the episodes, could otherwise get wrong."""
-    robot, transform, said = order.policy.embodiments[order.robot], order.transform, []
-    if order.state == "recorded" and transform.convention.reads_state:
+    robot, model, said = order.policy.embodiments[order.robot], order.world_model(), []
+    if order.state == "recorded" and model.reads_state:
         said.append(
-            f"The model was told the recorded state at the start of each chunk of {transform.chunk} steps."
+            f"The model was told the recorded state at the start of each chunk of {model.chunk} steps."
         )
     if order.state == "commanded":
         said.append("After the first frame, the state is where the previous action told the robot to go.")
-    if rollout.stops_after_one_chunk(order.mode, robot, transform):
+    if stops_after_one_chunk(order.mode, robot, model):
         said.append(
-            f"Episodes end after one chunk of {transform.chunk} steps, as the next needs a state that nothing "
+            f"Episodes end after one chunk of {model.chunk} steps, as the next needs a state that nothing "
             "predicts. A policy trained with policy.robot.state_row=false goes on."
         )
     if order.state == "absent" and robot.state:

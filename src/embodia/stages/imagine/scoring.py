@@ -7,15 +7,11 @@ from typing import Any
 import numpy as np
 from PIL import Image
 
+from embodia.datasets.video.preview import Preview
 from embodia.embodiment import Parts, columns
-from embodia.tools.inspect.web_page import Preview
+from embodia.eval.baselines import BASELINES
 
 MODEL = "model"
-BASELINES = {
-    "first_frame": "repeating the first frame",
-    "mean_action": "the mean action",
-    "standing_still": "standing still",
-}
 _FRAMES_SHOWN, _WIDEST_SHOWN = 8, 320
 
 type Errors = dict[str, dict[str, float]]  # mean squares, by what is predicted and by who predicts it

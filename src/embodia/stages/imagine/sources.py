@@ -19,11 +19,11 @@ from embodia.datasets.readers import csv_table
 from embodia.datasets.readers.folder import VIDEOS
 from embodia.datasets.video.clip import Clip
 from embodia.datasets.windows import Span
+from embodia.embodiment import Embodiment
 from embodia.errors import InputError
 from embodia.platform.storage import Source
 from embodia.platform.storage.files import existing
-from embodia.policies import Robot
-from embodia.policies.cosmos3.transforms.transform import TransformConfig
+from embodia.policies import WorldModel
 from embodia.stages.imagine.episodes import Real
 
 _FRAMES_AT_ONCE = 32
@@ -84,11 +84,14 @@ class Recorded:
 class Videos:
     """They are taken to show `robot`, and are brought to its rate and to the size of its views."""
 
-    def __init__(self, source: Source, robot: Robot, task: str | None) -> None:
-        self._source, self._task, self._convention = source, task, TransformConfig(**robot.convention)
-        cameras = tuple(c for c in robot.embodiment.cameras if c.name in self._convention.cameras)
-        self.embodiment = robot.embodiment.model_copy(update={"cameras": cameras, "state": ()})
-        self._episodes = list(by_episode(source, self._convention.cameras).items())
+    def __init__(self, source: Source, robot: Embodiment, model: WorldModel, task: str | None) -> None:
+        self._source = source
+        self._task = task
+        self._cameras = model.cameras
+        self._view_size = model.view_size
+        cameras = tuple(c for c in robot.cameras if c.name in self._cameras)
+        self.embodiment = robot.model_copy(update={"cameras": cameras, "state": ()})
+        self._episodes = list(by_episode(source, self._cameras).items())
         files = [(name, source.stamp(name)) for name in source.ending(*VIDEOS, ".txt")]
         self.location = str(source)
         self.fingerprint = hashlib.sha256(repr(files).encode(errors="replace")).hexdigest()[:16]
@@ -105,14 +108,14 @@ class Videos:
         return self._source.locate(next(iter(self._episodes[episode][1].values())))
 
     def picture_size(self, camera: str) -> tuple[int, int]:
-        return self._convention.view_size
+        return self._view_size
 
     def label(self, episode: int, column: str) -> Any:
         return None
 
     def open(self, episode: int, seed: int) -> Real:
         (stem, files), fps = self._episodes[episode], self.embodiment.fps
-        if missing := [camera for camera in self._convention.cameras if camera not in files]:
+        if missing := [camera for camera in self._cameras if camera not in files]:
             raise BadEpisode(f"it has no video from camera {missing[0]}.")
         clips = {camera: Clip(file, partial(self._source.open, file)) for camera, file in files.items()}
         for camera, clip in clips.items():
@@ -122,7 +125,7 @@ class Videos:
         limits.check_length(len(ticks))
 
         def footage(clip: Clip) -> Iterator[np.ndarray]:
-            size = self._convention.view_size[::-1]
+            size = self._view_size[::-1]
             for picture in pictures.pick(clip, alignment.nearest(clip.times, ticks).tolist()):
                 yield np.asarray(
                     Image.fromarray(pictures.rgb(picture)).resize(size, Image.Resampling.BILINEAR)

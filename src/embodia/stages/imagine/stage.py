@@ -1,25 +1,28 @@
 """The imagine stage: Cosmos3 as a world model makes episodes, and is scored on those that it never saw."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import closing
-from functools import partial
+from dataclasses import dataclass, field
+from functools import cached_property, partial
 from itertools import accumulate, batched
 from pathlib import Path
 from typing import Any, cast
 
 import torch
 
+from embodia.checkpoints.resolve import resolve_stored
 from embodia.datasets.convert import staging, writer
 from embodia.datasets.layout import Rejection, SideFile
 from embodia.errors import InputError
+from embodia.eval.baselines import BASELINES
 from embodia.lineage import records
 from embodia.platform import cluster, pages, progress, tracking
 from embodia.platform.cluster import worker_pool
 from embodia.platform.storage.files import each, location, read_stored, remove, write_json
-from embodia.platform.storage.output import StageResult, claim, scratch
+from embodia.platform.storage.output import claim, scratch
 from embodia.schema import Schema
-from embodia.stages.imagine import episodes as rollout
 from embodia.stages.imagine import planning, scoring
+from embodia.stages.imagine.episodes import State
 from embodia.stages.imagine.sources import Recorded, Videos
 from embodia.stages.imagine.worker import (
     OUTCOMES,
@@ -31,6 +34,7 @@ from embodia.stages.imagine.worker import (
     outcome_file,
     staged_folder,
 )
+from embodia.stages.protocol import StageResult
 
 SUMMARY = "imagined.json"  # written last
 REPORT = "report.html"
@@ -44,7 +48,7 @@ class Summary(Schema):
     checkpoint: str
     mode: str
     data: str
-    state: rollout.State
+    state: State
     episodes: int
     frames: int
     rejected: list[Rejection]
@@ -53,71 +57,104 @@ class Summary(Schema):
     notes: list[str]
 
 
-def imagine(
-    policy: str | Path,
-    data: str | Path,
-    out: str | Path,
-    *,
-    mode: str | None = None,
-    limit: int | None = None,
-    task: str | None = None,
-    seed: int = 0,
-    workers: int | None = None,
-    embodiment: str | None = None,
-    card: str | None = None,
-) -> StageResult:
-    """Of a run, the last checkpoint is taken. A higher `limit` adds to what a lower one made."""
-    out, stored = location(out), planning.world_model(str(policy), card, embodiment)
-    order, source = planning.settle(stored, str(data), out, mode=mode, seed=seed, task=task, card=card)
-    scored_on, jobs = planning.list_jobs(stored, source, limit)
-    request = {
-        "checkpoint": stored.identity,
-        "embodiment": order.robot,
-        "data fingerprint": source.fingerprint,
-    }
-    request |= {"mode": order.mode, "seed": seed, "task": task}
-    with claim(out, "imagine", request):
-        done = {int(file.stem) for file in (out / OUTCOMES).glob("*.json")}
-        if done - {job.episode for job in jobs}:
-            raise InputError(f"{out} holds {len(done)} episodes already. Choose another folder for fewer.")
-        todo = [job for job in jobs if job.episode not in done]
-        reused = not todo and (out / SUMMARY).exists()
-        if not reused:
-            names = {"policy": stored.name, "data": source.location, "out": out, "limit": limit}
-            with tracking.run("imagine", request | names) as run:
-                if isinstance(source, Recorded):
-                    records.log_data(run, [records.of_dataset(source.dataset)], "generation")
-                write_json(scratch(out) / "begun.json", {})  # from now on the folder is bound to this request
-                (out / SUMMARY).unlink(missing_ok=True)
-                with progress.bar("imagine", len(jobs)) as report:
-                    for count in accumulate(_spread(order, source, todo, workers)):
-                        report(len(done) + count)
-                run.log_metrics([(0, _metrics(_finish(order, source, jobs, scored_on)))])
-                run.log_file(out / REPORT)
-        summary = read_stored(out / SUMMARY, Summary).model_dump(exclude={"version"})
-        return StageResult(out, reused, summary | {"report": str(out / REPORT)})
+@dataclass
+class Imagine:
+    """This stage generates episodes with a policy, or a run's last checkpoint, as a world model.
+
+    A higher `limit` adds to what a lower one made. `overrides` holds inference settings.
+    """
+
+    policy: str | Path
+    data: str | Path
+    mode: str | None = None
+    limit: int | None = None
+    task: str | None = None
+    seed: int = 0
+    workers: int | None = None
+    embodiment: str | None = None
+    card: str | None = None
+    overrides: Mapping[str, Any] = field(default_factory=dict)
+
+    def inputs(self) -> dict[str, Any]:
+        order, source = self._settled
+        return {
+            "checkpoint": order.policy.identity,
+            "embodiment": order.robot,
+            "data fingerprint": source.fingerprint,
+            "mode": order.mode,
+            "seed": self.seed,
+            "task": self.task,
+        }
+
+    def check(self) -> None:
+        self.inputs()
+
+    def run(self, out: str | Path) -> StageResult:
+        out = location(out)
+        order, source = self._settled
+        if f"{out}/".startswith(f"{source.location}/"):
+            raise InputError(f"{out} lies inside --data, which is never written. Choose a folder outside it.")
+        scored_on, jobs = planning.list_jobs(order.policy, source, self.limit)
+        with claim(out, "imagine", self.inputs()):
+            done = {int(file.stem) for file in (out / OUTCOMES).glob("*.json")}
+            if done - {job.episode for job in jobs}:
+                raise InputError(
+                    f"{out} holds {len(done)} episodes already. Choose another folder for fewer."
+                )
+            missing = [job for job in jobs if job.episode not in done]
+            reused = not missing and (out / SUMMARY).exists()
+            if not reused:
+                self._generate(out, jobs, missing, scored_on)
+            summary = read_stored(out / SUMMARY, Summary).model_dump(exclude={"version"})
+            return StageResult(out, reused, summary | {"report": str(out / REPORT)})
+
+    @cached_property
+    def _settled(self) -> tuple[Order, Recorded | Videos]:
+        policy = resolve_stored(
+            str(self.policy), card=self.card, embodiment=self.embodiment, overrides=self.overrides
+        )
+        return planning.settle(
+            policy, str(self.data), mode=self.mode, seed=self.seed, task=self.task, card=self.card
+        )
+
+    def _generate(
+        self, out: Path, jobs: Sequence[ImagineTask], missing: Sequence[ImagineTask], scored_on: str | None
+    ) -> None:
+        order, source = self._settled
+        names = {"policy": order.policy.name, "data": source.location, "out": out, "limit": self.limit}
+        with tracking.run("imagine", self.inputs() | names | order.policy.overrides) as run:
+            if isinstance(source, Recorded):
+                records.log_data(run, [records.of_dataset(source.dataset)], "generation")
+            write_json(scratch(out) / "begun.json", {})  # from now on the folder is bound to these inputs
+            (out / SUMMARY).unlink(missing_ok=True)
+            with progress.bar("imagine", len(jobs)) as report:
+                for count in accumulate(_spread(order, out, source, missing, self.workers)):
+                    report(len(jobs) - len(missing) + count)
+            run.log_metrics([(0, _metrics(_finish(order, out, source, jobs, scored_on)))])
+            run.log_file(out / REPORT)
 
 
 def _spread(
-    order: Order, source: Recorded | Videos, jobs: Sequence[ImagineTask], workers: int | None
+    order: Order, out: Path, source: Recorded | Videos, jobs: Sequence[ImagineTask], workers: int | None
 ) -> Iterator[int]:
     """Yields the size of each block that is finished."""
-    if not (blocks := list(batched(jobs, min(order.transform.clips_per_pass, _EPISODES_PER_PASS)))):
+    if not (blocks := list(batched(jobs, min(order.world_model().batch_size, _EPISODES_PER_PASS)))):
         return
     if workers is None and cluster.is_private() and min(len(blocks), torch.accelerator.device_count()) <= 1:
-        yield from map(Imaginer(order, source), blocks)
+        yield from map(Imaginer(order, out, source), blocks)
         return
     gpus = cluster.count("GPU")
     size = min(workers or gpus, gpus) if gpus else workers or cluster.count("CPU")
-    with closing(worker_pool.WorkerPool(partial(Imaginer, order), size, patience=SECONDS_PER_PASS)) as team:
+    with closing(
+        worker_pool.WorkerPool(partial(Imaginer, order, out), size, patience=SECONDS_PER_PASS)
+    ) as team:
         yield from team.results(blocks, lambda block: f"A worker failed at {source.name(block[0].episode)}")
 
 
 def _finish(
-    order: Order, source: Recorded | Videos, jobs: Sequence[ImagineTask], scored_on: str | None
+    order: Order, out: Path, source: Recorded | Videos, jobs: Sequence[ImagineTask], scored_on: str | None
 ) -> Summary:
     """Writes the data set, the page and the summary from what the workers left."""
-    out = order.out
     found = each(lambda job: read_stored(outcome_file(out, job.episode), Outcome), jobs, out)
     outcomes = {job: outcome for job, outcome in zip(jobs, found, strict=True) if not outcome.refusal}
     rejected = [
@@ -149,7 +186,7 @@ def _finish(
     shown = [
         (job, source.name(job.episode), one) for job, one in outcomes.items() if job.shown and one.preview
     ]
-    pages.write(out / REPORT, _TEMPLATE, **summary.model_dump(), shown=shown, baselines=scoring.BASELINES)
+    pages.write(out / REPORT, _TEMPLATE, **summary.model_dump(), shown=shown, baselines=BASELINES)
     write_json(out / SUMMARY, summary)
     return summary
 

@@ -3,31 +3,28 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any, cast
+from typing import Any
 
 import numpy as np
-import torch
 from pydantic import Field
 
-from embodia.checkpoints.loading import PolicyCache, StoredPolicy
+from embodia.checkpoints.loading import PolicyCache
+from embodia.checkpoints.policy_ref import StoredPolicy
 from embodia.datasets.convert import staging
 from embodia.datasets.dataset import Dataset
 from embodia.datasets.episode import ACTION, STATE, BadEpisode, Episode, Generated
+from embodia.datasets.video.preview import Preview
 from embodia.embodiment import Embodiment, gripper_conversion
+from embodia.errors import InputError
 from embodia.platform.cluster import worker_pool
 from embodia.platform.storage.files import check_shared, write_json
 from embodia.platform.storage.output import BOOKKEEPING
-from embodia.policies.cosmos3.policy import Cosmos3Policy
-from embodia.policies.cosmos3.settings import Mode
-from embodia.policies.cosmos3.transforms.transform import Transform
-from embodia.policies.cosmos3.world_model import Answer, Question, WorldModel
+from embodia.policies import ChunkPrediction, ChunkRequest, PredictionMode, WorldModel
 from embodia.schema import Schema
-from embodia.stages.imagine import episodes as rollout
-from embodia.stages.imagine import scoring
+from embodia.stages.imagine import episodes, scoring
 from embodia.stages.imagine.episodes import Imagined, Real
 from embodia.stages.imagine.scoring import MODEL, Errors
 from embodia.stages.imagine.sources import Recorded, Videos, open_data
-from embodia.tools.inspect.web_page import Preview
 
 OUTCOMES = f"{BOOKKEEPING}/outcomes"
 SECONDS_PER_PASS = 3600  # after which a worker counts as hung; the first also loads and compiles the model
@@ -39,18 +36,28 @@ class Order:
 
     policy: StoredPolicy
     robot: int
-    mode: Mode
+    mode: PredictionMode
     seed: int
     data: str
     card: str | None
     task: str | None
-    state: rollout.State
+    state: episodes.State
     made: Embodiment  # the output's
-    out: Path
 
-    @property
-    def transform(self) -> Transform:
-        return Transform(self.policy.spec.robots[self.robot], self.policy.spec.settings["chunk"])
+    def world_model(self) -> WorldModel:
+        """Build the world model, which reads no weights."""
+        return world_model_of(self.policy, self.robot)
+
+
+def world_model_of(policy: StoredPolicy, robot: int) -> WorldModel:
+    """Return a policy as a world model of one of its robots, or refuse a policy that predicts no video."""
+    model = policy.spec.kind.world_model(policy.spec, robot)
+    if model is None:
+        raise InputError(
+            f"{policy.name} is a {policy.spec.type} policy, which predicts no video. "
+            "Give one that does, such as a Cosmos3 one."
+        )
+    return model
 
 
 @dataclass(frozen=True)
@@ -79,19 +86,21 @@ def staged_folder(out: Path, episode: int) -> Path:
 
 
 class Imaginer:
-    def __init__(self, order: Order, source: Recorded | Videos | None = None) -> None:
-        check_shared(order.out)
+    def __init__(self, order: Order, out: Path, source: Recorded | Videos | None = None) -> None:
+        check_shared(out)
+        self._out = out
         worker_pool.expect(worker_pool.WORKER, SECONDS_PER_PASS)
-        robot = order.policy.spec.robots[order.robot]
+        self._order = order
+        self._robot = order.policy.embodiments[order.robot]
+        self._model = order.world_model()
         if source is None:
             data = open_data(order.data, order.card)
-            source = (
-                Recorded(data, order.task) if isinstance(data, Dataset) else Videos(data, robot, order.task)
-            )
-        self._order, self._source, self._robot = order, source, robot.embodiment
-        self._model = WorldModel(
-            cast(Cosmos3Policy, PolicyCache().load(order.policy)), order.robot, order.mode
-        )
+            if isinstance(data, Dataset):
+                source = Recorded(data, order.task)
+            else:
+                source = Videos(data, self._robot, self._model, order.task)
+        self._source = source
+        self._policy = PolicyCache().load(order.policy)
         its = source.embodiment
         self._actions = gripper_conversion(its.action, self._robot.action)
         self._states = gripper_conversion(its.state, self._robot.state if its.state else ())
@@ -106,7 +115,7 @@ class Imaginer:
                 return sum(self([job]) for job in jobs)
             outcomes = [Outcome(refusal=str(error))]
         for job, outcome in zip(jobs, outcomes, strict=True):
-            write_json(outcome_file(self._order.out, job.episode), outcome)
+            write_json(outcome_file(self._out, job.episode), outcome)
         return len(jobs)
 
     def _imagine(self, jobs: Sequence[ImagineTask]) -> list[Outcome]:
@@ -119,12 +128,12 @@ class Imaginer:
             else real
             for real in reals
         ]
-        rolled = rollout.roll(self._predict, self._order.mode, self._robot, self._model.transform, asked)
+        rolled = episodes.roll(self._predict, self._order.mode, self._robot, self._model, asked)
         return [self._settle(*each) for each in zip(jobs, reals, rolled, strict=True)]
 
-    def _predict(self, questions: Sequence[Question]) -> list[Answer]:
+    def _predict(self, questions: Sequence[ChunkRequest]) -> list[ChunkPrediction]:
         worker_pool.expect(worker_pool.WORKER, SECONDS_PER_PASS)
-        return self._model(questions)
+        return self._model.predict(self._policy, self._order.mode, questions)
 
     def _settle(self, job: ImagineTask, real: Real, imagined: Imagined) -> Outcome:
         if self._order.mode == "forward_dynamics":
@@ -132,7 +141,7 @@ class Imaginer:
         else:
             imagined = replace(imagined, actions=self._actions.inverse(imagined.actions))
         if job.written:
-            episode, folder = self._episode(job, real, imagined), staged_folder(self._order.out, job.episode)
+            episode, folder = self._episode(job, real, imagined), staged_folder(self._out, job.episode)
             staging.stage(episode, self._source.name(job.episode), self._order.made.fps, folder)
         return Outcome(
             task=real.task if job.shown else "",
@@ -161,7 +170,9 @@ class Imaginer:
             generated=Generated(
                 mode=order.mode,
                 checkpoint=order.policy.name,
-                identity=order.policy.identity,
+                identity=order.policy.checkpoint.identity
+                if order.policy.checkpoint
+                else order.policy.identity,
                 data=source.location,
                 fingerprint=source.fingerprint,
                 episode=job.episode,
@@ -170,30 +181,30 @@ class Imaginer:
         )
 
     def _footage(self, camera: str, real: Real, imagined: Imagined) -> Iterator[np.ndarray]:
-        transform, recorded = self._model.transform, real.footage[camera]()
+        recorded = real.footage[camera]()
         if imagined.pictures is None:
             yield from (next(recorded) for _ in imagined.actions)
             return
         yield next(recorded)
-        view, size = transform.convention.cameras.index(camera), self._source.picture_size(camera)
-        for picture in imagined.pictures[1:]:
-            yield transform.canvas.cut(torch.tensor(picture)[None], view, size)[0].numpy()
+        size = self._source.picture_size(camera)
+        for frame in imagined.pictures[1:]:
+            yield self._model.crop(frame, camera, size)
 
     def _errors(self, real: Real, imagined: Imagined) -> Errors:
-        transform, its = self._model.transform, self._source.embodiment
+        its = self._source.embodiment
         errors: Errors = {}
         if imagined.pictures is not None:
-            errors |= scoring.video_errors(imagined.pictures, real.seen(transform))
+            errors |= scoring.video_errors(imagined.pictures, real.seen(self._model))
         if self._order.mode != "forward_dynamics":
             guesses: dict[str, Any] = {MODEL: imagined.actions, "mean_action": self._mean_action}
-            if transform.convention.reads_state and rollout.commands_its_state(its):
-                guesses["standing_still"] = rollout.recode(real.states[imagined.told], its.state, its.action)
+            if self._model.reads_state and episodes.commands_its_state(its):
+                guesses["standing_still"] = episodes.recode(real.states[imagined.told], its.state, its.action)
             errors |= scoring.action_errors(guesses, real.actions[: len(imagined.actions)], its.action)
         return errors
 
     def _preview(self, real: Real, imagined: Imagined) -> Preview:
         preview, frames = Preview(), len(imagined.actions)
-        scoring.add_frames(preview, "Real", real.seen(self._model.transform), frames)
+        scoring.add_frames(preview, "Real", real.seen(self._model), frames)
         if imagined.pictures is not None:
             scoring.add_frames(preview, "Predicted", imagined.pictures, frames)
         if self._order.mode != "forward_dynamics":

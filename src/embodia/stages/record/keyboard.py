@@ -1,8 +1,9 @@
 """`record --keyboard`: a person drives the arm from a web page. Time passes only while they press a key."""
 
 from contextlib import closing
+from dataclasses import dataclass
 from pathlib import Path
-from typing import cast
+from typing import Any, cast
 
 import numpy as np
 
@@ -10,34 +11,52 @@ from embodia import simulators
 from embodia.errors import InputError
 from embodia.platform import progress, tracking
 from embodia.platform.storage.folders import adding
-from embodia.platform.storage.output import StageResult, claim
-from embodia.simulators import Arm, Drivable
+from embodia.platform.storage.output import claim
+from embodia.simulators import Arm, Drivable, Simulator
+from embodia.stages.protocol import StageResult
+from embodia.stages.record.collecting import Tally, file_name
 from embodia.stages.record.page import Command, Page
-from embodia.stages.record.stage import Tally, file_name
 
 _STEPS_TO_GRIP = 3
 _MOST_STEPS = 1000  # an episode's pictures are held in memory, and a key can get stuck
 
 
-def teleoperate(task: str, out: str | Path, *, episodes: int, seed: int) -> StageResult:
-    """A rerun may ask for more episodes."""
-    simulator = simulators.create(task)
-    if not hasattr(simulator, "drive"):
-        raise InputError(f"The simulator of {task} cannot be driven by keyboard. Record its expert instead.")
-    request = {"task": task, "keyboard": True, "seed": seed}
-    with claim(out, "record", request) as out, closing(simulator):
-        tally = Tally(out)
-        if tally.episodes >= episodes:
-            return StageResult(out, True, {"episodes": tally.episodes})
-        with closing(Page()) as page, tracking.run("record", request | {"out": out}) as run:
-            try:
-                Session(cast(Drivable, simulator), page, out, tally, episodes).run(seed)
-            except KeyboardInterrupt:
-                progress.say(f"{tally.episodes} episodes are in {out}. Repeat the command to go on.")
-                raise
-            finally:
-                run.log_metrics([(0, {"episodes": tally.episodes})])
-        return StageResult(out, False, {"episodes": tally.episodes})
+@dataclass
+class RecordKeyboard:
+    """This stage keeps `episodes` demonstrations that a person drives. A repeat may ask for more."""
+
+    task: str
+    episodes: int
+    seed: int = 0
+
+    def inputs(self) -> dict[str, Any]:
+        return {"task": self.task, "keyboard": True, "seed": self.seed}
+
+    def check(self) -> None:
+        self._simulator().close()
+
+    def run(self, out: str | Path) -> StageResult:
+        with closing(self._simulator()) as simulator, claim(out, "record", self.inputs()) as out:
+            tally = Tally(out)
+            if tally.episodes >= self.episodes:
+                return StageResult(out, True, {"episodes": tally.episodes})
+            with closing(Page()) as page, tracking.run("record", self.inputs() | {"out": out}) as run:
+                try:
+                    Session(cast(Drivable, simulator), page, out, tally, self.episodes).run(self.seed)
+                except KeyboardInterrupt:
+                    progress.say(f"{tally.episodes} episodes are in {out}. Repeat the command to go on.")
+                    raise
+                finally:
+                    run.log_metrics([(0, {"episodes": tally.episodes})])
+            return StageResult(out, False, {"episodes": tally.episodes})
+
+    def _simulator(self) -> Simulator:
+        simulator = simulators.create(self.task)
+        if not hasattr(simulator, "drive"):
+            raise InputError(
+                f"The simulator of {self.task} cannot be driven by keyboard. Record its expert instead."
+            )
+        return simulator
 
 
 class Session:

@@ -4,7 +4,7 @@ import hashlib
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import closing
 from dataclasses import dataclass, replace
-from functools import partial
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any, cast
 
@@ -12,6 +12,7 @@ import numpy as np
 
 from embodia import simulators
 from embodia.datasets import layout
+from embodia.datasets.convert.ledger import finished_source
 from embodia.datasets.convert.sources import open_source
 from embodia.datasets.episode import ACTION, BadEpisode
 from embodia.datasets.origin import Origin
@@ -20,10 +21,9 @@ from embodia.errors import InputError
 from embodia.platform import progress
 from embodia.platform.storage import Source
 from embodia.platform.storage.files import location
-from embodia.platform.storage.output import StageResult
 from embodia.simulators import Replayer, Take
-from embodia.stages.ingest.stage import finished_source
-from embodia.stages.record import stage as record
+from embodia.stages.protocol import StageResult
+from embodia.stages.record import collecting
 
 type Found = tuple[str | None, np.ndarray, Mapping[str, np.ndarray]]  # an id, actions and first rows
 
@@ -50,30 +50,58 @@ def replayer(task: str, options: Mapping[str, Any] | None = None) -> Replayer:
     return cast(Replayer, simulator)
 
 
-def replay(
-    task: str, source: str | Path, out: str | Path, *, episodes: int | None = None, seed: int = 0
-) -> StageResult:
-    """Without `episodes`, each demonstration is tried once under each variation."""
-    replayer(task)
-    folder = finished_source(source)
-    if folder.holds(location(out)):
-        raise InputError(f"{out} lies in {folder}, which it is made from. Choose another folder.")
-    takes = takes_of(task, folder, seed)
-    request = {
-        "task": task,
-        "episodes": episodes,
-        "seed": seed,
-        "demonstrations": _hash(*takes.demonstrations),
-    }
-    wanted = episodes or len(takes.demonstrations) * len(takes.variations)
-    tries = record.seeds_within_reach(episodes, 0) if episodes else range(wanted)
-    result = record.collect(task, out, request, partial(recorder, task, takes), tries, wanted)
-    if (kept := result.summary["episodes"]) < (episodes or 1):
-        raise InputError(
-            f"Only {kept} of {result.summary['tried']} replays of {folder} succeeded in {task}. "
-            "Check that it was recorded in this version of the simulator."
-        )
-    return result
+@dataclass
+class RecordReplays:
+    """This stage replays the demonstrations in `source`, and keeps `episodes` that succeed.
+
+    Without `episodes`, each is tried once under each variation. A pipeline may check it without a `source`.
+    """
+
+    task: str
+    source: str | Path | None
+    episodes: int | None = None
+    seed: int = 0
+
+    def inputs(self) -> dict[str, Any]:
+        demonstrations = _hash(*self._takes.demonstrations)
+        return {
+            "task": self.task,
+            "episodes": self.episodes,
+            "seed": self.seed,
+            "demonstrations": demonstrations,
+        }
+
+    def check(self) -> None:
+        replayer(self.task)
+        if self.source is not None:
+            self.inputs()
+
+    def run(self, out: str | Path) -> StageResult:
+        replayer(self.task)
+        if self._source.holds(location(out)):
+            raise InputError(f"{out} lies in {self._source}, which it is made from. Choose another folder.")
+        takes = self._takes
+        wanted = self.episodes or len(takes.demonstrations) * len(takes.variations)
+        tries = collecting.seeds_within_reach(self.episodes, 0) if self.episodes else range(wanted)
+        build = partial(recorder, self.task, takes)
+        result = collecting.collect(self.task, out, self.inputs(), build, tries, wanted)
+        kept = result.summary["episodes"]
+        if kept < (self.episodes or 1):
+            raise InputError(
+                f"Only {kept} of {result.summary['tried']} replays of {self._source} succeeded in "
+                f"{self.task}. "
+                "Check that it was recorded in this version of the simulator."
+            )
+        return result
+
+    @cached_property
+    def _source(self) -> Source:
+        assert self.source is not None
+        return finished_source(self.source)
+
+    @cached_property
+    def _takes(self) -> Takes:
+        return takes_of(self.task, self._source, self.seed)
 
 
 def takes_of(task: str, source: Source, seed: int) -> Takes:
@@ -89,9 +117,9 @@ def takes_of(task: str, source: Source, seed: int) -> Takes:
     return Takes([replace(one, actions=convert(one.actions)) for one in found], variations, seed, options)
 
 
-def recorder(task: str, takes: Takes, out: Path) -> record.Worker:
+def recorder(task: str, takes: Takes, out: Path) -> collecting.Worker:
     simulator = replayer(task, takes.options)
-    return record.writing(lambda block, *where: simulator.replay([takes[n] for n in block], *where), out)
+    return collecting.writing(lambda block, *where: simulator.replay([takes[n] for n in block], *where), out)
 
 
 def _demonstrations(source: Source, task: str) -> tuple[Embodiment, list[Take]]:

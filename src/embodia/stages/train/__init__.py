@@ -1,1 +1,5 @@
-"""This package holds the train stage."""
+"""This package holds the train stage, and starts and watches its ranks."""
+
+from embodia.stages.train.stage import Train
+
+__all__ = ["Train"]

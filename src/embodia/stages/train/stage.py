@@ -1,117 +1,221 @@
-"""The train stage: it checks the job, settles what the ranks are told, and starts them."""
+"""This module holds the train stage, which checks a job, settles what its ranks are told, and starts them."""
 
 import os
 import time
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import replace
-from functools import partial
+from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch.distributed as dist
 
 from embodia import checkpoints
-from embodia.checkpoints import resuming
+from embodia.checkpoints import Checkpoint, resuming
+from embodia.checkpoints.policy_ref import PlannedPolicy
+from embodia.checkpoints.resolve import starting_point
 from embodia.datasets.card import load_card
 from embodia.datasets.dataset import Dataset
+from embodia.datasets.mix import Mix, split
+from embodia.datasets.windows import Windows
+from embodia.embodiment import Embodiment
 from embodia.errors import InputError
 from embodia.lineage import records
 from embodia.platform import cluster, drivers, progress, tracking
 from embodia.platform.cluster import ranks, termination
 from embodia.platform.config import settings
+from embodia.platform.config.inputs import Inputs
 from embodia.platform.storage.files import Journal, location
-from embodia.platform.storage.output import StageResult, claim
+from embodia.platform.storage.output import claim
+from embodia.policies import PolicySpec, inference
+from embodia.policies.workload import Workload
+from embodia.stages.protocol import StageResult
 from embodia.stages.train import launching
-from embodia.tools.plan import starting_point, training_windows, workload
 from embodia.training import loop
 from embodia.training.estimate import layouts
 from embodia.training.job import METRICS, TrainJob
 from embodia.training.recipe import Recipe
 
+type _Launch = Callable[[TrainJob, tracking.Run], None]
 
-def train(
-    recipe_name: str | Path,
-    data: Sequence[str | Path | Dataset],
-    out: str | Path,
-    *,
-    card: str | None = None,
-    workers: int | None = None,
-    nodes: int | None = None,
-    gpus_per_node: int | None = None,
-    overrides: Mapping[str, Any] | None = None,
-) -> StageResult:
-    if (nodes is None) != (gpus_per_node is None) or (nodes and workers):
-        raise InputError("Give either --workers, or both --nodes and --gpus-per-node.")
-    workers = nodes * gpus_per_node if nodes and gpus_per_node else workers
-    stage = partial(_train, recipe_name, data, out, card, overrides)
-    if not ranks.under_torchrun():
+
+@dataclass
+class Train:
+    """This stage fine-tunes a policy on data sets, by a recipe."""
+
+    recipe_name: str | Path
+    data: Sequence[str | Path | Dataset]
+    card: str | None = None
+    workers: int | None = None
+    nodes: int | None = None
+    gpus_per_node: int | None = None
+    overrides: Mapping[str, Any] = field(default_factory=dict)
+    placeholders: Collection[Dataset] = ()  # those of `data` that only show the shape of data to come
+
+    def inputs(self) -> Inputs:
+        return self.recipe.essentials().plus(
+            {"data fingerprints": [one.fingerprint for one in self.datasets]}
+        )
+
+    def check(self) -> None:
+        self._check_ranks(self.workload, self.ranks)
+
+    def run(self, out: str | Path) -> StageResult:
+        wanted = self.ranks
+        if ranks.under_torchrun():
+            return self._run_under_torchrun(out)
         if cluster.is_private():  # elsewhere, each rank checks its own machine
             drivers.refuse_unusable_gpu()
-        if ranks.is_one_local_rank(workers):
-            if workers and workers > 1:
-                progress.say(
-                    f"There is only one GPU for {workers} workers, so one trains. The result is the same."
-                )
-            return stage(1, launching.in_this_process)
-        return stage(workers, partial(launching.with_ray, workers=workers, per_node=gpus_per_node))
-    if workers not in (None, started := int(os.environ["WORLD_SIZE"])):
-        raise InputError(f"torchrun started {started} ranks, not {workers}. Leave their number to it.")
-    ranks.join_torchrun()
-    with termination.deferred():
-        if dist.get_rank() == 0:
-            result = stage(started, launching.as_first_rank)
-            launching.hand_out(None)
-        else:
-            result = StageResult(location(out), reused=False)
-            while job := launching.hand_out(None):
-                loop.train(job)
-    dist.destroy_process_group()
-    return result
+        if not ranks.is_one_local_rank(wanted):
+            return self._run(
+                out, wanted, partial(launching.with_ray, workers=wanted, per_node=self.gpus_per_node)
+            )
+        if wanted and wanted > 1:
+            progress.say(
+                f"There is only one GPU for {wanted} workers, so one trains. The result is the same."
+            )
+        return self._run(out, 1, launching.in_this_process)
+
+    @cached_property
+    def recipe(self) -> Recipe:
+        return settings.load("recipe", self.recipe_name, Recipe, self.overrides)
+
+    @cached_property
+    def datasets(self) -> list[Dataset]:
+        if not self.data:
+            raise InputError("`data` is empty. Give at least one data set.")
+        card = load_card(self.card) if self.card else None
+        return [one if isinstance(one, Dataset) else Dataset(one, card) for one in self.data]
+
+    @cached_property
+    def windows(self) -> list[Windows]:
+        """The windows of each data set that training draws from."""
+        return training_windows(self.recipe, self.datasets, self.placeholders)
+
+    @cached_property
+    def workload(self) -> Workload:
+        """What training will cost, estimated without the model's weights."""
+        windows = self.windows
+        return self.recipe.workload(starting_point(self.recipe.model, self.recipe.policy), windows)
+
+    @property
+    def ranks(self) -> int | None:
+        """The number of ranks that the user asked for, if any."""
+        if (self.nodes is None) != (self.gpus_per_node is None) or (self.nodes and self.workers):
+            raise InputError("Give either --workers, or both --nodes and --gpus-per-node.")
+        return self.nodes * self.gpus_per_node if self.nodes and self.gpus_per_node else self.workers
+
+    def planned_policy(self) -> PlannedPolicy:
+        """Describe the policy to come. Data sets with one embodiment share it, under the first one's name."""
+        names: dict[Embodiment, str] = {}
+        for dataset in self.datasets:
+            names.setdefault(dataset.embodiment, dataset.name)
+        name = f"a policy that is trained on {' and '.join(dataset.name for dataset in self.datasets)}"
+        return PlannedPolicy(name, self.recipe.policy, {its: embodiment for embodiment, its in names.items()})
+
+    def _check_ranks(self, workload: Workload, count: int | None) -> None:
+        if count:
+            layouts.check(self.recipe, workload, count)
+
+    def _run_under_torchrun(self, out: str | Path) -> StageResult:
+        """Have the first rank run the stage, and the others train whatever it hands out."""
+        started = int(os.environ["WORLD_SIZE"])
+        if self.ranks not in (None, started):
+            raise InputError(f"torchrun started {started} ranks, not {self.ranks}. Leave their number to it.")
+        ranks.join_torchrun()
+        with termination.deferred():
+            if dist.get_rank() == 0:
+                result = self._run(out, started, launching.as_first_rank)
+                launching.hand_out(None)
+            else:
+                result = StageResult(location(out), reused=False)
+                while job := launching.hand_out(None):
+                    loop.train(job)
+        dist.destroy_process_group()
+        return result
+
+    def _run(self, out: str | Path, rank_count: int | None, launch: _Launch) -> StageResult:
+        asked_at = time.time()
+        recipe = self.recipe
+        with claim(out, "train", self.inputs(), work=checkpoints.FOLDER) as out:
+            saved = resuming.readable(out)
+            reused = bool(saved) and saved[-1].step >= recipe.steps and saved[-1].seems_intact
+            if reused:
+                _warn_of_unused_inference_settings(recipe, saved[-1])
+            else:
+                job = replace(plan_job(recipe, self.datasets, out, str(self.recipe_name)), asked_at=asked_at)
+                self._check_ranks(job.workload, rank_count)
+                self._launch_tracked(job, launch)
+            return StageResult(out, reused, _summary(out))
+
+    def _launch_tracked(self, job: TrainJob, launch: _Launch) -> None:
+        parameters = job.recipe.model_dump(mode="json")
+        parameters |= {"recipe": self.recipe_name, "datasets": job.data, "out": job.run}
+        with tracking.run("train", parameters) as run, records.registering(run, job.run):
+            records.log_data(run, job.lineage.data, "training")
+            launch(job, run)
 
 
-def _train(
-    recipe_name: str | Path,
-    data: Sequence[str | Path | Dataset],
-    out: str | Path,
-    card: str | None,
-    overrides: Mapping[str, Any] | None,
-    workers: int | None,
-    launch: Callable[[TrainJob, tracking.Run], None],
-) -> StageResult:
-    asked_at = time.time()
-    recipe = settings.load("recipe", recipe_name, Recipe, overrides)
-    described = load_card(card) if card else None
-    datasets = [one if isinstance(one, Dataset) else Dataset(one, described) for one in data]
-    request = recipe.essentials() | {"data fingerprints": [dataset.fingerprint for dataset in datasets]}
-    with claim(out, "train", request, work=checkpoints.FOLDER) as out:
-        reused = any(last.step >= recipe.steps and last.seems_intact for last in resuming.readable(out)[-1:])
-        if not reused:
-            job = replace(plan_job(recipe, datasets, out, str(recipe_name)), asked_at=asked_at)
-            if workers:
-                layouts.check(recipe, job.workload, workers)
-            parameters = recipe.model_dump(mode="json") | {
-                "recipe": recipe_name,
-                "datasets": job.data,
-                "out": out,
-            }
-            with tracking.run("train", parameters) as run, records.registering(run, out):
-                records.log_data(run, job.lineage.data, "training")
-                launch(job, run)
-        saved = resuming.readable(out)
-        losses = {row["step"]: row["loss"] for row in Journal(out / METRICS).unread()}
-        step, paths = saved[-1].step, [str(checkpoint.path) for checkpoint in saved]
-        return StageResult(out, reused, {"step": step, "loss": losses.get(step), "checkpoints": paths})
+def training_windows(
+    recipe: Recipe, datasets: Sequence[Dataset], placeholders: Collection[Dataset] = ()
+) -> list[Windows]:
+    """Return the windows of each data set that the recipe trains on. A placeholder gets a single window."""
+    shape = recipe.policy.window
+    one_window = np.array([[0, 0, shape.reach + 1]])
+    windows = [
+        Windows(dataset, one_window, shape)
+        if dataset in placeholders
+        else split(dataset, recipe.data, shape)[0]
+        for dataset in datasets
+    ]
+    Mix(windows, recipe.data, recipe.seed)  # it refuses weights that do not go with the data sets
+    return windows
 
 
 def plan_job(recipe: Recipe, datasets: Sequence[Dataset], out: Path, name: str = "recipe") -> TrainJob:
-    """Whatever can be refused before a rank starts is refused here."""
-    training = training_windows(recipe, datasets)
-    if saved := resuming.readable(out):
-        speed = recipe.policy.model_dump(mode="json", include=set(recipe.policy.SPEED_KEYS))
-        spec = saved[-1].spec.model_copy(update={"settings": saved[-1].spec.settings | speed})
+    """Settle what the ranks of a new or resumed run are told. A new run may get its base model written."""
+    windows = training_windows(recipe, datasets)
+    saved = resuming.readable(out)
+    if saved:
+        spec = _resumed_spec(recipe, saved[-1])
     else:
-        spec = recipe.policy.define(starting_point(recipe), training, out)
-    work = workload(recipe, spec, training)
-    record = records.of_training(name, recipe, datasets, out, saved[-1].manifest.training if saved else None)
-    roots, cards = tuple(one.root for one in datasets), tuple(one.card for one in datasets)
-    return TrainJob(recipe, spec, work, roots, cards, record, out, time.time())
+        spec = recipe.policy.define(starting_point(recipe.model, recipe.policy), windows, out)
+    return TrainJob(
+        recipe=recipe,
+        spec=spec,
+        workload=recipe.workload(spec, windows),
+        data=tuple(dataset.root for dataset in datasets),
+        cards=tuple(dataset.card for dataset in datasets),
+        lineage=records.of_training(
+            name, recipe, datasets, out, saved[-1].manifest.training if saved else None
+        ),
+        run=out,
+        asked_at=time.time(),
+    )
+
+
+def _resumed_spec(recipe: Recipe, last: Checkpoint) -> PolicySpec:
+    """Return the checkpoint's spec, with the recipe's values for the keys that a run may change."""
+    policy = recipe.policy
+    wanted = inference.values_of(policy, (*policy.SPEED_KEYS, *policy.INFERENCE_KEYS))
+    stored = inference.values_of(last.spec.kind, (*policy.SPEED_KEYS, *policy.INFERENCE_KEYS))
+    return inference.with_values(
+        last.spec, {key: value for key, value in wanted.items() if stored.get(key) != value}
+    )
+
+
+def _warn_of_unused_inference_settings(recipe: Recipe, last: Checkpoint) -> None:
+    changed = inference.changed_values(last.spec.kind, inference.inference_values(recipe.policy))
+    if changed:
+        progress.say(
+            f"warning: The run is finished, so its checkpoints keep their {', '.join(changed)}. "
+            "To act with other values, give them to `eval`, `serve` or `export` with --set."
+        )
+
+
+def _summary(out: Path) -> dict[str, Any]:
+    saved = resuming.readable(out)
+    step = saved[-1].step
+    losses = {row["step"]: row["loss"] for row in Journal(out / METRICS).unread()}
+    return {"step": step, "loss": losses.get(step), "checkpoints": [str(one.path) for one in saved]}

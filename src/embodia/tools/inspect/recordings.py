@@ -9,10 +9,11 @@ from typing import Any
 
 from embodia.datasets import dataset, findings, layout
 from embodia.datasets.convert import mapping
-from embodia.datasets.convert.ledger import IngestTask, list_jobs
+from embodia.datasets.convert.ledger import IngestTask, finished_source, list_jobs
 from embodia.datasets.convert.sources import Recordings, open_source
 from embodia.datasets.episode import ACTION, CRASHED, STATE, BadEpisode
 from embodia.datasets.recording import Recording
+from embodia.datasets.video.preview import Preview
 from embodia.datasets.video.sampling import Sample
 from embodia.embodiment import columns
 from embodia.errors import InputError
@@ -21,9 +22,7 @@ from embodia.platform import progress
 from embodia.platform.cluster import forking, stream
 from embodia.platform.redaction import redacted
 from embodia.platform.storage.files import home, location
-from embodia.stages.ingest.stage import finished_source
 from embodia.tools.inspect import web_page
-from embodia.tools.inspect.web_page import Preview
 
 _SHOWN = 4  # the first episodes, which go on the page
 _SHOWN_PER_FINDING = 2

@@ -84,7 +84,7 @@ def _shard(
     # Weights are freed after their forward pass, but for those that backward needs straight away.
     precision = torch_compat.mixed_precision(dtype, reduce_dtype, in_fp32=exact)
     for module in (*unit.blocks, unit.root):
-        kept = unit.trains and (layout.weights == "rank" or module in (unit.blocks[-1], unit.root))
+        kept = unit.trains and (layout.weights == "rank" or module in (*list(unit.blocks)[-1:], unit.root))
         shard(module, mp_policy=precision, reshard_after_forward=not kept)
     modules = cast(list[FSDPModule], [unit.root, *unit.blocks])
     for earlier, following in pairwise(modules):  # backward prefetches by itself

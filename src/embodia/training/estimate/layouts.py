@@ -46,6 +46,14 @@ def choose(recipe: Recipe, work: Workload, cluster: Cluster) -> Layout:
     return min(layouts, key=lambda layout: peak_bytes(recipe, work, layout))
 
 
+def choose_fitting(recipe: Recipe, work: Workload, cluster: Cluster, advice: str = "") -> Layout:
+    """Return what `choose` does, or refuse the job if that does not fit. The refusal begins with `advice`."""
+    layout = choose(recipe, work, cluster)
+    if not fits(recipe, work, layout):
+        raise InputError(f"{advice}{refusal(recipe, work, layout)}")
+    return layout
+
+
 def _gathers_frozen(work: Workload, layout: Layout) -> int:
     """Count the frozen halves that a layout shards, although they could stay whole."""
     if not work.may_keep_frozen_whole:

@@ -1,37 +1,42 @@
 """A diffusers folder as a policy: one of our exports, or one with NVIDIA's DROID conventions."""
 
+import re
 from pathlib import Path
 from typing import Any
-
-import torch
 
 from embodia.datasets.card import load_card
 from embodia.embodiment import Embodiment
 from embodia.errors import InputError
 from embodia.platform.storage.files import read_stored
-from embodia.policies import Exported, PolicySpec, Robot
+from embodia.policies import Exported, PolicySpec, Precision, Robot
 from embodia.policies.base_model import BaseModelRef
-from embodia.policies.cosmos3.define import MODEL_FILES, check_model, unscaled_convention
+from embodia.policies.cosmos3.config import MODEL_FILES, Cosmos3Config, RobotSettings
+from embodia.policies.cosmos3.define import check_model, unscaled_convention
 from embodia.policies.cosmos3.model.architecture import Architecture
 from embodia.policies.cosmos3.model.weights import Weights
-from embodia.policies.cosmos3.settings import Cosmos3Settings, RobotSettings
+from embodia.schema import stable_dump
 
 _DROID_VIEWS = ["wrist", "exterior", "exterior"]
 _DROID_PICTURE = (360, 640)
+_NVIDIAS_DROID_POLICY = r"-Policy-DROID(/snapshots/\w+)?$"  # as a folder of its own, or in the hub's cache
 
 
-def adopt(model: str, embodiment: Embodiment | None) -> tuple[PolicySpec, int | None, torch.dtype]:
-    """Its spec, its step if that is known, and the precision of its weights."""
-    base = BaseModelRef.find(model, MODEL_FILES)
+def describe(location: Path, embodiment: Embodiment | None) -> PolicySpec:
+    """Return the spec of a diffusers folder. One that we did not export is taken for a DROID policy."""
+    base = BaseModelRef.find(str(location), MODEL_FILES)
     folder = base.folder()
     arch = check_model(folder)
     if (folder / Exported.FILE).exists():
         exported = read_stored(folder / Exported.FILE, Exported)
-        step, settings, robots = exported.step, exported.settings, exported.robots
+        settings, robots = exported.settings, exported.robots
     else:
-        step, settings, robots = None, _droid_settings(arch), (_droid(model, embodiment, arch),)
-    spec = PolicySpec(type=settings["type"], settings=settings, base=base, robots=robots)
-    return spec, step, Weights(folder).read("proj_in.bias").dtype
+        settings, robots = _droid_settings(arch), (_droid(str(location), embodiment, arch),)
+    return PolicySpec(type=settings["type"], settings=settings, base=base, robots=robots)
+
+
+def precision(folder: Path) -> Precision:
+    """Return the precision in which the folder's weights are stored."""
+    return "float32" if Weights(folder).read("proj_in.bias").dtype.itemsize >= 4 else "bfloat16"
 
 
 def _is_edge(arch: Architecture) -> bool:
@@ -39,13 +44,13 @@ def _is_edge(arch: Architecture) -> bool:
 
 
 def _droid_settings(arch: Architecture) -> dict[str, Any]:
-    settings = Cosmos3Settings(chunk=32, sampling_steps=4, guidance=3, guide_above=960 * _is_edge(arch))
-    return settings.for_spec()
+    settings = Cosmos3Config(chunk=32, sampling_steps=4, guidance=3, guide_above=960 * _is_edge(arch))
+    return stable_dump(settings)
 
 
 def _droid(model: str, embodiment: Embodiment | None, arch: Architecture) -> Robot:
     droid = load_card("droid").embodiment
-    if embodiment is None and not Path(model).name.endswith("-Policy-DROID"):
+    if embodiment is None and not re.search(_NVIDIAS_DROID_POLICY, model):
         raise InputError(
             f"{model} does not say which robot it drives. If it is a DROID policy, add --card droid."
         )
@@ -66,5 +71,5 @@ def _droid(model: str, embodiment: Embodiment | None, arch: Architecture) -> Rob
     return Robot(
         name="droid",
         embodiment=embodiment,
-        convention=convention.model_dump(mode="json") | {"counts_idle": False},
+        convention=stable_dump(convention) | {"counts_idle": False},
     )

@@ -16,9 +16,9 @@ from embodia.errors import InputError
 from embodia.platform.storage.files import read_json
 from embodia.platform.tensors import TensorFiles
 from embodia.policies import PolicySpec, Robot
+from embodia.policies.cosmos3.config import Cosmos3Config
 from embodia.policies.cosmos3.model.architecture import Architecture
 from embodia.policies.cosmos3.model.weights import Weights
-from embodia.policies.cosmos3.settings import Cosmos3Settings
 from embodia.policies.cosmos3.transforms.canvas import composite_size, nearest_canvas
 from embodia.policies.cosmos3.transforms.prompt import SEVERAL_VIEWS
 from embodia.policies.cosmos3.transforms.transform import Transform
@@ -45,7 +45,7 @@ _STUB_SIZES = {"hidden_size": 16, "intermediate_size": 16}
 _CHANNEL_TYPES = {"joint_position": "joint", "position_delta": "pos", "gripper": "gripper"}
 
 
-def export(settings: Cosmos3Settings, spec: PolicySpec, robot: Robot, out: Path) -> None:
+def export(settings: Cosmos3Config, spec: PolicySpec, robot: Robot, out: Path) -> None:
     from lerobot.policies.cosmos3.processor_cosmos3 import make_cosmos3_pre_post_processors
     from lerobot.policies.factory import get_policy_class
 
@@ -103,7 +103,7 @@ def _obstacle(transform: Transform) -> str | None:
     return None
 
 
-def _config(settings: Cosmos3Settings, transform: Transform, folder: Path, dtype: torch.dtype) -> Any:
+def _config(settings: Cosmos3Config, transform: Transform, folder: Path, dtype: torch.dtype) -> Any:
     from lerobot.configs import FeatureType, NormalizationMode, PolicyFeature
     from lerobot.policies.cosmos3 import configuration_cosmos3 as lerobot
 

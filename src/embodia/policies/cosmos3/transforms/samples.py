@@ -11,10 +11,10 @@ from torch import Tensor
 from embodia.datasets.windows import Windows
 from embodia.platform.devices import upload
 from embodia.policies.augment import Augmentation
+from embodia.policies.cosmos3.config import Mode
 from embodia.policies.cosmos3.model.flow import Noised
 from embodia.policies.cosmos3.model.generator import Clips
 from embodia.policies.cosmos3.model.reasoner import Prompt
-from embodia.policies.cosmos3.settings import Mode
 from embodia.policies.cosmos3.transforms.prompt import captions
 from embodia.policies.cosmos3.transforms.transform import Transform
 

@@ -32,6 +32,7 @@ class TransformConfig(Schema):
     action_range: Range | None
     state_range: Range | None
     counts_idle: bool = True  # when acting; NVIDIA's DROID server leaves the field out
+    ALWAYS_STORED = ("counts_idle",)
 
     @property
     def reads_state(self) -> bool:

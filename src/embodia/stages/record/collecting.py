@@ -1,20 +1,18 @@
-"""The record stage: a simulator's scripted expert makes demonstrations."""
+"""This module spreads blocks of seeds over workers until enough demonstrations have succeeded."""
 
 from collections.abc import Callable, Mapping
 from contextlib import closing
 from functools import partial
 from itertools import batched
 from pathlib import Path
-from typing import Any, cast
+from typing import Any
 
-from embodia import simulators
-from embodia.errors import InputError, Unfinished
 from embodia.platform import cluster, progress, tracking
 from embodia.platform.cluster import worker_pool
 from embodia.platform.storage.files import Journal
 from embodia.platform.storage.folders import adding
-from embodia.platform.storage.output import BOOKKEEPING, StageResult, claim
-from embodia.simulators import Demonstrator
+from embodia.platform.storage.output import BOOKKEEPING, claim
+from embodia.stages.protocol import StageResult
 
 type Block = tuple[int, ...]  # seeds, whose episodes share a file
 type Worker = Callable[[Block], tuple[int, int]]  # to the first seed, and how many episodes it kept
@@ -24,33 +22,9 @@ _TRIES_PER_EPISODE = 5
 _SECONDS_PER_SEED = 600  # after which a simulator counts as hung; ray tracing is slow
 
 
-def demonstrator(task: str) -> Demonstrator:
-    simulator = simulators.create(task)
-    if not hasattr(simulator, "record"):
-        raise InputError(f"The simulator of {task} has no scripted experts. Ingest recordings of it instead.")
-    expert = cast(Demonstrator, simulator)
-    expert.check_expert()
-    return expert
-
-
 def seeds_within_reach(episodes: int, seed: int) -> range:
     """Seeds count up from `seed`, and one that the expert fails is replaced by the next."""
     return range(seed, seed + _TRIES_PER_EPISODE * episodes + _SEEDS_PER_FILE)
-
-
-def record(task: str, out: str | Path, *, episodes: int, seed: int) -> StageResult:
-    demonstrator(task)
-    request = {"task": task, "episodes": episodes, "seed": seed}
-    result = collect(
-        task, out, request, partial(recorder, task), seeds_within_reach(episodes, seed), episodes
-    )
-    if result.summary["episodes"] < episodes:
-        raise Unfinished(f"The expert of {task} fails on most seeds. Check the simulator's version.")
-    return result
-
-
-def recorder(task: str, out: Path) -> Worker:
-    return writing(demonstrator(task).record, out)
 
 
 def writing(attempt: Callable[[Block, Path, str], int], out: Path) -> Worker:

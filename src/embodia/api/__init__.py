@@ -1,0 +1,28 @@
+"""This package offers the commands as functions. The commands themselves call them.
+
+Each returns what its command prints with --json, and raises what its command reports. Arguments are named
+after the flags, and `overrides` holds the keys of --set. A function imports its code when it is called, so
+that `import embodia` is instant.
+"""
+
+from embodia.api.opening import load_policy, open_dataset
+from embodia.api.stages import evaluate, export, imagine, ingest, record, run, serve, train
+from embodia.api.tools import doctor, init, inspect, plan, ui
+
+__all__ = [
+    "doctor",
+    "evaluate",
+    "export",
+    "imagine",
+    "ingest",
+    "init",
+    "inspect",
+    "load_policy",
+    "open_dataset",
+    "plan",
+    "record",
+    "run",
+    "serve",
+    "train",
+    "ui",
+]

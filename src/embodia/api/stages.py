@@ -1,0 +1,256 @@
+"""This module offers each stage, and whole pipelines, as a function."""
+
+import threading
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
+
+from embodia.api.arguments import (
+    Callback,
+    Location,
+    Overrides,
+    Summary,
+    command,
+    keys,
+    require_positive,
+    require_within,
+    several,
+    text,
+)
+from embodia.errors import InputError
+
+if TYPE_CHECKING:
+    from embodia.stages.protocol import Stage
+
+_EPISODES_TO_RECORD = 100
+_LARGEST_SEED = 2**31
+
+
+@command
+def run(
+    pipeline: Location, out: Location | None = None, *, dry_run: bool = False, overrides: Overrides = None
+) -> Summary:
+    """Run the stages of a pipeline that are not done yet. Returns the `stages` and the `ranking`."""
+    from embodia.pipeline import running
+
+    return running.run(str(pipeline), out, dry_run=dry_run, overrides=keys(overrides)).summary
+
+
+@command
+def record(
+    task: str,
+    out: Location,
+    *,
+    episodes: int | None = None,
+    seed: int = 0,
+    keyboard: bool = False,
+    source: Location | None = None,
+) -> Summary:
+    """Record demonstrations of `task`, which is SIMULATOR:TASK. By default its expert makes 100.
+
+    With `keyboard`, a person drives the arm. With `source`, or --from, those demonstrations are replayed.
+    """
+    from embodia.stages.record import RecordExpert, RecordKeyboard, RecordReplays
+
+    require_positive(episodes=episodes)
+    require_within(0, _LARGEST_SEED, seed=seed)
+    if keyboard and source is not None:
+        raise InputError("Give either --keyboard or --from, and not both.")
+    stage: Stage
+    if source is not None:
+        stage = RecordReplays(task, source, episodes, seed)
+    elif keyboard:
+        stage = RecordKeyboard(task, episodes or _EPISODES_TO_RECORD, seed)
+    else:
+        stage = RecordExpert(task, episodes or _EPISODES_TO_RECORD, seed)
+    return stage.run(out).summary
+
+
+@command
+def ingest(
+    source: Location,
+    out: Location,
+    *,
+    card: Location | None = None,
+    task: str | None = None,
+    fps: float | None = None,
+    limit: int | None = None,
+    strict: bool = False,
+    append: bool = False,
+    workers: int | None = None,
+    overrides: Overrides = None,
+) -> Summary:
+    """Convert recordings into a LeRobot v3 data set. `overrides` holds keys of the card."""
+    from embodia.stages.ingest import Ingest
+
+    require_positive(fps=fps, limit=limit, workers=workers)
+    stage = Ingest(
+        source,
+        card=text(card),
+        task=task,
+        fps=fps,
+        limit=limit,
+        strict=strict,
+        append=append,
+        workers=workers,
+        overrides=keys(overrides),
+    )
+    return stage.run(out).summary
+
+
+@command
+def train(
+    recipe: Location,
+    data: Location | Sequence[Location],
+    out: Location,
+    *,
+    card: Location | None = None,
+    model: Location | None = None,
+    steps: int | None = None,
+    save_every: int | None = None,
+    workers: int | None = None,
+    nodes: int | None = None,
+    gpus_per_node: int | None = None,
+    overrides: Overrides = None,
+) -> Summary:
+    """Fine-tune a policy on data sets. Under torchrun, only the first rank gets a summary."""
+    from embodia.stages.train import Train
+
+    require_positive(workers=workers, nodes=nodes, gpus_per_node=gpus_per_node)
+    stage = Train(
+        recipe,
+        several(data),
+        card=text(card),
+        workers=workers,
+        nodes=nodes,
+        gpus_per_node=gpus_per_node,
+        overrides=keys(overrides, model=model, steps=steps, save_every=save_every),
+    )
+    return stage.run(out).summary
+
+
+@command
+def evaluate(
+    policies: Location | Sequence[Location],
+    suite: Location,
+    out: Location,
+    *,
+    episodes: int | None = None,
+    seed: int | None = None,
+    select: bool = False,
+    watch: bool = False,
+    replay: Location | None = None,
+    workers: int | None = None,
+    policy_workers: int | None = None,
+    embodiment: str | None = None,
+    card: Location | None = None,
+    compile: bool | None = None,
+    overrides: Overrides = None,
+) -> Summary:
+    """Score and rank policies in a simulator, as `embodia eval` does.
+
+    `overrides` holds keys of the suite, and inference settings such as `policy.sampling_steps`.
+    """
+    from embodia.stages.evaluate import Evaluate
+
+    require_positive(workers=workers)
+    if policy_workers:  # 0 keeps the model in the simulator workers
+        require_positive(policy_workers=policy_workers)
+    stage = Evaluate(
+        several(policies),
+        suite,
+        card=text(card),
+        embodiment=embodiment,
+        workers=workers,
+        policy_workers=policy_workers,
+        select=select,
+        watch=watch,
+        replay=replay,
+        compile=compile,
+        overrides=keys(overrides, episodes=episodes, seed=seed),
+    )
+    return stage.run(out).summary
+
+
+@command
+def export(
+    policy: Location,
+    out: Location,
+    *,
+    to: str | None = None,
+    embodiment: str | None = None,
+    overrides: Overrides = None,
+) -> Summary:
+    """Write a checkpoint as a folder that the library `to` loads, such as "diffusers" or "lerobot"."""
+    from embodia.stages.export import Export
+
+    return Export(policy, to, embodiment, keys(overrides)).run(out).summary
+
+
+@command
+def serve(
+    policy: Location,
+    *,
+    host: str = "127.0.0.1",
+    port: int = 8000,
+    embodiment: str | None = None,
+    card: Location | None = None,
+    compile: bool | None = None,
+    overrides: Overrides = None,
+    ready: Callback = None,
+    stop: threading.Event | None = None,
+) -> Summary:
+    """Answer robots over openpi's websocket protocol, until Ctrl-C or until `stop` is set.
+
+    `ready` is called with the summary, which has the `address`, as soon as clients can connect.
+    """
+    from embodia.stages.serve import Serve
+
+    require_within(0, 65535, port=port)
+    stage = Serve(
+        policy,
+        host=host,
+        port=port,
+        card=text(card),
+        embodiment=embodiment,
+        compile=compile,
+        overrides=keys(overrides),
+        ready=ready,
+        stop=stop or threading.Event(),
+    )
+    return stage.run().summary
+
+
+@command
+def imagine(
+    policy: Location,
+    data: Location,
+    out: Location,
+    *,
+    mode: str | None = None,
+    limit: int | None = None,
+    task: str | None = None,
+    seed: int = 0,
+    workers: int | None = None,
+    embodiment: str | None = None,
+    card: Location | None = None,
+    overrides: Overrides = None,
+) -> Summary:
+    """Generate episodes with a policy as a world model, and score it on held-out episodes."""
+    from embodia.stages.imagine import Imagine
+
+    require_positive(limit=limit, workers=workers)
+    if seed:
+        require_positive(seed=seed)
+    stage = Imagine(
+        policy,
+        data,
+        mode=mode,
+        limit=limit,
+        task=task,
+        seed=seed,
+        workers=workers,
+        embodiment=embodiment,
+        card=text(card),
+        overrides=keys(overrides),
+    )
+    return stage.run(out).summary

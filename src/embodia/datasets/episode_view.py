@@ -1,0 +1,84 @@
+"""This module shows a data set as a sequence of episodes, for `embodia.open_dataset`."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import numpy as np
+
+from embodia.datasets.dataset import Dataset
+from embodia.datasets.episode import ACTION, STATE
+from embodia.datasets.windows import Span
+from embodia.embodiment import Observation
+from embodia.errors import unknown_name
+
+
+@dataclass(frozen=True)
+class EpisodeView:
+    """A view gives one episode's numbers, and decodes its pictures when they are asked for."""
+
+    dataset: Dataset
+    index: int
+
+    def __len__(self) -> int:
+        return int(self.dataset.lengths[self.index])
+
+    @property
+    def task(self) -> str:
+        """The instruction at the first frame."""
+        return self.dataset.tasks[int(self._rows("task_index")[0])]
+
+    @property
+    def success(self) -> bool | None:
+        """Whether the episode succeeded, or None if its recording does not say."""
+        episodes = self.dataset.episodes
+        return episodes["success"][self.index].as_py() if "success" in episodes.column_names else None
+
+    @property
+    def actions(self) -> np.ndarray:
+        """The actions, float32 [frames, action_dim], in the units that the embodiment gives."""
+        return self._rows(ACTION)
+
+    @property
+    def states(self) -> np.ndarray:
+        """The states, float32 [frames, state_dim]."""
+        return self._rows(STATE)
+
+    def pictures(self, camera: str, start: int = 0, stop: int | None = None) -> np.ndarray:
+        """Decode a camera's frames, counted as in a slice, to RGB uint8 [frames, height, width, 3]."""
+        cameras = [one.name for one in self.dataset.embodiment.cameras]
+        if camera not in cameras:
+            raise unknown_name("camera", camera, cameras)
+        frames = range(len(self))[start:stop]
+        if not frames:
+            return np.zeros((0, *self.dataset.picture_size(camera), 3), np.uint8)
+        return Span(self.dataset, self.index, frames[0], frames[-1]).pictures(camera)
+
+    def observation(self, frame: int) -> Observation:
+        """Return what the robot sensed at one frame, in the form that a policy's `act` takes."""
+        frame = range(len(self))[frame]
+        cameras = self.dataset.embodiment.cameras
+        pictures = {camera.name: self.pictures(camera.name, frame, frame + 1)[0] for camera in cameras}
+        return Observation(pictures, self.states[frame])
+
+    def _rows(self, key: str) -> np.ndarray:
+        first = self.dataset.first_rows[self.index]
+        return self.dataset.rows[key][first : first + len(self)].copy()
+
+    def __repr__(self) -> str:
+        return f"<episode {self.index} of {self.dataset.name}: {len(self)} frames, {self.task!r}>"
+
+
+class EpisodeDataset(Dataset):
+    """This data set can be indexed and iterated by episode."""
+
+    def __len__(self) -> int:
+        return len(self.lengths)
+
+    def __getitem__(self, episode: int) -> EpisodeView:
+        return EpisodeView(self, range(len(self))[episode])
+
+    def __iter__(self) -> Iterator[EpisodeView]:
+        return (self[episode] for episode in range(len(self)))
+
+    def __repr__(self) -> str:
+        return f"<data set {self.root}: {len(self)} episodes of {self.embodiment.robot}>"

@@ -1,0 +1,117 @@
+"""The `policy` section of a Cosmos3 recipe. The defaults are NVIDIA's, where its recipes agree."""
+
+from __future__ import annotations
+
+from typing import Annotated, Literal, Self
+
+from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
+
+from embodia.datasets.windows import WindowShape
+from embodia.policies import Exported, PolicySettings
+from embodia.policies.augment_settings import Augment
+from embodia.schema import Schema
+
+Mode = Literal["policy", "forward_dynamics", "inverse_dynamics", "video"]
+Side = Annotated[int, Field(gt=0, multiple_of=16)]
+
+# These are the files of a diffusers folder that a policy reads.
+MODEL_FILES = (
+    "transformer/*.json",
+    "transformer/*.safetensors",
+    "vae/*.json",
+    "vae/*.safetensors",
+    "text_tokenizer/*",
+    Exported.FILE,
+)
+
+
+class RobotSettings(Schema):
+    """How the model sees one embodiment. What is left out is worked out from the data."""
+
+    domain: NonNegativeInt | None = None  # which action heads it uses
+    cameras: tuple[str, ...] | None = None  # in the order of the layout
+    view_size: tuple[PositiveInt, PositiveInt] | None = None  # height and width of each camera's picture
+    canvas: tuple[Side, Side] | None = None  # height and width
+    framing: str | None = None  # the prompt's sentences on the layout
+    prompt: Literal["json", "plain"] = "json"
+    state_row: bool = True
+    normalise: bool = True
+    rot6d: bool | None = None
+    relative_poses: bool | None = None
+
+    ALWAYS_STORED = (
+        "domain",
+        "cameras",
+        "view_size",
+        "canvas",
+        "framing",
+        "prompt",
+        "state_row",
+        "normalise",
+        "rot6d",
+        "relative_poses",
+    )
+
+
+class Cosmos3Config(PolicySettings):
+    type: str = "cosmos3"
+    chunk: int = Field(16, gt=0, multiple_of=4)
+    pad_windows: bool = False
+    robot: RobotSettings = RobotSettings()
+    robots: dict[str, RobotSettings] = Field(default_factory=dict)  # in place of `robot`, by name
+
+    modes: dict[Mode, PositiveFloat] = Field({"policy": 1}, min_length=1)  # with their weights
+    augment: Augment = False
+    prompt_dropout: float = Field(0.1, ge=0, le=1)
+    action_lr_factor: PositiveFloat = 5
+    reset_action_heads: bool | None = None  # by default, unless we trained the model
+    lora_rank: PositiveInt | None = None
+
+    prompt_cache_gib: NonNegativeFloat = 8
+    cache_latents: bool = True
+    cache_pictures: bool = True
+    SPEED_KEYS = ("prompt_cache_gib", "cache_latents", "cache_pictures")
+
+    sampling_steps: PositiveInt = 30
+    guidance: PositiveFloat = 1
+    guide_above: NonNegativeInt = 0  # a timestep, from 0 to 1000
+    execute: PositiveInt | None = None  # actions of each chunk; by default, all
+    INFERENCE_KEYS = ("sampling_steps", "guidance", "guide_above", "execute")
+
+    ALWAYS_STORED = (
+        "type",
+        "chunk",
+        "pad_windows",
+        "robot",
+        "robots",
+        "modes",
+        "augment",
+        "prompt_dropout",
+        "action_lr_factor",
+        "reset_action_heads",
+        "lora_rank",
+        "prompt_cache_gib",
+        "cache_latents",
+        "sampling_steps",
+        "guidance",
+        "guide_above",
+        "execute",
+    )
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        if self.execute and self.execute > self.chunk:
+            raise ValueError(f"`execute` is {self.execute}, and a chunk has only {self.chunk} actions")
+        return self
+
+    @property
+    def window(self) -> WindowShape:
+        return WindowShape(past=0, future=self.chunk, actions=self.chunk, padded=self.pad_windows)
+
+    @property
+    def reuses_latents(self) -> bool:
+        """Latents can be cached only if a window's pictures are the same each time."""
+        return self.cache_latents and not self.augment
+
+    def robot_called(self, *names: str) -> RobotSettings:
+        return next((self.robots[name] for name in names if name in self.robots), self.robot)

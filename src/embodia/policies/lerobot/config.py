@@ -1,0 +1,27 @@
+"""This module defines the `policy` section of a recipe that trains one of LeRobot's policies."""
+
+from typing import Any
+
+from pydantic import Field, PositiveInt
+
+from embodia.policies import PolicySettings
+from embodia.policies.augment_settings import Augment
+
+
+class LeRobotConfig(PolicySettings):
+    """These keys choose one of LeRobot's policies, and configure it."""
+
+    type: str = "lerobot"
+    name: str  # what LeRobot calls the policy's type
+    config: dict[str, Any] = Field(default_factory=dict)  # keys of its configuration; in a spec, all of them
+    view_size: tuple[PositiveInt, PositiveInt] | None = None  # height and width of each camera's picture
+    augment: Augment = False
+
+    ALWAYS_STORED = ("type", "config", "view_size", "augment")
+    # LeRobot's policies have three names for the number of sampling steps.
+    INFERENCE_KEYS = (
+        "config.n_action_steps",
+        "config.num_steps",
+        "config.num_inference_steps",
+        "config.num_inference_timesteps",
+    )
