@@ -24,7 +24,6 @@ def make_checkpoints(folder, count, execute):
     """A step apart. Every episode runs to its limit, so how well they do changes no time."""
     import torch.distributed as dist
 
-    from benchmarks import robots
     from embodia import simulators
     from embodia.datasets.dataset import Dataset
     from embodia.platform import devices
@@ -32,6 +31,7 @@ def make_checkpoints(folder, count, execute):
     from embodia.stages.train.stage import plan_job
     from embodia.training import loop
     from embodia.training.recipe import Recipe
+    from tests import robots
 
     data = robots.make_dataset(folder / "data", simulators.create(TASK).embodiment, 4, 24, (128, 128))
     keys = {"steps": count, "save_every": 1, "save_untrained": False, "batch": 2, "compile": False}

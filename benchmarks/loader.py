@@ -18,7 +18,7 @@ import numpy as np
 import torch
 from torchvision.transforms import v2
 
-from benchmarks import peer, robots
+from benchmarks import peer
 from embodia.datasets.dataset import Dataset
 from embodia.datasets.mix import DataSettings, Mix, split
 from embodia.platform import compiling
@@ -26,6 +26,7 @@ from embodia.platform.config import settings
 from embodia.platform.storage.files import home
 from embodia.stages.train.stage import plan_job, training_windows
 from embodia.training.recipe import Recipe
+from tests import robots
 
 LOAD = 32  # windows that a rank takes at a time
 

@@ -16,7 +16,6 @@ import psutil
 import torch
 import torch.distributed as dist
 
-from benchmarks import robots
 from benchmarks.train import write_model
 from embodia.datasets.dataset import Dataset
 from embodia.platform import cluster, devices
@@ -26,6 +25,7 @@ from embodia.platform.storage import files, folders
 from embodia.stages.train.stage import plan_job
 from embodia.training.recipe import Recipe
 from embodia.training.setup import build_trainer, choose_layout
+from tests import robots
 
 FIRST_TIMED_STEP = 10
 

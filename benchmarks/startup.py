@@ -16,8 +16,8 @@ import tempfile
 import time
 from pathlib import Path
 
-from benchmarks import robots
 from embodia.platform import devices
+from tests import robots
 
 BATCH = 8
 RECIPE = {

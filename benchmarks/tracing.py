@@ -15,7 +15,6 @@ from torch.testing._internal.distributed.fake_pg import FakeStore
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from benchmarks import robots
 from embodia.datasets.dataset import Dataset
 from embodia.platform import devices
 from embodia.platform.config import settings
@@ -26,6 +25,7 @@ from embodia.stages.train.stage import plan_job
 from embodia.training import trainer as trainer_module
 from embodia.training.recipe import Recipe
 from embodia.training.setup import build_trainer
+from tests import robots
 
 WAN_VAE = tiny.VAE | {"base_dim": 160, "num_res_blocks": 2}
 

@@ -22,7 +22,7 @@ import torch.distributed as dist
 from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 
-from benchmarks import robots, tracing
+from benchmarks import tracing
 from embodia.datasets.dataset import Dataset
 from embodia.platform.config import settings
 from embodia.policies.cosmos3.model.architecture import PUBLISHED
@@ -32,6 +32,7 @@ from embodia.training.estimate import layouts
 from embodia.training.layout import Cluster
 from embodia.training.recipe import Recipe
 from embodia.training.setup import build_trainer
+from tests import robots
 
 PER_NODE, GPU_BYTES = 8, 80e9
 CASES = {

@@ -25,7 +25,7 @@ from unittest import mock
 import numpy as np
 import torch
 
-from benchmarks import bf16_on_cpu, robots, tracing
+from benchmarks import bf16_on_cpu, tracing
 from embodia.checkpoints import loading
 from embodia.checkpoints.resolve import resolve
 from embodia.datasets.dataset import Dataset
@@ -49,6 +49,7 @@ from embodia.training.held_out import situation_at
 from embodia.training.job import EVENTS, METRICS
 from embodia.training.recipe import Recipe
 from embodia.training.trainer import Trainer
+from tests import robots
 
 EDGE = asdict(PUBLISHED["Edge"]) | {"action_gen": True}
 SIZES = {"edge": (EDGE, tracing.WAN_VAE | {"decoder_base_dim": 256}), "tiny": (tiny.TRANSFORMER, tiny.VAE)}

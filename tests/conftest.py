@@ -31,14 +31,14 @@ def models(tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def droid(tmp_path_factory):
-    from benchmarks import robots
+    from tests import robots
 
     return robots.make_dataset(tmp_path_factory.mktemp("data") / "droid", robots.DROID, 4, 24, (54, 96))
 
 
 @pytest.fixture(scope="session")
 def libero(tmp_path_factory):
-    from benchmarks import robots
+    from tests import robots
 
     return robots.make_dataset(tmp_path_factory.mktemp("data") / "libero", robots.LIBERO, 4, 24, (48, 48))
 

@@ -52,8 +52,8 @@ def write_model(folder, backbone):
     import torch
     from diffusers import Cosmos3OmniTransformer
 
-    from benchmarks.robots import TASKS
     from embodia.policies.cosmos3 import tiny
+    from tests.robots import TASKS
 
     statistics = {
         "latents_mean": torch.linspace(-0.1, 0.1, 48).tolist(),

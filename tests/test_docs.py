@@ -24,7 +24,7 @@ ELSEWHERE = {  # what a command needs that is not here
     r"robotwin|runs/twin": "RoboTwin, whose stand-in has its own tests",
     r"nvidia/|lerobot/": "published weights",
     r"my-robot.yaml": "the user's own policy, card and suite",
-    r"^doctor$": "a minute; tests/pipelines/test_doctor.py runs it",
+    r"^doctor$": "a minute; tests/stages/test_doctor.py runs it",
 }
 _ONE_CHUNK = [
     "policy.robot={canvas: [64, 64]}",

@@ -2,8 +2,8 @@ import numpy as np
 import pytest
 from pydantic import ValidationError
 
-from benchmarks.robots import DROID
 from embodia.embodiment import Part, gripper_conversion
+from tests.robots import DROID
 
 JOINTS, GRIPPER = DROID.action
 COMMANDED = (JOINTS, GRIPPER.model_copy(update={"open": 1, "closed": -1, "unit": "command"}))

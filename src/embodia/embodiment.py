@@ -27,7 +27,7 @@ ROTATION_SIZES = {"euler_xyz": 3, "axis_angle": 3, "quat_xyzw": 4, "quat_wxyz": 
 class Camera(Schema):
     name: str = Field(pattern=r"^\w[\w.-]*$")  # it becomes a folder's name
     view: Literal["exterior", "wrist", "head"] = "exterior"
-    ALWAYS_STORED = ("view",)
+    ALWAYS_STORED: ClassVar[tuple[str, ...]] = ("view",)
 
 
 class Part(Schema):

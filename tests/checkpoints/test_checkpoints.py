@@ -90,7 +90,7 @@ def test_a_damaged_checkpoint_is_set_aside_for_the_one_before(run, trained, mode
 
 
 def test_a_store_that_does_not_answer_condemns_no_checkpoint(run, models, droid, monkeypatch):
-    monkeypatch.setattr(checkpoints, "checksum", mock.Mock(side_effect=TimeoutError))
+    monkeypatch.setattr(checkpoints.format, "checksum", mock.Mock(side_effect=TimeoutError))
     with pytest.raises(TimeoutError):
         support.train(support.job(run, models["qwen"], [droid], steps=5))
     assert len(checkpoints.of_run(run)) == 2

@@ -5,7 +5,6 @@ import shutil
 import numpy as np
 import pytest
 
-from benchmarks.robots import DROID
 from embodia.checkpoints import loading
 from embodia.checkpoints.resolve import resolve
 from embodia.embodiment import Observation, Situation
@@ -13,6 +12,7 @@ from embodia.errors import InputError
 from embodia.policies.cosmos3.transforms import samples
 from embodia.stages.export import Export
 from tests import support
+from tests.robots import DROID
 
 PICTURE = np.random.default_rng(0).integers(0, 256, (54, 96, 3), np.uint8)
 NOW = Observation({camera.name: PICTURE for camera in DROID.cameras}, np.linspace(0, 1, 8, dtype=np.float32))

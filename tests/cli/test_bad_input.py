@@ -40,7 +40,12 @@ from embodia.platform import cluster
         ("eval {run} --suite pushcube --out {out} --set simulator.stesp=9", "Did you mean 'steps'"),
         ("eval --replay {data} --suite pushcube --out {out}", "cannot be replayed"),
         ("export {run} {out} --to onnx", "diffusers, lerobot"),
-        ("doctor --model {data}", "has no transformer/config.json"),
+        ("doctor --model {data}", "no model of an installed kind of policy"),
+        ("eval {run} --suite pushcube --out {out} --set policy.chunk=4", "takes only inference settings"),
+        ("serve {run} --port 0 --set policy.sampling_step=4", "Did you mean 'policy.sampling_steps'"),
+        ("serve {run} --port 0 --set policy.execute=99", "a chunk has only 8 actions"),
+        ("imagine {run} --data {data} --out {out} --set policy.guidance=0", "greater than 0"),
+        ("train tiny --data {data} --out {out} --set objective.type=imitaton", "Did you mean 'imitation'"),
     ],
 )
 def test_it_is_refused(command, message, droid, trained, tmp_path, monkeypatch, capsys):

@@ -6,14 +6,13 @@ import numpy as np
 import pytest
 from lerobot.datasets.lerobot_dataset import LeRobotDataset
 
-from benchmarks import robots
 from embodia.datasets.card import Card
 from embodia.datasets.dataset import Dataset
 from embodia.datasets.mix import DataSettings, split
 from embodia.datasets.video import decoding
 from embodia.datasets.windows import WindowShape
 from embodia.errors import InputError
-from tests import support
+from tests import robots, support
 from tests.datasets.helpers import number_in, numbered, write_video
 
 CAMERA, LENGTHS = "observation.image.top", (9, 14, 6)

@@ -56,7 +56,7 @@ def test_data_sets_mix_by_weight_or_else_by_size(weights, expected):
 def test_ranks_share_the_whole_batch_in_equally_many_passes(ranks, extra, passes):
     layout = Layout(Cluster(ranks, ranks, 0), ranks * passes + extra, passes, ranks, ranks)
     shares = [layout.local_batch(rank) for rank in range(ranks)]
-    micro_batches = [one for share in shares for one in share.passes]
+    micro_batches = [one for share in shares for one in share.micro_batches]
     assert [place for one in micro_batches for place in one] == list(range(layout.batch))
     assert all(0 < len(one) <= layout.micro_batch for one in micro_batches)
     assert len({tuple(map(len, share.loads)) for share in shares}) == 1

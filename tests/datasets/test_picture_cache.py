@@ -3,12 +3,12 @@ import shutil
 import numpy as np
 import pytest
 
-from benchmarks import robots
 from embodia.datasets.dataset import Dataset
 from embodia.datasets.mix import DataSettings, split
 from embodia.datasets.picture_cache import PictureCache
 from embodia.datasets.video import decoding
 from embodia.datasets.windows import WindowShape
+from tests import robots
 
 SHAPE = WindowShape(past=2, future=20, actions=1, padded=True)
 

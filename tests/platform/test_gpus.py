@@ -8,12 +8,11 @@ import pytest
 import torch
 from typer.testing import CliRunner
 
-from benchmarks import robots
 from embodia import simulators
 from embodia.cli import app
 from embodia.errors import InputError
 from embodia.platform import compiling, devices, drivers, gpu_models
-from tests import support
+from tests import robots, support
 
 
 @pytest.mark.parametrize(

@@ -56,7 +56,7 @@ from embodia import cli
 def command(**_):
     logging.getLogger("library").error("%s", dict(os.environ))
     raise RuntimeError(dict(os.environ))
-cli.app = command
+cli.application.app = command
 cli.main()"""
     told = subprocess.run([sys.executable, "-c", code], env=variables, capture_output=True, text=True).stderr
     assert told.count("plain-value") == 2 and "Traceback" in told and "hush" not in told

@@ -4,10 +4,10 @@ import torch
 from lerobot.policies.cosmos3.processor_cosmos3 import axis_angle_to_matrix, matrix_to_rot6d, rot6d_to_matrix
 from scipy.spatial.transform import RigidTransform, Rotation
 
-from benchmarks.robots import DROID
 from embodia.datasets import rotations
 from embodia.embodiment import Embodiment, Part
 from embodia.policies.actions import ActionSpace, Range
+from tests.robots import DROID
 
 HAND = (
     Part(name="position", size=3, meaning="position", unit="m"),

@@ -92,6 +92,4 @@ def test_ranks_of_a_node_download_what_they_need_once_between_them(hub):
 
 
 def test_an_unknown_name_is_bad_input(hub):
-    assert (
-        "acme/modle is not a folder here, and could not be fetched" in hub[0]("acme/modle").communicate()[0]
-    )
+    assert "acme/modle does not exist here, and could not be fetched" in hub[0]("acme/modle").communicate()[0]

@@ -7,12 +7,12 @@ import numpy as np
 import pytest
 from openpi_client.websocket_client_policy import WebsocketClientPolicy
 
-from benchmarks.robots import DROID
 from embodia import checkpoints
 from embodia.checkpoints import loading
 from embodia.checkpoints.resolve import resolve
 from embodia.embodiment import Observation, Situation
 from tests import support
+from tests.robots import DROID
 
 pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning")  # openpi's use of websockets
 

@@ -16,7 +16,6 @@ from openpi_client.websocket_client_policy import WebsocketClientPolicy
 from websockets.exceptions import ConnectionClosed, InvalidStatus
 from websockets.sync.client import connect
 
-from benchmarks.robots import DROID
 from embodia.embodiment import Observation, Situation
 from embodia.errors import InputError
 from embodia.policies.cosmos3.transforms.canvas import Canvas
@@ -24,6 +23,7 @@ from embodia.policies.remote import ServerFault, client, wire
 from embodia.policies.remote.messages import Greeting
 from embodia.serving import access
 from embodia.serving.server import Server
+from tests.robots import DROID
 
 pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning")  # openpi's use of websockets
 

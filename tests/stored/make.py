@@ -44,7 +44,7 @@ def first_actions(run):
 def without_ray(patch, data):
     from embodia.datasets.convert.sources import open_source
     from embodia.platform.storage import Source
-    from tests.pipelines.test_lineage import in_this_process
+    from tests.lineage.test_lineage import in_this_process
 
     in_this_process(patch, open_source(Source(data)).card.embodiment)
 

@@ -8,7 +8,7 @@ import pytest
 import torch
 from typer.testing import CliRunner
 
-from benchmarks import robots, tracing
+from benchmarks import tracing
 from embodia.cli import app
 from embodia.errors import InputError
 from embodia.policies.cosmos3 import tiny
@@ -18,7 +18,8 @@ from embodia.training.data_mix import balanced
 from embodia.training.distributed import compression
 from embodia.training.estimate import layouts, speed
 from embodia.training.layout import Cluster, Layout
-from tests import support
+from embodia.training.source import SampleQueue
+from tests import robots, support
 
 
 @pytest.mark.parametrize(

@@ -124,10 +124,12 @@ def anchored(kind: str, name: Any, folder: Path) -> Any:
 def _is_a_name(kind: str, name: str, folder: Path) -> bool:
     """Tell whether `name` is that of a built-in file or model, or one on the hub, and so not a path."""
     is_word = bool(re.fullmatch(r"[\w-]+", name))
+    # A name that is a path from here too would be opened there, and not where the pipeline meant it.
+    on_the_hub = is_hub_name(name, folder) and is_hub_name(name)
     match kind:
         case "card" | "recipe" | "suite":
             return name in settings.builtins(kind) or (is_word and not (folder / name).is_file())
         case "model":
             is_unknown = is_word and not (folder / name).exists()
-            return is_unknown or is_built_in(name) or is_hub_name(name, folder)
-    return kind == "source" and is_hub_name(name, folder)
+            return is_unknown or is_built_in(name) or on_the_hub
+    return kind == "source" and on_the_hub

@@ -5,8 +5,6 @@ import subprocess
 from functools import cache
 from pathlib import Path
 
-from embodia.version import __version__
-
 STAMP = "commit.txt"  # in the package; the build writes it
 _MODIFIED = ".modified"
 
@@ -14,6 +12,8 @@ _MODIFIED = ".modified"
 @cache
 def code_version() -> str:
     """As in 0.1.0+COMMIT, with .modified after it if tracked files differed from that commit."""
+    from embodia.version import __version__  # not at the top, as the build runs this file on its own
+
     package = Path(__file__).parents[1]
     stamp = package / STAMP
     commit = stamp.read_text().strip() if stamp.exists() else commit_of(package.parents[1])

@@ -11,7 +11,7 @@ from lerobot.policies.cosmos3.modeling_cosmos3 import FlowState, OmniMoTModel
 from lerobot.policies.factory import get_policy_class, make_pre_post_processors
 from scipy.spatial.transform import Rotation
 
-from benchmarks import peer, robots
+from benchmarks import peer
 from embodia import checkpoints
 from embodia.errors import InputError
 from embodia.policies.cosmos3.model import flow
@@ -19,7 +19,7 @@ from embodia.policies.cosmos3.transforms import prompt
 from embodia.policies.cosmos3.transforms.canvas import Canvas, composite_size, nearest_canvas
 from embodia.stages.export import Export
 from embodia.training.held_out import situation_at
-from tests import support
+from tests import robots, support
 
 CASES = {
     "nano-droid": ("qwen", "droid", {"normalise": False}, {"policy__guidance": 3}),

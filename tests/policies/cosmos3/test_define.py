@@ -8,11 +8,10 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
-from benchmarks import robots
 from embodia import checkpoints
 from embodia.embodiment import Camera, Embodiment, Part
 from embodia.errors import InputError
-from tests import support
+from tests import robots, support
 from tests.policies.test_actions import TWO_HANDS
 
 

@@ -10,7 +10,6 @@ from diffusers import Cosmos3OmniPipeline, UniPCMultistepScheduler
 from diffusers.pipelines.cosmos import pipeline_cosmos3_omni as theirs
 from PIL import Image
 
-from benchmarks import robots
 from embodia.embodiment import Camera, Embodiment, Part
 from embodia.policies import ChunkPrediction, ChunkRequest, PolicySpec, Robot
 from embodia.policies.base_model import BaseModelRef
@@ -20,6 +19,7 @@ from embodia.policies.cosmos3.settings import Cosmos3Settings
 from embodia.policies.cosmos3.transforms.canvas import Canvas
 from embodia.policies.cosmos3.world_model import Cosmos3WorldModel
 from embodia.stages.imagine.episodes import Real, commands_its_state, roll
+from tests import robots
 
 
 def robot_of(embodiment, size, **wanted):

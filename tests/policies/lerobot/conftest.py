@@ -1,6 +1,6 @@
 import pytest
 
-from benchmarks import robots
+from tests import robots
 from tests.policies.lerobot import shrunken
 
 

@@ -5,8 +5,8 @@ import functools
 import numpy as np
 import torch
 
-from benchmarks import robots
 from embodia.embodiment import Observation, Situation
+from tests import robots
 
 ROBOT = robots.DROID.model_copy(update={"cameras": robots.DROID.cameras[:2]})
 SIZE = (48, 64)

@@ -228,5 +228,5 @@ def test_what_cannot_train_says_why(run, data, libero, tmp_path, monkeypatch):
     ]:
         with pytest.raises(InputError, match=message):
             shrunken.job(tmp_path, sources, name, config, **keys)
-    with pytest.raises(InputError, match="Leave out --to"):
+    with pytest.raises(InputError, match="Export it to lerobot"):
         Export(run, to="diffusers").run(tmp_path / "out")

@@ -10,7 +10,6 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 
-from benchmarks import robots
 from embodia import checkpoints, simulators
 from embodia.checkpoints import loading
 from embodia.cli import inspect_lineage
@@ -29,7 +28,7 @@ from embodia.stages.ingest import Ingest
 from embodia.stages.train import Train, launching
 from embodia.tools.inspect.recordings import inspect
 from embodia.training import loop
-from tests import support
+from tests import robots, support
 from tests.datasets.helpers import write_aloha
 from tests.eval import toy
 

@@ -99,7 +99,7 @@ def test_a_dry_run_writes_nothing_and_a_real_one_drafts_a_missing_card(job, tmp_
 
 
 def test_a_path_starts_from_where_it_was_written(tmp_path, monkeypatch):
-    for folder in ("jobs/raw", "jobs/recipes/base", "elsewhere/raw"):
+    for folder in ("jobs/lerobot", "jobs/recipes/base", "elsewhere/raw/monday"):
         (tmp_path / folder).mkdir(parents=True)
     monkeypatch.setenv("HOME", str(tmp_path / "me"))
     monkeypatch.chdir(tmp_path / "elsewhere")

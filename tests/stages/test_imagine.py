@@ -5,7 +5,6 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from benchmarks import robots
 from embodia import checkpoints
 from embodia.datasets import layout
 from embodia.datasets.dataset import Dataset
@@ -20,7 +19,7 @@ from embodia.stages.imagine import Imagine, worker
 from embodia.stages.imagine.planning import unseen
 from embodia.stages.imagine.sources import by_episode
 from embodia.stages.ingest import Ingest
-from tests import support
+from tests import robots, support
 
 SIZE, FRAMES, CAMERAS = (32, 48), 10, ["wrist", "exterior_1", "exterior_2"]
 SHAPE = WindowShape(past=0, future=4, actions=4, padded=False)
@@ -265,7 +264,7 @@ def test_bad_requests_are_refused_before_any_work(run, trained, forward, real, l
     (tmp_path / "empty").mkdir()
     other = shutil.copytree(checkpoints.find(run)[-1].path, tmp_path / "other")
     manifest = json.loads((other / "checkpoint.json").read_text())
-    manifest["policy"]["type"] = "lerobot"
+    manifest["policy"] |= {"type": "lerobot", "settings": {"type": "lerobot", "name": "act"}}
     (other / "checkpoint.json").write_text(json.dumps(manifest))
     for policy, data, mode, message in [
         (trained, real.root, "inverse_dynamics", "trained in the mode policy, and not in inverse_dynamics"),

@@ -1,11 +1,11 @@
 import numpy as np
 import pytest
 
-from benchmarks.robots import DROID
 from embodia.embodiment import Observation, Situation
 from embodia.rollout import loop as rollout
 from embodia.rollout.disturbances import Conditions, conditions
 from tests.eval import toy
+from tests.robots import DROID
 from tests.test_embodiment import COMMANDED
 
 PLAIN = Conditions("plain")

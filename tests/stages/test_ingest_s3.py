@@ -6,7 +6,6 @@ import signal
 import numpy as np
 import pytest
 
-from benchmarks import robots
 from embodia.datasets.dataset import Dataset
 from embodia.errors import InputError
 from embodia.platform import cluster
@@ -14,6 +13,7 @@ from embodia.platform.cluster import stream
 from embodia.platform.storage import blocks, files, locks
 from embodia.stages.ingest import Ingest, converting
 from embodia.tools.inspect.recordings import inspect
+from tests import robots
 from tests.datasets.helpers import contents, convert, number_in, write_aloha
 
 pytestmark = pytest.mark.slow

@@ -5,7 +5,6 @@ import h5py
 import numpy as np
 import pytest
 
-from benchmarks import robots
 from embodia import simulators
 from embodia.datasets.convert.sources import open_source
 from embodia.datasets.dataset import Dataset
@@ -15,7 +14,7 @@ from embodia.datasets.readers.maniskill import DROID
 from embodia.errors import InputError
 from embodia.platform.storage import Source
 from embodia.stages.record import RecordReplays, expert, replaying
-from tests import support
+from tests import robots, support
 
 TASK = "maniskill:PushCube-v1"
 PICTURES = "obs/sensor_data/base_camera/rgb"
