@@ -3,7 +3,11 @@ BIN := .venv/bin
 READY := .venv/.ready
 ROBOTWIN := .tools/robotwin/.ready
 
-.PHONY: FORCE chromium setup demo test test-all seaweedfs robotwin-stand-in lint gpu-check gpu-kit
+# tests/parts.py says which slow tests each part has.
+SLOW := $(addprefix test-,demo nodes commands docs install kit pipelines simulators models platform)
+
+.NOTPARALLEL:
+.PHONY: $(SLOW) shellcheck FORCE chromium setup demo test test-all seaweedfs robotwin-stand-in lint gpu-check gpu-kit
 
 setup: $(READY)
 
@@ -17,10 +21,17 @@ demo: $(READY)
 	$(BIN)/embodia run demo
 
 test: $(READY)
-	$(BIN)/pytest -m "not slow"
+	$(BIN)/pytest -m "not slow" --numprocesses 2 --dist loadfile
 
-test-all: $(READY) seaweedfs shellcheck robotwin-stand-in chromium
-	$(BIN)/pytest
+# Each part is a target of its own, as in `make test-models`. With `make -k`, a failed part does not stop the rest.
+test-all: test $(SLOW)
+
+$(SLOW): test-%: $(READY)
+	$(BIN)/pytest --part $*
+
+test-nodes test-pipelines test-platform: seaweedfs
+test-pipelines test-simulators: robotwin-stand-in
+test-platform: shellcheck chromium
 
 # The limit is wider than the kit's, so that slower cards finish too. Example: make gpu-check ARGS=timing
 gpu-check: $(READY)

@@ -3,8 +3,23 @@ from functools import partial
 
 import pytest
 
-from tests import support
+from tests import parts, support
 from tests.s3 import s3, s3_path  # noqa: F401
+
+SECONDS_FOR_A_SLOW_TEST = 1500  # pyproject.toml has the limit of the others
+
+
+def pytest_addoption(parser):
+    parser.addoption("--part", choices=list(parts.PARTS), help="Run only this part of the slow tests.")
+
+
+def pytest_collection_modifyitems(config, items):
+    for item in items:
+        if item.get_closest_marker("slow"):
+            item.add_marker(pytest.mark.timeout(SECONDS_FOR_A_SLOW_TEST))
+    if wanted := config.getoption("part"):
+        config.hook.pytest_deselected(items=[item for item in items if parts.part_of(item) != wanted])
+        items[:] = [item for item in items if parts.part_of(item) == wanted]
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -5,17 +5,16 @@ import shlex
 import shutil
 import signal
 import subprocess
-from importlib.metadata import EntryPoint
 
-import numpy as np
 import pytest
 import typer
 
 import embodia
 from embodia import cli
-from embodia.platform import cluster, plugins
+from embodia.platform import cluster
 from tests import support
 from tests.datasets import helpers
+from tests.released.surface import PLUG_IN_TYPES
 
 PAGES = {path.stem: path for path in [support.ROOT / "README.md", *sorted(support.ROOT.glob("docs/*.md"))]}
 COMMANDS = typer.main.get_command(cli.app).commands
@@ -24,7 +23,8 @@ ELSEWHERE = {  # what a command needs that is not here
     r"robotwin|runs/twin": "RoboTwin, whose stand-in has its own tests",
     r"nvidia/|lerobot/": "published weights",
     r"my-robot.yaml": "the user's own policy, card and suite",
-    r"^doctor$": "a minute; tests/stages/test_doctor.py runs it",
+    r"^doctor$": "a minute; tests/tools/test_doctor.py runs it",
+    r"reach": "the example plug-ins; tests/examples/test_examples.py runs these",
 }
 _ONE_CHUNK = [
     "policy.robot={canvas: [64, 64]}",
@@ -63,6 +63,11 @@ def test_every_command_parses(page):
         assert COMMANDS[name].make_context(name, words).args == []
 
 
+def test_the_page_on_plug_ins_lists_the_types_that_are_held():
+    rows = re.findall(r"^\| `(embodia[\w.]+)` \| (`[A-Z].*) \|$", PAGES["plugins"].read_text(), re.M)
+    assert {module: " ".join(re.findall(r"`(\w+)`", names)) for module, names in rows} == PLUG_IN_TYPES
+
+
 def test_the_reference_has_every_command_and_flag():
     entries = re.split(r"^embodia ", blocks("reference", "")[0], flags=re.M)[1:]
     shown = {entry.split()[0]: set(re.findall(r"--[\w-]+", entry)) for entry in entries}
@@ -73,24 +78,6 @@ def test_the_reference_has_every_command_and_flag():
     assert shown == {
         name: {f for f in its if f[:2] == "--"} - {"--json", "--set"} for name, its in flags.items()
     }
-
-
-def test_the_example_reader_reads(tmp_path, monkeypatch):
-    (tmp_path / "my_package.py").write_text(blocks("architecture", "python")[0])
-    monkeypatch.syspath_prepend(tmp_path)
-    monkeypatch.setitem(
-        plugins.available("readers"), "npz", EntryPoint("npz", "my_package:NpzReader", "embodia.readers")
-    )
-    joints = np.arange(12, dtype=np.float32).reshape(6, 2)
-    (tmp_path / "raw").mkdir()
-    np.savez(tmp_path / "raw/0.npz", joints=joints, front=[helpers.numbered(step) for step in range(6)])
-    (tmp_path / "card.yaml").write_text(
-        "{format: npz, robot: arm, fps: 10, cameras: [{name: front, source: front}],"
-        " action: [{name: arm, source: joints, size: 2, meaning: other}]}"
-    )
-    helpers.convert(tmp_path / "raw", tmp_path / "data", card=str(tmp_path / "card.yaml"))
-    assert np.array_equal(helpers.column(tmp_path / "data", "action"), joints)
-    assert helpers.numbers_shown(helpers.open_in_lerobot(tmp_path / "data"), "front") == [*range(6)]
 
 
 def sets(assignments, section=""):
@@ -192,5 +179,5 @@ def test_the_python_example_runs(given, tmp_path, monkeypatch):
     monkeypatch.setattr(
         embodia, "train", lambda *words, overrides: train(*words, overrides=overrides | small)
     )
-    exec(blocks("reference", "python")[0], {})
+    exec("".join(blocks("reference", "python")), {})
     assert (tmp_path / "exported/mine/transformer/config.json").exists()

@@ -1,11 +1,17 @@
+import ast
+import re
 import subprocess
 import sys
+from importlib.metadata import version
 
 import pytest
 
+import embodia
 from embodia.eval.suite import Suite
 from embodia.platform.config import settings
 from embodia.training.recipe import Recipe
+from tests import support
+from tests.parts import PARTS
 from tests.support import ROOT
 
 
@@ -31,6 +37,22 @@ def test_help_imports_nothing_heavy(command):
     imported = {line.rpartition("|")[2].strip() for line in found.stderr.splitlines()}
     assert "typer" in imported
     assert imported.isdisjoint({"torch", "ray", "mlflow", "numpy"})
+
+
+def test_make_runs_every_part_of_the_slow_tests():
+    planned = subprocess.check_output(["make", "--dry-run", "test-all"], cwd=ROOT, text=True)
+    assert re.findall(r"pytest --part (\w+)", planned) == list(PARTS)
+
+
+def test_the_version_is_the_installed_one():
+    assert support.embodia("--version").stdout == f"embodia {version('embodia')}\n"
+    assert embodia.__version__ == version("embodia")
+
+
+def test_an_init_file_only_re_exports():
+    for file in (ROOT / "src").rglob("__init__.py"):
+        for node in ast.parse(file.read_text()).body[1:]:
+            assert isinstance(node, ast.ImportFrom) or ast.unparse(node).startswith("__all__ = "), file
 
 
 def test_only_one_module_names_a_makers_device():

@@ -25,14 +25,15 @@ PLUG_IN_TYPES = {
     "embodia.datasets.pictures": "Footage",
     "embodia.platform.storage": "Source",
     "embodia.simulators": "Simulator Demonstrator Replayer Drivable Scenes Status Setup Take Arm",
-    "embodia.policies": "PolicySettings Policy PolicySpec Robot Unit",
-    "embodia.policies.base_model": "BaseModel Overlay",
+    "embodia.policies": "PolicySettings Policy PolicySpec Robot Unit WorldModel ChunkRequest ChunkPrediction",
+    "embodia.training": "ObjectiveSettings Objective",
+    "embodia.policies.base_model": "BaseModelRef FinetunedWeights BaseModel Overlay",
     "embodia.policies.workload": "Workload UnitShapes Shapes SampleCost Count",
     "embodia.embodiment": "Embodiment Camera Part Observation Situation",
-    "embodia.errors": "InputError",
+    "embodia.errors": "InputError Check",
     "embodia.schema": "Schema",
 }
-GROUPS = ("embodia.readers", "embodia.simulators", "embodia.policies")
+GROUPS = ("embodia.readers", "embodia.simulators", "embodia.policies", "embodia.objectives")
 
 
 def describe(types=PLUG_IN_TYPES):

@@ -9,7 +9,7 @@ from embodia.checkpoints.loading import PolicyCache
 from embodia.checkpoints.policy_ref import PolicyRef, StoredPolicy
 from embodia.embodiment import Observation
 from embodia.errors import InputError
-from embodia.policies.remote import Malformed, messages
+from embodia.policies.remote import Malformed, messages, wire
 
 
 class LoadedPolicy:
@@ -51,8 +51,9 @@ class LoadedPolicy:
         if history:
             message["history"] = [_as_message(earlier) for earlier in history]
         try:
-            situation = messages.situation(message, self.embodiment, self._past, self._calls)
-        except Malformed as error:
+            received = wire.unpack(wire.pack(message))  # the checks take arrays as a server gets them
+            situation = messages.situation(received, self.embodiment, self._past, self._calls)
+        except (Malformed, TypeError) as error:
             raise InputError(f"The observation does not fit {self.name}: {error}") from error
         self._calls += 1
         return self._policy.act(self._robot, [situation])[0]
@@ -68,5 +69,10 @@ class LoadedPolicy:
 def _as_message(observation: Observation | Mapping[str, Any]) -> dict[str, Any]:
     if isinstance(observation, Observation):
         pictures = {f"observation/{camera}": picture for camera, picture in observation.pictures.items()}
-        return pictures | {messages.STATE: observation.state}
-    return dict(observation)
+        observation = pictures | {messages.STATE: observation.state}
+    # A notebook may well hold a tensor or a PIL image.
+    return {key: np.asarray(value) if _is_array_like(value) else value for key, value in observation.items()}
+
+
+def _is_array_like(value: Any) -> bool:
+    return hasattr(value, "__array__") or hasattr(value, "__array_interface__")

@@ -44,8 +44,11 @@ class StoredPolicy:
 
     @cached_property
     def base(self) -> str:
-        """A hash that is the same for policies which differ only in their trained tensors."""
-        return digest([self.spec.model_dump(mode="json"), self.precision])
+        """A hash that is the same for policies which differ only in their trained tensors.
+
+        A bare base model has its own, as it brings no tensors that would replace a checkpoint's.
+        """
+        return digest([self.spec.model_dump(mode="json"), self.precision, self.checkpoint is None])
 
     def only_robot(self) -> tuple[int, Embodiment]:
         """Return the one robot to drive and its index, or ask the user to choose among several."""

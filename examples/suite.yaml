@@ -1,0 +1,3 @@
+# This suite scores a policy in the example simulator.
+tasks: ["reach:target"]
+episodes: 20

@@ -1,0 +1,22 @@
+"""This module splits the slow tests into the parts that `make test-PART` runs, each within 30 minutes."""
+
+# A slow test belongs to the first part that has the start of its path.
+PARTS = {
+    "demo": ["tests/cli/test_real_stack.py"],
+    "nodes": ["tests/cli/test_two_nodes.py"],
+    "commands": ["tests/cli/", "tests/examples/", "tests/test_api.py"],
+    "docs": ["tests/test_docs.py"],
+    "install": ["tests/test_installing.py", "tests/test_bootstrap.py"],
+    "kit": ["tests/gpu_check/", "tests/test_true_size.py"],
+    "pipelines": ["tests/pipeline/"],
+    "simulators": ["tests/simulators/"],
+    "models": ["tests/training/", "tests/policies/", "tests/serving/"],
+    "platform": ["tests/"],
+}
+
+
+def part_of(item):
+    """Return the part that runs a test. The quick ones are `make test`."""
+    if not item.get_closest_marker("slow"):
+        return "quick"
+    return next(name for name, starts in PARTS.items() if item.nodeid.startswith(tuple(starts)))
