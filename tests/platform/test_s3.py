@@ -105,7 +105,7 @@ def test_of_many_takers_one_wins(s3_path, short_lease):
 
 
 def test_a_killed_holder_lets_go(s3_path, short_lease):
-    code = "import os, sys; from embodia.platform import files, locks\n"
+    code = "import os, sys; from embodia.platform.storage import files, locks\n"
     code += "with locks.hold(files.location(sys.argv[1])): os.kill(os.getpid(), 9)"
     assert subprocess.run([sys.executable, "-c", code, str(s3_path / "lock")]).returncode == -9
     assert (s3_path / "lock").exists()
