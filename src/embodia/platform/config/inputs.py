@@ -9,7 +9,7 @@ from embodia.platform.redaction import redacted
 
 
 class Difference(NamedTuple):
-    """A dotted key had one value when the folder was made, and has another now."""
+    """A difference is a dotted key that had one value when the folder was made, and has another now."""
 
     key: str
     before: Any
@@ -46,9 +46,13 @@ def differences(stored: Mapping[str, Any], inputs: Mapping[str, Any]) -> list[Di
         inputs = Inputs(inputs)
     before = flatten(stored)
     now = flatten(as_stored(inputs))
-    absent = [section for section in inputs.optional if not any(is_within(key, [section]) for key in before)]
+    skipped = list(inputs.ignored)
+    for section in inputs.optional:
+        was_stored = any(is_within(key, [section]) for key in before)
+        if not was_stored:
+            skipped.append(section)
     return [
         Difference(key, before.get(key), now.get(key))
         for key in now | before
-        if before.get(key) != now.get(key) and not is_within(key, [*inputs.ignored, *absent])
+        if before.get(key) != now.get(key) and not is_within(key, skipped)
     ]

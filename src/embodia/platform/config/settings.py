@@ -1,4 +1,7 @@
-"""Loads a pipeline, recipe, card or suite from a built-in name or a YAML file, with overrides."""
+"""This module loads a pipeline, recipe, card or suite from a built-in name or a YAML file, with overrides.
+
+Every mistake is reported with its place: a file and a line, or the override that caused it.
+"""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
@@ -10,35 +13,47 @@ from pydantic import BaseModel, ValidationError
 from embodia.errors import InputError, suggestion
 from embodia.platform.config import yaml_text
 
-type Keys = Sequence[str | int]
+type Keys = Sequence[str | int]  # the keys and list indices that lead to a nested value
 
 _FOLDERS = {"pipeline": "pipelines", "recipe": "configs", "card": "datasets", "suite": "eval"}
 
 
 class Placed(dict[str, Any]):
-    """Dotted keys that one file sets on another. A mistake in them is told with the place of its key."""
+    """These overrides are dotted keys that one file sets on another, and each knows where it was written.
+
+    `places` has the place of each key and of each section, and under "" that of the whole.
+    """
 
     def __init__(self, values: Mapping[str, Any], places: Mapping[str, str]) -> None:
         super().__init__(values)
-        self.places = dict(places)  # of the keys, of their sections, and under "" of the whole
+        self.places = dict(places)
 
     def place(self, key: str) -> str:
-        return self.places[key] if key in self.places or not key else self.place(key.rpartition(".")[0])
+        """Return where a dotted key was written, or else where the nearest section around it was."""
+        while key and key not in self.places:
+            key = key.rpartition(".")[0]
+        return self.places[key]
 
 
 def builtins(kind: str) -> dict[str, Path]:
+    """Return the built-in files of one kind by name. `kind` is "pipeline", "recipe", "card" or "suite"."""
     package = Path(__file__).parents[2]
-    root = package / "builtin" if (package / "builtin").is_dir() else package.parents[1]  # wheel or checkout
+    root = package / "builtin"
+    if not root.is_dir():  # this is a checkout and not a wheel
+        root = package.parents[1]
     return {path.stem: path for path in sorted((root / _FOLDERS[kind]).glob("*.yaml"))}
 
 
 def locate(kind: str, name: str | Path) -> Path:
-    known, path = builtins(kind), Path(name).expanduser()
+    """Return the file that a user means by `name`. A built-in name wins over a file that is called so."""
+    known = builtins(kind)
+    path = Path(name).expanduser()
     if str(name) in known:
         return known[str(name)]
     if path.is_file():
         return path
-    if path.suffix or len(path.parts) > 1:
+    looks_like_path = path.suffix or len(path.parts) > 1
+    if looks_like_path:
         raise InputError(f"{path} is not a file. Give a {kind}'s YAML file, or one of: {', '.join(known)}.")
     raise InputError(
         f"There is no built-in {kind} '{name}', and no such file. {suggestion(str(name), known)}"
@@ -46,28 +61,29 @@ def locate(kind: str, name: str | Path) -> Path:
 
 
 def parse_overrides(assignments: Sequence[str]) -> dict[str, Any]:
-    """Turns the `key=value` words of --set into dotted keys and their values."""
+    """Turn the `key=value` words of --set into dotted keys and their values, which are parsed as YAML."""
     overrides = {}
     for assignment in assignments:
         key, equals, text = assignment.partition("=")
         if not equals or not key.strip():
             raise InputError(f"--set {assignment} is not of the form key=value. An example: --set seed=1")
         try:
-            overrides[key.strip()] = yaml_text.parse(text)[0]
+            value, _ = yaml_text.parse(text)
         except yaml_text.Invalid as error:
             raise InputError(f"--set {assignment}: the value is not valid YAML. Put it in quotes.") from error
+        overrides[key.strip()] = value
     return overrides
 
 
 def load[T: BaseModel](
     kind: str, name: str | Path, schema: type[T], overrides: Mapping[str, Any] | None = None
 ) -> T:
+    """Read the file that `name` stands for, apply the dotted keys of `overrides`, and validate the result."""
     path = locate(kind, name)
     values, tree = read(path)
 
     def origin(keys: Keys) -> str:
-        dotted = ".".join(map(str, keys))
-        if any(f"{key}.".startswith(f"{dotted}.") or dotted.startswith(f"{key}.") for key in overrides or {}):
+        if _is_overridden(keys, overrides or {}):
             return _place(overrides, keys) or f"{kind} {name}, as overridden"
         return f"{path}, line {line_of(tree, keys)}"
 
@@ -75,50 +91,39 @@ def load[T: BaseModel](
 
 
 def overridden[T: BaseModel](kind: str, loaded: T, overrides: Mapping[str, Any]) -> T:
-    values = loaded.model_dump(mode="json")
-    return checked(
-        values, overrides, type(loaded), lambda keys: _place(overrides, keys) or f"The {kind}, as overridden"
-    )
+    """Return a validated copy of loaded settings, with the dotted keys of `overrides` applied."""
 
+    def origin(keys: Keys) -> str:
+        return _place(overrides, keys) or f"The {kind}, as overridden"
 
-def _place(overrides: Mapping[str, Any] | None, keys: Keys) -> str | None:
-    return overrides.place(".".join(map(str, keys))) if isinstance(overrides, Placed) else None
+    return checked(loaded.model_dump(mode="json"), overrides, type(loaded), origin)
 
 
 def checked[T: BaseModel](
     values: dict[str, Any], overrides: Mapping[str, Any], schema: type[T], origin: Callable[[Keys], str]
 ) -> T:
+    """Apply `overrides` to `values` in place, and validate them. Raise `InputError` for the first mistake.
+
+    `origin` says where the value under some keys was written, and the error's message starts with that.
+    """
     for key, value in overrides.items():
         place = _place(overrides, [key])
-        assign(values, key, value, f"{place}: {key}" if place else f"--set {key}")
+        where = f"{place}: {key}" if place else f"--set {key}"
+        assign(values, key, value, where)
     try:
         loaded = schema.model_validate(values)
     except ValidationError as error:
-        first = error.errors()[0]
-        keys = [*first["loc"], *([first["ctx"]["key"]] if first["type"] == "unknown_key" else [])]
-        problem = "this key is required" if first["type"] == "missing" else first["msg"]
-        if first["type"] == "string_type" and isinstance(first["input"], int | float):
-            problem = "this must be text. Put it in quotes"
-        parts = [origin(keys), ".".join(map(str, keys)), problem.removeprefix("Value error, ")]
+        keys, problem = _first_mistake(error)
+        parts = [origin(keys), _dotted(keys), problem]
         raise InputError(": ".join(filter(None, parts))) from error
-    for keys in _switches_for_numbers(values, loaded.model_dump()):
-        raise InputError(f"{origin(keys)}: {'.'.join(map(str, keys))}: give a number, not true or false")
+    mistyped = next(_booleans_taken_for_numbers(values, loaded.model_dump()), None)
+    if mistyped is not None:
+        raise InputError(f"{origin(mistyped)}: {_dotted(mistyped)}: give a number, not true or false")
     return loaded
 
 
-def _switches_for_numbers(given: Any, taken: Any, *keys: str | int) -> Iterator[list[str | int]]:
-    """pydantic takes true for 1. Its strict mode would also refuse 1e4 for a count, and a list for a pair."""
-    if isinstance(given, bool) and type(taken) in (int, float):
-        yield list(keys)
-    elif isinstance(given, dict) and isinstance(taken, dict):
-        for key in (key for key in given if key in taken):
-            yield from _switches_for_numbers(given[key], taken[key], *keys, key)
-    elif isinstance(given, list) and isinstance(taken, list | tuple):
-        for number, pair in enumerate(zip(given, taken, strict=False)):
-            yield from _switches_for_numbers(*pair, *keys, number)
-
-
 def read(path: Path) -> tuple[dict[str, Any], yaml.Node]:
+    """Return the mapping in a YAML file, and the tree in which `line_of` looks up lines."""
     try:
         values, tree = yaml_text.parse(path.read_bytes())
     except OSError as error:
@@ -131,36 +136,88 @@ def read(path: Path) -> tuple[dict[str, Any], yaml.Node]:
 
 
 def assign(values: Any, dotted: str, value: Any, where: str) -> None:
-    """An item of a list goes by its name, as in `cameras.top.flip`."""
+    """Set a dotted key in nested `values`, and create missing sections. An error starts with `where`.
+
+    An item of a list goes by its `name`, as in `cameras.top.flip`.
+    """
     *parents, last = dotted.split(".")
+    section = values
     for parent in parents:
-        if isinstance(values, list):
-            named = {str(item["name"]): item for item in values if isinstance(item, dict) and "name" in item}
-            if parent not in named:
-                hint = suggestion(parent, named)
-                raise InputError(f"{where}: nothing there is called '{parent}'. {hint}")
-            values = named[parent]
+        if isinstance(section, list):
+            section = _item_named(section, parent, where)
         else:
-            if values.get(parent) is None:
-                values[parent] = {}
-            values = values[parent]
-        if not isinstance(values, dict | list):
+            if section.get(parent) is None:
+                section[parent] = {}
+            section = section[parent]
+        if not isinstance(section, dict | list):
             raise InputError(f"{where}: '{parent}' has no keys of its own. Set it as a whole.")
-    if isinstance(values, list):
+    if isinstance(section, list):
         raise InputError(f"{where}: '{parents[-1]}' has no key '{last}'. Set it as a whole.")
-    values[last] = value
+    section[last] = value
 
 
 def line_of(node: yaml.Node, keys: Keys) -> int:
-    """The line of the deepest of `keys` that the file holds."""
+    """Return the line, counted from 1, of the deepest of `keys` that the file holds."""
     line = node.start_mark.line
     for key in keys:
         if isinstance(node, yaml.MappingNode):
             for name, child in node.value:
                 if name.value == key:
-                    line, node = name.start_mark.line, child
+                    line = name.start_mark.line
+                    node = child
                     break
         elif isinstance(node, yaml.SequenceNode) and isinstance(key, int) and key < len(node.value):
             node = node.value[key]
             line = node.start_mark.line
     return line + 1
+
+
+def _dotted(keys: Keys) -> str:
+    return ".".join(map(str, keys))
+
+
+def _place(overrides: Mapping[str, Any] | None, keys: Keys) -> str | None:
+    """Return where an override was written, or None for plain overrides, such as those of --set."""
+    return overrides.place(_dotted(keys)) if isinstance(overrides, Placed) else None
+
+
+def _is_overridden(keys: Keys, overrides: Mapping[str, Any]) -> bool:
+    """Tell whether an override sets this value, something inside it, or a section around it."""
+    dotted = _dotted(keys)
+    return any(f"{key}.".startswith(f"{dotted}.") or dotted.startswith(f"{key}.") for key in overrides)
+
+
+def _item_named(items: list[Any], name: str, where: str) -> dict[str, Any]:
+    by_name = {str(item["name"]): item for item in items if isinstance(item, dict) and "name" in item}
+    if name not in by_name:
+        raise InputError(f"{where}: nothing there is called '{name}'. {suggestion(name, by_name)}")
+    return by_name[name]
+
+
+def _first_mistake(error: ValidationError) -> tuple[Keys, str]:
+    """Return the keys of the first value that pydantic refused, and the problem in a user's words."""
+    first = error.errors()[0]
+    keys = list(first["loc"])
+    if first["type"] == "unknown_key":  # `Schema` reports this for the section around the key
+        keys.append(first["ctx"]["key"])
+    if first["type"] == "missing":
+        return keys, "this key is required"
+    if first["type"] == "string_type" and isinstance(first["input"], int | float):
+        return keys, "this must be text. Put it in quotes"
+    return keys, first["msg"].removeprefix("Value error, ")
+
+
+def _booleans_taken_for_numbers(given: Any, validated: Any, *keys: str | int) -> Iterator[Keys]:
+    """Yield the keys at which pydantic took true or false for a number.
+
+    Its strict mode would refuse these, but also 1e4 for a count and a list for a pair.
+    """
+    if isinstance(given, bool) and type(validated) in (int, float):
+        yield keys
+    elif isinstance(given, dict) and isinstance(validated, dict):
+        for key in given:
+            if key in validated:
+                yield from _booleans_taken_for_numbers(given[key], validated[key], *keys, key)
+    elif isinstance(given, list) and isinstance(validated, list | tuple):
+        for index, (given_item, validated_item) in enumerate(zip(given, validated, strict=False)):
+            yield from _booleans_taken_for_numbers(given_item, validated_item, *keys, index)

@@ -1,7 +1,7 @@
-"""Files that are whole or absent, and stored formats that carry a version.
+"""This module writes files so that each is whole or absent, and reads stored formats that carry a version.
 
-A path is on this machine, or in an object store such as S3. The second kind has pathlib's methods, but no
-rename, and only this module hands its contents to libraries that want a real file.
+A path is local, or remote in an object store such as S3. A remote path has pathlib's methods, but no rename,
+and only this module hands its contents to libraries that want a real file.
 """
 
 import errno
@@ -29,57 +29,67 @@ _REQUESTS_AT_ONCE = 10  # as many as S3's client keeps connections for
 
 
 def home() -> Path:
-    """The folder of the embedded MLflow store and the caches."""
+    """Return the folder of the embedded MLflow store and the caches."""
     return Path(os.environ.get("EMBODIA_HOME") or "~/.embodia").expanduser().resolve()
 
 
 def location(name: str | Path) -> Path:
-    """The absolute path of what a user named: a path, or s3://bucket/folder."""
-    if not isinstance(name, str | os.PathLike):
+    """Return the absolute path of what a user named, which is a path or s3://bucket/folder."""
+    if not isinstance(name, str | os.PathLike):  # it is a remote path already
         return name
     text = str(name).removeprefix("file://")
-    if not (url := re.match(r"(\w+)://", text)):
+    scheme = re.match(r"\w+://", text)
+    if not scheme:
         return Path(text).expanduser().resolve()
-    if url[1] != "s3":
-        raise InputError(f"An address that starts with {url[0]} is not known here. Give a path, or s3://.")
+    if scheme[0] != "s3://":
+        raise InputError(f"An address that starts with {scheme[0]} is not known here. Give a path, or s3://.")
     from embodia.platform.storage import s3
 
     return cast(Path, s3.reach(text))
 
 
 def is_remote(path: Path) -> bool:
+    """Tell whether a path is in an object store. Such a path is annotated as `Path`, but is no instance."""
     return not isinstance(path, Path)
 
 
 def existing(name: str | Path, what: str) -> Path:
+    """Return the location of `name`, or raise an `InputError` that asks for `what` if nothing is there."""
     path = location(name)
     if not path.exists():
         raise InputError(f"{path} does not exist. Give the path of {what}.")
     return path
 
 
+def inside(root: Path, relative: str) -> Path:
+    """Join `root` with a path that a file under it names. Refuse a path that leads outside `root`."""
+    if Path(relative).is_absolute() or ".." in Path(relative).parts:
+        raise InputError(f"{root} names the file {relative}, which lies outside it. Mend its metadata.")
+    return root / relative
+
+
 def check_shared(path: Path) -> None:
-    """For a worker, about a path that the launcher saw."""
+    """Raise `InputError` if this worker's node does not see a path that the launcher saw."""
     if not is_remote(path) and not path.exists():
         raise InputError(
             f"The node {socket.gethostname()} does not see {path}. Use a folder that all nodes share, or S3."
         )
 
 
-def _store(path: Path) -> tuple[Any, str]:
-    """A remote path's fsspec file system, and its name there."""
-    return cast(Any, path).fs, cast(Any, path).path.rstrip("/")
+def _store_and_key(path: Any) -> tuple[Any, str]:
+    """Return a remote path's fsspec file system, and its name there."""
+    return path.fs, path.path.rstrip("/")
 
 
 def _objects(path: Path) -> dict[str, dict[str, Any]]:
-    """The files at or under a remote path, without the markers that some tools leave for folders."""
-    store, key = _store(path)
-    found = store.find(key, detail=True)
-    return {name: about for name, about in found.items() if about["type"] == "file" and name[-1] != "/"}
+    """List the files at or under a remote path, without the markers that some tools leave for folders."""
+    store, key = _store_and_key(path)
+    listing = store.find(key, detail=True)
+    return {name: info for name, info in listing.items() if info["type"] == "file" and not name.endswith("/")}
 
 
 def each[Item, Result](function: Callable[[Item], Result], items: Iterable[Item], at: Path) -> list[Result]:
-    """Maps a function that reads or writes under `at`: many at once, where each waits for the network."""
+    """Map a function that reads or writes under `at`. If that is remote, several calls run at once."""
     if not is_remote(at):
         return list(map(function, items))
     with ThreadPoolExecutor(_REQUESTS_AT_ONCE) as threads:
@@ -87,42 +97,53 @@ def each[Item, Result](function: Callable[[Item], Result], items: Iterable[Item]
 
 
 def local_copy(path: Path) -> Path:
-    """A file or folder on this machine. A remote one is downloaded once for each node and version."""
+    """Return a local path to a file or folder. A remote one is downloaded once for each node and version."""
     if not is_remote(path):
         return path
-    (store, key), found = _store(path), _objects(path)
-    if not found:
+    store, key = _store_and_key(path)
+    objects = _objects(path)
+    if not objects:
         raise FileNotFoundError(errno.ENOENT, os.strerror(errno.ENOENT), str(path))
-    version = [(name, about["size"], about.get("ETag")) for name, about in sorted(found.items())]
-    copy = home() / "cache/copies" / hashlib.sha256(repr(version).encode()).hexdigest()[:16] / path.name
+    version = [(name, info["size"], info.get("ETag")) for name, info in sorted(objects.items())]
+    digest = hashlib.sha256(repr(version).encode()).hexdigest()[:16]
+    copy = home() / "cache/copies" / digest / path.name
 
     def download(name: str) -> None:
-        if not (target := inside(copy, name.removeprefix(key).lstrip("/"))).exists():
+        target = inside(copy, name.removeprefix(key).lstrip("/"))
+        if not target.exists():
             with replacing(target) as scratch:
                 store.get_file(name, str(scratch))
 
     copy.parent.mkdir(parents=True, exist_ok=True)
     with FileLock(copy.parent / ".lock"):
-        each(download, found, path)
+        each(download, objects, path)
     return copy
 
 
 def remove(path: Path) -> None:
-    """Deletes a folder with all that it holds, if it is there."""
+    """Delete a folder with all that it holds, if it is there."""
     if not is_remote(path):
         shutil.rmtree(path, ignore_errors=True)
         return
-    store, key = _store(path)
-    found = store.find(key, withdirs=True, detail=True)
-    each(store.rm_file, [name for name in found if found[name]["type"] == "file"], path)
-    for name in sorted((name for name in found if found[name]["type"] != "file"), reverse=True):
-        store.rm_file(f"{name.rstrip('/')}/")  # some servers keep empty folders
+    store, key = _store_and_key(path)
+    listing = store.find(key, withdirs=True, detail=True)
+    files = [name for name, info in listing.items() if info["type"] == "file"]
+    folders = [name for name, info in listing.items() if info["type"] != "file"]
+    each(store.rm_file, files, path)
+    for name in sorted(folders, reverse=True):  # some servers keep empty folders; inner ones go first
+        store.rm_file(f"{name.rstrip('/')}/")
+
+
+def _copy_in_store(file: Path, target: Path) -> None:
+    store, key = _store_and_key(file)
+    _, target_key = _store_and_key(target)
+    store.cp_file(key, target_key)
 
 
 def move(file: Path, target: Path) -> None:
-    """Within one disk or store. A kill may leave the file in both places, and never in neither."""
+    """Move a file within one disk or store. A kill may leave it in both places, but never in neither."""
     if is_remote(file):
-        _store(file)[0].cp_file(_store(file)[1], _store(target)[1])
+        _copy_in_store(file, target)
         file.unlink(missing_ok=True)
     else:
         target.parent.mkdir(parents=True, exist_ok=True)
@@ -130,9 +151,9 @@ def move(file: Path, target: Path) -> None:
 
 
 def link(file: Path, target: Path) -> None:
-    """Within one disk or store, for a file that is never edited. Where a disk can, it keeps it once."""
+    """Copy a file that is never edited within one disk or store, as a hard link where that is possible."""
     if is_remote(file):
-        _store(file)[0].cp_file(_store(file)[1], _store(target)[1])
+        _copy_in_store(file, target)
         return
     with replacing(target) as scratch:
         try:
@@ -142,14 +163,15 @@ def link(file: Path, target: Path) -> None:
 
 
 def upload(file: Path, target: Path) -> None:
-    """Copies a file on this machine to a remote path, where it appears whole or not at all."""
-    store, key = _store(target)
+    """Copy a local file to a remote path, where it appears whole or not at all."""
+    store, key = _store_and_key(target)
     store.put_file(str(file), key)
 
 
 def read_range(path: Path, start: int, stop: int) -> bytes:
+    """Return a file's bytes from `start` up to `stop`, or up to its end if that comes first."""
     if is_remote(path):
-        store, key = _store(path)
+        store, key = _store_and_key(path)
         return store.cat_file(key, start=start, end=stop)
     with path.open("rb") as file:
         file.seek(start)
@@ -164,17 +186,19 @@ def hash_of_ends(path: Path, size: int) -> str:
 
 
 def natural_order(path: str | Path) -> list[int | str]:
-    """A sort key that puts episode_2 before episode_10."""
-    return [int(piece) if i % 2 else piece for i, piece in enumerate(re.split(r"(\d+)", str(path)))]
+    """Return a sort key that puts episode_2 before episode_10."""
+    pieces = re.split(r"(\d+)", str(path))  # text and digits alternate, and text comes first
+    return [int(piece) if index % 2 else piece for index, piece in enumerate(pieces)]
 
 
 @contextmanager
 def replacing(path: Path) -> Iterator[Path]:
-    """Yields a scratch path on this machine, which takes the place of `path` if the block ends well."""
+    """Yield a local scratch path, whose file takes the place of `path` if the block raises no error."""
     if is_remote(path):
         with tempfile.TemporaryDirectory() as folder:
-            yield Path(folder, path.name)
-            upload(Path(folder, path.name), path)
+            scratch = Path(folder, path.name)
+            yield scratch
+            upload(scratch, path)
         return
     path.parent.mkdir(parents=True, exist_ok=True)
     scratch = path.with_name(f".{path.name}.{uuid.uuid4().hex[:8]}.partial")
@@ -186,6 +210,7 @@ def replacing(path: Path) -> Iterator[Path]:
 
 
 def write_json(path: Path, value: Any) -> None:
+    """Write a plain value or a pydantic model as JSON, in a file that appears whole or not at all."""
     if isinstance(value, BaseModel):
         value = value.model_dump(mode="json")
     with replacing(path) as scratch:
@@ -193,6 +218,7 @@ def write_json(path: Path, value: Any) -> None:
 
 
 def read_json(path: Path) -> dict[str, Any]:
+    """Return the JSON object in a file, or raise `InputError` if it is missing or holds anything else."""
     try:
         value = json.loads(path.read_bytes())
     except OSError as error:
@@ -206,12 +232,14 @@ def read_json(path: Path) -> dict[str, Any]:
 
 
 def read_stored[T: BaseModel](path: Path, schema: type[T]) -> T:
+    """Read a JSON file in one of our formats, and validate it as `parse_stored` does."""
     return parse_stored(path, read_json(path), schema)
 
 
 def parse_stored[T: BaseModel](path: Path | str, value: dict[str, Any], schema: type[T]) -> T:
-    """Checks a value in one of our formats, whose schema has the current `version` as a default."""
-    version, newest = value.get("version"), schema.model_fields["version"].default
+    """Validate a value from the file `path`. Refuse a `version` newer than the default in its schema."""
+    version = value.get("version")
+    newest = schema.model_fields["version"].default
     if isinstance(version, int) and version > newest:
         raise NewerFormat(
             f"{path} has format version {version}; this Embodia reads up to {newest}. Upgrade it."
@@ -224,15 +252,8 @@ def parse_stored[T: BaseModel](path: Path | str, value: dict[str, Any], schema: 
         raise InputError(f"{path} is damaged ({where}: {first['msg']}). Restore it from a copy.") from error
 
 
-def inside(root: Path, relative: str) -> Path:
-    """A path that a file under `root` names, refused if it leads elsewhere."""
-    if Path(relative).is_absolute() or ".." in Path(relative).parts:
-        raise InputError(f"{root} names the file {relative}, which lies outside it. Mend its metadata.")
-    return root / relative
-
-
 class Journal:
-    """A file of JSON lines that one process at a time appends to, while others follow it.
+    """A journal is a file of JSON lines that one process at a time appends to, while others follow it.
 
     In S3 an append replaces the object. Up to 5 MB it is sent again; beyond, the server copies it.
     """
@@ -242,6 +263,7 @@ class Journal:
         self._position = 0
 
     def append(self, *rows: dict[str, Any]) -> None:
+        """Add rows to the end of the file, in one write."""
         lines = "".join(json.dumps(row) + "\n" for row in rows).encode()
         if is_remote(self.path):
             cast(Any, self.path).append_bytes(lines)
@@ -250,21 +272,21 @@ class Journal:
                 file.write(lines)
 
     def unread(self) -> list[dict[str, Any]]:
-        """The rows since the last call. A line that is still being written waits for the next."""
+        """Return the rows that are new since the last call. A half-written line waits for the next call."""
         try:
             size = self.path.stat().st_size
         except (FileNotFoundError, NotADirectoryError):
             return []
         text = read_range(self.path, self._position, size) if size > self._position else b""
-        whole = text[: text.rfind(b"\n") + 1]
-        self._position += len(whole)
+        whole_lines = text[: text.rfind(b"\n") + 1]
+        self._position += len(whole_lines)
         try:
-            return [json.loads(line) for line in whole.splitlines() if line.strip()]
+            return [json.loads(line) for line in whole_lines.splitlines() if line.strip()]
         except ValueError as error:
             raise InputError(f"{self.path} has a line that is not JSON ({error}). Remove it.") from error
 
     def rewrite(self, rows: list[dict[str, Any]]) -> None:
-        """Keeps only `rows`, so that appending is safe after a kill left half a line."""
+        """Replace the file by one of only `rows`, so that appending is safe after a kill left half a line."""
         with replacing(self.path) as scratch:
             scratch.write_text("".join(json.dumps(row) + "\n" for row in rows))
         self._position = 0

@@ -1,4 +1,4 @@
-"""Whole folders, on this machine or in an object store."""
+"""This module fills and moves whole folders, on this machine or in an object store."""
 
 import shutil
 import tempfile
@@ -10,23 +10,26 @@ from embodia.platform.storage import files
 
 
 def filling(folder: Path) -> AbstractContextManager[Path]:
-    """Yields a folder on this machine, whose files end up in `folder`."""
+    """Yield a local folder whose files end up in `folder`. If that is local, it is `folder` itself."""
     return adding(folder) if files.is_remote(folder) else nullcontext(folder)
 
 
 @contextmanager
 def adding(folder: Path) -> Iterator[Path]:
-    """Yields an empty folder on this machine. If the block ends well, each file arrives whole in `folder`."""
+    """Yield an empty local folder. If the block raises no error, each file arrives whole in `folder`."""
     with tempfile.TemporaryDirectory() as scratch:
         yield Path(scratch)
         for file in sorted(filter(Path.is_file, Path(scratch).rglob("*"))):
-            with files.replacing(folder / file.relative_to(scratch).as_posix()) as target:
+            name = file.relative_to(scratch).as_posix()
+            with files.replacing(folder / name) as target:
                 shutil.move(file, target)
 
 
 def move(folder: Path, target: Path) -> None:
+    """Move a folder within one disk or store. A store has no rename, so there it moves file by file."""
     if files.is_remote(folder):
-        for file in [path for path in folder.rglob("*") if path.is_file()]:
+        contents = [path for path in folder.rglob("*") if path.is_file()]
+        for file in contents:
             files.move(file, target / str(file.relative_to(folder)))
     else:
         target.parent.mkdir(parents=True, exist_ok=True)

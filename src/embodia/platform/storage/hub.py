@@ -23,11 +23,13 @@ def download(name: str, revision: str | None = None, files: Sequence[str] | None
     """
     from huggingface_hub import snapshot_download
 
+    patterns = list(files) if files else None
     try:
-        return Path(snapshot_download(name, revision=revision, allow_patterns=list(files) if files else None))
+        return Path(snapshot_download(name, revision=revision, allow_patterns=patterns))
     except Exception as error:  # the hub's errors share no base with its HTTP client's
-        has_number = isinstance(error, OSError) and error.errno
-        cause = os.strerror(error.errno) if has_number else type(error).__name__  # type: ignore[attr-defined]
+        cause = type(error).__name__
+        if isinstance(error, OSError) and error.errno:
+            cause = os.strerror(error.errno)
         raise InputError(
             f"{name} does not exist here, and could not be fetched from the hub ({cause}). "
             "Check the path, or the name and the network; a gated model needs `hf auth login`."
