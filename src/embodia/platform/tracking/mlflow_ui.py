@@ -1,4 +1,4 @@
-"""MLflow's pages on the embedded store, served by this process on loopback."""
+"""This module serves MLflow's web pages for the embedded store, from this process and on loopback."""
 
 import contextlib
 import logging
@@ -14,18 +14,19 @@ from embodia.errors import InputError
 from embodia.platform import tracking
 from embodia.platform.tracking import mlflow_store
 
-_HOST, _USUAL_PORT = "127.0.0.1", 5000
+_HOST = "127.0.0.1"
+_USUAL_PORT = 5000
 
 
 def serve(port: int | None, ready: Callable[[str], None]) -> None:
-    """Until Ctrl-C. `ready` gets the address. Without `port`, any free one stands in for MLflow's usual."""
-    with _listening(port) as listener:
-        experiment = mlflow_store.open_store()[1]
+    """Serve the pages until Ctrl-C, and call `ready` with their URL once they can be opened."""
+    with _listen(port) as listener:
+        _, experiment = mlflow_store.open_store()
         tracking.catch_up()
         from werkzeug.serving import make_server
 
-        server = make_server(_HOST, 0, _pages(), threaded=True, fd=listener.fileno())
-        for name in ("mlflow", "werkzeug"):  # they tell of every request, and of files that a page only tries
+        server = make_server(_HOST, 0, _web_app(), threaded=True, fd=listener.fileno())
+        for name in ("mlflow", "werkzeug"):  # they log every request, and files that a page only tries
             logging.getLogger(name).setLevel(logging.CRITICAL)
         warnings.filterwarnings("ignore", module="mlflow")
         signal.signal(signal.SIGTERM, signal.default_int_handler)
@@ -34,8 +35,11 @@ def serve(port: int | None, ready: Callable[[str], None]) -> None:
         BaseServer.serve_forever(server)  # werkzeug's own swallows Ctrl-C
 
 
-def _pages() -> Any:
-    """Without what `mlflow server` adds: job runners, and an assistant that looks for Docker and for LLMs."""
+def _web_app() -> Any:
+    """Return MLflow's web application, set up for the embedded store.
+
+    It lacks what `mlflow server` adds: job runners, and an assistant that looks for Docker and for LLMs.
+    """
     from mlflow.server import app, constants, security
 
     os.environ[constants.BACKEND_STORE_URI_ENV_VAR] = mlflow_store.embedded_uri()
@@ -46,7 +50,8 @@ def _pages() -> Any:
     return app
 
 
-def _listening(port: int | None) -> socket.socket:
+def _listen(port: int | None) -> socket.socket:
+    """Listen on `port`. Without one, take MLflow's usual port, or any free port if that is in use."""
     if port is None:
         with contextlib.suppress(OSError):
             return socket.create_server((_HOST, _USUAL_PORT))
