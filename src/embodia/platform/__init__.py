@@ -1,1 +1,1 @@
-"""What the stages run on: Ray, MLflow, devices, files and the terminal."""
+"""This package holds what the stages run on: Ray, MLflow, devices, files and the terminal."""

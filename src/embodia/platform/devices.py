@@ -1,4 +1,7 @@
-"""The accelerator, whoever made it, or else the CPU."""
+"""This module gives access to the accelerator, whoever made it, or else to the CPU.
+
+No other module may name a maker's device type.
+"""
 
 import gc
 import os
@@ -12,22 +15,27 @@ import torch
 import torch.distributed as dist
 
 from embodia.errors import InputError
-from embodia.platform import gpu_models, host_memory
+from embodia.platform import gpu_models, host_memory, torch_compat
 
-# How long ranks wait for each other until the first step, while they download, load and compile.
+# Ranks wait this long for each other until the first step, while they download, load and compile.
 START_TIMEOUT = timedelta(minutes=20)
 FIX_FOR_BUILD = (
     "Install a build of torch that suits the driver and the card (`make setup TORCH=auto` chooses one), or "
     'update the driver. To use the CPU on purpose, set CUDA_VISIBLE_DEVICES="".'
 )
 
+_ALLOCATOR_VARIABLES = ("PYTORCH_ALLOC_CONF", "PYTORCH_CUDA_ALLOC_CONF")
+_FLASH_CAPABILITY = (8, 0)  # flash attention needs Ampere or newer
+_MAX_TIMED_PRODUCTS = 1000
+
 
 def kind() -> torch.device:
-    """Without an index, which would take some of the device's memory to learn."""
+    """Return the type of device to compute on. It has no index, as learning that would take device memory."""
     return torch.accelerator.current_accelerator(check_available=True) or torch.device("cpu")
 
 
 def current() -> torch.device:
+    """Return the device that this thread computes on, with its index if it is an accelerator."""
     if kind().type == "cpu":
         return kind()
     return torch.device(kind().type, torch.accelerator.current_device_index())
@@ -56,52 +64,66 @@ def refuse_missing_kernels(device: torch.device) -> None:
         torch.ones(8, device=device).sum().item()
     except RuntimeError as error:
         cause = _first_sentence(error)
-        fix = "End the other programs that use it." if "memory" in cause or "busy" in cause else FIX_FOR_BUILD
+        is_occupied = "memory" in cause or "busy" in cause
+        fix = "End the other programs that use it." if is_occupied else FIX_FOR_BUILD
         raise InputError(f"torch {torch.__version__} cannot compute on {device}: {cause}. {fix}") from error
 
 
 def take_own() -> None:
-    """Makes this rank's accelerator the current one. That holds for one thread."""
+    """Make this rank's accelerator the current one. That holds only for the calling thread."""
     if torch.accelerator.is_available() and "LOCAL_RANK" in os.environ:
-        torch.accelerator.set_device_index(int(os.environ["LOCAL_RANK"]) % torch.accelerator.device_count())
+        local_rank = int(os.environ["LOCAL_RANK"])
+        torch.accelerator.set_device_index(local_rank % torch.accelerator.device_count())
 
 
 def join_ranks(**rendezvous: Any) -> None:
-    """Joins the process group, with the back end of the accelerator's maker."""
-    if kind().type == "cuda" and not {"PYTORCH_ALLOC_CONF", "PYTORCH_CUDA_ALLOC_CONF"} & os.environ.keys():
+    """Join the process group, with the back end of the accelerator's maker.
+
+    `rendezvous` holds the arguments of `init_process_group` that say how the ranks find each other.
+    """
+    user_configures_allocator = any(variable in os.environ for variable in _ALLOCATOR_VARIABLES)
+    if kind().type == "cuda" and not user_configures_allocator:
         # Prompts' lengths fragment memory. CUDA may have started, so a variable would come too late.
-        torch._C._accelerator_setAllocatorSettings("expandable_segments:True")
+        torch_compat.use_expandable_segments()
     take_own()
     device = current()
     refuse_missing_kernels(device)
-    backend, bound = dist.get_default_backend_for_device(device), None if device.type == "cpu" else device
-    dist.init_process_group(backend, timeout=START_TIMEOUT, device_id=bound, **rendezvous)
+    backend = dist.get_default_backend_for_device(device)
+    device_id = None if device.type == "cpu" else device
+    dist.init_process_group(backend, timeout=START_TIMEOUT, device_id=device_id, **rendezvous)
 
 
 def upload(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
-    """Through pinned memory, so that the host need not wait for the device."""
-    return tensor if device.type == "cpu" else tensor.pin_memory().to(device, non_blocking=True)
+    """Copy a tensor to `device` through pinned memory, so that the host need not wait for the device."""
+    if device.type == "cpu":
+        return tensor
+    return tensor.pin_memory().to(device, non_blocking=True)
 
 
 def has_ragged_attention(device: torch.device, dtype: torch.dtype) -> bool:
-    """Whether there is a flash kernel for sequences of different lengths."""
-    half = dtype in (torch.bfloat16, torch.float16)
-    return half and device.type == "cuda" and torch.cuda.get_device_capability(device) >= (8, 0)
+    """Tell whether there is a flash kernel for sequences of different lengths."""
+    is_half = dtype in (torch.bfloat16, torch.float16)
+    return is_half and device.type == "cuda" and torch.cuda.get_device_capability(device) >= _FLASH_CAPABILITY
 
 
 def synchronize(device: torch.device) -> None:
+    """Wait until the device has finished the work that was queued on it."""
     if device.type != "cpu":
         torch.accelerator.synchronize(device)
 
 
 class Stopwatch:
-    """Adds up the time that the device spends between each `start` and `stop`. Only `read` waits for it."""
+    """A stopwatch adds up the time that the device spends between each `start` and the next `stop`.
+
+    Only `read` waits for the device.
+    """
 
     def __init__(self, device: torch.device) -> None:
         self._device = device
-        self._marks: list[Any] = []
+        self._marks: list[Any] = []  # starts and stops in turn: clock readings on a CPU, and else events
 
     def start(self, *_: Any) -> None:
+        """Mark this point in the device's work. Arguments are ignored, so that it can be a module's hook."""
         if self._device.type == "cpu":
             self._marks.append(time.perf_counter())
         else:
@@ -111,16 +133,21 @@ class Stopwatch:
     stop = start
 
     def read(self) -> float:
-        """Seconds since the last reading."""
+        """Return the seconds that were timed since the last reading, and start again from zero."""
         synchronize(self._device)
-        spans, self._marks = zip(self._marks[::2], self._marks[1::2], strict=True), []
-        return sum(b - a if self._device.type == "cpu" else a.elapsed_time(b) / 1000 for a, b in spans)
+        spans = zip(self._marks[::2], self._marks[1::2], strict=True)
+        self._marks = []
+        if self._device.type == "cpu":
+            return sum(stop - start for start, stop in spans)
+        return sum(start.elapsed_time(stop) / 1000 for start, stop in spans)  # events give milliseconds
 
 
 def memory(device: torch.device) -> int:
+    """Return the device's total memory in bytes."""
     if device.type == "cpu":
         return psutil.virtual_memory().total
-    return torch.accelerator.get_memory_info(device)[1]
+    _, total = torch.accelerator.get_memory_info(device)
+    return total
 
 
 def free_memory(device: torch.device) -> int:
@@ -128,7 +155,8 @@ def free_memory(device: torch.device) -> int:
     if device.type == "cpu":
         return psutil.virtual_memory().available
     cached = torch.accelerator.memory_reserved(device) - torch.accelerator.memory_allocated(device)
-    return torch.accelerator.get_memory_info(device)[0] + cached
+    free, _ = torch.accelerator.get_memory_info(device)
+    return free + cached
 
 
 def release_memory() -> None:
@@ -142,36 +170,48 @@ def release_memory() -> None:
 
 
 def accelerator_sizes() -> list[int]:
-    """The memory of each of this machine's accelerators. Unlike `memory`, it takes none of it."""
-    describe = getattr(torch.get_device_module(kind()), "get_device_properties", None)
-    return [describe(n).total_memory for n in range(torch.accelerator.device_count())] if describe else []
+    """Return the memory of each of this machine's accelerators in bytes. Unlike `memory`, this takes none."""
+    properties_of = getattr(torch.get_device_module(kind()), "get_device_properties", None)
+    if not properties_of:
+        return []
+    return [properties_of(index).total_memory for index in range(torch.accelerator.device_count())]
 
 
 def peak_memory(device: torch.device) -> int:
-    """The most bytes held so far: in tensors on an accelerator, by the whole process on the CPU."""
+    """Return the most bytes held so far: in tensors on an accelerator, by the whole process on the CPU."""
     if device.type == "cpu":
-        return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
+        return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024  # Linux counts in KiB
     return torch.accelerator.max_memory_allocated(device)
 
 
 def peak_flops(device: torch.device, dtype: torch.dtype) -> float:
-    """What MFU is a share of: the published peak where we know it, and otherwise a measured one."""
-    name = torch.cuda.get_device_name(device) if device.type == "cuda" and dtype == torch.bfloat16 else ""
-    model = gpu_models.find(name)
-    return model.tflops * 1e12 if model else measure_flops(device, dtype)
+    """Return the FLOP/s that MFU is a share of: the published peak if we know it, or else a measured one."""
+    if device.type == "cuda" and dtype == torch.bfloat16:
+        model = gpu_models.find(torch.cuda.get_device_name(device))
+        if model:
+            return model.tflops * 1e12
+    return measure_flops(device, dtype)
 
 
 def measure_flops(device: torch.device, dtype: torch.dtype, seconds: float = 0.2) -> float:
-    """The best rate of a large matrix product."""
-    size = 8192 if device.type != "cpu" else 1024 if dtype == torch.float32 else 512
+    """Time a large matrix product again and again for about `seconds`, and return the best FLOP/s."""
+    size = _matrix_size(device, dtype)
     left, right = torch.randn(2, size, size, device=device, dtype=dtype)
-    best, end = float("inf"), time.perf_counter() + seconds
-    for attempt in range(1000):
+    best_seconds = float("inf")
+    deadline = time.perf_counter() + seconds
+    for attempt in range(_MAX_TIMED_PRODUCTS):
         synchronize(device)
         start = time.perf_counter()
         left @ right
         synchronize(device)
-        best = min(best, time.perf_counter() - start)
-        if attempt and time.perf_counter() > end:
+        best_seconds = min(best_seconds, time.perf_counter() - start)
+        if attempt > 0 and time.perf_counter() > deadline:  # the first attempt includes the warm-up
             break
-    return 2 * size**3 / best
+    return 2 * size**3 / best_seconds
+
+
+def _matrix_size(device: torch.device, dtype: torch.dtype) -> int:
+    """Return a side that keeps the device busy, but not for long. Many CPUs are slow in half precision."""
+    if device.type != "cpu":
+        return 8192
+    return 1024 if dtype == torch.float32 else 512

@@ -12,7 +12,8 @@ from embodia.errors import InputError
 from embodia.platform import devices
 
 _DEVICE_FILES = Path("/dev")
-_SECONDS_TO_ANSWER = 30
+_QUERY_TIMEOUT_SECONDS = 30
+_VISIBILITY_VARIABLES = ("CUDA_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES")
 
 
 def refuse_unusable_gpu(assigned: bool = False) -> None:
@@ -22,7 +23,10 @@ def refuse_unusable_gpu(assigned: bool = False) -> None:
     """
     if torch.accelerator.is_available():
         return
-    if gpu := _visible_gpu() or (assigned and "Ray counts one"):
+    gpu = _visible_gpu()
+    if not gpu and assigned:
+        gpu = "Ray counts one"
+    if gpu:
         raise InputError(
             f"This machine has a GPU ({gpu}), and torch {torch.__version__} cannot use it: "
             f"{devices.why_unavailable()}. {devices.FIX_FOR_BUILD}"
@@ -31,14 +35,16 @@ def refuse_unusable_gpu(assigned: bool = False) -> None:
 
 def _visible_gpu() -> str | None:
     """Describe the first GPU that the system shows, unless the user has hidden all of them."""
-    switches = ("CUDA_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES")
-    if any(os.environ.get(switch) in ("", "-1") for switch in switches):
+    if any(os.environ.get(variable) in ("", "-1") for variable in _VISIBILITY_VARIABLES):
         return None
     with suppress(OSError, subprocess.SubprocessError):
         query = ["nvidia-smi", "--query-gpu=name,driver_version", "--format=csv,noheader"]
-        answer = subprocess.run(query, capture_output=True, text=True, check=True, timeout=_SECONDS_TO_ANSWER)
-        if listed := answer.stdout.strip():
-            return listed.splitlines()[0].replace(", ", " with driver ")
+        result = subprocess.run(
+            query, capture_output=True, text=True, check=True, timeout=_QUERY_TIMEOUT_SECONDS
+        )
+        gpus = result.stdout.strip().splitlines()
+        if gpus:
+            return gpus[0].replace(", ", " with driver ")
     files = sorted(_DEVICE_FILES.glob("nvidia[0-9]*"))
     # AMD's file also exists for a laptop's integrated graphics, so it counts only beside ROCm.
     if torch.version.hip or shutil.which("rocm-smi") or shutil.which("amd-smi"):

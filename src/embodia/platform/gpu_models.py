@@ -48,19 +48,24 @@ _OTHER_CHIPS = {"laptop", "ti", "super", "d", "mig", "max"}  # these words turn 
 
 
 def _words(name: str) -> set[str]:
+    """Split a GPU's name into lower-case words. "RTX" is left out, as users often omit it."""
     return set(re.findall(r"[a-z\d]+", name.lower().replace("rtx", " ")))
 
 
 def find(name: str) -> GpuModel | None:
     """Return the model that a user or a driver calls `name`, such as "4090" or "NVIDIA A100-SXM4-40GB"."""
     words = _words(name)
-    matches = [model for model in MODELS if _words(model.name) <= words and not words & _OTHER_CHIPS]
+    if words & _OTHER_CHIPS:
+        return None
+    matches = [model for model in MODELS if _words(model.name) <= words]
+    # The most specific name wins, so that "H100 PCIe" is not taken for "H100".
     return max(matches, key=lambda model: len(_words(model.name)), default=None)
 
 
 def named(name: str) -> GpuModel:
     """Return the model called `name`, or refuse the name."""
-    if model := find(name):
+    model = find(name)
+    if model:
         return model
     raise InputError(
         f"There are no figures for the GPU '{name}'. Give its --gpu-memory and --tflops, or choose from: "

@@ -6,14 +6,19 @@ By default each large tensor gets fresh pages from the kernel, and zeroing them 
 import ctypes
 import platform
 
-_TRIM_THRESHOLD, _MMAP_THRESHOLD, _MMAP_MAX = -1, -3, -4  # mallopt's names for its settings
+# These are mallopt's numbers for its settings, from malloc.h.
+_TRIM_THRESHOLD = -1
+_MMAP_THRESHOLD = -3
+_MMAP_MAX = -4
+
+# Under these settings, every block comes from the heap, and the heap never shrinks.
 _KEEPING = {_MMAP_MAX: 0, _TRIM_THRESHOLD: -1}
 # glibc reaches these by itself in a program that frees large arrays, but stops adapting once any is set.
 _USUAL = {_MMAP_MAX: 65536, _MMAP_THRESHOLD: 32 * 2**20, _TRIM_THRESHOLD: 64 * 2**20}
 
 
 def keep_freed() -> None:
-    """From now on, reuse freed memory. The process then stays as large as it was at its peak."""
+    """Reuse freed memory from now on. The process then stays as large as it was at its peak."""
     _configure(_KEEPING)
 
 
@@ -23,6 +28,7 @@ def give_back() -> None:
 
 
 def _configure(settings: dict[int, int]) -> None:
+    """Apply mallopt's settings and release the memory that is free now. Only glibc has these calls."""
     if platform.libc_ver()[0] == "glibc":
         libc = ctypes.CDLL(None)
         for setting, value in settings.items():

@@ -1,4 +1,4 @@
-"""Readers, simulators and policies by name, from the entry-point groups `embodia.<group>`."""
+"""This module finds plug-ins, such as readers and simulators, in the entry-point groups `embodia.<group>`."""
 
 from functools import cache
 from importlib.metadata import EntryPoint, entry_points
@@ -7,7 +7,8 @@ from typing import Any
 
 from embodia.errors import InputError, unknown_name
 
-_SINGULAR = {
+# An error calls one plug-in of each group by this noun.
+_NOUNS = {
     "readers": "format",
     "simulators": "simulator",
     "policies": "policy type",
@@ -17,19 +18,20 @@ _SINGULAR = {
 
 @cache
 def available(group: str) -> dict[str, EntryPoint]:
-    return {
-        point.name: point for point in sorted(entry_points(group=f"embodia.{group}"), key=lambda p: p.name)
-    }
+    """Return a group's installed plug-ins in the order of their names, without importing them."""
+    points = sorted(entry_points(group=f"embodia.{group}"), key=lambda point: point.name)
+    return {point.name: point for point in points}
 
 
 def load(group: str, name: str) -> Any:
+    """Import and return a plug-in, or raise `InputError` if its group has none of that name."""
     if name not in available(group):
-        raise unknown_name(_SINGULAR[group], name, available(group))
+        raise unknown_name(_NOUNS[group], name, available(group))
     return available(group)[name].load()
 
 
 def require_extra(extra: str, module: str, needed_by: str) -> None:
-    """Refuses to go on without a top-level module that one of our extras installs."""
+    """Raise `InputError` if a top-level module that one of our extras installs is missing."""
     if find_spec(module) is None:
         raise InputError(
             f"{needed_by} needs Embodia's extra `{extra}`, which is not installed ({module} is missing). "

@@ -1,4 +1,4 @@
-"""Tensors that are sharded by rows, in memory and in safetensors files."""
+"""This module handles tensors that are sharded by rows, both in memory and in safetensors files."""
 
 import json
 import os
@@ -6,7 +6,6 @@ import re
 from collections import defaultdict
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
-from functools import partial
 from pathlib import Path
 
 import torch
@@ -15,91 +14,128 @@ from safetensors.torch import save_file
 from torch import Tensor
 from torch.distributed.tensor import DTensor
 
+from embodia.arithmetic import ceil_div
 from embodia.errors import InputError
+from embodia.platform import torch_compat
 from embodia.platform.storage.files import is_remote, read_range
 
-_FIRST_ROWS = "first_rows"  # in a file's metadata: where its piece of each tensor starts
+_FIRST_ROWS = "first_rows"  # this key of a file's metadata says where its piece of each tensor starts
+_LENGTH_BYTES = 8  # a safetensors file starts with the length of its JSON header
+_DTYPES = {"F32": torch.float32, "BF16": torch.bfloat16}
 
 
 def local(tensor: Tensor) -> Tensor:
-    """This rank's rows. They share the tensor's memory."""
-    return (tensor._local_tensor if isinstance(tensor, DTensor) else tensor).detach()
+    """Return this rank's rows of a tensor, detached. They share the tensor's memory."""
+    if isinstance(tensor, DTensor):
+        return torch_compat.local_shard(tensor).detach()
+    return tensor.detach()
 
 
 def local_rows(tensor: Tensor) -> slice:
-    """Which rows this rank holds. FSDP2 cuts as `torch.chunk` does, so the last ranks may hold none."""
+    """Return this rank's range of rows. FSDP2 cuts as `torch.chunk` does, so the last ranks may hold none."""
     if not isinstance(tensor, DTensor):
         return slice(0, len(tensor))
     mesh = tensor.device_mesh
-    share = -(-len(tensor) // mesh.size(mesh.ndim - 1))
-    start = min(share * mesh.get_local_rank(mesh.ndim - 1), len(tensor))
+    shard_dim = mesh.ndim - 1
+    rows_per_rank = ceil_div(len(tensor), mesh.size(shard_dim))
+    start = min(rows_per_rank * mesh.get_local_rank(shard_dim), len(tensor))
     return slice(start, start + len(local(tensor)))
 
 
 def save_pieces(path: Path, pieces: Mapping[str, tuple[int, Tensor]]) -> None:
-    """Writes each tensor's rows from a first one on, so that TensorFiles can join the ranks' files."""
-    held = {name: rows.contiguous() for name, (_, rows) in pieces.items() if len(rows)}
-    first_rows = {name: pieces[name][0] for name in held if pieces[name][0]}
+    """Write one rank's pieces of tensors, so that `TensorFiles` can join them with the other ranks'.
+
+    A piece is a pair: the index of its first row in the whole tensor, and its rows.
+    """
+    tensors = {name: rows.contiguous() for name, (_, rows) in pieces.items() if len(rows)}
+    first_rows = {name: first_row for name, (first_row, _) in pieces.items() if name in tensors and first_row}
     try:
-        save_file(held, path, metadata={_FIRST_ROWS: json.dumps(first_rows)})
+        save_file(tensors, path, metadata={_FIRST_ROWS: json.dumps(first_rows)})
     except SafetensorError as error:
-        if number := re.search(r"os error (\d+)", str(error)):
-            raise OSError(int(number[1]), os.strerror(int(number[1]))) from error
+        # safetensors reports a system error, such as a full disk, only in the text of its own.
+        os_error = re.search(r"os error (\d+)", str(error))
+        if os_error:
+            number = int(os_error[1])
+            raise OSError(number, os.strerror(number)) from error
         raise
 
 
-class _StoredFile:
-    """A safetensors file in an object store. Only what is read is fetched."""
+class _RemoteFile:
+    """This class reads a safetensors file in an object store, and fetches only the rows asked for."""
 
     def __init__(self, path: Path) -> None:
-        self._read = partial(read_range, path)
-        self._start = 8 + int.from_bytes(self._read(0, 8), "little")
-        self._header = json.loads(self._read(8, self._start))
+        self._path = path
+        header_length = int.from_bytes(read_range(path, 0, _LENGTH_BYTES), "little")
+        self._data_start = _LENGTH_BYTES + header_length
+        self._header = json.loads(read_range(path, _LENGTH_BYTES, self._data_start))
         self._metadata = self._header.pop("__metadata__", {})
 
     def metadata(self) -> dict[str, str]:
+        """Return the metadata that the file was saved with."""
         return self._metadata
 
     def shapes(self) -> dict[str, list[int]]:
-        return {name: about["shape"] for name, about in self._header.items()}
+        """Return the shape of each tensor in the file."""
+        return {name: entry["shape"] for name, entry in self._header.items()}
 
     def rows(self, name: str, start: int, stop: int) -> Tensor:
-        about = self._header[name]
-        (first, last), (count, *row) = about["data_offsets"], about["shape"]
-        begin, end = (self._start + first + n * (last - first) // count for n in (start, stop))
-        dtype = {"F32": torch.float32, "BF16": torch.bfloat16}[about["dtype"]]
-        return torch.frombuffer(bytearray(self._read(begin, end)), dtype=dtype).view(-1, *row)
+        """Fetch the rows from `start` up to `stop` of one tensor in the file."""
+        entry = self._header[name]
+        first_byte, end_byte = entry["data_offsets"]
+        row_count, *row_shape = entry["shape"]
+        dtype = _DTYPES[entry["dtype"]]
+
+        def offset_of(row: int) -> int:
+            return self._data_start + first_byte + row * (end_byte - first_byte) // row_count
+
+        data = bytearray(read_range(self._path, offset_of(start), offset_of(stop)))
+        return torch.frombuffer(data, dtype=dtype).view(-1, *row_shape)
 
 
 class _MappedFile:
+    """This class reads a safetensors file on a disk through a memory map."""
+
     def __init__(self, path: Path) -> None:
         self._file = safe_open(path, "pt")
 
     def metadata(self) -> dict[str, str]:
+        """Return the metadata that the file was saved with."""
         return self._file.metadata() or {}
 
     def shapes(self) -> dict[str, list[int]]:
+        """Return the shape of each tensor in the file."""
         return {name: self._file.get_slice(name).get_shape() for name in self._file.keys()}  # noqa: SIM118
 
     def rows(self, name: str, start: int, stop: int) -> Tensor:
+        """Read the rows from `start` up to `stop` of one tensor in the file."""
         return self._file.get_slice(name)[start:stop]
 
 
 @dataclass(frozen=True)
 class _Piece:
-    file: _StoredFile | _MappedFile
+    """A piece is the range of a tensor's rows that one file holds."""
+
+    file: _RemoteFile | _MappedFile
     first_row: int
     shape: tuple[int, ...]
 
+    @property
+    def end_row(self) -> int:
+        """The index in the whole tensor just past this piece's last row."""
+        return self.first_row + self.shape[0]
+
 
 class TensorFiles:
-    """The tensors in some safetensors files, each whole or in pieces. Only the rows asked for are read."""
+    """This class reads tensors from safetensors files, in which each is stored whole or in pieces.
+
+    Only the rows that are asked for are read, so a rank never needs the memory for a whole tensor.
+    """
 
     def __init__(self, paths: Iterable[Path]) -> None:
         self._pieces: dict[str, list[_Piece]] = defaultdict(list)
         for path in paths:
             try:
-                file = _StoredFile(path) if is_remote(path) else _MappedFile(path)
+                file = _RemoteFile(path) if is_remote(path) else _MappedFile(path)
             except (FileNotFoundError, PermissionError, ValueError, SafetensorError) as error:
                 raise InputError(f"{path} is missing or damaged ({error}). Copy it again.") from error
             first_rows = json.loads(file.metadata().get(_FIRST_ROWS, "{}"))
@@ -110,22 +146,29 @@ class TensorFiles:
 
     @property
     def names(self) -> list[str]:
+        """The names of all tensors in the files."""
         return list(self._pieces)
 
     def __contains__(self, name: str) -> bool:
         return name in self._pieces
 
     def shape(self, name: str) -> tuple[int, ...]:
+        """Return the shape of the whole tensor."""
         last = self._pieces[name][-1]
-        return (last.first_row + last.shape[0], *last.shape[1:])
+        return (last.end_row, *last.shape[1:])
 
     def read(self, name: str, rows: slice = slice(None)) -> Tensor:
-        start, stop, _ = rows.indices(self.shape(name)[0])
-        found = [
-            piece.file.rows(name, low - piece.first_row, high - piece.first_row)
-            for piece in self._pieces[name]
-            if (low := max(start, piece.first_row)) < (high := min(stop, piece.first_row + piece.shape[0]))
-        ]
-        if len(found) == 1:
-            return found[0]
-        return torch.cat(found) if found else torch.empty(0, *self.shape(name)[1:])
+        """Read a range of a tensor's rows, by default all, onto the CPU in the stored dtype."""
+        shape = self.shape(name)
+        start, stop, _ = rows.indices(shape[0])
+        parts = []
+        for piece in self._pieces[name]:
+            low = max(start, piece.first_row)
+            high = min(stop, piece.end_row)
+            if low < high:
+                parts.append(piece.file.rows(name, low - piece.first_row, high - piece.first_row))
+        if not parts:
+            return torch.empty(0, *shape[1:])
+        if len(parts) == 1:
+            return parts[0]  # `cat` would copy it
+        return torch.cat(parts)

@@ -1,4 +1,4 @@
-"""This module hides the differences between torch 2.11 and 2.15 from the rest of the code.
+"""This module hides torch's private names, and the differences between 2.11 and 2.15, from other code.
 
 It tests for features and not for version numbers, because NVIDIA's images ship pre-releases.
 """
@@ -16,10 +16,11 @@ from torch.nn.attention import varlen
 
 # One function may be compiled this many times. Embodiments, modes, batch sizes and recomputation together
 # need more than torch's eight graphs, past which it fails or runs eagerly.
-_MOST_GRAPHS = 64
+_MAX_GRAPHS = 64
 
 
 def _newest(module: Any, *names: str) -> Any:
+    """Return the first of `names` that the module has. List the newest name first."""
     return next(getattr(module, name) for name in names if hasattr(module, name))
 
 
@@ -36,6 +37,16 @@ _GROUPED_QUERIES = {"enable_gqa": True} if _takes(varlen.varlen_attn, "enable_gq
 _COMPILE_TAKES_LIMIT = _takes(torch.compile, "recompile_limit")
 
 
+def local_shard(dtensor: Any) -> Tensor:
+    """Return a DTensor's own storage on this rank, without the autograd node that `to_local` adds."""
+    return dtensor._local_tensor
+
+
+def use_expandable_segments() -> None:
+    """Let the GPU's allocator grow its segments. Unlike PYTORCH_ALLOC_CONF, this works at any time."""
+    torch._C._accelerator_setAllocatorSettings("expandable_segments:True")
+
+
 def all_gather_with_gradient(piece: Tensor, group: dist.ProcessGroup) -> Tensor:
     """Return all ranks' pieces end to end. Backward gives each rank its part of the summed gradient."""
     return functional.wait_tensor(_functional_all_gather(piece, 0, group))
@@ -50,7 +61,11 @@ def varlen_attention(
     most_queries: int,
     most_keys: int,
 ) -> Tensor:
-    """Run flash attention over packed sequences, in which several query heads may share a key head."""
+    """Run flash attention over packed sequences, in which several query heads may share a key head.
+
+    `q`, `k` and `v` are [tokens, heads, head_dim], and the result has the shape of `q`. The starts are int32
+    [sequences + 1], and end with the number of tokens. `most_queries` and `most_keys` bound one sequence.
+    """
     out = varlen.varlen_attn(q, k, v, query_starts, key_starts, most_queries, most_keys, **_GROUPED_QUERIES)  # type: ignore[arg-type]
     assert isinstance(out, Tensor)
     return out
@@ -59,8 +74,8 @@ def varlen_attention(
 def compile_options(**options: Any) -> dict[str, Any]:
     """Return `options` for torch.compile, completed so that a function may have enough graphs."""
     if _COMPILE_TAKES_LIMIT:
-        return options | {"recompile_limit": _MOST_GRAPHS}
-    torch._dynamo.config.recompile_limit = max(torch._dynamo.config.recompile_limit, _MOST_GRAPHS)
+        return options | {"recompile_limit": _MAX_GRAPHS}
+    torch._dynamo.config.recompile_limit = max(torch._dynamo.config.recompile_limit, _MAX_GRAPHS)
     return options
 
 
@@ -81,9 +96,9 @@ def mixed_precision(
     def override(parameter: nn.Parameter) -> torch.dtype | None:
         return torch.float32 if parameter in in_fp32 else None
 
-    exceptions: dict[str, Any] = {"param_dtype_override_fn": override} if in_fp32 else {}
+    options: dict[str, Any] = {"param_dtype_override_fn": override} if in_fp32 else {}
     # Positions and timesteps must stay in fp32, so inputs are not cast.
-    return MixedPrecisionPolicy(dtype, reduce_dtype, cast_forward_inputs=False, **exceptions)
+    return MixedPrecisionPolicy(dtype, reduce_dtype, cast_forward_inputs=False, **options)
 
 
 def reduce_unused_parameters(module: Any) -> None:
