@@ -1,1 +1,1 @@
-"""The policy server."""
+"""This package serves a policy to robots and other clients, over openpi's websocket protocol."""

@@ -1,4 +1,4 @@
-"""Answers many clients with one policy, which computes in a thread of its own."""
+"""This module answers many clients with one policy, which computes in a thread of its own."""
 
 import asyncio
 from collections.abc import Callable, Sequence
@@ -8,45 +8,54 @@ import numpy as np
 
 from embodia.embodiment import Situation
 
-Act = Callable[[Sequence[Situation]], np.ndarray]  # to actions [situations, steps, width]
+# A policy maps situations to their next actions, [situations, steps, action_dim].
+Act = Callable[[Sequence[Situation]], np.ndarray]
 
 LARGEST_BATCH = 16
 
 
 class Batcher:
-    """Requests that arrive while the policy computes make up its next batch, so none waits for company."""
+    """A batcher groups the requests that arrive while the policy computes into its next batch.
+
+    An idle policy starts on a single request, so none ever waits for a batch to fill.
+    """
 
     def __init__(self, act: Act) -> None:
         self._act = act
         self._waiting: asyncio.Queue[tuple[Situation, asyncio.Future[np.ndarray]]] = asyncio.Queue()
 
-    async def ask(self, situation: Situation) -> np.ndarray:
-        answer = asyncio.get_running_loop().create_future()
-        self._waiting.put_nowait((situation, answer))
-        return await answer
+    async def infer(self, situation: Situation) -> np.ndarray:
+        """Wait for the actions for one situation, [steps, action_dim], or raise the policy's error."""
+        future = asyncio.get_running_loop().create_future()
+        self._waiting.put_nowait((situation, future))
+        return await future
 
     async def run(self) -> None:
+        """Compute batch after batch, until this task is cancelled."""
         with ThreadPoolExecutor(1) as thread:
             while True:
                 batch = [await self._waiting.get()]
                 while len(batch) < LARGEST_BATCH and not self._waiting.empty():
                     batch.append(self._waiting.get_nowait())
-                situations, answers = zip(*batch, strict=True)
-                results = await asyncio.wrap_future(thread.submit(self._results, situations))
-                for answer, result in zip(answers, results, strict=True):
-                    if answer.cancelled():
+                situations, futures = zip(*batch, strict=True)
+                results = await asyncio.wrap_future(thread.submit(self._compute, situations))
+                for future, result in zip(futures, results, strict=True):
+                    if future.cancelled():
                         continue
                     if isinstance(result, Exception):
-                        answer.set_exception(result)
+                        future.set_exception(result)
                     else:
-                        answer.set_result(result)
+                        future.set_result(result)
 
-    def _results(self, situations: Sequence[Situation]) -> list[np.ndarray | Exception]:
-        """A batch that fails is halved, so neither one bad request nor a lack of memory fails the rest."""
+    def _compute(self, situations: Sequence[Situation]) -> list[np.ndarray | Exception]:
+        """Return each situation's actions, or the error that it caused.
+
+        A batch that fails is halved, so neither one bad request nor a lack of memory fails the rest.
+        """
         try:
             return list(self._act(situations))
         except Exception as error:
             if len(situations) == 1:
                 return [error]
         half = len(situations) // 2
-        return self._results(situations[:half]) + self._results(situations[half:])
+        return self._compute(situations[:half]) + self._compute(situations[half:])

@@ -1,4 +1,4 @@
-"""A policy behind openpi's websocket protocol."""
+"""This module serves a policy over openpi's websocket protocol."""
 
 import asyncio
 import itertools
@@ -24,8 +24,15 @@ from embodia.serving.batcher import Act, Batcher
 
 
 class Server:
-    def __init__(self, act: Act, greeting: Greeting, key: str | None) -> None:
-        self._batcher, self._greeting, self._key = Batcher(act), greeting, key
+    """A server sends each client its metadata, and then answers each observation with a chunk of actions.
+
+    If there is a `key`, a client must send it. Only the health check at /healthz needs none.
+    """
+
+    def __init__(self, act: Act, metadata: Greeting, key: str | None) -> None:
+        self._batcher = Batcher(act)
+        self._metadata = metadata
+        self._key = key
 
     @contextmanager
     def in_background(self, bound: socket.socket) -> Iterator[Future[None]]:
@@ -54,10 +61,11 @@ class Server:
 
     @asynccontextmanager
     async def listening(self, bound: socket.socket) -> AsyncIterator[None]:
-        batches = asyncio.create_task(self._batcher.run())
+        """Listen on the socket from `access.bind` during the block, in the running event loop."""
+        batching = asyncio.create_task(self._batcher.run())
         try:
             async with serve(
-                self._converse,
+                self._serve_client,
                 sock=bound,
                 process_request=self._admit,
                 compression=None,
@@ -68,29 +76,33 @@ class Server:
             ):
                 yield
         finally:
-            batches.cancel()
+            batching.cancel()
 
     def _admit(self, connection: ServerConnection, request: Request) -> Response | None:
+        """Answer a health check or refuse a request. Return None to let the websocket open."""
         if request.path == "/healthz":
             return connection.respond(HTTPStatus.OK, "OK\n")
         refusal = access.refusal(request.headers, self._key)
         return connection.respond(*refusal) if refusal else None
 
-    async def _converse(self, connection: ServerConnection) -> None:
+    async def _serve_client(self, connection: ServerConnection) -> None:
+        """Answer one client's requests in turn, until it leaves or a request fails."""
         with suppress(ConnectionClosed):
-            await connection.send(wire.pack({Greeting.KEY: self._greeting.model_dump(mode="json")}))
-            for count in itertools.count():
-                reply = await self._reply(await connection.recv(), count)
+            await connection.send(wire.pack({Greeting.KEY: self._metadata.model_dump(mode="json")}))
+            for request_index in itertools.count():
+                reply = await self._reply(await connection.recv(), request_index)
                 await connection.send(reply)
                 if isinstance(reply, str):
-                    return await connection.close(CloseCode.INTERNAL_ERROR)
+                    await connection.close(CloseCode.INTERNAL_ERROR)
+                    return
 
-    async def _reply(self, frame: bytes | str, count: int) -> bytes | str:
-        """In this protocol, text is an error."""
-        start, greeting = time.perf_counter(), self._greeting
+    async def _reply(self, frame: bytes | str, request_index: int) -> bytes | str:
+        """Return the reply to one request. In this protocol, bytes hold actions and text is an error."""
+        start = time.perf_counter()
+        embodiment = self._metadata.embodiment
         try:
-            situation = messages.situation(wire.unpack(frame), greeting.embodiment, greeting.past, count)
-            actions = await self._batcher.ask(situation)
+            situation = messages.situation(wire.unpack(frame), embodiment, self._metadata.past, request_index)
+            actions = await self._batcher.infer(situation)
         except Malformed as error:
             say(f"Refused an observation: {str(error)!r}")
             return str(error)

@@ -81,7 +81,7 @@ def test_an_address_with_no_server_or_with_a_password_is_bad_input():
 @settings(max_examples=300, derandomize=True, deadline=None, database=None)
 @given(st.lists(st.tuples(st.integers(0, 10_000), st.integers(0, 255)), min_size=1, max_size=4))
 def test_a_damaged_request_is_read_or_called_malformed(damage):
-    frame = bytearray(wire.pack(messages.request(SITUATION, DROID, ours=True)))
+    frame = bytearray(wire.pack(messages.request(SITUATION, DROID, to_embodia=True)))
     for position, byte in damage:
         frame[position % len(frame)] = byte
     try:

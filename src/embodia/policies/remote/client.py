@@ -1,4 +1,4 @@
-"""A server that speaks openpi's protocol, as a policy to evaluate."""
+"""This module lets any server that speaks openpi's protocol be evaluated as a policy."""
 
 import hashlib
 import socket
@@ -6,6 +6,7 @@ import threading
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
+from http import HTTPStatus
 from itertools import batched
 from urllib.parse import urlsplit
 
@@ -21,14 +22,15 @@ from embodia.policies.remote.messages import REPLY_KEYS, Greeting
 from embodia.schema import stable_json
 
 TIMEOUT = 300.0  # seconds for one answer; a server's first may wait for a compiler
-_OPEN_TIMEOUT = 30.0
-_CONNECTIONS = 32
+_OPEN_TIMEOUT = 30.0  # seconds
+_MAX_CONNECTIONS = 32
 _MAX_REPLY_BYTES = 256 << 20  # NVIDIA's server may add the video that it imagined
+_REFUSALS = (HTTPStatus.UNAUTHORIZED, HTTPStatus.FORBIDDEN)
 
 
 @dataclass(frozen=True)
 class ServedPolicy:
-    """A policy behind a server."""
+    """A served policy describes what runs behind a server's address. It holds no connection."""
 
     name: str  # its address
     identity: str
@@ -38,41 +40,51 @@ class ServedPolicy:
     serves: str | None  # the identity that the server gives, if it is `embodia serve`
 
     @property
-    def ours(self) -> bool:
-        """Such a server takes each episode's seed."""
+    def is_embodia(self) -> bool:
+        """Whether the server is `embodia serve`, which also takes each episode's seed, step and history."""
         return self.serves is not None
 
 
 def is_address(name: str) -> bool:
+    """Tell whether a policy's name is the address of a server."""
     return name.startswith(("ws://", "wss://"))
 
 
 def describe(address: str, embodiment: Embodiment | None) -> ServedPolicy:
-    """`embodiment` is for a server that does not give its own."""
+    """Connect to a server once, and describe its policy. `embodiment` is for a server that gives none."""
     try:
         if "@" in urlsplit(address).netloc or "?" in address:  # the address is stored with every result
             raise InputError(
                 f"A server's address cannot hold a password or a query. Put the key in {API_KEY}."
             )
-        connection, greeting = _open(address)
+        connection, metadata = _connect(address)
     except ValueError as error:
         raise InputError(f"{address} is not an address ({error}). An example: ws://localhost:8000") from error
     except ServerFault as error:
         raise InputError(f"{error} Check the address, and that the server is running.") from error
     connection.close()
-    if greeting:  # its rows are its own, so that a deployment can be compared with its checkpoint
-        identity, robots = _digest(address, greeting.identity), {0: greeting.embodiment}
-        return ServedPolicy(address, identity, greeting.step, greeting.past, robots, greeting.identity)
+    if metadata:
+        return ServedPolicy(
+            name=address,
+            # Its results are kept apart from its checkpoint's, so that the two can be compared.
+            identity=_digest(address, metadata.identity),
+            step=metadata.step,
+            past=metadata.past,
+            embodiments={0: metadata.embodiment},
+            serves=metadata.identity,
+        )
     if embodiment is None:
         raise InputError(f"{address} does not say which robot it drives. Describe it, as in --card droid.")
-    return ServedPolicy(address, _digest(address, stable_json(embodiment)), None, 0, {0: embodiment}, None)
+    identity = _digest(address, stable_json(embodiment))
+    return ServedPolicy(address, identity, step=None, past=0, embodiments={0: embodiment}, serves=None)
 
 
 def _digest(*parts: str) -> str:
     return hashlib.sha256(" ".join(parts).encode()).hexdigest()[:16]
 
 
-def _open(address: str) -> tuple[ClientConnection, Greeting | None]:
+def _connect(address: str) -> tuple[ClientConnection, Greeting | None]:
+    """Open a connection, and return it with the server's metadata if the server is Embodia's."""
     key = api_key()
     try:
         connection = connect(
@@ -83,16 +95,18 @@ def _open(address: str) -> tuple[ClientConnection, Greeting | None]:
             max_size=_MAX_REPLY_BYTES,
             open_timeout=_OPEN_TIMEOUT,
             close_timeout=1,
-            legacy=True,  # it outlives this function
+            legacy=True,  # the connection outlives this function
             ping_interval=None,  # many servers answer no ping while they compute
         )
     except (OSError, WebSocketException) as error:
-        if isinstance(error, InvalidStatus) and error.response.status_code in (401, 403):
+        if isinstance(error, InvalidStatus) and error.response.status_code in _REFUSALS:
             raise InputError(f"{address} refused the connection. Put its key in {API_KEY}.") from error
         raise ServerFault(f"{address} cannot be reached ({error}).") from error
     try:
-        about = wire.unpack(connection.recv(_OPEN_TIMEOUT)).get(Greeting.KEY)
-        return connection, None if about is None else Greeting.model_validate(about)
+        metadata = wire.unpack(connection.recv(_OPEN_TIMEOUT)).get(Greeting.KEY)
+        if metadata is None:
+            return connection, None
+        return connection, Greeting.model_validate(metadata)
     except ValidationError as error:
         connection.close()
         raise InputError(f"{address} is served by another version of Embodia. Use the same one.") from error
@@ -102,26 +116,42 @@ def _open(address: str) -> tuple[ClientConnection, Greeting | None]:
 
 
 class RemotePolicy:
-    """The protocol has one request in flight on a connection, so a batch goes out on several."""
+    """A remote policy gets its actions from a server.
+
+    The protocol allows one request in flight on a connection, so a batch goes out on several connections.
+    """
 
     def __init__(self, served: ServedPolicy, timeout: float = TIMEOUT) -> None:
-        self.served, self.timeout = served, timeout
+        self.served = served
+        self.timeout = timeout
         self._connections: list[ClientConnection] = []
 
     def act(self, robot: int, situations: Sequence[Situation]) -> np.ndarray:
-        embodiment, chunks = self.served.embodiments[robot], []
-        for some in batched(situations, _CONNECTIONS):
-            frames = [wire.pack(messages.request(s, embodiment, ours=self.served.ours)) for s in some]
-            chunks += [self._actions(reply, width(embodiment.action)) for reply in self._ask(frames)]
+        """Return the next actions, float32 [situations, steps, action_dim], cut to the shortest reply.
+
+        A situation for which the server reports an action that is not finite gets NaN.
+        """
+        embodiment = self.served.embodiments[robot]
+        action_dim = width(embodiment.action)
+        chunks: list[np.ndarray | None] = []
+        for batch in batched(situations, _MAX_CONNECTIONS):
+            frames = [self._request_frame(situation, embodiment) for situation in batch]
+            replies = self._exchange_with_retry(frames)
+            chunks += [self._actions(reply, action_dim) for reply in replies]
         shortest = min((len(chunk) for chunk in chunks if chunk is not None), default=1)
-        not_finite = np.full((shortest, width(embodiment.action)), np.nan, np.float32)
+        not_finite = np.full((shortest, action_dim), np.nan, np.float32)
         return np.stack([not_finite if chunk is None else chunk[:shortest] for chunk in chunks])
 
     def close(self) -> None:
+        """Close all connections. A later call of `act` opens new ones."""
         while self._connections:
             self._connections.pop().close()
 
-    def _ask(self, frames: Sequence[bytes], retry: bool = True) -> list[bytes | str]:
+    def _request_frame(self, situation: Situation, embodiment: Embodiment) -> bytes:
+        return wire.pack(messages.request(situation, embodiment, to_embodia=self.served.is_embodia))
+
+    def _exchange_with_retry(self, frames: Sequence[bytes], retry: bool = True) -> list[bytes | str]:
+        """Return the reply to each frame. If a connection has closed, as at a restart, try once more."""
         try:
             return self._exchange(frames)
         except BaseException as error:
@@ -132,43 +162,56 @@ class RemotePolicy:
                 raise
             if not retry:
                 raise ServerFault(f"{self.served.name} closed the connection ({error}).") from error
-        return self._ask(frames, retry=False)
+        return self._exchange_with_retry(frames, retry=False)
 
     def _exchange(self, frames: Sequence[bytes]) -> list[bytes | str]:
+        """Send each frame on its own connection before any reply is read, so the server can batch them."""
         while len(self._connections) < len(frames):
-            connection, greeting = _open(self.served.name)
-            self._connections.append(connection)
-            if self.served.ours and (greeting and greeting.identity) != self.served.serves:
-                raise InputError(f"{self.served.name} now serves another policy. Run the command again.")
-        for connection, frame in zip(self._connections, frames, strict=False):
+            self._add_connection()
+        connections = self._connections[: len(frames)]
+        for connection, frame in zip(connections, frames, strict=True):
             self._send(connection, frame)
-        replies = []
-        for connection in self._connections[: len(frames)]:
-            if isinstance(reply := connection.recv(self.timeout), str) and reply != NOT_FINITE:
-                cause = reply.strip().rpartition("\n")[2]  # openpi sends a whole traceback
-                raise ServerFault(f"{self.served.name} answered with an error: {cause!r:.500}")
-            replies.append(reply)
-        return replies
+        return [self._receive(connection) for connection in connections]
+
+    def _add_connection(self) -> None:
+        """Open one more connection, and check that the server still has the policy that was described."""
+        connection, metadata = _connect(self.served.name)
+        self._connections.append(connection)
+        identity = metadata.identity if metadata else None
+        if self.served.is_embodia and identity != self.served.serves:
+            raise InputError(f"{self.served.name} now serves another policy. Run the command again.")
+
+    def _receive(self, connection: ClientConnection) -> bytes | str:
+        """Wait for a reply, and raise `ServerFault` if it is any text other than `NOT_FINITE`."""
+        reply = connection.recv(self.timeout)
+        if isinstance(reply, str) and reply != NOT_FINITE:
+            cause = reply.strip().rpartition("\n")[2]  # openpi sends a whole traceback
+            raise ServerFault(f"{self.served.name} answered with an error: {cause!r:.500}")
+        return reply
 
     def _send(self, connection: ClientConnection, frame: bytes) -> None:
-        """`send` has no time-out, and blocks for ever if the server has stopped reading."""
-        late = threading.Event()
+        """Send a frame, or raise `TimeoutError`.
 
-        def cut() -> None:
-            late.set()
+        The library's `send` has no time-out, and blocks for ever if the server has stopped reading.
+        """
+        timed_out = threading.Event()
+
+        def interrupt() -> None:
+            timed_out.set()
             with suppress(OSError):
                 connection.socket.shutdown(socket.SHUT_RDWR)
 
-        timer = threading.Timer(self.timeout, cut)
+        timer = threading.Timer(self.timeout, interrupt)
         timer.start()
         try:
             connection.send(frame)
         finally:
             timer.cancel()
-            if late.is_set():
+            if timed_out.is_set():
                 raise TimeoutError
 
-    def _actions(self, reply: bytes | str, size: int) -> np.ndarray | None:
+    def _actions(self, reply: bytes | str, action_dim: int) -> np.ndarray | None:
+        """Decode a reply as float32 [steps, action_dim], or return None if its actions were not finite."""
         if reply == NOT_FINITE:  # the policy's failure, as it would be without a server, and not a fault
             return None
         try:
@@ -179,9 +222,9 @@ class RemotePolicy:
             actions = np.atleast_2d(wire.array(key, message[key]))
         except Malformed as error:
             raise ServerFault(f"{self.served.name} gave a reply that cannot be used. {error}") from error
-        if actions.shape[1:] != (size,):
+        if actions.shape[1:] != (action_dim,):
             raise InputError(
-                f"{self.served.name} gave actions of the shape {actions.shape}, and the robot takes {size} "
-                "values a step. Give the --card of the robot that the server drives."
+                f"{self.served.name} gave actions of the shape {actions.shape}, and the robot takes "
+                f"{action_dim} values a step. Give the --card of the robot that the server drives."
             )
         return actions.astype(np.float32)

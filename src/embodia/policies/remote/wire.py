@@ -1,4 +1,7 @@
-"""openpi's frames: msgpack, in which a numpy array is a map with byte-string keys."""
+"""This module encodes and decodes openpi's frames.
+
+A frame is msgpack, in which a numpy array is tagged: it is a map with byte-string keys.
+"""
 
 import math
 import re
@@ -9,16 +12,21 @@ import numpy as np
 
 from embodia.policies.remote import Malformed
 
-MAX_BYTES = 32 << 20  # of a request; five 1080p pictures fit
+MAX_BYTES = 32 << 20  # the size limit of a request, in which five 1080p pictures fit
 _PLAIN_DTYPE = re.compile(r"[<>|=]?(b1|[iu][1248]|f[248])")
 _MAX_ITEMS = 1 << 16  # a list of tiny items takes many times its size on the wire
+_MAX_TOTAL_ITEMS = 4 * _MAX_ITEMS  # in all the lists and maps of a message
+_MAX_ARRAY_DIMS = 8
+_MAX_LIST_DEPTH = 3  # enough for a picture
 
 
 def pack(message: dict[str, Any]) -> bytes:
+    """Encode a message, which may hold numpy arrays of numbers, as a frame."""
     return msgpack.packb(message, default=_tagged)
 
 
 def _tagged(value: Any) -> Any:
+    """Turn a numpy array into its tagged map, and a numpy scalar into a plain number."""
     if not isinstance(value, np.ndarray | np.generic) or not _PLAIN_DTYPE.fullmatch(value.dtype.str):
         raise TypeError(f"{type(value).__name__} cannot be sent")
     if isinstance(value, np.generic):
@@ -27,15 +35,18 @@ def _tagged(value: Any) -> Any:
 
 
 def unpack(frame: bytes | str) -> dict[str, Any]:
-    """Arrays stay tagged until `array` is asked for them, so keys that nobody reads cannot do harm."""
+    """Decode a frame, or raise `Malformed`.
+
+    Arrays stay tagged until `array` is asked for them, so keys that nobody reads cannot do harm.
+    """
     if isinstance(frame, str):
         raise Malformed("The message is text. Send msgpack in a binary frame.")
-    containers = 0
+    total_items = 0
 
     def counted(container: Any) -> Any:
-        nonlocal containers
-        containers += 1 + len(container)
-        if containers > 4 * _MAX_ITEMS:
+        nonlocal total_items
+        total_items += 1 + len(container)
+        if total_items > _MAX_TOTAL_ITEMS:
             raise ValueError("too many items; send pictures as arrays")
         return container
 
@@ -44,30 +55,38 @@ def unpack(frame: bytes | str) -> dict[str, Any]:
             frame, max_array_len=_MAX_ITEMS, max_map_len=_MAX_ITEMS, list_hook=counted, object_hook=counted
         )
     except (ValueError, msgpack.UnpackException) as error:
-        raise Malformed(
-            f"The message is not valid msgpack ({str(error) or type(error).__name__})."
-        ) from error
+        cause = str(error) or type(error).__name__
+        raise Malformed(f"The message is not valid msgpack ({cause}).") from error
     if not isinstance(message, dict):
         raise Malformed("The message must be a map.")
     return message
 
 
 def scalar(value: Any) -> Any:
-    """A numpy scalar as the plain value that it holds. Anything else is left."""
-    return value.get(b"data") if isinstance(value, dict) and b"__npgeneric__" in value else value
+    """Return the plain value in a tagged numpy scalar, and any other value as it is."""
+    if isinstance(value, dict) and b"__npgeneric__" in value:
+        return value.get(b"data")
+    return value
 
 
 def array(key: str, value: Any) -> np.ndarray:
-    """The numbers sent under `key`, as an array, a list or a single one."""
-    if not (isinstance(value, dict) and b"__ndarray__" in value):
-        try:
-            return np.asarray(_numbers(value))
-        except (TypeError, ValueError) as error:
-            raise Malformed(f"'{key}' must hold numbers, in rows of one length.") from error
-    data, dtype, shape = (value.get(field) for field in (b"data", b"dtype", b"shape"))
+    """Decode the value sent under `key`, which is a tagged array, nested lists or a single number."""
+    if isinstance(value, dict) and b"__ndarray__" in value:
+        return _untagged(key, value)
+    try:
+        return np.asarray(_numbers(value))
+    except (TypeError, ValueError) as error:
+        raise Malformed(f"'{key}' must hold numbers, in rows of one length.") from error
+
+
+def _untagged(key: str, tagged: dict[bytes, Any]) -> np.ndarray:
+    """Check a tagged array's fields, and return a read-only view of its data."""
+    data = tagged.get(b"data")
+    dtype = tagged.get(b"dtype")
+    shape = tagged.get(b"shape")
     if not isinstance(dtype, str) or not _PLAIN_DTYPE.fullmatch(dtype):
         raise Malformed(f"'{key}' has the dtype {dtype!r:.20}. Send integers or floats.")
-    if not (isinstance(shape, list) and len(shape) <= 8 and all(type(n) is int and n > 0 for n in shape)):
+    if not isinstance(shape, list) or not _is_valid_shape(shape):
         raise Malformed(f"'{key}' is empty, or has no valid shape.")
     needed = math.prod(shape) * np.dtype(dtype).itemsize
     if not isinstance(data, bytes) or len(data) != needed:
@@ -75,9 +94,15 @@ def array(key: str, value: Any) -> np.ndarray:
     return np.frombuffer(data, dtype).reshape(shape)
 
 
-def _numbers(value: Any, depth: int = 3) -> Any:
-    if isinstance(value, list) and depth:
+def _is_valid_shape(shape: list[Any]) -> bool:
+    return len(shape) <= _MAX_ARRAY_DIMS and all(type(size) is int and size > 0 for size in shape)
+
+
+def _numbers(value: Any, depth: int = _MAX_LIST_DEPTH) -> Any:
+    """Return nested lists of plain numbers. Raise `TypeError` for any other item, or for deeper nesting."""
+    if isinstance(value, list) and depth > 0:
         return [_numbers(item, depth - 1) for item in value]
-    if not isinstance(number := scalar(value), int | float):
+    number = scalar(value)
+    if not isinstance(number, int | float):
         raise TypeError
     return number
