@@ -15,7 +15,7 @@ import torch
 import torch.distributed as dist
 
 from embodia.errors import InputError
-from embodia.platform import gpu_models, host_memory, torch_compat
+from embodia.platform import gpu_models, host_memory
 
 # Ranks wait this long for each other until the first step, while they download, load and compile.
 START_TIMEOUT = timedelta(minutes=20)
@@ -83,6 +83,8 @@ def join_ranks(**rendezvous: Any) -> None:
     """
     user_configures_allocator = any(variable in os.environ for variable in _ALLOCATOR_VARIABLES)
     if kind().type == "cuda" and not user_configures_allocator:
+        from embodia.platform import torch_compat  # not at the top, as it takes seconds to import Dynamo
+
         # Prompts' lengths fragment memory. CUDA may have started, so a variable would come too late.
         torch_compat.use_expandable_segments()
     take_own()
