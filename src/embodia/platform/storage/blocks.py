@@ -40,17 +40,15 @@ class _BlockFile(io.RawIOBase):
         stop = min(start + len(buffer), self._size)
         if stop <= start:
             return 0
-        if stop - start > BLOCK:
-            # So long a read is of a table's column, which is read only once and not worth caching.
-            data = read_range(self._path, start, stop)
-        else:
-            data = self._read_cached(start, stop)
+        data = self._read_range(start, stop)
         memoryview(buffer).cast("B")[: len(data)] = data
         self._position += len(data)
         return len(data)
 
-    def _read_cached(self, start: int, stop: int) -> bytes:
-        """Return a range of bytes, cut from the blocks that it overlaps."""
+    def _read_range(self, start: int, stop: int) -> bytes:
+        """Return a range of bytes. A short one is cut from the cached blocks that it overlaps."""
+        if stop - start > BLOCK:  # a long one is a table's column, which is read only once
+            return read_range(self._path, start, stop)
         parts = []
         for number in range(start // BLOCK, ceil_div(stop, BLOCK)):
             block_start = number * BLOCK
