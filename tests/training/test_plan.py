@@ -14,7 +14,7 @@ from embodia.errors import InputError
 from embodia.policies.cosmos3 import tiny
 from embodia.policies.cosmos3.model.architecture import PUBLISHED
 from embodia.tools.plan import plan
-from embodia.training.data_mix import balanced
+from embodia.training.data_mix import balanced_order
 from embodia.training.distributed import compression
 from embodia.training.estimate import layouts, speed
 from embodia.training.layout import Cluster, Layout
@@ -173,7 +173,7 @@ def test_long_and_short_samples_are_dealt_evenly():
     """In the stream's order, the first rank would get every long one."""
     costs = np.array([10.0] * 16 + [1.0] * 48)
     layout = Layout(Cluster(4, 4, 1e9), batch=64, accumulation=2, shard=4, frozen_shard=4)
-    order = balanced(costs, layout)
+    order = balanced_order(costs, layout)
     assert sorted(order) == list(range(64))
     assert costs[order].reshape(8, 8).sum(axis=1).tolist() == [26] * 8
     assert order[:8].tolist() == [0, 1, 16, 17, 18, 19, 20, 21]

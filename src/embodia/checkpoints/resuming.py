@@ -1,6 +1,5 @@
-"""Finds the checkpoint that a run goes on from. A damaged one is moved aside, and never deleted."""
+"""This module finds the checkpoint that a run resumes from. A damaged one is moved aside, never deleted."""
 
-from itertools import count
 from pathlib import Path
 
 import torch.distributed as dist
@@ -14,33 +13,38 @@ DAMAGED = "damaged"  # a folder in the run
 
 
 def readable(run: Path) -> list[Checkpoint]:
-    """Oldest first. One in a newer format is refused, and not taken for damaged."""
-    found = []
+    """Return the checkpoints of a run whose manifests can be read, oldest first.
+
+    One in a newer format is refused, and not taken for damaged.
+    """
+    opened = []
     for folder in checkpoints.folders(run):
         try:
-            found.append(Checkpoint.open(folder))
+            opened.append(Checkpoint.open(folder))
         except NewerFormat:
             raise
         except InputError:
             continue
-    return found
+    return opened
 
 
 def latest_intact(run: Path) -> tuple[Checkpoint | None, list[str]]:
-    """Every rank calls it, and checks a share of the files. It also returns what ails each newer one."""
-    rank, ranks = dist.get_rank(), dist.get_world_size()
-    listed = [checkpoints.folders(run) if rank == 0 else []]
-    dist.broadcast_object_list(listed)
+    """Return the newest checkpoint that can be resumed, if any, and what is wrong with each newer one.
+
+    Every rank calls it, and checks a share of the files. If all checkpoints are damaged, none is moved.
+    """
+    is_first_rank = dist.get_rank() == 0
+    broadcast = [checkpoints.folders(run) if is_first_rank else []]
+    dist.broadcast_object_list(broadcast)
     damaged: dict[Path, str] = {}
-    for folder in reversed(listed[0]):
-        faults: list[str | None] = [None] * ranks
-        dist.all_gather_object(faults, _fault(folder, rank, ranks))
-        if fault := next(filter(None, faults), None):
-            damaged[folder] = fault
+    for folder in reversed(broadcast[0]):
+        damage = _damage_seen_by_any_rank(folder)
+        if damage:
+            damaged[folder] = damage
             continue
-        for newer in damaged if rank == 0 else ():
-            places = (run / DAMAGED / f"{newer.name}{f'-{n}' * (n > 1)}" for n in count(1))
-            folders.move(newer, next(place for place in places if not place.exists()))
+        if is_first_rank:
+            for newer in damaged:
+                _move_aside(run, newer)
         return Checkpoint.open(folder), list(damaged.values())
     if damaged:
         raise InputError(
@@ -50,15 +54,34 @@ def latest_intact(run: Path) -> tuple[Checkpoint | None, list[str]]:
     return None, []
 
 
-def _fault(folder: Path, rank: int, ranks: int) -> str | None:
+def _damage_seen_by_any_rank(folder: Path) -> str | None:
+    ranks = dist.get_world_size()
+    by_rank: list[str | None] = [None] * ranks
+    dist.all_gather_object(by_rank, _damage(folder, dist.get_rank(), ranks))
+    return next(filter(None, by_rank), None)
+
+
+def _damage(folder: Path, rank: int, ranks: int) -> str | None:
+    """Check one rank's share of a checkpoint's files, and return a sentence about any damage."""
     try:
         checkpoint = Checkpoint.open(folder)
-        expected = list((checkpoint.manifest.sha256 | checkpoint.resume_checksums).items())
+        checksums = list((checkpoint.manifest.sha256 | checkpoint.resume_checksums).items())
     except NewerFormat:
         raise
     except InputError as error:
-        if isinstance(cause := error.__cause__, OSError) and not isinstance(cause, FileNotFoundError):
+        cause = error.__cause__
+        if isinstance(cause, OSError) and not isinstance(cause, FileNotFoundError):
             raise cause from None  # the store failed, not the checkpoint
         return f"{folder} has no resume part, or a manifest that cannot be read."
-    file = checkpoint.first_damaged(dict(expected[rank::ranks]))
+    file = checkpoint.first_damaged(dict(checksums[rank::ranks]))
     return f"{file} is missing or fails its checksum." if file else None
+
+
+def _move_aside(run: Path, folder: Path) -> None:
+    """Move a damaged checkpoint out of the way, with a number if the same step was damaged before."""
+    destination = run / DAMAGED / folder.name
+    number = 1
+    while destination.exists():
+        number += 1
+        destination = run / DAMAGED / f"{folder.name}-{number}"
+    folders.move(folder, destination)

@@ -1,4 +1,4 @@
-"""Writes a checkpoint from all ranks, while training goes on. It appears whole or not at all."""
+"""This module writes a checkpoint from all ranks while training goes on. It appears whole or not at all."""
 
 import copy
 import errno
@@ -8,6 +8,7 @@ import uuid
 from collections.abc import Iterator, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
+from itertools import product
 from pathlib import Path
 from typing import Any
 
@@ -24,123 +25,152 @@ from embodia.platform.tensors import local_rows, save_pieces
 from embodia.schema import stable_dump
 
 _BYTES_PER_FILE = 2 * 10**9
-_RESUMABLE_KEPT = 2
+_RESUMABLE_KEPT = 2  # the newest checkpoints, which keep their resume part
+_WRITE_TRIES = 3
 _SECONDS_BETWEEN_TRIES = 10
-_FOR_THE_USER_TO_MEND = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EACCES, errno.EROFS)
+_ERRORS_FOR_THE_USER = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EACCES, errno.EROFS)  # never retried
 _SCRATCH = ".checkpoint-{}.partial"
 
-type _Contents = dict[str, dict[str, tuple[int, Tensor]]]  # by file and name: a first row, and rows
+type _State = Mapping[str, Mapping[str, Tensor]]  # by kind and parameter: this rank's rows
+type _Pieces = dict[str, tuple[int, Tensor]]  # by tensor: the index of a first row, and the rows from there
+type _Contents = dict[str, _Pieces]  # by file
 
 
 @dataclass(frozen=True)
 class _Pending:
+    """A pending checkpoint has been begun, and is not committed yet."""
+
     manifest: Manifest
     folder: Path
-    checksums: Future[dict[str, str]]
+    checksums: Future[dict[str, str]]  # of this rank's files, once they are written
     source_state: Mapping[str, Any]
 
 
 class Saver:
-    """Every rank calls its methods at the same steps. Of HSDP's replicas, only the first `writes`."""
+    """The saver writes a run's checkpoints in a thread. Every rank calls its methods at the same steps."""
 
     def __init__(
         self, run: Path, parameters: Mapping[str, Tensor], dtypes: Mapping[str, torch.dtype], writes: bool
     ) -> None:
-        """`dtypes` has the policy's own parameters, with what each computes in. Others only resume."""
-        self._run, self._parameters, self._dtypes, self._writes = run, parameters, dtypes, writes
+        """Prepare to save `parameters`. Of HSDP's replicas, only the ranks of the first set `writes`.
+
+        `dtypes` names the policy's own parameters, each with the dtype that it computes in. Any other
+        parameter is stored only for resuming.
+        """
+        self._run = run
+        self._parameters = parameters
+        self._dtypes = dtypes
+        self._writes = writes
         self._thread = ThreadPoolExecutor(1, thread_name_prefix="saver")
         self._pending: _Pending | None = None
 
     @property
     def writing(self) -> bool:
+        """Whether this rank is still writing files, so that `commit` would have to wait."""
         return self._pending is not None and not self._pending.checksums.done()
 
-    def begin(
-        self, manifest: Manifest, state: Mapping[str, Mapping[str, Tensor]], source_state: Mapping[str, Any]
-    ) -> None:
-        """`state` has this rank's rows of each parameter by kind: "weights", "ema" and the optimizer's.
+    def begin(self, manifest: Manifest, state: _State, source_state: Mapping[str, Any]) -> None:
+        """Commit any earlier checkpoint and start the next. Return once its tensors are copied to the host.
 
-        It returns once they are copied to the host.
+        `state` has this rank's rows of each parameter by kind: "weights", "ema" and the optimizer's.
         """
         self.commit()
-        folder = [self._fresh_folder(manifest.step) if dist.get_rank() == 0 else self._run]
-        dist.broadcast_object_list(folder)
-        contents = self._snapshot(state) if self._writes else {}
-        checksums = self._thread.submit(_write, folder[0], contents)
-        self._pending = _Pending(manifest, folder[0], checksums, copy.deepcopy(source_state))
+        broadcast = [self._fresh_folder(manifest.step) if dist.get_rank() == 0 else self._run]
+        dist.broadcast_object_list(broadcast)
+        folder = broadcast[0]
+        contents: _Contents = {}
+        if self._writes:
+            contents = self._resume_part(state) | self._policy_part(state)
+        checksums = self._thread.submit(_write, folder, contents)
+        self._pending = _Pending(manifest, folder, checksums, copy.deepcopy(source_state))
 
     def commit(self) -> None:
-        """Waits for every rank's files, if a checkpoint is under way, and makes it count."""
-        if (pending := self._pending) is None:
+        """Wait for every rank's files, if a checkpoint is under way, and add it to the run."""
+        pending = self._pending
+        if pending is None:
             return
         self._pending = None
-        gathered: list[dict[str, str]] = [{}] * dist.get_world_size()
-        dist.all_gather_object(gathered, pending.checksums.result())
+        by_rank: list[dict[str, str]] = [{}] * dist.get_world_size()
+        dist.all_gather_object(by_rank, pending.checksums.result())
         if dist.get_rank() != 0:
             return
-        sums = dict(sorted(item for some in gathered for item in some.items()))
-        resume = {name: sums.pop(name) for name in list(sums) if name.startswith("resume/")}
-        folder = pending.folder
-        files.write_json(
-            folder / checkpoints.RESUME_MANIFEST,
-            stable_dump(ResumeManifest(sha256=resume, source=dict(pending.source_state))),
-        )
-        files.write_json(folder / checkpoints.MANIFEST, pending.manifest.model_copy(update={"sha256": sums}))
-        if not files.is_remote(folder):
-            for name in (checkpoints.RESUME_MANIFEST, checkpoints.MANIFEST):
-                _flush(folder / name)
-            (self._run / checkpoints.FOLDER).mkdir(exist_ok=True)
-            _flush(folder.rename(checkpoints.place(self._run, pending.manifest.step)).parent)
+        checksums = dict(sorted(item for rank_checksums in by_rank for item in rank_checksums.items()))
+        _write_manifests(pending, checksums)
+        if not files.is_remote(pending.folder):
+            self._move_into_place(pending)
         self._thread.submit(_prune, self._run)
 
     def close(self) -> None:
+        """Commit the last checkpoint, and wait until every rank has finished."""
         self.commit()
         self._thread.shutdown()
         dist.barrier()
 
     def _fresh_folder(self, step: int) -> Path:
-        """An object store cannot rename, so there the files go in place, and the manifest commits them."""
+        """Return the folder to write a checkpoint in, and clear away those of earlier attempts.
+
+        An object store cannot rename, so there the files go in place, and the manifest commits them.
+        """
         if files.is_remote(self._run):
-            files.remove(checkpoints.place(self._run, step))
-            return checkpoints.place(self._run, step)
+            folder = checkpoints.place(self._run, step)
+            files.remove(folder)
+            return folder
         for abandoned in list(self._run.glob(_SCRATCH.format("*"))):
             self._thread.submit(files.remove, abandoned)
-        return self._run / _SCRATCH.format(uuid.uuid4().hex[:8])  # a rank that was given up may still write
+        # The name is new each time, because a rank that was given up for lost may still be writing.
+        return self._run / _SCRATCH.format(uuid.uuid4().hex[:8])
 
-    def _snapshot(self, state: Mapping[str, Mapping[str, Tensor]]) -> _Contents:
-        """For the policy part, the ranks take turns to own a file of whole tensors."""
-        parameters, rank = self._parameters, dist.get_rank()
-        contents: _Contents = {
-            f"resume/rank-{rank:05d}.safetensors": {
-                f"{kind}/{name}": (local_rows(parameters[name]).start, rows.to("cpu", copy=True))
-                for kind, tensors in state.items()
-                for name, rows in tensors.items()
-            }
-        }
-        parts = [(checkpoints.WEIGHTS, "weights"), *([(checkpoints.EMA, "ema")] if "ema" in state else [])]
-        wanted = [(*part, *file) for part in parts for file in enumerate(self._files())]
-        for turn, (folder, kind, number, names) in enumerate(wanted):
+    def _move_into_place(self, pending: _Pending) -> None:
+        """Commit a checkpoint on a disk, by giving its folder the step's name."""
+        for name in (checkpoints.RESUME_MANIFEST, checkpoints.MANIFEST):
+            _flush(pending.folder / name)
+        (self._run / checkpoints.FOLDER).mkdir(exist_ok=True)
+        committed = pending.folder.rename(checkpoints.place(self._run, pending.manifest.step))
+        _flush(committed.parent)
+
+    def _resume_part(self, state: _State) -> _Contents:
+        """Copy this rank's rows of the whole state to the host, as one file."""
+        pieces: _Pieces = {}
+        for kind, tensors in state.items():
+            for name, rows in tensors.items():
+                first_row = local_rows(self._parameters[name]).start
+                pieces[f"{kind}/{name}"] = (first_row, rows.to("cpu", copy=True))
+        return {f"resume/rank-{dist.get_rank():05d}.safetensors": pieces}
+
+    def _policy_part(self, state: _State) -> _Contents:
+        """Gather the policy's tensors whole, and copy to the host those of the files that this rank writes.
+
+        The ranks take the files in turn.
+        """
+        folders = {"weights": checkpoints.WEIGHTS}
+        if "ema" in state:
+            folders["ema"] = checkpoints.EMA
+        rank = dist.get_rank()
+        contents: _Contents = {}
+        for turn, (kind, (number, names)) in enumerate(product(folders, enumerate(self._names_by_file()))):
+            file = f"{folders[kind]}/part-{number:05d}.safetensors"
             for name in names:
-                whole, owners = _gather(state[kind][name].to(self._dtypes[name]), parameters[name])
-                if turn % owners == rank:
-                    file = contents.setdefault(f"{folder}/part-{number:05d}.safetensors", {})
-                    file[name] = 0, whole.to("cpu", copy=True)
+                whole, ranks = _gather(state[kind][name].to(self._dtypes[name]), self._parameters[name])
+                if turn % ranks == rank:
+                    contents.setdefault(file, {})[name] = (0, whole.to("cpu", copy=True))
         return contents
 
-    def _files(self) -> Iterator[list[str]]:
+    def _names_by_file(self) -> Iterator[list[str]]:
+        """Split the policy's parameters into files of about `_BYTES_PER_FILE`."""
         names: list[str] = []
         size = 0
         for name, dtype in self._dtypes.items():
             if size >= _BYTES_PER_FILE:
                 yield names
-                names, size = [], 0
+                names = []
+                size = 0
             names.append(name)
             size += self._parameters[name].numel() * dtype.itemsize
         yield names
 
 
 def _gather(rows: Tensor, like: Tensor) -> tuple[Tensor, int]:
-    """The whole tensor, and how many ranks now have it."""
+    """Join the ranks' `rows`, which are sharded as `like` is. Also return how many ranks get the result."""
     if not isinstance(like, DTensor):
         return rows, 1
     sharded = DTensor.from_local(
@@ -149,18 +179,30 @@ def _gather(rows: Tensor, like: Tensor) -> tuple[Tensor, int]:
     return sharded.full_tensor(), like.device_mesh.size()
 
 
+def _write_manifests(pending: _Pending, checksums: Mapping[str, str]) -> None:
+    """Write both manifests. The policy's comes last, as in an object store it commits the checkpoint."""
+    resume_checksums = {name: sha256 for name, sha256 in checksums.items() if name.startswith("resume/")}
+    policy_checksums = {name: sha256 for name, sha256 in checksums.items() if name not in resume_checksums}
+    resume_manifest = ResumeManifest(sha256=resume_checksums, source=dict(pending.source_state))
+    files.write_json(pending.folder / checkpoints.RESUME_MANIFEST, stable_dump(resume_manifest))
+    manifest = pending.manifest.model_copy(update={"sha256": policy_checksums})
+    files.write_json(pending.folder / checkpoints.MANIFEST, manifest)
+
+
 def _write(folder: Path, contents: _Contents) -> dict[str, str]:
+    """Write the files and return their checksums. Each leaves `contents` as it goes, to free its memory."""
     return {name: _write_file(folder / name, contents.pop(name)) for name in list(contents)}
 
 
-def _write_file(path: Path, pieces: Mapping[str, tuple[int, Tensor]], tries: int = 3) -> str:
+def _write_file(path: Path, pieces: _Pieces, tries: int = _WRITE_TRIES) -> str:
+    """Write one file and return its checksum. Try again after an error that may pass."""
     try:
         with files.replacing(path) as scratch:
             save_pieces(scratch, pieces)
             _flush(scratch)
             return checkpoints.checksum(scratch)
     except OSError as error:
-        if error.errno in _FOR_THE_USER_TO_MEND:
+        if error.errno in _ERRORS_FOR_THE_USER:
             raise InputError(
                 f"Writing {path} failed ({error.strerror}). Free some space or mend the cause, "
                 "then run the same command: it goes on from the last checkpoint."
@@ -172,7 +214,7 @@ def _write_file(path: Path, pieces: Mapping[str, tuple[int, Tensor]], tries: int
 
 
 def _flush(path: Path) -> None:
-    """Without it, a power cut could keep the rename and lose the bytes."""
+    """Force a file or folder onto the disk. Otherwise a power cut could keep a rename and lose the bytes."""
     descriptor = os.open(path, os.O_RDONLY)
     try:
         os.fsync(descriptor)
@@ -181,6 +223,7 @@ def _flush(path: Path) -> None:
 
 
 def _prune(run: Path) -> None:
+    """Delete the resume part of all but the newest checkpoints."""
     for folder in checkpoints.folders(run)[:-_RESUMABLE_KEPT]:
         (folder / checkpoints.RESUME_MANIFEST).unlink(missing_ok=True)
         files.remove(folder / "resume")

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from itertools import count, zip_longest
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch.distributed as dist
@@ -16,54 +16,75 @@ from embodia.training.layout import Layout
 from embodia.training.prefetch import prefetched, thread_count
 from embodia.training.source import SampleSource
 
-type _Draw = tuple[int, int, Window]  # a position in the stream of windows, its data set, and its window
+_SAMPLE_STREAM = 1  # part of each sample's seed, so changing it changes every run's losses
+
+
+class _Draw(NamedTuple):
+    """A draw is a window that the mix has chosen, and that is not decoded yet."""
+
+    position: int  # in the run's stream of windows
+    dataset: int
+    window: Window
 
 
 class DataMix(SampleSource):
-    """The data mix has no state: a step's samples depend on the seed and the step alone."""
+    """The data mix samples the job's data sets. A step's samples depend on the seed and the step alone."""
 
     def __init__(self, job: TrainJob, layout: Layout, policy: Policy) -> None:
         self._recipe = job.recipe
         self._layout = layout
         self._policy = policy
-        self._costs = [sample.flops for sample in job.workload.samples]
+        self._flops_by_dataset = [sample.flops for sample in job.workload.samples]
         datasets = list(map(Dataset, job.data, job.cards))
         self._robots = [job.spec.robot_for(dataset.embodiment) for dataset in datasets]
-        halves = [split(dataset, job.recipe.data, policy.window) for dataset in datasets]
-        self.training = [training for training, _ in halves]
-        self.held_out = [(robot, held_out) for robot, (_, held_out) in zip(self._robots, halves, strict=True)]
+        splits = [split(dataset, job.recipe.data, policy.window) for dataset in datasets]
+        self.training = [training for training, _ in splits]
+        self.held_out = [(robot, held_out) for robot, (_, held_out) in zip(self._robots, splits, strict=True)]
         self._mix = Mix(self.training, job.recipe.data, job.recipe.seed)
 
     def batches(self, start_step: int) -> Iterator[list[Any]]:
         threads = thread_count(self._recipe)
-        return prefetched(self._prepare, self._draws(start_step), threads, together=lambda draw: draw[2].span)
+        loads = self._draws(start_step)
+        return prefetched(self._prepare, loads, threads, together=lambda draw: draw.window.span)
 
     def _draws(self, start_step: int) -> Iterator[list[_Draw]]:
         """Yield this rank's windows, a load at a time."""
         batch = self._recipe.batch
         local_batch = self._layout.local_batch(dist.get_rank() // self._layout.sequence)
         for start in count(start_step * batch, batch):
-            positions = np.arange(start, start + batch)
-            if len(set(self._costs)) > 1:
-                costs = [self._costs[self._mix.locate(position)[0]] for position in positions.tolist()]
-                positions = start + balanced(costs, self._layout)
+            global_batch = self._global_batch(start)
             for load in local_batch.loads:
-                own = positions[load[0].start : load[-1].stop].tolist()
-                yield [(position, *drawn) for position, drawn in zip(own, self._mix.take(own), strict=True)]
+                positions = global_batch[load[0].start : load[-1].stop].tolist()
+                yield [
+                    _Draw(position, dataset, window)
+                    for position, (dataset, window) in zip(positions, self._mix.take(positions), strict=True)
+                ]
+
+    def _global_batch(self, start: int) -> np.ndarray:
+        """Return the stream positions of the step that begins at `start`, ordered to even out the work."""
+        positions = np.arange(start, start + self._recipe.batch)
+        if len(set(self._flops_by_dataset)) <= 1:
+            return positions
+        datasets = [self._mix.locate(position)[0] for position in positions.tolist()]
+        costs = [self._flops_by_dataset[dataset] for dataset in datasets]
+        return start + balanced_order(costs, self._layout)
 
     def _prepare(self, draw: _Draw) -> Any:
-        position, dataset, window = draw
-        rng = np.random.default_rng([self._recipe.seed, 1, position])
-        return self._policy.prepare(self._robots[dataset], window, rng)
+        rng = np.random.default_rng([self._recipe.seed, _SAMPLE_STREAM, draw.position])
+        return self._policy.prepare(self._robots[draw.dataset], draw.window, rng)
 
 
-def balanced(costs: Sequence[float], layout: Layout) -> np.ndarray:
-    """An order of a batch in which all passes cost about the same, and neighbours mostly stay together."""
-    rounds = zip(*(layout.local_batch(reader).micro_batches for reader in range(layout.readers)), strict=True)
-    # Samples are dealt like cards, the dearest first.
-    dealt = zip_longest(*(places for one_round in rounds for places in one_round))
-    wanted = np.empty(len(costs))
-    wanted[[place for turn in dealt for place in turn if place is not None]] = sorted(costs, reverse=True)
+def balanced_order(costs: Sequence[float], layout: Layout) -> np.ndarray:
+    """Return a permutation of a batch under which all micro-batches cost about the same.
+
+    Samples of equal cost keep their order, so windows that share decoded frames mostly stay together.
+    """
+    by_rank = [layout.local_batch(data_rank).micro_batches for data_rank in range(layout.data_parallel)]
+    micro_batches = [micro_batch for concurrent in zip(*by_rank, strict=True) for micro_batch in concurrent]
+    # The costs go round-robin to the micro-batches, the highest first.
+    round_robin = [index for indices in zip_longest(*micro_batches) for index in indices if index is not None]
+    cost_at_index = np.empty(len(costs))
+    cost_at_index[round_robin] = sorted(costs, reverse=True)
     order = np.empty(len(costs), int)
-    order[np.argsort(wanted, kind="stable")] = np.argsort(costs, kind="stable")
+    order[np.argsort(cost_at_index, kind="stable")] = np.argsort(costs, kind="stable")
     return order

@@ -1,7 +1,7 @@
-"""The loss and the action error on episodes that training never sees."""
+"""This module measures the loss and the action error on episodes that training never sees."""
 
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import closing
 from functools import partial
 from itertools import batched
@@ -18,10 +18,12 @@ from embodia.training.layout import Layout
 from embodia.training.prefetch import prefetched
 
 
-class _Prepared(NamedTuple):
+class _Example(NamedTuple):
+    """An example is a held-out window, in the forms that the loss and the action error need."""
+
     sample: Any
     situation: Situation
-    actions: np.ndarray
+    actions: np.ndarray  # as recorded, [steps, action_dim]
 
 
 @torch.no_grad()
@@ -37,46 +39,62 @@ def measure(
 
     The windows and their noise are the same at every step and in every layout.
     """
-    reader, readers = dist.get_rank() // layout.sequence, layout.readers
-    totals = np.zeros(3)
+    totals = np.zeros(3)  # the sums that `_score` returns
     for robot, windows in data:
-        rounds = list(batched(windows.spread(count), readers * layout.micro_batch))
-        counted = [len(everyones) > reader for everyones in rounds]
-        # A rank with no window left repeats one, to take part in the collectives.
-        mine = deque(everyones[reader::readers] or everyones[:1] for everyones in rounds)
-        del rounds  # a window holds on to its decoded pictures
-        loads = (mine.popleft() for _ in counted)
-        with closing(prefetched(partial(_prepare, policy, robot), loads, threads, lambda w: w.span)) as ready:
-            for counts, prepared in zip(counted, ready, strict=True):
-                totals += _sums(policy, robot, prepared) * counts
-    summed = torch.tensor(totals, dtype=torch.float32, device=device)
-    dist.all_reduce(summed)
-    loss, error, windows_seen = summed.tolist()
-    return (
-        {"held_out_loss": loss / windows_seen, "action_error": error / windows_seen} if windows_seen else {}
-    )
+        micro_batches, weights = _local_micro_batches(windows, count, layout)
+        prepare = partial(_prepare, policy, robot)
+        with closing(prefetched(prepare, micro_batches, threads, lambda window: window.span)) as prepared:
+            for weight, examples in zip(weights, prepared, strict=True):
+                totals += _score(policy, robot, examples) * weight
+    global_totals = torch.tensor(totals, dtype=torch.float32, device=device)
+    dist.all_reduce(global_totals)
+    loss, error, window_count = global_totals.tolist()
+    if not window_count:
+        return {}
+    return {"held_out_loss": loss / window_count, "action_error": error / window_count}
 
 
-def _prepare(policy: Policy, robot: int, window: Window) -> _Prepared:
+def _local_micro_batches(
+    windows: Windows, count: int, layout: Layout
+) -> tuple[Iterator[Sequence[Window]], list[int]]:
+    """Return this rank's micro-batches of `count` windows, and the weight of each in the totals.
+
+    A rank with no window left repeats one with a weight of 0, to take part in the collectives.
+    """
+    data_rank = dist.get_rank() // layout.sequence
+    queue: deque[Sequence[Window]] = deque()
+    weights = []
+    for concurrent in batched(windows.spread(count), layout.data_parallel * layout.micro_batch):
+        micro_batch = concurrent[data_rank :: layout.data_parallel]
+        queue.append(micro_batch or concurrent[:1])
+        weights.append(1 if micro_batch else 0)
+    # A window holds on to its decoded pictures, so the queue lets go of each as it is used.
+    return (queue.popleft() for _ in weights), weights
+
+
+def _prepare(policy: Policy, robot: int, window: Window) -> _Example:
     sample = policy.prepare(robot, window, np.random.default_rng([window.episode, window.frame]))
-    return _Prepared(sample, situation_at(window), window.actions)
+    return _Example(sample, situation_at(window), window.actions)
 
 
-def _sums(policy: Policy, robot: int, prepared: Sequence[_Prepared]) -> np.ndarray:
+def _score(policy: Policy, robot: int, examples: Sequence[_Example]) -> np.ndarray:
+    """Return the sum of the losses, the sum of the mean absolute action errors, and the number of windows."""
     # The VAE stays compiled, because it needs more memory eagerly than the plan allows for.
-    encoded = policy.encode([one.sample for one in prepared])
-    with torch.compiler.set_stance("force_eager"):  # too few passes to repay compiling them
+    encoded = policy.encode([example.sample for example in examples])
+    with torch.compiler.set_stance("force_eager"):  # there are too few micro-batches to repay compiling
         loss = policy.loss(encoded)["loss"].sum().item()
-        predicted = policy.act(robot, [one.situation for one in prepared])
-    recorded = np.stack([one.actions[: predicted.shape[1]] for one in prepared])
-    return np.array([loss, np.abs(predicted - recorded).mean(axis=(1, 2)).sum(), len(prepared)])
+        predicted = policy.act(robot, [example.situation for example in examples])
+    recorded = np.stack([example.actions[: predicted.shape[1]] for example in examples])
+    error = np.abs(predicted - recorded).mean(axis=(1, 2)).sum()
+    return np.array([loss, error, len(examples)])
 
 
 def situation_at(window: Window) -> Situation:
+    """Return what a policy would be told at a recorded window's present frame."""
     window = window.until_now()
     cameras = [camera.name for camera in window.dataset.embodiment.cameras]
-    history = [
-        Observation({camera: window.pictures(camera)[i] for camera in cameras}, state)
-        for i, state in enumerate(window.states)
-    ]
+    history = []
+    for index, state in enumerate(window.states):
+        pictures = {camera: window.pictures(camera)[index] for camera in cameras}
+        history.append(Observation(pictures, state))
     return Situation(window.task, history, seed=window.episode, step=window.frame)

@@ -1,4 +1,4 @@
-"""What every rank is told, and the files through which the ranks and their launcher speak."""
+"""This module defines the job that every rank is given, and the files that it shares with its launcher."""
 
 from dataclasses import dataclass
 from pathlib import Path
@@ -16,27 +16,31 @@ EVENTS = "events.jsonl"
 
 @dataclass(frozen=True)
 class TrainJob:
+    """A job holds all that a rank needs in order to train. It is the same on every rank."""
+
     recipe: Recipe
     spec: PolicySpec
     workload: Workload
     data: tuple[Path, ...]
     cards: tuple[Card | None, ...]  # of each data set
     lineage: Training
-    run: Path
-    asked_at: float  # by the wall clock: when the command was given, or when the last attempt failed
-    per_node: int | None = None  # ranks, if the user said
-    recovers: bool = False
+    run: Path  # the folder for checkpoints and journals
+    asked_at: float  # the Unix time at which the command was given, or the last attempt failed
+    per_node: int | None = None  # ranks in each node, if the user gave a number
+    recovers: bool = False  # whether this attempt follows a failure
     compile_obstacle: str | None = None  # why it runs eagerly, although its recipe asked to compile
 
     @property
     def metrics(self) -> Journal:
+        """The journal with a row of measurements for each step."""
         return Journal(self.run / METRICS)
 
     @property
     def events(self) -> Journal:
+        """The journal of starts, stops, skipped steps and warnings."""
         return Journal(self.run / EVENTS)
 
     @property
     def stop_request(self) -> Path:
-        """Once this file exists, the ranks finish their step, save and end."""
+        """The file whose existence tells the ranks to finish their step, save and end."""
         return self.run / ".stop"

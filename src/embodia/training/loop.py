@@ -1,4 +1,4 @@
-"""What each rank runs."""
+"""This module holds the training loop, which each rank runs."""
 
 import math
 from contextlib import closing
@@ -15,6 +15,7 @@ from embodia.training.job import TrainJob
 from embodia.training.layout import Layout
 from embodia.training.reporting import Reporter
 from embodia.training.setup import build_trainer, choose_layout, settle_compiling
+from embodia.training.trainer import Trainer
 
 _MOST_SKIPPED_IN_A_ROW = 100  # as in NVIDIA's recipes
 
@@ -32,51 +33,68 @@ def train(job: TrainJob) -> None:
 
 
 def _train(job: TrainJob, layout: Layout) -> None:
-    recipe = job.recipe
-    resume, damaged = latest_intact(job.run)
-    done, skipped = resume.step if resume else 0, 0
-    report = Reporter(job, done)
-    for cause in damaged:
-        report.event("damaged", cause=cause, step=done)
+    resume, damage_causes = latest_intact(job.run)
+    start_step = resume.step if resume else 0
+    reporter = Reporter(job, start_step)
+    for cause in damage_causes:
+        reporter.event("damaged", cause=cause, step=start_step)
     trainer = build_trainer(job, layout, resume)
     with closing(trainer):
-        report.started(trainer)
-        if recipe.save_untrained and resume is None:
+        reporter.started(trainer)
+        if job.recipe.save_untrained and resume is None:
             trainer.save()
-        for step in range(done + 1, recipe.steps + 1):
-            measured = trainer.step()
-            if step == done + 1:
-                report.first_step(step)
-                trainer.groups.set_timeout(recipe.collective_timeout)
-            else:
-                report.watch_loader(measured)
-            skipped = 0 if math.isfinite(measured["gradient_norm"]) else skipped + 1
-            if skipped:
-                report.event("skipped", step=step)
-            if skipped == min(_MOST_SKIPPED_IN_A_ROW, recipe.steps):
-                raise InputError(
-                    f"Training in {job.run} diverged: {skipped} gradients in a row, up to step {step}, were "
-                    "not finite. Start a new run from a checkpoint with --model, and a lower optimizer.lr."
-                )
-            stops, writing = _on_any_rank(
-                termination.asked() or report.asked_to_stop(), trainer.saver.writing
-            )
-            if not writing:
-                trainer.saver.commit()
-            saves = step % recipe.save_every == 0 or step == recipe.steps
-            if (saves or step == 1) and not stops:  # at step 1, unreadable held-out episodes lose no work
-                measured |= trainer.measure_held_out()
-            report.metrics(measured, urgent=saves or stops)
-            if saves or stops:
-                trainer.save()
-            if stops:
-                report.event("stopped", step=step)
-                break
-        with trainer.groups.patient():
+        _take_steps(job, trainer, reporter, start_step)
+        with trainer.groups.long_timeout():
             trainer.saver.close()
 
 
+def _take_steps(job: TrainJob, trainer: Trainer, reporter: Reporter, start_step: int) -> None:
+    """Train from `start_step` to the recipe's last step, or until some rank is asked to stop."""
+    recipe = job.recipe
+    skipped_in_a_row = 0
+    for step in range(start_step + 1, recipe.steps + 1):
+        metrics = trainer.step()
+        if step == start_step + 1:
+            reporter.first_step(step)
+            trainer.groups.set_timeout(recipe.collective_timeout)
+        else:
+            reporter.watch_loader(metrics)
+
+        if math.isfinite(metrics["gradient_norm"]):
+            skipped_in_a_row = 0
+        else:
+            skipped_in_a_row += 1
+            reporter.event("skipped", step=step)
+            _refuse_divergence(job, step, skipped_in_a_row)
+
+        asked_to_stop = termination.asked() or reporter.asked_to_stop()
+        stopping, still_writing = _on_any_rank(asked_to_stop, trainer.saver.writing)
+        if not still_writing:
+            trainer.saver.commit()
+
+        checkpoint_due = step % recipe.save_every == 0 or step == recipe.steps
+        # Step 1 is scored too, so that unreadable held-out episodes fail before there is work to lose.
+        if (checkpoint_due or step == 1) and not stopping:
+            metrics |= trainer.measure_held_out()
+        saving = checkpoint_due or stopping
+        reporter.metrics(metrics, urgent=saving)
+        if saving:
+            trainer.save()
+        if stopping:
+            reporter.event("stopped", step=step)
+            return
+
+
+def _refuse_divergence(job: TrainJob, step: int, skipped_in_a_row: int) -> None:
+    if skipped_in_a_row == min(_MOST_SKIPPED_IN_A_ROW, job.recipe.steps):
+        raise InputError(
+            f"Training in {job.run} diverged: {skipped_in_a_row} gradients in a row, up to step {step}, were "
+            "not finite. Start a new run from a checkpoint with --model, and a lower optimizer.lr."
+        )
+
+
 def _on_any_rank(*flags: bool) -> list[bool]:
-    votes = torch.tensor(flags, dtype=torch.int32, device=devices.current())
-    dist.all_reduce(votes)
-    return votes.bool().tolist()
+    """Tell, for each flag, whether some rank has set it. All of them share one collective."""
+    counts = torch.tensor(flags, dtype=torch.int32, device=devices.current())
+    dist.all_reduce(counts)
+    return counts.bool().tolist()

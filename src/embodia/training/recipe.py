@@ -1,4 +1,4 @@
-"""A training recipe: the files in configs/."""
+"""This module defines the keys of a training recipe, such as the files in configs/."""
 
 from collections.abc import Sequence
 from typing import Annotated, Any, Literal
@@ -29,7 +29,10 @@ from embodia.training.objective import ImitationSettings, ObjectiveSettings, par
 
 
 class OptimizerSettings(Schema):
-    """AdamW. Steps are optimizer steps, whatever the accumulation and the number of ranks."""
+    """These settings are the `optimizer` section of a recipe, which configures AdamW.
+
+    Steps are optimizer steps, whatever the accumulation and the number of ranks.
+    """
 
     lr: PositiveFloat
     warmup_steps: NonNegativeInt = 0
@@ -50,6 +53,8 @@ class OptimizerSettings(Schema):
 
 
 class Recipe(Schema):
+    """A recipe says what to train and how. Its three groups of keys set the result, length and speed."""
+
     model: str
     policy: SerializeAsAny[PolicySettings] = Field({}, validate_default=True)
     objective: SerializeAsAny[ObjectiveSettings] = ImitationSettings()
@@ -64,7 +69,7 @@ class Recipe(Schema):
     save_untrained: bool = False
     held_out_windows: PositiveInt = 256  # of each data set, at each checkpoint
 
-    micro_batch: Literal["auto"] | PositiveInt = "auto"  # windows in one pass of one rank
+    micro_batch: Literal["auto"] | PositiveInt = "auto"  # windows in one micro-batch of one rank
     shard: Literal["auto"] | Annotated[int, Field(ge=2)] = "auto"  # ranks that share a copy of the model
     recompute: Literal["auto", "none", "cheap", "all"] = "auto"
     memory_gib: PositiveFloat | None = None  # what a rank may use; by default, 90% of what is free
@@ -80,24 +85,27 @@ class Recipe(Schema):
 
     @field_validator("policy", "objective", mode="before")
     @classmethod
-    def _by_type(cls, values: Any, about: ValidationInfo) -> Any:
-        parse = parse_settings if about.field_name == "policy" else parse_objective
+    def _parse_by_type(cls, values: Any, info: ValidationInfo) -> Any:
+        """Validate a section with the plug-in that its `type` names."""
+        parse = parse_settings if info.field_name == "policy" else parse_objective
         try:
             return parse(values) if isinstance(values, dict) else values
-        except InputError as error:  # as pydantic's own, it gets its file and line
+        except InputError as error:  # as one of pydantic's errors, it is shown with its file and line
             raise PydanticCustomError("unknown_key", "{hint}", {"key": "type", "hint": str(error)}) from error
 
     @field_validator("micro_batch", "shard", "loader_threads", mode="wrap")
     @classmethod
-    def _one_message(cls, value: Any, check: Any, about: ValidationInfo) -> Any:
+    def _auto_or_number(cls, value: Any, validate: Any, info: ValidationInfo) -> Any:
+        """Give one message for a bad value, where pydantic would give one for each side of the union."""
         try:
-            return check(value)
+            return validate(value)
         except ValidationError:
-            least = 2 if about.field_name == "shard" else 1
+            least = 2 if info.field_name == "shard" else 1
             raise ValueError(f"give auto, or a whole number from {least} up") from None
 
     @property
     def compute_bytes(self) -> int:
+        """The size of one value in the precision that the run computes in."""
         return 4 if self.precision == "float32" else 2
 
     @property
@@ -107,8 +115,8 @@ class Recipe(Schema):
 
     def essentials(self) -> Inputs:
         """Return the keys that a resumed run must keep. The rest decide how far it goes, and how fast."""
-        kept = {"model", "policy", "objective", "data", "optimizer", "batch", "precision", "seed"}
-        values = stable_dump(self, exclude=type(self).model_fields.keys() - kept)
+        essential = {"model", "policy", "objective", "data", "optimizer", "batch", "precision", "seed"}
+        values = stable_dump(self, exclude=type(self).model_fields.keys() - essential)
         changeable = [f"policy.{key}" for key in (*self.policy.SPEED_KEYS, *self.policy.INFERENCE_KEYS)]
         for key in changeable:
             remove(values, key)

@@ -20,11 +20,12 @@ from embodia.training.trainer import Trainer
 
 def settle_compiling(job: TrainJob) -> TrainJob:
     """Return the job, changed to run eagerly if some rank cannot compile. Every rank calls it."""
-    recipe, dtype = job.recipe, getattr(torch, job.recipe.precision)
+    recipe = job.recipe
     if not recipe.compile:
         return job
-    obstacles = [compiling.obstacle(devices.current(), dtype)] * dist.get_world_size()
-    dist.all_gather_object(obstacles, obstacles[0])
+    dtype = getattr(torch, recipe.precision)
+    obstacles: list[str | None] = [None] * dist.get_world_size()
+    dist.all_gather_object(obstacles, compiling.obstacle(devices.current(), dtype))
     if not any(obstacles):
         return job
     datasets = map(Dataset, job.data, job.cards)

@@ -23,6 +23,8 @@ from embodia.training.optimizer import Optimizer
 from embodia.training.prefetch import thread_count
 from embodia.training.source import SampleQueue, SampleSource
 
+_STEP_PER_FORWARD_TIME = 3  # backward takes twice as long as forward
+
 
 class StepWork(NamedTuple):
     """These are one rank's figures of one optimizer step."""
@@ -73,10 +75,11 @@ class Trainer:
 
     def _objective_modules(self) -> nn.ModuleList:
         """Return the modules that the objective adds to the policy's, such as a critic."""
-        of_policy = [unit.root for unit in self.policy.units()]
-        return nn.ModuleList(unit.root for unit in self.objective.units() if unit.root not in of_policy)
+        policy_roots = [unit.root for unit in self.policy.units()]
+        return nn.ModuleList(unit.root for unit in self.objective.units() if unit.root not in policy_roots)
 
     def _shard_and_load(self) -> None:
+        """Shard the model, read this rank's weights, and wrap its blocks for recomputation and timing."""
         recipe = self.recipe
         reduce_dtype = torch.float32 if recipe.fp32_gradient_sums else self.dtype
         self.sharding = parallelize.Sharding(
@@ -85,14 +88,15 @@ class Trainer:
         data = getattr(self.source, "training", ())
         self.policy.load_for_training(self.device, data, recipe.seed, self.compiled, self.groups.sequence)
         blocks = [block for unit in self.policy.units() if unit.trains for block in unit.blocks]
-        parallelize.accelerate(blocks, self.layout.recompute, self.compiled)
-        # Collectives make all ranks equally slow. Inside FSDP2's hooks, a rank's time is its own.
-        self._own_time = devices.Stopwatch(self.device)
+        parallelize.recompute_and_compile(blocks, self.layout.recompute, self.compiled)
+        # Collectives make all ranks equally slow. To find a slow one, time its blocks inside FSDP2's hooks.
+        self._forward_time = devices.Stopwatch(self.device)
         for block in blocks:
-            block.register_forward_pre_hook(self._own_time.start)
-            block.register_forward_hook(self._own_time.stop, prepend=True)
+            block.register_forward_pre_hook(self._forward_time.start)
+            block.register_forward_hook(self._forward_time.stop, prepend=True)
 
     def _build_optimizer(self, objective_modules: nn.Module) -> None:
+        """Build the optimizer, and the saver of its state."""
         groups = self.policy.parameter_groups()
         in_fp32 = {parameter for unit in self.policy.units() for parameter in unit.exact_parameters()}
         acting_dtypes = {
@@ -100,15 +104,15 @@ class Trainer:
             for _, group in groups
             for name, parameter in group.items()
         }
-        of_objective = {
+        objective_parameters = {
             name: parameter
             for name, parameter in objective_modules.named_parameters("objective")
             if parameter.requires_grad
         }
-        if of_objective:
-            groups = [*groups, (1.0, of_objective)]
+        if objective_parameters:
+            groups = [*groups, (1.0, objective_parameters)]
         self.optimizer = Optimizer(groups, self.recipe.optimizer, self.recipe.steps, self.layout.replicas)
-        writes = dist.get_rank() < self.layout.shard
+        writes = dist.get_rank() < self.layout.shard  # only HSDP's first replica does
         self.saver = Saver(self.job.run, self.optimizer.parameters, acting_dtypes, writes)
 
     def close(self) -> None:
@@ -123,21 +127,22 @@ class Trainer:
             policy=self.job.spec,
             training=self.job.lineage,
         )
-        with self.groups.patient():
+        with self.groups.long_timeout():
             self.saver.begin(manifest, self.optimizer.state, self.source.state_dict())
 
     def work(self) -> StepWork:
         """Take one optimizer step, in which the host never waits for the device."""
-        sums: dict[str, Any] = defaultdict(float)
+        loss_sums: dict[str, Any] = defaultdict(float)
         waited = 0.0
         flops = 0.0
+        # Ranks that split a sequence each give the whole loss, and gradients are summed over all ranks.
         weight = 1 / (self.recipe.batch * self.layout.sequence)
         self.sharding.before_step(self.optimizer.done)
         for load in self.local_batch.loads:
             first = load[0].start
-            asked = time.perf_counter()
+            asked_at = time.perf_counter()
             samples = self.samples.take(load[-1].stop - first)
-            waited += time.perf_counter() - asked
+            waited += time.perf_counter() - asked_at
             flops += self.policy.flops(samples) / self.layout.sequence
             encoded = self.policy.encode(samples)
             for micro_batch in load:
@@ -145,24 +150,28 @@ class Trainer:
                 losses = self.objective.loss(encoded[micro_batch.start - first : micro_batch.stop - first])
                 (losses["loss"].sum() * weight).backward()
                 for name, values in losses.items():
-                    sums[name] += values.detach().sum() * weight
-            del encoded
-        gradient_norm = self.optimizer.step(sums["loss"])
+                    loss_sums[name] += values.detach().sum() * weight
+            del encoded  # before the next load takes its memory
+        gradient_norm = self.optimizer.step(loss_sums["loss"])
         self.sharding.after_step()
-        return StepWork(sums, gradient_norm, flops, waited)
+        return StepWork(loss_sums, gradient_norm, flops, waited)
 
     def step(self) -> dict[str, float]:
-        """One optimizer step, and its measurements over all ranks."""
-        started, lr = time.perf_counter(), self.optimizer.lr
-        sums, gradient_norm, flops, waited = self.work()
-        busy = waited + 3 * self._own_time.read()  # backward takes twice as long as forward
-        host = torch.tensor([flops, waited, busy, devices.peak_memory(self.device)])
-        measured = torch.cat([torch.stack(list(sums.values())), devices.upload(host, self.device)])
-        *totals, all_flops, waits, busy_times, peaks = _from_all_ranks(measured).T.tolist()
+        """Take one optimizer step, and return its metrics over all ranks."""
+        started = time.perf_counter()
+        lr = self.optimizer.lr
+        losses, gradient_norm, flops, waited = self.work()
+        busy = waited + _STEP_PER_FORWARD_TIME * self._forward_time.read()
+
+        # One collective carries all figures. Each of the lists that result has a value for every rank.
+        on_host = torch.tensor([flops, waited, busy, devices.peak_memory(self.device)])
+        figures = torch.cat([torch.stack(list(losses.values())), devices.upload(on_host, self.device)])
+        *loss_parts, all_flops, waits, busy_times, peaks = _from_all_ranks(figures).T.tolist()
+        mean_losses = {name: sum(parts) for name, parts in zip(losses, loss_parts, strict=True)}
         seconds = time.perf_counter() - started
         return {
             "step": self.optimizer.done,
-            **dict(zip(sums, map(sum, totals), strict=True)),
+            **mean_losses,
             "gradient_norm": gradient_norm.item(),
             "lr": lr,
             "samples_per_second": self.recipe.batch / seconds,
@@ -174,15 +183,18 @@ class Trainer:
         }
 
     def measure_held_out(self) -> dict[str, float]:
-        count, threads = self.recipe.held_out_windows, thread_count(self.recipe)
+        """Return the loss and the action error on the source's held-out data, if it has any."""
+        count = self.recipe.held_out_windows
+        threads = thread_count(self.recipe)
         data = getattr(self.source, "held_out", ())
-        with self.groups.patient():  # a rank may have to compile the VAE for another number of clips
-            measured = held_out.measure(self.policy, data, count, self.layout, self.device, threads)
-        self._own_time.read()
-        return measured
+        with self.groups.long_timeout():  # a rank may have to compile the VAE for another number of clips
+            metrics = held_out.measure(self.policy, data, count, self.layout, self.device, threads)
+        self._forward_time.read()  # this resets it, so that the next step is not charged for the scoring
+        return metrics
 
 
 def _from_all_ranks(values: Tensor) -> Tensor:
+    """Gather every rank's [values] into [ranks, values]."""
     gathered = values.new_empty(dist.get_world_size() * len(values))
     torch_compat.all_gather_single(gathered, values)
     return gathered.view(-1, len(values))

@@ -1,4 +1,8 @@
-"""FSDP2's two collectives, split at the node's edge so that each crosses it once in a step."""
+"""This module replaces FSDP2's all-gather and reduce-scatter, so that fewer bytes travel between nodes.
+
+Each is split into a stage inside a node and a stage between nodes. The second can then run once in a step,
+and not once for each micro-batch.
+"""
 
 from collections.abc import Sequence
 from typing import Any
@@ -14,37 +18,51 @@ from embodia.training.distributed.groups import Groups
 from embodia.training.layout import Layout
 
 
-class _Allocating(Comm):
+class _PlainBuffers(Comm):
+    """This base class gives FSDP2 ordinary tensors as a collective's buffers."""
+
     def allocate(self, size: Sequence[Any], *, dtype: torch.dtype, device: torch.device) -> Tensor:
         return torch.empty(*size, dtype=dtype, device=device)
 
 
-class Gather(_Allocating, AllGather):
-    """A step's first gather leaves the block spread over this node's ranks. Later ones stay inside."""
+class HierarchicalAllGather(_PlainBuffers, AllGather):
+    """This all-gather fetches one block's weights from other nodes only once in a step.
+
+    The first call leaves a copy of the block spread over this node's ranks. Later calls stay inside the node.
+    """
 
     def __init__(self, groups: Groups) -> None:
-        self.groups = groups
-        self.held: Tensor | None = None  # stale after the optimizer's step
+        self._groups = groups
+        self._node_shard: Tensor | None = None  # this rank's part of the node's copy
 
     def __call__(
         self, output_tensor: Tensor, input_tensor: Tensor, group: dist.ProcessGroup, async_op: bool = False
     ) -> None:
-        if self.held is None:
-            self.held = _all_gather(input_tensor, self.groups.across)
-        nodes, shard = len(self.held) // len(input_tensor), len(input_tensor)
-        by_place = _all_gather(self.held, self.groups.inside).view(-1, nodes, shard)
-        output_tensor.view(nodes, -1, shard).copy_(by_place.transpose(0, 1))
+        if self._node_shard is None:
+            self._node_shard = _all_gather(input_tensor, self._groups.inter_node)
+        shard_size = len(input_tensor)
+        nodes = len(self._node_shard) // shard_size
+        # The shards arrive as [local rank, node, values], and FSDP2 wants them in the order of the ranks.
+        shards = _all_gather(self._node_shard, self._groups.intra_node).view(-1, nodes, shard_size)
+        output_tensor.view(nodes, -1, shard_size).copy_(shards.transpose(0, 1))
+
+    def invalidate(self) -> None:
+        """Drop the node's copy, which an optimizer step has made stale."""
+        self._node_shard = None
 
 
-class Reduce(_Allocating, ReduceScatter):
-    """Sums a block's gradients over a node, then over the nodes of a copy, then over HSDP's replicas.
+class HierarchicalReduceScatter(_PlainBuffers, ReduceScatter):
+    """This reduce-scatter sums one block's gradients over a node, a replica's nodes, and HSDP's replicas.
 
-    Until the step's last pass, the sum waits in fp32 with the layout's holder, and FSDP2 is given zeros.
+    If the layout retains gradients, their sum waits in fp32 on the rank or in the node until the step's last
+    micro-batch, and FSDP2 is given zeros meanwhile.
     """
 
     def __init__(self, layout: Layout, groups: Groups, rng: torch.Generator) -> None:
-        self.layout, self.groups, self.rng = layout, groups, rng
         self.last_micro_batch = True
+        self._layout = layout
+        self._groups = groups
+        self._rng = rng  # for the rounding of compressed gradients
         self._sum: Tensor | None = None
 
     def __call__(
@@ -55,47 +73,62 @@ class Reduce(_Allocating, ReduceScatter):
         op: Any,
         async_op: bool = False,
     ) -> None:
-        layout, groups, part, rest = self.layout, self.groups, input_tensor, group
-        if layout.gradients == "rank":
-            part = self._accumulated(part)
-        in_two_stages = layout.gradients == "node" or layout.compressed
-        if in_two_stages and (self.last_micro_batch or layout.gradients != "rank"):
-            by_place = part.view(-1, layout.neighbours, len(output_tensor)).transpose(0, 1).flatten()
-            part, rest = _reduce_scatter(by_place, groups.inside), groups.across  # type: ignore[assignment]
-        if layout.gradients == "node":
-            part = self._accumulated(part)
-        if self.last_micro_batch or layout.gradients == "nobody":
-            output_tensor.copy_(self._between_nodes(part, rest))
+        scope = self._layout.gradients
+        gradients = input_tensor
+        remaining_group: dist.ProcessGroup | None = group  # the replica's ranks that are yet to be summed
+        if scope == "rank":
+            gradients = self._accumulate(gradients)
+        in_two_stages = scope == "node" or self._layout.compressed
+        if in_two_stages and (self.last_micro_batch or scope != "rank"):
+            gradients = self._sum_inside_node(gradients, shard_size=len(output_tensor))
+            remaining_group = self._groups.inter_node
+        if scope == "node":
+            gradients = self._accumulate(gradients)
+        if self.last_micro_batch or scope == "nobody":
+            output_tensor.copy_(self._finish_sum(gradients, remaining_group))
         else:
             output_tensor.zero_()
 
-    def _accumulated(self, part: Tensor) -> Tensor:
-        total = part.to(torch.float32, copy=True) if self._sum is None else self._sum.add_(part)
-        self._sum = None if self.last_micro_batch else total
-        return total.to(part.dtype) if self.last_micro_batch else total
+    def _accumulate(self, gradients: Tensor) -> Tensor:
+        """Add to the step's fp32 sum, and return it. The last micro-batch gets it in the original dtype."""
+        total = gradients.to(torch.float32, copy=True) if self._sum is None else self._sum.add_(gradients)
+        if self.last_micro_batch:
+            self._sum = None
+            return total.to(gradients.dtype)
+        self._sum = total
+        return total
 
-    def _between_nodes(self, part: Tensor, group: dist.ProcessGroup | None) -> Tensor:
-        replicas = self.groups.replicas
-        if self.layout.compressed:
-            part = compression.reduce_scatter(part, group, self.rng) if group else part
-            return compression.all_reduce(part, replicas, self.rng) if replicas else part
-        part = _reduce_scatter(part, group)
+    def _sum_inside_node(self, gradients: Tensor, shard_size: int) -> Tensor:
+        """Return the node's sum of the shards that belong to this local rank in each node."""
+        shards = gradients.view(-1, self._layout.shards_per_node, shard_size)  # [node, local rank, values]
+        return _reduce_scatter(shards.transpose(0, 1).flatten(), self._groups.intra_node)
+
+    def _finish_sum(self, gradients: Tensor, group: dist.ProcessGroup | None) -> Tensor:
+        """Return this rank's shard, summed over `group` and then over the replicas."""
+        replicas = self._groups.replicas
+        if self._layout.compressed:
+            if group:
+                gradients = compression.reduce_scatter(gradients, group, self._rng)
+            if replicas:
+                gradients = compression.all_reduce(gradients, replicas, self._rng)
+            return gradients
+        gradients = _reduce_scatter(gradients, group)
         if replicas:
-            dist.all_reduce(part, group=replicas)
-        return part
+            dist.all_reduce(gradients, group=replicas)
+        return gradients
 
 
-def _all_gather(part: Tensor, group: dist.ProcessGroup | None) -> Tensor:
+def _all_gather(shard: Tensor, group: dist.ProcessGroup | None) -> Tensor:
     if group is None:
-        return part.clone()
-    whole = part.new_empty(len(part) * group.size())
-    torch_compat.all_gather_single(whole, part, group=group)
+        return shard.clone()
+    whole = shard.new_empty(len(shard) * group.size())
+    torch_compat.all_gather_single(whole, shard, group=group)
     return whole
 
 
 def _reduce_scatter(whole: Tensor, group: dist.ProcessGroup | None) -> Tensor:
     if group is None:
         return whole
-    part = whole.new_empty(len(whole) // group.size())
-    torch_compat.reduce_scatter_single(part, whole, group=group)
-    return part
+    shard = whole.new_empty(len(whole) // group.size())
+    torch_compat.reduce_scatter_single(shard, whole, group=group)
+    return shard

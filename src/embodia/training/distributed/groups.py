@@ -1,4 +1,4 @@
-"""The process groups of a layout."""
+"""This module finds out which ranks there are, and builds the process groups of a layout."""
 
 import math
 import os
@@ -22,52 +22,63 @@ def find_cluster(recipe: Recipe, device: torch.device, per_node: int | None, lim
     Nodes of different sizes count as several equal ones.
     """
     ranks = dist.get_world_size()
-    here = int(os.environ.get("LOCAL_WORLD_SIZE", ranks))
-    free = devices.free_memory(device) // (here if device.type == "cpu" else 1)
-    found = [(here, min(layouts.usable(recipe, free), limit))] * ranks
-    dist.all_gather_object(found, found[0])
-    sizes, memories = zip(*found, strict=True)
-    return Cluster(ranks, math.gcd(per_node or 0, *sizes), min(memories))
+    node_size = int(os.environ.get("LOCAL_WORLD_SIZE", ranks))
+    free_bytes = devices.free_memory(device)
+    if device.type == "cpu":
+        free_bytes //= node_size  # the ranks of a node share its memory
+    this_rank = (node_size, min(layouts.usable(recipe, free_bytes), limit))
+    all_ranks = [this_rank] * ranks
+    dist.all_gather_object(all_ranks, this_rank)
+    node_sizes, usable_bytes = zip(*all_ranks, strict=True)
+    return Cluster(ranks, math.gcd(per_node or 0, *node_sizes), min(usable_bytes))
 
 
 class Groups:
-    """Every rank builds all of them, in the same order."""
+    """These are the process groups that this rank belongs to. Every rank builds them, in the same order.
+
+    Apart from `shard` and `frozen_shard`, a group is None where it would hold this rank alone.
+    """
 
     def __init__(self, layout: Layout) -> None:
-        self._made: dict[tuple[int, int], dist.ProcessGroup] = {}
+        self._subgroups: dict[tuple[int, int], dist.ProcessGroup] = {}  # by size and stride
         self._timeout = devices.START_TIMEOUT
-        self.shard, self.frozen_shard = self._of(layout.shard), self._of(layout.frozen_shard)
-        self.sequence = self._of_several(layout.sequence)
-        # Of a copy's shards: those in this node, and those at this rank's place in every node.
-        self.inside = self._of_several(layout.neighbours)
-        self.across = self._of_several(layout.shard // layout.neighbours, stride=layout.neighbours)
-        self.replicas = self._of_several(layout.replicas, stride=layout.shard)
+        self.shard = self._group(layout.shard)
+        self.frozen_shard = self._group(layout.frozen_shard)
+        self.sequence = self._group_or_none(layout.sequence)
+        # These two split `shard` into its ranks in this node, and those with this local rank in every node.
+        self.intra_node = self._group_or_none(layout.shards_per_node)
+        self.inter_node = self._group_or_none(layout.nodes_per_replica, stride=layout.shards_per_node)
+        # These ranks hold the same shard as this one.
+        self.replicas = self._group_or_none(layout.replicas, stride=layout.shard)
 
-    def _of_several(self, size: int, stride: int = 1) -> dist.ProcessGroup | None:
-        return self._of(size, stride) if size > 1 else None
+    def _group_or_none(self, size: int, stride: int = 1) -> dist.ProcessGroup | None:
+        return self._group(size, stride) if size > 1 else None
 
-    def _of(self, size: int, stride: int = 1) -> dist.ProcessGroup:
+    def _group(self, size: int, stride: int = 1) -> dist.ProcessGroup:
+        """Split the world into groups of `size` ranks that lie `stride` apart, and return this rank's."""
         ranks = dist.get_world_size()
         if size == ranks and dist.group.WORLD:
             return dist.group.WORLD
-        if (size, stride) not in self._made:
-            firsts = [start + offset for start in range(0, ranks, size * stride) for offset in range(stride)]
-            members = [list(range(first, first + size * stride, stride)) for first in firsts]
-            own, _ = dist.new_subgroups_by_enumeration(members, devices.START_TIMEOUT)
-            self._made[size, stride] = cast(dist.ProcessGroup, own)
-        return self._made[size, stride]
+        if (size, stride) not in self._subgroups:
+            extent = size * stride
+            first_ranks = [start + offset for start in range(0, ranks, extent) for offset in range(stride)]
+            members = [list(range(first, first + extent, stride)) for first in first_ranks]
+            group, _ = dist.new_subgroups_by_enumeration(members, devices.START_TIMEOUT)
+            self._subgroups[size, stride] = cast(dist.ProcessGroup, group)
+        return self._subgroups[size, stride]
 
     def set_timeout(self, seconds: float) -> None:
+        """Set how long a collective of any group may take before it counts as hung."""
         self._timeout = timedelta(seconds=seconds)
-        self._apply(self._timeout)
+        self._apply_timeout(self._timeout)
 
     @contextmanager
-    def patient(self) -> Iterator[None]:
-        """Allow for another rank's disk or compiler, which is slow and not hung."""
-        self._apply(max(self._timeout, devices.START_TIMEOUT))
+    def long_timeout(self) -> Iterator[None]:
+        """Lengthen the timeout, to allow for another rank's disk or compiler, which is slow and not hung."""
+        self._apply_timeout(max(self._timeout, devices.START_TIMEOUT))
         yield
-        self._apply(self._timeout)
+        self._apply_timeout(self._timeout)
 
-    def _apply(self, timeout: timedelta) -> None:
-        for group in (None, *self._made.values()):
+    def _apply_timeout(self, timeout: timedelta) -> None:
+        for group in (None, *self._subgroups.values()):  # None is the world
             torch_compat.set_timeout(timeout, group)

@@ -1,25 +1,27 @@
-"""Chooses the fastest layout that fits, by estimate. What a recipe fixes stays as it is."""
+"""This module chooses the fastest layout that fits, by estimate. What a recipe fixes stays as it is."""
 
 import math
 from collections.abc import Iterator
 from itertools import product
 
+from embodia.arithmetic import ceil_div
 from embodia.errors import InputError
 from embodia.policies.workload import Workload
 from embodia.training.estimate import memory, speed
-from embodia.training.estimate.memory import fits, peak_bytes
-from embodia.training.layout import Cluster, Holder, Layout
+from embodia.training.estimate.memory import GIB, fits, peak_bytes
+from embodia.training.layout import Cluster, Layout, RetentionScope
 from embodia.training.recipe import Recipe
 
 _MOST_NODES = 128
 
 
 def usable(recipe: Recipe, device_bytes: float) -> float:
-    return recipe.memory_gib * 2**30 if recipe.memory_gib else memory.USABLE * device_bytes
+    """Return the bytes that a rank may plan for, on a device that has `device_bytes` free."""
+    return recipe.memory_gib * GIB if recipe.memory_gib else memory.USABLE_SHARE * device_bytes
 
 
 def check(recipe: Recipe, work: Workload, ranks: int) -> None:
-    """Refuses keys that do not go with this many ranks."""
+    """Refuse a recipe whose keys do not go with this many ranks."""
     if recipe.sequence_parallel > 1 and not work.splits_sequences:
         raise InputError(
             f"A {recipe.policy.type} policy has no sequence to split. Remove `sequence_parallel`."
@@ -36,14 +38,15 @@ def check(recipe: Recipe, work: Workload, ranks: int) -> None:
 
 
 def choose(recipe: Recipe, work: Workload, cluster: Cluster) -> Layout:
-    """If none fits, the one that comes nearest."""
-    layouts = [memory.with_least_recomputation(recipe, work, one) for one in _layouts(recipe, work, cluster)]
-    if fitting := [layout for layout in layouts if fits(recipe, work, layout)]:
-        # Gathering frozen weights at every pass takes longer than LoRA's work on them.
-        return min(
-            fitting, key=lambda layout: (_gathers_frozen(work, layout), speed.cost(recipe, work, layout))
-        )
-    return min(layouts, key=lambda layout: peak_bytes(recipe, work, layout))
+    """Return the fastest layout that fits the cluster's memory, or the leanest if none does."""
+    candidates = [
+        memory.with_least_recomputation(recipe, work, layout) for layout in _candidates(recipe, work, cluster)
+    ]
+    fitting = [layout for layout in candidates if fits(recipe, work, layout)]
+    if not fitting:
+        return min(candidates, key=lambda layout: peak_bytes(recipe, work, layout))
+    # Gathering frozen weights for every micro-batch takes longer than LoRA's work on them.
+    return min(fitting, key=lambda layout: (_needless_shards(work, layout), speed.cost(recipe, work, layout)))
 
 
 def choose_fitting(recipe: Recipe, work: Workload, cluster: Cluster, advice: str = "") -> Layout:
@@ -54,86 +57,130 @@ def choose_fitting(recipe: Recipe, work: Workload, cluster: Cluster, advice: str
     return layout
 
 
-def _gathers_frozen(work: Workload, layout: Layout) -> int:
-    """Count the frozen halves that a layout shards, although they could stay whole."""
+def _needless_shards(work: Workload, layout: Layout) -> int:
+    """Count the units whose frozen weights a layout shards, although they could stay whole."""
     if not work.may_keep_frozen_whole:
         return 0
-    return (not layout.whole_frozen) + (work.frozen is not None and layout.frozen_shard > 1)
+    count = 0
+    if not layout.whole_frozen:
+        count += 1
+    if work.frozen is not None and layout.frozen_shard > 1:
+        count += 1
+    return count
 
 
-def _layouts(recipe: Recipe, work: Workload, cluster: Cluster) -> Iterator[Layout]:
-    """The leanest comes first. After a node is lost, a key that no longer divides the ranks gives way."""
-    ranks, per_node = cluster.ranks, cluster.per_node
-    sequence = math.gcd(recipe.sequence_parallel, ranks)
-    shards = [n for n in range(ranks, 0, -per_node) if ranks % n == 0 and n >= min(ranks, 2)]
-    if recipe.shard != "auto" and ranks % recipe.shard == 0:
-        shards = [recipe.shard]
-    readers = ranks // sequence
-    most = -(-recipe.batch // readers)
-    sizes = (
-        [1, *(-(-most // passes) for passes in range(most, 0, -1))] if recipe.micro_batch == "auto" else []
-    )
-    accumulations = dict.fromkeys(
-        min(-(-most // size), recipe.batch // readers) for size in sizes or [int(recipe.micro_batch)]
-    )
-    for shard, accumulation in product(shards, accumulations):
-        holders: list[Holder] = ["nobody"]
-        holders += ["node"] if cluster.nodes > 1 and per_node > 1 else []
-        holders += ["rank"] if ranks > 1 else []
-        for (whole_frozen, frozen_shard), weights, gradients in product(
-            _frozen_placements(work, cluster),
-            [holder for holder in holders if holder != "node" or shard > per_node],
-            holders if accumulation > 1 else holders[:1],
-        ):
+def _candidates(recipe: Recipe, work: Workload, cluster: Cluster) -> Iterator[Layout]:
+    """Yield the layouts that the recipe allows, the leanest first, with no recomputation chosen yet.
+
+    After a node is lost, a key that no longer divides the ranks gives way.
+    """
+    sequence = math.gcd(recipe.sequence_parallel, cluster.ranks)
+    accumulations = _accumulations(recipe, data_parallel=cluster.ranks // sequence)
+    scopes = _retention_scopes(cluster)
+    frozen_placements = _frozen_placements(work, cluster)
+    for shard, accumulation in product(_shard_sizes(recipe, cluster), accumulations):
+        # A replica that lies inside one node has its weights there already.
+        weight_scopes = [scope for scope in scopes if scope != "node" or shard > cluster.per_node]
+        # A single micro-batch leaves no sum of gradients to retain.
+        gradient_scopes: list[RetentionScope] = scopes if accumulation > 1 else ["nobody"]
+        for placement, weights, gradients in product(frozen_placements, weight_scopes, gradient_scopes):
+            whole_frozen, frozen_shard = placement
             yield Layout(
-                cluster,
-                recipe.batch,
-                accumulation,
-                shard,
-                frozen_shard,
-                sequence,
-                weights,
-                gradients,
+                cluster=cluster,
+                batch=recipe.batch,
+                accumulation=accumulation,
+                shard=shard,
+                frozen_shard=frozen_shard,
+                sequence=sequence,
+                weights=weights,
+                gradients=gradients,
                 compressed=recipe.compress_gradients and cluster.nodes > 1,
                 span=recipe.data.windows_per_span,
                 whole_frozen=whole_frozen,
             )
 
 
+def _shard_sizes(recipe: Recipe, cluster: Cluster) -> list[int]:
+    """List the numbers of ranks that may share a replica, the largest first. By default, whole nodes do."""
+    ranks = cluster.ranks
+    if recipe.shard != "auto" and ranks % recipe.shard == 0:
+        return [recipe.shard]
+    whole_nodes = range(ranks, 0, -cluster.per_node)
+    return [size for size in whole_nodes if ranks % size == 0 and size >= min(ranks, 2)]
+
+
+def _accumulations(recipe: Recipe, data_parallel: int) -> list[int]:
+    """List the numbers of micro-batches into which a local batch may be split, the largest first."""
+    largest_local_batch = ceil_div(recipe.batch, data_parallel)
+    smallest_local_batch = recipe.batch // data_parallel
+    if recipe.micro_batch == "auto":
+        sizes = [ceil_div(largest_local_batch, count) for count in range(largest_local_batch, 0, -1)]
+    else:
+        sizes = [recipe.micro_batch]
+    # No rank may be left with an empty micro-batch.
+    counts = (min(ceil_div(largest_local_batch, size), smallest_local_batch) for size in sizes)
+    return list(dict.fromkeys(counts))
+
+
+def _retention_scopes(cluster: Cluster) -> list[RetentionScope]:
+    """List the scopes that differ from each other on this cluster, the leanest first."""
+    scopes: list[RetentionScope] = ["nobody"]
+    if cluster.nodes > 1 and cluster.per_node > 1:
+        scopes.append("node")
+    if cluster.ranks > 1:
+        scopes.append("rank")
+    return scopes
+
+
 def _frozen_placements(work: Workload, cluster: Cluster) -> list[tuple[bool, int]]:
     """List the pairs of a layout's `whole_frozen` and `frozen_shard`, the leanest first."""
     shards = [cluster.ranks, cluster.per_node] if work.frozen else [cluster.ranks]
-    if not work.may_keep_frozen_whole:
-        return [(False, shard) for shard in dict.fromkeys(shards)]
-    sharded = [(False, shard) for shard in shards if cluster.ranks > 1]
-    whole = [(True, shard) for shard in shards + [1] * bool(work.frozen)]
-    return list(dict.fromkeys(sharded + whole))
+    placements = []
+    if cluster.ranks > 1 or not work.may_keep_frozen_whole:
+        placements += [(False, shard) for shard in shards]
+    if work.may_keep_frozen_whole:
+        placements += [(True, shard) for shard in shards]
+        if work.frozen:
+            placements.append((True, 1))
+    return list(dict.fromkeys(placements))
 
 
 def smallest(recipe: Recipe, work: Workload, per_node: int, usable: float) -> Cluster | None:
-    """Part of a node if that is enough, and otherwise whole nodes."""
-    parts = [2**power for power in range(per_node.bit_length()) if 2**power < per_node]
-    for ranks in (*parts, *range(per_node, per_node * _MOST_NODES + 1, per_node)):
+    """Return the smallest cluster that the job fits, with `usable` bytes for each rank, or None.
+
+    It is part of a node if that is enough, and otherwise whole nodes.
+    """
+    parts_of_a_node = [2**power for power in range(per_node.bit_length()) if 2**power < per_node]
+    whole_nodes = range(per_node, per_node * _MOST_NODES + 1, per_node)
+    for ranks in (*parts_of_a_node, *whole_nodes):
         try:
             check(recipe, work, ranks)
         except InputError:
             continue
         cluster = Cluster(ranks, min(ranks, per_node), usable)
-        leanest = next(_layouts(recipe, work, cluster))
+        leanest = next(_candidates(recipe, work, cluster))
         if fits(recipe, work, memory.with_least_recomputation(recipe, work, leanest)):
             return cluster
     return None
 
 
 def refusal(recipe: Recipe, work: Workload, layout: Layout) -> InputError:
-    cluster, needed = layout.cluster, peak_bytes(recipe, work, layout)
+    """Return the error for a layout that does not fit, which says what would."""
+    cluster = layout.cluster
+    needed = peak_bytes(recipe, work, layout)
     enough = smallest(recipe, work, cluster.per_node, cluster.memory)
-    fix = "No number of such GPUs is enough: shrink the canvas or the chunk, or set `sequence_parallel`"
     if enough:
         fix = f"The smallest cluster that fits is --nodes {enough.nodes} --gpus-per-node {enough.per_node}"
-    if (recipe.micro_batch, recipe.shard, recipe.recompute) != ("auto",) * 3:
-        fix += "; or set `micro_batch`, `shard` and `recompute` to auto"
+    else:
+        fix = "No number of such GPUs is enough: shrink the canvas or the chunk, or set `sequence_parallel`"
     return InputError(
-        f"This job does not fit: by estimate, each of {cluster.ranks} GPUs needs {needed / 2**30:.3g} GiB "
-        f"and may use {cluster.memory / 2**30:.3g} (the key `memory_gib`). {fix}."
+        f"This job does not fit: by estimate, each of {cluster.ranks} GPUs needs {needed / GIB:.3g} GiB "
+        f"and may use {cluster.memory / GIB:.3g} (the key `memory_gib`). {fix}{advice_to_use_auto(recipe)}."
     )
+
+
+def advice_to_use_auto(recipe: Recipe) -> str:
+    """Return a last clause for a message about memory. It is empty unless the recipe fixes the layout."""
+    if all(value == "auto" for value in (recipe.micro_batch, recipe.shard, recipe.recompute)):
+        return ""
+    return "; or set `micro_batch`, `shard` and `recompute` to auto"

@@ -1,119 +1,217 @@
-"""An estimate of one rank's peak memory, and how little must be recomputed to stay under a limit."""
+"""This module estimates a rank's peak memory, and how much must be recomputed to stay under a limit."""
 
 from bisect import bisect_left
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from functools import cache
 from itertools import accumulate
+from typing import NamedTuple
 
-from embodia.policies.workload import Count, UnitShapes, Workload
-from embodia.training.layout import Layout, Recompute
+from embodia.policies.workload import Count, SampleCost, UnitShapes, Workload
+from embodia.training.layout import Layout, Recompute, RetentionScope
 from embodia.training.recipe import Recipe
 
-USABLE = 0.9  # of a device's memory; the rest is for its allocator, its kernels and the collectives
-MASTER_BYTES = 4
+GIB = 2**30
+USABLE_SHARE = 0.9  # of a device's memory; the rest is for its allocator, its kernels and the collectives
+MASTER_BYTES = 4  # for each value of the master weights, their gradients and the optimizer's state
+ADAM_MOMENTS = 2
+
+_COMPRESSION_COPIES = 3  # fp32 tensors that exist at once while a block's gradients are quantised
+
+type _Parts = dict[str, float]  # bytes, under the names that `peak` gives them
+
+
+class UnitCounts(NamedTuple):
+    """These are the numbers of parameters in a unit, with the padding that sharding adds."""
+
+    whole: Count
+    block: Count  # the largest one
+    rest: Count  # all that lies outside the blocks
 
 
 @cache
-def counts(unit: UnitShapes, shards: int) -> tuple[Count, Count, Count]:
-    """Of the whole unit, its largest block, and what lies outside the blocks."""
-    block = max(shapes.count(shards) for shapes in set(unit.blocks))
-    return unit.whole.count(shards), block, unit.rest.count(shards)
+def counts(unit: UnitShapes, shards: int) -> UnitCounts:
+    """Count a unit's parameters when it is cut into `shards`."""
+    largest_block = max(shapes.count(shards) for shapes in set(unit.blocks))
+    return UnitCounts(unit.whole.count(shards), largest_block, unit.rest.count(shards))
 
 
-def sharded_counts(work: Workload, layout: Layout) -> list[Count]:
+def sharded_counts(work: Workload, layout: Layout) -> UnitCounts:
     """Return the trained unit's `counts` without the frozen weights that every rank keeps whole."""
-    found = counts(work.trained, layout.shard)
-    return [Count(one.trained, one.trained) if layout.whole_frozen else one for one in found]
+    unit = counts(work.trained, layout.shard)
+    if not layout.whole_frozen:
+        return unit
+    return UnitCounts(*(Count(all=count.trained, trained=count.trained) for count in unit))
 
 
 def peak(recipe: Recipe, work: Workload, layout: Layout) -> dict[str, int]:
-    """Bytes by part, at the fullest moment of a step."""
-    size, shard = recipe.compute_bytes, layout.shard
-    whole, block, rest = sharded_counts(work, layout)
-    exact = counts(work.trained, 1)[0]
-    unsharded = (exact.all - exact.trained) * layout.whole_frozen
-    sample = max(work.samples, key=lambda sample: sample.kept)
-    load = layout.local_batch(layout.readers - 1).load_size
-    masters = whole.trained * MASTER_BYTES / shard
-    always = {
-        "weights": masters + (unsharded + (whole.all - whole.trained) / shard) * size,
-        "optimizer": masters * (2 + recipe.optimizer.ema),
-        "frozen model": work.resident,
-        "gradients": 0,
-        "gathered weights": 0,
-        "activations": 0,
-        "inputs": load * sample.loaded,
-    }
-    holders = {"nobody": float("inf"), "node": layout.neighbours, "rank": 1}
-    held_weights = whole.all * size / holders[layout.weights]
-    held_sums = whole.trained * MASTER_BYTES / holders[layout.gradients]
-    moments: list[dict[str, float]] = []
-
-    # Encoding. From a step's second load on, the earlier passes have left their gradients and weights.
-    later = len(layout.local_batch(0).loads) > 1
-    left = {"gradients": (masters + held_sums) * later, "gathered weights": held_weights * later}
-    encoding = max(one.encoding * min(one.encoded_together, load) for one in work.samples)
-    moments.append(left | {"inputs": encoding})
-    if work.frozen:
-        frozen, its_block, its_rest = counts(work.frozen, layout.frozen_shard)
-        always["frozen model"] += frozen.all * size / layout.frozen_shard
-        in_flight = _gathering(its_block.all, its_rest.all, layout.frozen_shard) * size
-        moments.append(left | {"gathered weights": left["gathered weights"] + in_flight})
-
-    # Backward, block by block: activations are freed while gradients come in.
-    tokens = layout.micro_batch / layout.sequence
-    keeps = {"none": sample.kept, "cheap": sample.products, "all": sample.inputs}
-    at_work = tokens * (sample.kept + sample.scratch) + layout.micro_batch * sample.outside_blocks
-    if layout.weights == "rank":
-        gathered = held_weights
-    else:
-        gathered = held_weights + (rest.all + block.all * (1 + (shard > 1))) * size
-    # Splitting a collective at the node's edge takes one more copy of a block.
-    gathered += block.all * size * (layout.weights == "node")
-    staged = (layout.gradients != "nobody" or layout.compressed) * block.trained * recipe.gradient_bytes
-    staged += layout.compressed * 3 * MASTER_BYTES * block.trained // layout.neighbours
-    levels, last = layout.recompute, len(layout.recompute) - 1
-    earlier = list(accumulate((tokens * keeps[level] for level in levels), initial=0.0))
-    # Between these blocks, memory only rises or only falls.
-    for number in {0, max(last - 1, 0), last, *(n for n in range(1, last) if levels[n] != levels[n - 1])}:
-        done = (last - number) * block.trained / whole.trained
-        reducing = (block.trained * (1 + (done > 0)) + rest.trained) * recipe.gradient_bytes + staged
-        moments.append(
-            {
-                "gradients": (masters + held_sums) * (1 if layout.accumulation > 1 else done) + reducing,
-                "gathered weights": gathered,
-                "activations": earlier[number] + at_work,
-            }
-        )
+    """Return a rank's bytes by what they are for, at the fullest moment of a step."""
+    step = _StepMemory(recipe, work, layout)
+    moments = [*step.while_encoding(), *step.during_backward()]
     fullest = max(moments, key=lambda parts: sum(parts.values()))
-    return {part: round(held + fullest.get(part, 0)) for part, held in always.items()}
+    return {part: round(size + fullest.get(part, 0)) for part, size in step.throughout().items()}
 
 
 def peak_bytes(recipe: Recipe, work: Workload, layout: Layout) -> int:
+    """Return a rank's bytes at the fullest moment of a step."""
     return sum(peak(recipe, work, layout).values())
 
 
 def fits(recipe: Recipe, work: Workload, layout: Layout) -> bool:
+    """Tell whether a rank's peak stays within what the layout's cluster allows it."""
     return peak_bytes(recipe, work, layout) <= layout.cluster.memory
 
 
-def _gathering(block: int, rest: int, shards: int) -> int:
-    """A gather fills a buffer, which is then copied into the parameters while the next one is fetched."""
-    return rest + (max(rest + block, 3 * block) if shards > 1 else block)
+class _StepMemory:
+    """This class models one rank's memory in a step: what it always holds, and what each moment adds."""
+
+    def __init__(self, recipe: Recipe, work: Workload, layout: Layout) -> None:
+        self._recipe = recipe
+        self._work = work
+        self._layout = layout
+        self._unit = sharded_counts(work, layout)
+        self._sample = max(work.samples, key=lambda sample: sample.kept)
+        # The last rank gets the largest share of an uneven batch.
+        self._load_size = layout.local_batch(layout.data_parallel - 1).load_size
+
+        whole = self._unit.whole
+        self._master_weights = whole.trained * MASTER_BYTES / layout.shard
+        self._retained_weights = self._share(whole.all * recipe.compute_bytes, layout.weights)
+        retained_gradients = self._share(whole.trained * MASTER_BYTES, layout.gradients)
+        # This rank's shard of the gradients is as large as its master weights.
+        self._gradients = self._master_weights + retained_gradients
+
+    def _share(self, size: int, scope: RetentionScope) -> float:
+        """Return this rank's share of `size` bytes that `scope` retains."""
+        if scope == "nobody":
+            return 0.0
+        return size / (self._layout.shards_per_node if scope == "node" else 1)
+
+    def throughout(self) -> _Parts:
+        """Return what the rank holds at every moment. It names every part, in the order of the report."""
+        work = self._work
+        layout = self._layout
+        value_bytes = self._recipe.compute_bytes
+        whole = self._unit.whole
+        frozen_weights = (whole.all - whole.trained) / layout.shard  # of the trained unit
+        if layout.whole_frozen:
+            unpadded = counts(work.trained, 1).whole
+            frozen_weights += unpadded.all - unpadded.trained
+        frozen_model: float = work.resident
+        if work.frozen:
+            frozen_parameters = counts(work.frozen, layout.frozen_shard).whole.all
+            frozen_model += frozen_parameters * value_bytes / layout.frozen_shard
+        optimizer_copies = ADAM_MOMENTS + 1 if self._recipe.optimizer.ema else ADAM_MOMENTS
+        return {
+            "weights": self._master_weights + frozen_weights * value_bytes,
+            "optimizer": self._master_weights * optimizer_copies,
+            "frozen model": frozen_model,
+            "gradients": 0,
+            "gathered weights": 0,
+            "activations": 0,
+            "inputs": self._load_size * self._sample.loaded,
+        }
+
+    def while_encoding(self) -> Iterator[_Parts]:
+        """Yield what is added while a load's inputs are encoded, and while the frozen unit runs on it."""
+        work = self._work
+        layout = self._layout
+        carried: _Parts = {"gradients": 0, "gathered weights": 0}
+        if len(layout.local_batch(0).loads) > 1:
+            # From a step's second load on, earlier micro-batches have left their gradients and weights.
+            carried = {"gradients": self._gradients, "gathered weights": self._retained_weights}
+        scratch = max(cost.encoding * min(cost.encoded_together, self._load_size) for cost in work.samples)
+        yield carried | {"inputs": scratch}
+        if work.frozen:
+            frozen = counts(work.frozen, layout.frozen_shard)
+            in_flight = _values_in_flight(frozen, layout.frozen_shard) * self._recipe.compute_bytes
+            yield carried | {"gathered weights": carried["gathered weights"] + in_flight}
+
+    def during_backward(self) -> Iterator[_Parts]:
+        """Yield what is added at the blocks where backward may peak, as gradients replace activations."""
+        layout = self._layout
+        sample = self._sample
+        samples = layout.micro_batch / layout.sequence  # a rank holds only its part of each one's tokens
+        saved = (samples * _saved_bytes(sample, level) for level in layout.recompute)
+        saved_before = list(accumulate(saved, initial=0.0))
+        working = samples * (sample.kept + sample.scratch) + layout.micro_batch * sample.outside_blocks
+        gathered = self._gathered_in_backward()
+        last = len(layout.recompute) - 1
+        for block in _turning_points(layout.recompute):
+            yield {
+                "gradients": self._gradients_in_backward(finished_blocks=last - block),
+                "gathered weights": gathered,
+                "activations": saved_before[block] + working,
+            }
+
+    def _gathered_in_backward(self) -> float:
+        layout = self._layout
+        if layout.weights == "rank":
+            return self._retained_weights
+        _, block, rest = self._unit
+        value_bytes = self._recipe.compute_bytes
+        blocks = 2 if layout.shard > 1 else 1  # the next one is prefetched
+        gathered = self._retained_weights + (rest.all + block.all * blocks) * value_bytes
+        if layout.weights == "node":
+            gathered += block.all * value_bytes  # an all-gather in two stages takes one more copy
+        return gathered
+
+    def _gradients_in_backward(self, finished_blocks: int) -> float:
+        layout = self._layout
+        whole, block, rest = self._unit
+        value_bytes = self._recipe.gradient_bytes
+        finished_share = finished_blocks * block.trained / whole.trained
+        blocks = 2 if finished_share > 0 else 1  # the block before is still being reduced
+        unreduced = (block.trained * blocks + rest.trained) * value_bytes
+        if layout.gradients != "nobody" or layout.compressed:
+            unreduced += block.trained * value_bytes  # a reduce-scatter in two stages takes one more copy
+        if layout.compressed:
+            unreduced += _COMPRESSION_COPIES * MASTER_BYTES * block.trained // layout.shards_per_node
+        # After a step's first micro-batch, all the reduced gradients exist.
+        reduced_share = 1 if layout.accumulation > 1 else finished_share
+        return self._gradients * reduced_share + unreduced
+
+
+def _saved_bytes(sample: SampleCost, level: Recompute) -> int:
+    """Return what one block saves of one sample for backward."""
+    return {"none": sample.kept, "cheap": sample.products, "all": sample.inputs}[level]
+
+
+def _turning_points(levels: Sequence[Recompute]) -> set[int]:
+    """Return the blocks between which memory only rises or only falls during backward."""
+    last = len(levels) - 1
+    changes = (block for block in range(1, last) if levels[block] != levels[block - 1])
+    return {0, max(last - 1, 0), last, *changes}
+
+
+def _values_in_flight(unit: UnitCounts, shards: int) -> int:
+    """Count the gathered values that a unit holds at most during its forward pass.
+
+    A gather fills a buffer, which is then copied into the parameters while the next one is fetched.
+    """
+    block = unit.block.all
+    rest = unit.rest.all
+    if shards == 1:
+        return rest + block
+    return rest + max(rest + block, 3 * block)
 
 
 def with_least_recomputation(recipe: Recipe, work: Workload, layout: Layout) -> Layout:
-    """Cheap operations go first, then whole blocks. If nothing fits, all that helps is recomputed."""
+    """Return the layout with the recipe's recomputation, or by default with the least that makes it fit.
+
+    Blocks are raised to "cheap" one by one, and then to "all". If nothing fits, all that helps is recomputed.
+    """
     blocks = len(work.trained.blocks)
     if recipe.recompute != "auto":
         return replace(layout, recompute=(recipe.recompute,) * blocks)
     helpful = blocks - 1  # backward starts at the last block, so recomputing it saves nothing
 
-    def after(moves: int) -> Layout:
-        whole = max(moves - helpful, 0)
+    def raised(times: int) -> Layout:
+        fully_recomputed = max(times - helpful, 0)
         levels: list[Recompute] = ["none"] * blocks
-        for number in range(min(moves, helpful)):
-            levels[number] = "all" if number < whole else "cheap"
+        for block in range(min(times, helpful)):
+            levels[block] = "all" if block < fully_recomputed else "cheap"
         return replace(layout, recompute=tuple(levels))
 
-    return after(bisect_left(range(2 * helpful), True, key=lambda moves: fits(recipe, work, after(moves))))
+    fewest = bisect_left(range(2 * helpful), True, key=lambda times: fits(recipe, work, raised(times)))
+    return raised(fewest)

@@ -13,10 +13,11 @@ from embodia.training.recipe import Recipe
 
 def sizes(recipe: Recipe, work: Workload, layout: Layout) -> dict[str, Any]:
     """Count a job's parameters, and estimate its memory, traffic and checkpoints in bytes."""
-    trained, copies = work.trained.whole.count().trained, 1 + recipe.optimizer.ema
+    trained = work.trained.whole.count().trained
+    copies = 2 if recipe.optimizer.ema else 1  # of the trained weights
     parts = memory.peak(recipe, work, layout)
     return {
-        "trainable_tensors": sum(trains for _, _, trains in work.trained.whole.tensors),
+        "trainable_tensors": sum(1 for _, _, trains in work.trained.whole.tensors if trains),
         "trainable_parameters": trained,
         "total_parameters": work.total_parameters,
         "nodes": layout.cluster.nodes,
@@ -28,7 +29,7 @@ def sizes(recipe: Recipe, work: Workload, layout: Layout) -> dict[str, Any]:
         "bytes_between_nodes": round(speed.traffic(recipe, work, layout).between_nodes),
         "checkpoint_bytes": {
             "policy": trained * copies * recipe.compute_bytes,
-            "resume": trained * (copies + 2) * memory.MASTER_BYTES,
+            "resume": trained * (copies + memory.ADAM_MOMENTS) * memory.MASTER_BYTES,
         },
     }
 
@@ -38,20 +39,20 @@ def times(
 ) -> dict[str, Any]:
     """Estimate a run's time. `windows` has each data set's size. If it is empty, no window comes twice."""
 
-    def step(first_pass: bool) -> dict[str, float]:
-        its_work = speed.in_first_pass(work) if first_pass else work
-        decoding = speed.decoding_seconds(recipe, work, layout, hardware, first_pass)
+    def step(first_epoch: bool) -> dict[str, float]:
+        step_work = speed.in_first_epoch(work) if first_epoch else work
+        decoding = speed.decoding_seconds(recipe, work, layout, hardware, first_epoch)
         return {
-            "seconds_per_step": max(speed.seconds(recipe, its_work, layout, hardware), decoding),
+            "seconds_per_step": max(speed.seconds(recipe, step_work, layout, hardware), decoding),
             "decoding_seconds_per_step": decoding,
-            "flops_per_step": speed.flops(its_work, layout),
+            "flops_per_step": speed.flops(step_work, layout),
         }
 
-    first, later = step(first_pass=True), step(first_pass=False)
+    first = step(first_epoch=True)
+    later = step(first_epoch=False)
     first_steps = min(math.ceil(sum(windows) / recipe.batch), recipe.steps) if windows else recipe.steps
-    seconds = (
-        first_steps * first["seconds_per_step"] + (recipe.steps - first_steps) * later["seconds_per_step"]
-    )
+    later_steps = recipe.steps - first_steps
+    seconds = first_steps * first["seconds_per_step"] + later_steps * later["seconds_per_step"]
     cached = [count * sample.cached_bytes for count, sample in zip(windows, work.samples, strict=False)]
     return later | {
         "first_pass": first | {"steps": first_steps},
