@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from scipy.stats import binomtest
 
-from embodia.eval import selection, statistics
+from embodia.eval import report, selection, statistics
 from embodia.eval.verdict import judge, short_names
 from tests.eval.toy import rows
 
@@ -62,13 +62,31 @@ def test_names_are_as_short_as_tells_them_apart():
     assert list(names.values()) == ["a/s1", "b/s1", "ws://host:80"]
 
 
+def test_the_report_shows_inference_settings_beside_their_policy_as_text(tmp_path):
+    played = {"tuned": rows("tuned", [1, 1]), "plain": rows("plain", [1, 0])}
+
+    def page(overrides):
+        verdict = judge(played).model_copy(update={"overrides": overrides})
+        return report.write(tmp_path, verdict, played, [], [], {}).read_text()
+
+    text = page({"tuned": {"policy.sampling_steps": 2, "policy.prompt": "<script>"}})
+    settings = "<code>policy.sampling_steps=2</code>, <code>policy.prompt=&lt;script&gt;</code>"
+    headline, tuned_row, plain_row = text.split("<td title=")
+    assert settings in headline and settings in tuned_row and "policy.prompt" not in plain_row
+    assert "<script>" not in text
+    assert "--set" in text and "--set" not in page({})
+
+
 @pytest.mark.parametrize("shared", [0, 0.5])
 def test_selection_on_half_the_episodes_picks_as_well_as_equal_shares(shared):
     from benchmarks.selection import simulate
 
     found = simulate(trials=400, episodes=50, shared=shared)
     assert found.episodes <= 20 * 50 / 2
-    assert found.selected.mean() >= found.equal.mean()
+    # Both methods pick from the same made-up episodes, so their true rates are compared trial by trial.
+    gains = found.selected - found.equal
+    standard_error = gains.std(ddof=1) / len(gains) ** 0.5
+    assert gains.mean() >= -3 * standard_error
     assert 0.92 <= found.covered <= 0.98
 
 

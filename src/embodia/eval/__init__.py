@@ -1,1 +1,1 @@
-"""Closed-loop evaluation: episodes, the scores that follow from them, and the report."""
+"""This package stores the episodes of a closed-loop evaluation, scores them, and writes the report."""

@@ -1,4 +1,4 @@
-"""This module names the guesses without a model that predictions are compared with."""
+"""This module names the model-free baselines that a world model's predictions are compared with."""
 
 BASELINES = {
     "first_frame": "repeating the first frame",

@@ -1,4 +1,4 @@
-"""The report's curves, as SVG."""
+"""This module draws the report's curves of success and loss over training, as SVG."""
 
 import io
 from collections import defaultdict
@@ -19,57 +19,74 @@ _STYLE: Any = {"text.parse_math": False, "axes.spines.top": False, "axes.spines.
 
 
 def draw(ranking: Sequence[Standing], runs: Mapping[str, Path]) -> dict[str, bytes]:
-    """By title. `runs` has the training run of each checkpoint that is part of one."""
+    """Return the charts by title. `runs` has the training run of each checkpoint that is part of one."""
     if not runs:
         return {}
     names = short_names(map(str, runs.values()))
-    lines = defaultdict(list)
-    for standing in sorted((s for s in ranking if s.checkpoint in runs), key=lambda s: s.step or 0):
-        lines[names[str(runs[standing.checkpoint])]].append(standing)
-    curves = {names[str(run)]: rows for run in dict.fromkeys(runs.values()) if (rows := _metrics(run))}
+    standings_by_run = defaultdict(list)
+    for standing in sorted(ranking, key=lambda standing: standing.step or 0):
+        if standing.checkpoint in runs:
+            run_name = names[str(runs[standing.checkpoint])]
+            standings_by_run[run_name].append(standing)
+    metrics_by_run = {}
+    for run in dict.fromkeys(runs.values()):
+        rows = _metrics(run)
+        if rows:
+            metrics_by_run[names[str(run)]] = rows
     with rc_context(_STYLE):
-        return {"Success over training": _success(lines)} | (
-            {"Training loss": _loss(curves)} if curves else {}
-        )
+        charts = {"Success over training": _success_chart(standings_by_run)}
+        if metrics_by_run:
+            charts["Training loss"] = _loss_chart(metrics_by_run)
+    return charts
 
 
-def _success(lines: Mapping[str, Sequence[Standing]]) -> bytes:
+def _success_chart(standings_by_run: Mapping[str, Sequence[Standing]]) -> bytes:
+    """Draw each run's success rate with its 95% interval, and dotted, its rate at the episodes' last step."""
     axes = _axes("episodes solved")
-    for run, line in lines.items():
-        steps, rates = [s.step for s in line], np.array([s.rate for s in line])
-        errors = np.abs(np.array([s.ci95 for s in line]).T - rates)
-        colour = axes.errorbar(steps, rates, errors, marker="o", capsize=3, label=f" {run}")[0].get_color()
-        if all(s.successes_at_end is not None for s in line):
-            at_end = [(s.successes_at_end or 0) / s.episodes for s in line]
-            axes.plot(
-                steps, at_end, ".:", color=colour, label=" at the last step" if len(lines) == 1 else None
-            )
+    at_end_label = _label("at the last step") if len(standings_by_run) == 1 else None
+    for run, standings in standings_by_run.items():
+        steps = [standing.step for standing in standings]
+        rates = np.array([standing.rate for standing in standings])
+        intervals = np.array([standing.ci95 for standing in standings])
+        errors = np.abs(intervals.T - rates)
+        line = axes.errorbar(steps, rates, errors, marker="o", capsize=3, label=_label(run))[0]
+        if all(standing.successes_at_end is not None for standing in standings):
+            rates_at_end = [(standing.successes_at_end or 0) / standing.episodes for standing in standings]
+            axes.plot(steps, rates_at_end, ".:", color=line.get_color(), label=at_end_label)
     axes.set_ylim(-0.03, 1.03)
     axes.yaxis.set_major_formatter(PercentFormatter(1))
     return _as_svg(axes)
 
 
 def _metrics(run: Path) -> list[dict[str, Any]]:
+    """Read the metrics of a run's steps whose loss was finite."""
     return [row for row in Journal(run / "metrics.jsonl").unread() if row["loss"] is not None]
 
 
-def _loss(curves: Mapping[str, Sequence[dict[str, Any]]]) -> bytes:
+def _loss_chart(metrics_by_run: Mapping[str, Sequence[dict[str, Any]]]) -> bytes:
+    """Draw each run's training loss, averaged over bins of steps, and its held-out loss as circles."""
     axes = _axes("loss")
-    for run, rows in curves.items():
+    for run, rows in metrics_by_run.items():
         points = np.array([(row["step"], row["loss"]) for row in rows])
-        means = [some.mean(axis=0) for some in np.array_split(points, min(len(points), _POINTS_PER_CURVE))]
-        # The space is there because matplotlib hides a label that starts with an underscore.
-        (line,) = axes.plot(*np.transpose(means), label=f" {run}")
-        if held := [(row["step"], row["held_out_loss"]) for row in rows if row.get("held_out_loss")]:
-            style = {"color": line.get_color(), "fillstyle": "none", "label": f" {run}, held out"}
-            axes.plot(*np.transpose(held), "o", **style)
+        bins = np.array_split(points, min(len(points), _POINTS_PER_CURVE))
+        means = [points_in_bin.mean(axis=0) for points_in_bin in bins]
+        (line,) = axes.plot(*np.transpose(means), label=_label(run))
+        held_out = [(row["step"], row["held_out_loss"]) for row in rows if row.get("held_out_loss")]
+        if held_out:
+            label = _label(f"{run}, held out")
+            axes.plot(*np.transpose(held_out), "o", color=line.get_color(), fillstyle="none", label=label)
     axes.set_ylim(bottom=0)
     return _as_svg(axes)
 
 
-def _axes(label: str) -> Any:
+def _label(text: str) -> str:
+    """Put a space before a legend's text, because matplotlib hides one that starts with an underscore."""
+    return f" {text}"
+
+
+def _axes(y_label: str) -> Any:
     axes: Any = Figure(figsize=(4.8, 3), layout="constrained").subplots()
-    axes.set(xlabel="training step", ylabel=label)
+    axes.set(xlabel="training step", ylabel=y_label)
     axes.xaxis.get_major_locator().set_params(integer=True)
     axes.grid(alpha=0.25)
     return axes

@@ -1,4 +1,4 @@
-"""What is evaluated, matched to the simulators' robots before any work starts."""
+"""This module matches the policies under evaluation to the simulators' robots, before any work starts."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -18,18 +18,18 @@ _OTHER_SUITE = "Choose a suite with its robot, or train on recordings from this 
 
 @dataclass(frozen=True)
 class EvalPolicy:
-    """A policy, or else recorded actions."""
+    """This is one subject of an evaluation: a `policy`, or else `recorded` actions to replay."""
 
     name: str
     identity: str
     step: int | None
-    robots: Mapping[str, tuple[int, Embodiment]]  # by task: which of its embodiments drives it
+    robots: Mapping[str, tuple[int, Embodiment]]  # by task: the index and embodiment of the policy's robot
     policy: PolicyRef | None = None
     recorded: Mapping[Cell, Mapping[int, np.ndarray]] = field(default_factory=dict)  # by scene seed
 
     @property
     def run(self) -> Path | None:
-        """The training run that it is part of."""
+        """The training run that the policy is a checkpoint of, if any."""
         checkpoint = self.policy.checkpoint if isinstance(self.policy, StoredPolicy) else None
         return checkpoint.path.parent.parent if checkpoint else None
 
@@ -55,9 +55,12 @@ def matching_robots(
 def fitting(
     name: str, embodiments: Mapping[int, Embodiment], target: str, robot: Embodiment, fix: str = _OTHER_SUITE
 ) -> tuple[int, Embodiment]:
-    """The one of `embodiments` that can drive `robot`."""
-    misfits = {number: embodiment.misfits(robot) for number, embodiment in embodiments.items()}
-    nearest = min(misfits, key=lambda number: len(misfits[number]))
+    """Return the one of a policy's `embodiments` that can drive `robot`, with its index.
+
+    If none can, raise an error that says how the nearest differs from `target`, and ends in `fix`.
+    """
+    misfits = {index: embodiment.misfits(robot) for index, embodiment in embodiments.items()}
+    nearest = min(misfits, key=lambda index: len(misfits[index]))
     if misfits[nearest]:
         raise InputError(f"{name} does not fit {target}: {'; '.join(misfits[nearest])}. {fix}")
     return nearest, embodiments[nearest]

@@ -1,4 +1,8 @@
-"""Recorded actions in place of a model's. If they fail, a convention is wrong, and no training helps."""
+"""This module evaluates recorded actions in place of a model's, in the scenes that they were recorded in.
+
+The actions pass through a policy's transform and back. If they then fail, the transform or the data's
+description is wrong, and no training will help.
+"""
 
 import hashlib
 from collections import defaultdict
@@ -19,29 +23,35 @@ from embodia.schema import stable_json
 def episodes_of(
     dataset: Dataset, simulated: Mapping[str, Embodiment], most: int
 ) -> dict[Cell, dict[int, int]]:
-    """For each of the tasks that the data set has, its first episodes that did not fail, by scene seed."""
-    found: dict[Cell, dict[int, int]] = defaultdict(dict)
-    others = set()
-    for number, about in enumerate(dataset.episodes.to_pylist()):
-        if not (origin := Origin.parse(about.get("episode_id"))) or about.get("success") is False:
+    """Choose the episodes to replay, and return their indices by task and variation, and then by scene seed.
+
+    They are the first `most` that did not fail, of each task in `simulated` that the data set has.
+    """
+    episodes: dict[Cell, dict[int, int]] = defaultdict(dict)
+    other_tasks = set()
+    for index, metadata in enumerate(dataset.episodes.to_pylist()):
+        origin = Origin.parse(metadata.get("episode_id"))
+        if not origin or metadata.get("success") is False:
             continue
         if origin.task not in simulated:
-            others.add(origin.task)
-        elif len(scenes := found[origin.task, origin.variation]) < most:
-            scenes.setdefault(origin.seed, number)
-    if others and not found:
+            other_tasks.add(origin.task)
+            continue
+        by_seed = episodes[origin.task, origin.variation]
+        if len(by_seed) < most:
+            by_seed.setdefault(origin.seed, index)
+    if other_tasks and not episodes:
         raise InputError(
-            f"{dataset.root} was recorded in {', '.join(sorted(others))}, and the suite has "
+            f"{dataset.root} was recorded in {', '.join(sorted(other_tasks))}, and the suite has "
             f"{', '.join(simulated)}. Choose a suite with one of its tasks."
         )
-    if not found:
+    if not episodes:
         raise InputError(
             f"{dataset.root} does not say in which simulated scenes it was recorded, so it cannot be "
             "replayed. Give a data set that was ingested from `embodia record`."
         )
-    for task, _ in found:
-        fitting(str(dataset.root), {0: dataset.embodiment}, task, simulated[task])
-    return found
+    for task, _ in episodes:
+        fitting(str(dataset.root), {0: dataset.embodiment}, task, simulated[task])  # refuses another robot
+    return episodes
 
 
 def enter(
@@ -51,29 +61,40 @@ def enter(
     spec: PolicySpec,
     through: str | None,
 ) -> EvalPolicy:
-    """The actions go into the rows of the policy `spec` and back. `through` is its name, if it has one."""
+    """Return a policy that replays `episodes`, after a round trip through the transform of `spec`.
+
+    `through` is the name of the policy that `spec` belongs to, if it has one.
+    """
     import torch
 
-    policy, embodiments = spec.build(torch.float32), dict(enumerate(r.embodiment for r in spec.robots))
+    policy = spec.build(torch.float32)
+    embodiments = {index: robot.embodiment for index, robot in enumerate(spec.robots)}
     robot, embodiment = fitting(through or "The policy", embodiments, str(dataset.root), dataset.embodiment)
     name = f"{through} replaying {dataset.name}" if through else str(dataset.root)
     robots = {task: fitting(name, {robot: embodiment}, task, simulated[task]) for task, _ in episodes}
-    recorded = {
-        cell: {seed: _adapted(policy, robot, embodiment, dataset, number) for seed, number in scenes.items()}
-        for cell, scenes in episodes.items()
-    }
-    about = dataset.fingerprint + stable_json(spec, exclude={"base"})
-    return EvalPolicy(name, hashlib.sha256(about.encode()).hexdigest()[:16], None, robots, recorded=recorded)
+    recorded = {}
+    for cell, by_seed in episodes.items():
+        recorded[cell] = {
+            seed: _round_trip(policy, robot, embodiment, dataset, index) for seed, index in by_seed.items()
+        }
+    description = dataset.fingerprint + stable_json(spec, exclude={"base"})
+    identity = hashlib.sha256(description.encode()).hexdigest()[:16]
+    return EvalPolicy(name, identity, step=None, robots=robots, recorded=recorded)
 
 
-def _adapted(
+def _round_trip(
     policy: Policy, robot: int, embodiment: Embodiment, dataset: Dataset, episode: int
 ) -> np.ndarray:
-    rows = slice(first := dataset.first_rows[episode], first + dataset.lengths[episode])
+    """Pass an episode's actions through the transform, chunk by chunk. Return [steps, action_dim]."""
+    first_row = dataset.first_rows[episode]
+    rows = slice(first_row, first_row + dataset.lengths[episode])
     states = gripper_conversion(dataset.embodiment.state, embodiment.state)(dataset.rows[STATE][rows])
     actions = gripper_conversion(dataset.embodiment.action, embodiment.action)(dataset.rows[ACTION][rows])
-    task, done = dataset.tasks[dataset.rows["task_index"][first]], list[np.ndarray]()
-    while (step := len(done)) < len(actions):
+    instruction = dataset.tasks[dataset.rows["task_index"][first_row]]
+    replayed: list[np.ndarray] = []
+    while len(replayed) < len(actions):
+        step = len(replayed)
         history = [Observation({}, states[max(step - ago, 0)]) for ago in range(policy.window.past, -1, -1)]
-        done.extend(policy.through_adapter(robot, Situation(task, history, 0, step), actions[step:]))
-    return np.array(done)
+        situation = Situation(instruction, history, seed=0, step=step)
+        replayed.extend(policy.through_adapter(robot, situation, actions[step:]))
+    return np.array(replayed)

@@ -1,4 +1,4 @@
-"""report.html: one self-contained page with the ranking, curves, scores, latency and videos."""
+"""This module writes report.html, a self-contained page with a ranking, curves, latencies and videos."""
 
 import base64
 from collections import defaultdict
@@ -14,21 +14,25 @@ from embodia.platform import pages
 from embodia.policies.lineage import Training
 
 REPORT = "report.html"
-_FILMED_CHECKPOINTS = 3
-_MOST_VIDEOS = 60
+_CHECKPOINTS_WITH_VIDEOS = 3
+_MOST_VIDEOS = 60  # for each one of a suite's `videos`
+
+type _Video = tuple[Row, str]  # an episode, and its video as a data URL
 
 
 def worth_a_film(verdict: Verdict, scored: Mapping[str, Sequence[Row]], each: int) -> list[Row]:
-    """The first successes and failures: of the best in every variation, and of the next in the first."""
+    """Choose the episodes to show as videos: a task's first `each` successes, and as many failures.
+
+    The best checkpoint is shown in every variation of a task, and the runners-up in the first only.
+    """
     chosen = []
-    for standing in verdict.ranking[:_FILMED_CHECKPOINTS]:
-        tasks = set()
+    for standing in verdict.ranking[:_CHECKPOINTS_WITH_VIDEOS]:
+        shown_tasks = set()
         for (task, _), rows in by_cell(scored[standing.checkpoint]).items():
-            if standing.verdict == "best" or task not in tasks:
-                chosen += [
-                    row for won in (True, False) for row in [r for r in rows if r.success == won][:each]
-                ]
-            tasks.add(task)
+            if standing.verdict == "best" or task not in shown_tasks:
+                chosen += [row for row in rows if row.success][:each]
+                chosen += [row for row in rows if not row.success][:each]
+            shown_tasks.add(task)
     return chosen[: _MOST_VIDEOS * each]
 
 
@@ -37,20 +41,20 @@ def write(
     verdict: Verdict,
     scored: Mapping[str, Sequence[Row]],
     entries: Sequence[Entry],
-    filmed: Sequence[Row],
+    shown: Sequence[Row],
     runs: Mapping[str, Path],
 ) -> Path:
-    """`scored` has each checkpoint's rows, and `runs` its training run, if it has one."""
+    """Write the report into `out`, with the videos of the episodes in `shown`, and return its path.
+
+    `scored` has each checkpoint's rows, and `runs` its training run, if it has one.
+    """
     from embodia.eval import charts
 
-    films: dict[str, dict[str, list]] = defaultdict(lambda: defaultdict(list))
-    for row in filmed:
-        if (file := results.video_file(out, row)).exists():
-            films[row.checkpoint][row.task].append((row, _data_url("video/mp4", file.read_bytes())))
     grids: dict[str, dict[str, dict[str, Score]]] = defaultdict(lambda: defaultdict(dict))
     for score in verdict.scores:
         grids[score.checkpoint][score.task][score.variation] = score
     seeds = [row.seed for row in scored[verdict.best]]
+    svgs = charts.draw(verdict.ranking, runs)
     pages.write(
         out / REPORT,
         Path(__file__).with_suffix(".html"),
@@ -61,25 +65,37 @@ def write(
         grids=grids,
         variations=list(dict.fromkeys(score.variation for score in verdict.scores)),
         latencies={name: _latency(entries, rows[0].identity) for name, rows in scored.items() if rows},
-        charts={
-            name: _data_url("image/svg+xml", svg) for name, svg in charts.draw(verdict.ranking, runs).items()
-        },
-        films=films,
+        charts={title: _data_url("image/svg+xml", svg) for title, svg in svgs.items()},
+        videos=_videos(out, shown),
         trainings=_trainings(verdict),
         faults=[entry for entry in entries if entry.fault],
     )
     return out / REPORT
 
 
+def _videos(out: Path, rows: Sequence[Row]) -> dict[str, dict[str, list[_Video]]]:
+    """Read those of the episodes' videos that exist, and group them by checkpoint and task."""
+    videos: dict[str, dict[str, list[_Video]]] = defaultdict(lambda: defaultdict(list))
+    for row in rows:
+        file = results.video_file(out, row)
+        if file.exists():
+            videos[row.checkpoint][row.task].append((row, _data_url("video/mp4", file.read_bytes())))
+    return videos
+
+
 def _trainings(verdict: Verdict) -> list[Training]:
-    """The latest of each run."""
-    made = (one.training for policy in verdict.policies.values() for one in policy.ancestry())
-    return list({training.run: training for training in made if training}.values())
+    """Return one record for each training run behind the policies: the last that their ancestries give."""
+    by_run = {}
+    for policy in verdict.policies.values():
+        for ancestor in policy.ancestry():
+            if ancestor.training:
+                by_run[ancestor.training.run] = ancestor.training
+    return list(by_run.values())
 
 
 def _latency(entries: Sequence[Entry], identity: str) -> list[float]:
-    """The median and the 95th percentile in milliseconds, if a policy was asked at all."""
-    seconds = [one for entry in entries if entry.identity == identity for one in entry.latencies]
+    """Return a policy's median and 95th percentile in milliseconds, or nothing if it was never asked."""
+    seconds = [latency for entry in entries if entry.identity == identity for latency in entry.latencies]
     return (1000 * np.percentile(seconds, [50, 95])).tolist() if seconds else []
 
 

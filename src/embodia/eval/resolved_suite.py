@@ -1,7 +1,8 @@
-"""A suite's tasks and variations, checked against their simulators."""
+"""This module checks a suite's tasks and variations against their simulators."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from itertools import chain
 from typing import Any, Self
 
 from embodia import simulators
@@ -13,6 +14,8 @@ from embodia.rollout.disturbances import conditions
 
 @dataclass(frozen=True)
 class ResolvedSuite:
+    """A resolved suite is a valid suite, with what its simulators say about their tasks."""
+
     suite: Suite
     options: Mapping[str, Any]  # of the simulators
     embodiments: Mapping[str, Embodiment]  # by task
@@ -21,9 +24,14 @@ class ResolvedSuite:
 
     @classmethod
     def open(cls, suite: Suite, *, as_recorded: bool = False) -> Self:
-        """It starts no worker."""
-        options, embodiments, cells = dict(suite.simulator), {}, list[Cell]()
-        texts: list[Sequence[str]] = []
+        """Ask each task's simulator about its robot, variations and instructions. This starts no worker.
+
+        `as_recorded` adds the options under which a seed gives the scene that `embodia record` had.
+        """
+        options = dict(suite.simulator)
+        embodiments = {}
+        cells: list[Cell] = []
+        instructions_by_task: list[Sequence[str]] = []
         for task in suite.tasks:
             simulator = simulators.create(task, suite.simulator)
             try:
@@ -31,9 +39,12 @@ class ResolvedSuite:
             finally:
                 simulator.close()
             for variation in suite.variations or simulator.variations[:1]:
-                conditions(simulator, variation)
+                conditions(simulator, variation)  # refuses an unknown one
                 cells.append((task, variation))
-            texts.append(getattr(simulator, "instructions", ()))
-            options |= getattr(simulator, "as_recorded", {}) if as_recorded else {}
-        instructions = list(dict.fromkeys(text for some in texts for text in some)) if all(texts) else []
+            instructions_by_task.append(getattr(simulator, "instructions", ()))
+            if as_recorded:
+                options |= getattr(simulator, "as_recorded", {})
+        instructions = []
+        if all(instructions_by_task):
+            instructions = list(dict.fromkeys(chain.from_iterable(instructions_by_task)))
         return cls(suite, options, embodiments, cells, instructions)

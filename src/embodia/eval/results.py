@@ -1,4 +1,7 @@
-"""What an evaluation stores: a row for each episode, and a log of how each block went."""
+"""This module stores an evaluation's results: a row for each episode, and a log of how each block went.
+
+A block is the episodes of one policy, task and variation that a simulator steps together.
+"""
 
 import hashlib
 import re
@@ -13,9 +16,11 @@ ROWS = "episodes.jsonl"
 LOG = "log.jsonl"
 SUMMARY = "results.json"
 
+_LONGEST_READABLE_NAME = 80  # characters
+
 
 class Row(Schema):
-    """Nothing in it depends on time, on the workers or on faults."""
+    """A row is the outcome of one episode. Nothing in it depends on time, on the workers or on faults."""
 
     version: int = 1
     checkpoint: str
@@ -36,14 +41,15 @@ class Row(Schema):
 
     @property
     def place(self) -> "Place":
+        """The key of the episode's block."""
         return self.identity, self.task, self.variation, self.block[0]
 
 
-Place = tuple[str, str, str, int]  # of a block: identity, task, variation and first seed
+Place = tuple[str, str, str, int]  # a block's key: the policy's identity, task, variation and first seed
 
 
 class Entry(Schema):
-    """One try at a block."""
+    """An entry of the log records one attempt at a block, whether or not it ended in a fault."""
 
     version: int = 1
     identity: str
@@ -57,40 +63,52 @@ class Entry(Schema):
 
 
 def _stem(identity: str, task: str, variation: str, seed: int) -> str:
-    readable = re.sub(r"\W+", "-", f"{task} {variation}", flags=re.ASCII)[:80]
+    """Return a relative path that is safe on any file system. A hash keeps similar tasks apart."""
+    readable = re.sub(r"\W+", "-", f"{task} {variation}", flags=re.ASCII)[:_LONGEST_READABLE_NAME]
     unique = hashlib.sha256(f"{task} {variation}".encode()).hexdigest()[:6]
-    return f"{re.sub(r'\W', '-', identity)}/{readable}-{unique}-{seed}"
+    folder = re.sub(r"\W", "-", identity)
+    return f"{folder}/{readable}-{unique}-{seed}"
 
 
 def actions_file(out: Path, place: Place) -> Path:
+    """Return the file that holds the actions of a block's episodes, by seed."""
     return out / f"actions/{_stem(*place)}.safetensors"
 
 
 def video_file(out: Path, row: Row) -> Path:
+    """Return the file that holds an episode's video, if it was rendered."""
     return out / f"videos/{_stem(row.identity, row.task, row.variation, row.seed)}.mp4"
 
 
 class Ledger:
-    """Only the launching process writes it. A block counts once all its rows are there."""
+    """The ledger reads and extends the rows and the log in an evaluation's folder.
+
+    Only the launching process writes it. A block counts once all its rows are there.
+    """
 
     def __init__(self, out: Path) -> None:
-        self._rows, self._log = Journal(out / ROWS), Journal(out / LOG)
+        self._rows = Journal(out / ROWS)
+        self._log = Journal(out / LOG)
         self.entries = [parse_stored(out / LOG, values, Entry) for values in self._log.unread()]
-        self._blocks: dict[Place, dict[int, Row]] = {}
+        self._blocks: dict[Place, dict[int, Row]] = {}  # each block's rows by seed
         for values in self._rows.unread():
             self._keep(parse_stored(out / ROWS, values, Row))
-        self._mended = False
+        self._repaired = False
 
     def rows(self, place: Place, count: int) -> list[Row]:
-        """All of a block's, or none."""
-        found = list(self._blocks.get(place, {}).values())
-        return found if len(found) == count == found[0].block[1] else []
+        """Return all the rows of a block of `count` episodes, or none if it is incomplete or another size."""
+        rows = list(self._blocks.get(place, {}).values())
+        if len(rows) != count:
+            return []
+        _, block_size = rows[0].block
+        return rows if block_size == count else []
 
     def add(self, entry: Entry, rows: Sequence[Row] = ()) -> None:
-        if not self._mended:  # a kill may have left half a line
+        """Record an attempt at a block, with its rows if it succeeded."""
+        if not self._repaired:  # a kill may have left half a line
             self._log.rewrite([old.model_dump(exclude_none=True) for old in self.entries])
             self.tidy()
-            self._mended = True
+            self._repaired = True
         self._log.append(entry.model_dump(exclude_none=True))
         self.entries.append(entry)
         if rows:
@@ -99,21 +117,25 @@ class Ledger:
             self._keep(row)
 
     def tidy(self) -> None:
-        """Sorts the rows, so that equal results are equal files."""
+        """Sort the stored rows, so that equal results are equal files."""
         rows = [row for _, block in sorted(self._blocks.items()) for row in block.values()]
         rows.sort(key=lambda row: (row.step or 0, row.checkpoint))
         self._rows.rewrite([row.model_dump() for row in rows])
 
     def setups(self) -> dict[str, list[Setup]]:
-        """By simulator. There are several if nodes differ, or if something was upgraded on the way."""
-        found: dict[str, list[Setup]] = {}
+        """Return each simulator's setups. It has several if nodes differ, or after an upgrade on the way."""
+        by_simulator: dict[str, list[Setup]] = {}
         for entry in self.entries:
-            if entry.setup and entry.setup not in found.setdefault(entry.task.partition(":")[0], []):
-                found[entry.task.partition(":")[0]].append(entry.setup)
-        return {name: sorted(found[name], key=Setup.model_dump_json) for name in sorted(found)}
+            if not entry.setup:
+                continue
+            simulator = entry.task.partition(":")[0]
+            setups = by_simulator.setdefault(simulator, [])
+            if entry.setup not in setups:
+                setups.append(entry.setup)
+        return {name: sorted(by_simulator[name], key=Setup.model_dump_json) for name in sorted(by_simulator)}
 
     def _keep(self, row: Row) -> None:
-        """A last block that was short gives way to a longer one."""
-        others = self._blocks.get(row.place, {})
-        self._blocks[row.place] = {s: old for s, old in others.items() if old.block == row.block}
+        """Add a row to its block. A last block that was short gives way to a longer one in its place."""
+        earlier = self._blocks.get(row.place, {})
+        self._blocks[row.place] = {seed: old for seed, old in earlier.items() if old.block == row.block}
         self._blocks[row.place][row.seed] = row

@@ -1,70 +1,95 @@
-"""Finds the best of many checkpoints on few episodes, by giving each round to those that could be it."""
+"""This module finds the best of many checkpoints on few episodes, as a bandit with upper confidence bounds.
+
+The seeds are cut into consecutive ranges of equal size. In a *turn*, one checkpoint runs its next range.
+Each round gives a turn to the few checkpoints that could most plausibly be the best.
+"""
 
 from collections.abc import Callable, Sequence
 
 import numpy as np
 
-_BUDGET = 0.45  # of what equal shares would cost; with the winner's fresh seeds, half for 20 checkpoints
-_FEWEST_SEEDS = 5  # in a turn, if the budget allows
-_TURNS_PER_ROUND = 4  # fixed, so that the number of workers changes nothing
-_OPTIMISM = 1.5  # standard errors
-_SPREAD = 0.08  # of checkpoints' true rates, as believed before any episode
-_SEED_SHARE = 0.25  # of an outcome's variance, which is put down to how hard its seed is
+from embodia.arithmetic import ceil_div
 
-Turn = tuple[int, int]  # a checkpoint, and which stretch of the seeds it plays
-Play = Callable[[Sequence[Turn]], Sequence[Sequence[bool]]]  # to each turn's outcomes
+_BUDGET = 0.45  # of what equal shares would cost; with the winner's fresh seeds, half for 20 checkpoints
+_FEWEST_SEEDS = 5  # in a turn, unless that is more than a quarter of the suite's episodes
+_TURNS_PER_ROUND = 4  # fixed, so that the number of workers changes nothing
+_OPTIMISM = 1.5  # standard errors that are added to a checkpoint's estimate
+_PRIOR_STD = 0.08  # of the checkpoints' true rates
+_FLAT_PRIOR_PRECISION = 1e-6  # for their average, about which nothing is assumed
+_OUTCOME_VARIANCE = 0.25  # of one episode's success, at its largest
+_SEED_SHARE = 0.25  # of that variance, which is put down to how hard the seed is
+_COMPARED_DECIMALS = 9
+
+Turn = tuple[int, int]  # a checkpoint, and the index of the range of seeds that it runs
+RunTurns = Callable[[Sequence[Turn]], Sequence[Sequence[bool]]]  # gives the successes of each turn's episodes
 
 
 def seeds_per_turn(episodes: int, block_size: int) -> int:
-    return min(block_size * -(-min(_FEWEST_SEEDS, max(episodes // 4, 1)) // block_size), episodes)
+    """Return how many seeds a turn has. They fill whole blocks of the simulator, up to `episodes`."""
+    fewest = min(_FEWEST_SEEDS, max(episodes // 4, 1))
+    return min(block_size * ceil_div(fewest, block_size), episodes)
 
 
 def turns(checkpoints: int, episodes: int, seeds: int) -> int:
-    """How many a race takes. Each checkpoint gets at least one."""
-    return max(int(_BUDGET * checkpoints * episodes / seeds), checkpoints) if checkpoints > 1 else 1
+    """Return how many turns of `seeds` seeds a selection takes. Each checkpoint gets at least one."""
+    if checkpoints <= 1:
+        return 1
+    return max(int(_BUDGET * checkpoints * episodes / seeds), checkpoints)
 
 
-def race(checkpoints: int, episodes: int, seeds: int, play: Play) -> list[int]:
-    """The checkpoints, winner first.
+def race(checkpoints: int, episodes: int, seeds: int, run_turns: RunTurns) -> list[int]:
+    """Run a selection, and return the indices of the checkpoints, the winner first.
 
-    All play the same stretches of `seeds` seeds in the same order, but a clear loser gets no further.
+    All run the same ranges of `seeds` seeds in the same order, but a clear loser gets no further.
     """
     budget = turns(checkpoints, episodes, seeds)
-    width = min(_TURNS_PER_ROUND, max(checkpoints // 2, 2))
+    turns_per_round = min(_TURNS_PER_ROUND, max(checkpoints // 2, 2))
     outcomes: dict[Turn, Sequence[bool]] = {}
-    played, chosen = [0] * checkpoints, list(range(checkpoints))
+    turns_taken = [0] * checkpoints
+    chosen = list(range(checkpoints))
     while chosen:
-        now = [(checkpoint, played[checkpoint]) for checkpoint in chosen]
-        outcomes.update(zip(now, play(now), strict=True))
+        this_round = [(checkpoint, turns_taken[checkpoint]) for checkpoint in chosen]
+        outcomes.update(zip(this_round, run_turns(this_round), strict=True))
         for checkpoint in chosen:
-            played[checkpoint] += 1
-        rates, errors = _estimate(checkpoints, outcomes)
-        chosen = _descending(rates + _OPTIMISM * errors)[: min(width, budget - len(outcomes))]
-    return _descending(rates)
+            turns_taken[checkpoint] += 1
+        leads, standard_errors = _estimate(checkpoints, outcomes)
+        upper_bounds = leads + _OPTIMISM * standard_errors
+        turns_left = budget - len(outcomes)
+        chosen = _descending(upper_bounds)[: min(turns_per_round, turns_left)]
+    return _descending(leads)
 
 
 def _descending(values: np.ndarray) -> list[int]:
-    """Of equals, the later checkpoint goes first. Rounding keeps the last bits from deciding."""
-    return sorted(range(len(values)), key=lambda i: (round(values[i], 9), i), reverse=True)
+    """Order the checkpoints by value, and equals the later first. Rounding keeps the last bits out of it."""
+    indices = range(len(values))
+    return sorted(indices, key=lambda index: (round(values[index], _COMPARED_DECIMALS), index), reverse=True)
 
 
 def _estimate(checkpoints: int, outcomes: dict[Turn, Sequence[bool]]) -> tuple[np.ndarray, np.ndarray]:
-    """Each checkpoint's lead over the average, with its standard error, allowing for hard and easy seeds.
+    """Return each checkpoint's lead over the average rate and its standard error, both [checkpoints].
 
-    A turn's rate is taken as the average, plus the checkpoint's lead, plus the stretch's ease, plus noise.
+    This is a Bayesian linear regression, which allows for hard and easy seeds. A turn's rate is taken as the
+    average, plus the checkpoint's lead, plus the ease of its range of seeds, plus noise.
     """
-    stretches: dict[int, dict[int, Sequence[bool]]] = {}
-    for (checkpoint, stretch), found in outcomes.items():
-        if len(found):
-            stretches.setdefault(stretch, {})[checkpoint] = found
-    precision, evidence = np.diag([_SPREAD**-2] * checkpoints + [1e-6]), np.zeros(checkpoints + 1)
-    for results in stretches.values():
-        variances = np.array([0.25 / len(found) for found in results.values()])
-        noise = np.diag((1 - _SEED_SHARE) * variances) + _SEED_SHARE * variances.mean()
-        design = np.eye(checkpoints + 1)[list(results)]
+    by_range: dict[int, dict[int, Sequence[bool]]] = {}
+    for (checkpoint, seed_range), successes in outcomes.items():
+        if len(successes):
+            by_range.setdefault(seed_range, {})[checkpoint] = successes
+
+    # The unknowns are the checkpoints' leads, followed by the average.
+    precision = np.diag([_PRIOR_STD**-2] * checkpoints + [_FLAT_PRIOR_PRECISION])
+    evidence = np.zeros(checkpoints + 1)
+    for by_checkpoint in by_range.values():
+        rates = [np.mean(successes) for successes in by_checkpoint.values()]
+        variances = np.array([_OUTCOME_VARIANCE / len(successes) for successes in by_checkpoint.values()])
+        # The range's ease is noise that all its turns share.
+        noise_covariance = np.diag((1 - _SEED_SHARE) * variances) + _SEED_SHARE * variances.mean()
+        design = np.eye(checkpoints + 1)[list(by_checkpoint)]
         design[:, -1] = 1
-        weighted = np.linalg.solve(noise, design).T
+        weighted = np.linalg.solve(noise_covariance, design).T
         precision += weighted @ design
-        evidence += weighted @ [np.mean(found) for found in results.values()]
+        evidence += weighted @ rates
     covariance = np.linalg.inv(precision)
-    return (covariance @ evidence)[:-1], np.sqrt(np.diag(covariance))[:-1]
+    means = covariance @ evidence
+    standard_errors = np.sqrt(np.diag(covariance))
+    return means[:-1], standard_errors[:-1]

@@ -1,4 +1,4 @@
-"""Scores and a ranking, computed from the rows."""
+"""This module computes scores and a ranking of checkpoints from the rows of their episodes."""
 
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping, Sequence
@@ -12,41 +12,46 @@ from embodia.policies.remote.client import is_address
 from embodia.schema import Schema
 from embodia.simulators import Setup
 
-_LEVEL = 0.05
+_SIGNIFICANCE_LEVEL = 0.05
 
 Interval = tuple[float, float]
 
 
 class Tally(Schema):
+    """A tally counts one checkpoint's successes, with 95% intervals for their rates."""
+
     checkpoint: str
     step: int | None
     episodes: int
     successes: int  # at any step
     ci95: Interval
-    successes_at_end: int | None
+    successes_at_end: int | None  # at the last step; unknown where a success ends the episode
     ci95_at_end: Interval | None
 
     @property
     def rate(self) -> float:
+        """The share of the episodes that succeeded at any step."""
         return self.successes / self.episodes
 
 
 class Score(Tally):
+    """A score is a checkpoint's tally in one task and variation."""
+
     task: str
     variation: str
 
 
 class Standing(Tally):
-    """One checkpoint, over all tasks and variations."""
+    """A standing is a checkpoint's tally over all tasks and variations, compared with the best one's."""
 
-    invalid_actions: int
+    invalid_actions: int  # episodes that ended because the policy gave a NaN
     verdict: Literal["best", "tie", "worse"]
-    difference: float | None  # its rate less the best's, on the episodes that both played
+    difference: float | None  # its rate less the best's, on the episodes that both ran
     p: float | None  # of that difference, allowing for the number of comparisons
 
 
 class Verdict(Schema):
-    """The contents of results.json."""
+    """A verdict is the outcome of an evaluation, as results.json stores it."""
 
     version: int = 1
     scores: list[Score]
@@ -65,92 +70,130 @@ class Verdict(Schema):
 def judge(
     played: Mapping[str, Sequence[Row]], order: Sequence[str] | None = None, fresh: Sequence[Row] = ()
 ) -> Verdict:
-    """`played` is by checkpoint. A selection gives its own `order`, and its winner's `fresh` rows."""
+    """Score and rank checkpoints, given the rows of each in `played`.
+
+    A selection gives its own `order`, and the `fresh` rows from which its winner is scored.
+    """
     played = {name: rows for name, rows in played.items() if rows}
-    order = [name for name in order if name in played] if order else _by_rate(played)
-    scored = played | ({order[0]: fresh} if fresh else {})
+    order = [name for name in order if name in played] if order else _order_by_rate(played)
+    best = order[0]
+    scored = dict(played)
+    if fresh:
+        scored[best] = fresh
+
     ranking = []
     for name in order:
-        difference, p = _compare(played[name], played[order[0]]) if name != order[0] else (None, None)
-        # The leader is only known afterwards, so it is in effect tested against each of the others.
-        p = None if p is None else min(p * (len(order) - 1), 1)
-        worse = p is not None and p < _LEVEL and (difference or 0) < 0
-        ranking.append(
-            Standing(
-                checkpoint=name,
-                **_counts(scored[name]),
-                invalid_actions=sum(row.invalid_action for row in scored[name]),
-                verdict="best" if name == order[0] else "worse" if worse else "tie",
-                difference=difference,
-                p=p,
-            )
-        )
+        if name == best:
+            ranking.append(_standing(name, scored[name], "best"))
+            continue
+        difference, p = _compare(played[name], played[best], comparisons=len(order) - 1)
+        is_worse = p is not None and p < _SIGNIFICANCE_LEVEL and (difference or 0) < 0
+        ranking.append(_standing(name, scored[name], "worse" if is_worse else "tie", difference, p))
     scores = [
-        Score(checkpoint=name, task=task, variation=variation, **_counts(some))
+        Score(checkpoint=name, task=task, variation=variation, **_tally(cell_rows))
         for name, rows in scored.items()
-        for (task, variation), some in by_cell(rows).items()
+        for (task, variation), cell_rows in by_cell(rows).items()
     ]
-    return Verdict(scores=scores, best=order[0], ranking=ranking, selected=bool(fresh))
+    return Verdict(scores=scores, best=best, ranking=ranking, selected=bool(fresh))
 
 
 def by_cell(rows: Iterable[Row]) -> dict[tuple[str, str], list[Row]]:
+    """Group rows by task and variation."""
     cells = defaultdict(list)
     for row in rows:
         cells[row.task, row.variation].append(row)
     return cells
 
 
-def _by_rate(played: Mapping[str, Sequence[Row]]) -> list[str]:
-    """On the episodes that all played. Of equals, the one that trained longest goes first."""
-    outcomes = {
-        name: {(r.task, r.variation, r.seed): r.success for r in rows} for name, rows in played.items()
-    }
+def _episode(row: Row) -> tuple[str, str, int]:
+    """Return the key that pairs a row with other checkpoints' rows of the same scene."""
+    return row.task, row.variation, row.seed
+
+
+def _outcomes(rows: Iterable[Row]) -> dict[tuple[str, str, int], bool]:
+    return {_episode(row): row.success for row in rows}
+
+
+def _order_by_rate(played: Mapping[str, Sequence[Row]]) -> list[str]:
+    """Rank checkpoints on the episodes that all of them ran. The longest trained of equals goes first."""
+    outcomes = {name: _outcomes(rows) for name, rows in played.items()}
     shared = set.intersection(*map(set, outcomes.values()))
 
-    def merit(name: str) -> tuple[float, int]:
+    def rate_and_step(name: str) -> tuple[float, int]:
         counted = shared or outcomes[name].keys()
-        return sum(outcomes[name][episode] for episode in counted) / len(counted), played[name][0].step or 0
+        rate = sum(outcomes[name][episode] for episode in counted) / len(counted)
+        return rate, played[name][0].step or 0
 
-    return sorted(played, key=merit, reverse=True)
+    return sorted(played, key=rate_and_step, reverse=True)
 
 
-def _counts(rows: Sequence[Row]) -> dict:
-    episodes = Counter(row.seed for row in rows)
+def _standing(
+    checkpoint: str,
+    rows: Sequence[Row],
+    verdict: Literal["best", "tie", "worse"],
+    difference: float | None = None,
+    p: float | None = None,
+) -> Standing:
+    return Standing(
+        checkpoint=checkpoint,
+        **_tally(rows),
+        invalid_actions=sum(row.invalid_action for row in rows),
+        verdict=verdict,
+        difference=difference,
+        p=p,
+    )
 
-    def interval(outcome: str) -> Interval:
-        successes = Counter(row.seed for row in rows if getattr(row, outcome))
-        return statistics.pooled_interval([successes[seed] for seed in episodes], list(episodes.values()))
 
-    known = all(row.success_at_end is not None for row in rows)
+def _tally(rows: Sequence[Row]) -> dict[str, Any]:
+    """Return the fields of a `Tally` of one checkpoint's rows, except its name."""
+    episodes_by_seed = Counter(row.seed for row in rows)
+
+    def interval(successful: Sequence[Row]) -> Interval:
+        successes_by_seed = Counter(row.seed for row in successful)
+        successes = [successes_by_seed[seed] for seed in episodes_by_seed]
+        return statistics.pooled_interval(successes, list(episodes_by_seed.values()))
+
+    solved = [row for row in rows if row.success]
+    solved_at_end = [row for row in rows if row.success_at_end]
+    end_is_known = all(row.success_at_end is not None for row in rows)
     return {
         "step": rows[0].step,
         "episodes": len(rows),
-        "successes": sum(row.success for row in rows),
-        "ci95": interval("success"),
-        "successes_at_end": sum(bool(row.success_at_end) for row in rows) if known else None,
-        "ci95_at_end": interval("success_at_end") if known else None,
+        "successes": len(solved),
+        "ci95": interval(solved),
+        "successes_at_end": len(solved_at_end) if end_is_known else None,
+        "ci95_at_end": interval(solved_at_end) if end_is_known else None,
     }
 
 
-def _compare(rows: Sequence[Row], best: Sequence[Row]) -> tuple[float | None, float | None]:
-    theirs = {(row.task, row.variation, row.seed): row.success for row in best}
-    shared = [row for row in rows if (row.task, row.variation, row.seed) in theirs]
-    by_seed: Counter[int] = Counter()
-    for row in shared:
-        by_seed[row.seed] += row.success - theirs[row.task, row.variation, row.seed]
+def _compare(
+    rows: Sequence[Row], best_rows: Sequence[Row], comparisons: int
+) -> tuple[float | None, float | None]:
+    """Return a checkpoint's rate less the best's, and its p-value. Both are None if they share no episode."""
+    best_outcomes = _outcomes(best_rows)
+    shared = [row for row in rows if _episode(row) in best_outcomes]
     if not shared:
         return None, None
-    return by_seed.total() / len(shared), statistics.paired_p(list(by_seed.values()))
+    differences_by_seed: Counter[int] = Counter()
+    for row in shared:
+        differences_by_seed[row.seed] += int(row.success) - int(best_outcomes[_episode(row)])
+    difference = differences_by_seed.total() / len(shared)
+    p = statistics.paired_p(list(differences_by_seed.values()))
+    # The best is only known afterwards, so it is in effect tested against each of the others (Bonferroni).
+    return difference, min(p * comparisons, 1)
 
 
 def short_names(checkpoints: Iterable[str]) -> dict[str, str]:
-    """As few of each path's last folders as tell the checkpoints apart. A server keeps its address."""
-    paths = {
-        name: [name] if is_address(name) else [p for p in PurePosixPath(name).parts if p != "checkpoints"]
-        for name in checkpoints
-    }
+    """Shorten each path to as few last folders as tell them all apart. A server keeps its address."""
+    paths = {name: _path_parts(name) for name in checkpoints}
     for depth in range(1, max(map(len, paths.values()))):
         names = {name: "/".join(parts[-depth:]) for name, parts in paths.items()}
         if len(set(names.values())) == len(names):
             return names
     return {name: name for name in paths}
+
+
+def _path_parts(name: str) -> list[str]:
+    if is_address(name):
+        return [name]
+    return [part for part in PurePosixPath(name).parts if part != "checkpoints"]

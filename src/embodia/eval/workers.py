@@ -17,7 +17,7 @@ from embodia.rollout.disturbances import conditions
 from embodia.rollout.workers import Ask, Rollout, RolloutRequest, SimulatorWorker, WorkerSettings
 from embodia.simulators import Setup
 
-_SLOWEST_VIDEO = 10  # frames a second
+_LOWEST_VIDEO_FPS = 10
 
 
 @dataclass(frozen=True)
@@ -37,6 +37,7 @@ class Block(RolloutRequest):
 
     @property
     def place(self) -> Place:
+        """The key under which the block's results are stored."""
         return self.identity, self.task, self.variation, self.seeds[0]
 
 
@@ -66,8 +67,10 @@ class EvalWorker:
         self._simulators = SimulatorWorker(settings)
 
     def __call__(self, job: Describe | Block | RenderVideos, ask: Ask | None = None) -> object:
+        """Run a job. A `Describe` gives a `Setup`, a `Block` a `BlockResult`, and a render its own job."""
         if isinstance(job, Describe):
-            return self._simulators.open(job.task)[1]
+            _, setup = self._simulators.open(job.task)
+            return setup
         if isinstance(job, RenderVideos):
             self._render(job)
             return job
@@ -76,7 +79,8 @@ class EvalWorker:
         return BlockResult(_rows(job, rollout), rollout.setup, rollout.latencies, rollout.warnings)
 
     def _store_actions(self, block: Block, rollout: Rollout) -> None:
-        action_dim = width(block.robot[1].action)
+        _, embodiment = block.robot
+        action_dim = width(embodiment.action)
         actions = {
             str(trajectory.seed): np.array(trajectory.actions, np.float32).reshape(-1, action_dim)
             for trajectory in rollout.trajectories
@@ -94,13 +98,14 @@ class EvalWorker:
         actions = load(stored.read_bytes())
         variation = conditions(simulator, first.variation).scene
         scenes = self._simulators.start(simulator, [row.scene_seed for row in job.block], variation)
-        wanted = {
+        actions_by_index = {
             index: actions[str(row.seed)] for index, row in enumerate(job.block) if row.seed in job.seeds
         }
-        frames, stride = video.render(scenes, wanted)
+        frames, stride = video.render(scenes, actions_by_index)
+        fps = max(simulator.embodiment.fps / stride, _LOWEST_VIDEO_FPS)
         for index, pictures in frames.items():
             with replacing(results.video_file(self._out, job.block[index])) as scratch:
-                encoding.encode(scratch, pictures, max(simulator.embodiment.fps / stride, _SLOWEST_VIDEO))
+                encoding.encode(scratch, pictures, fps)
 
 
 def _rows(block: Block, rollout: Rollout) -> list[Row]:
