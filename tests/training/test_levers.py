@@ -1,5 +1,6 @@
 """Nothing that makes training faster or leaner changes a loss or a gradient."""
 
+import shutil
 import threading
 from dataclasses import replace
 from types import SimpleNamespace
@@ -17,7 +18,8 @@ from embodia.policies.cosmos3 import latents, policy
 from embodia.policies.cosmos3.model.reasoner import Reasoner
 from embodia.training.held_out import situation_at
 from embodia.training.setup import build_trainer, choose_layout
-from tests import flash, support
+from tests import flash, robots, support
+from tests.training.gradients import assert_same_gradients
 
 PLAIN = {
     "policy__prompt_cache_gib": 0,
@@ -28,9 +30,10 @@ PLAIN = {
 }
 
 
-def two_steps(job):
+def two_steps(job, layout=None):
     """The trainer, its losses, and the gradients of its second step."""
-    trainer, gradients = support.trainer(job), {}
+    trainer = build_trainer(job, layout or choose_layout(job))
+    gradients = {}
     step = trainer.optimizer.step
 
     def spy(loss):
@@ -57,6 +60,14 @@ def assert_same(job, plain):
     np.testing.assert_allclose(losses, plain[0], atol=1e-4)
     torch.testing.assert_close(gradients, plain[1], atol=1e-4, rtol=0)
     return trainer
+
+
+def assert_same_in_every_tensor(job, plain, layout=None):
+    """This is stricter than `assert_same`, whose absolute tolerance lets small gradients pass."""
+    _, losses, gradients = two_steps(job, layout)
+    np.testing.assert_allclose(losses, plain[0], atol=1e-4)
+    assert_same_gradients(gradients, plain[1], tolerance=1e-3)
+    torch.testing.assert_close(gradients, plain[1], atol=1e-4, rtol=0)
 
 
 def assert_near(job, plain):
@@ -88,15 +99,14 @@ def ragged_calls():
     ids=str,
 )
 def test_levers_of_the_trainer(make_job, plain, keys):
-    assert_same(make_job(**keys), plain)
+    assert_same_in_every_tensor(make_job(**keys), plain)
 
 
 def test_recomputing_within_a_budget(make_job, plain):
     job = make_job(recompute="auto", micro_batch=4)
     assert support.trainer(job).layout.recompute == ("none",) * 3
     mixed = replace(choose_layout(job), recompute=("all", "cheap", "none"))
-    losses = [trainer.step()["loss"] for trainer in [build_trainer(job, mixed)] * 2]
-    np.testing.assert_allclose(losses, plain[0], atol=1e-4)
+    assert_same_in_every_tensor(job, plain, mixed)
 
 
 def test_kept_prompts_free_the_reasoner_before_the_generator_takes_its_memory(make_job, plain, monkeypatch):
@@ -135,6 +145,33 @@ def test_cached_latents_spare_the_decoder_and_survive_damage(make_job, plain, mo
     cached_run()
     monkeypatch.setattr(decoding, "decode", lambda *_: pytest.fail("a cached window was decoded"))
     cached_run()
+
+
+def test_cached_latents_of_a_replaced_video_are_not_used(one_rank, models, droid, monkeypatch, tmp_path):
+    monkeypatch.setenv("EMBODIA_HOME", str(tmp_path / "home"))
+    data = shutil.copytree(droid, tmp_path / "data")
+
+    def losses(cached):
+        keys = PLAIN | {"policy__cache_latents": cached}
+        trainer, values, _ = two_steps(support.job(tmp_path / "run", models["edge"], [data], **keys))
+        trainer.close()
+        if cached:
+            trainer.policy.latent_cache.flush()
+        return values
+
+    before = losses(cached=True)
+    assert list((tmp_path / "home").rglob("*.safetensors"))
+
+    # Only one video changes. The tables stay as they are, and with them the data set's fingerprint.
+    rng = np.random.default_rng(1)
+    episodes = [robots.episode(robots.DROID, 24, (54, 96), "other", rng) for _ in range(4)]
+    other = robots.write(tmp_path / "other", robots.DROID, episodes)
+    video = max(other.rglob("*.mp4"))
+    shutil.copyfile(video, data / video.relative_to(other))
+
+    after = losses(cached=True)
+    np.testing.assert_allclose(after, losses(cached=False), atol=1e-4)
+    assert np.abs(np.subtract(after, before)).max() > 1e-3
 
 
 @pytest.mark.parametrize(

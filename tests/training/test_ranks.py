@@ -8,6 +8,7 @@ import torch
 
 from embodia import checkpoints
 from tests import support
+from tests.training.gradients import assert_same_gradients, first_gradients
 
 KEYS = {
     "batch": 5,  # so that shares are uneven
@@ -42,6 +43,13 @@ def make_job(models, droid, libero):
 @pytest.fixture(scope="module")
 def alone(make_job, tmp_path_factory):
     return support.train_on_ranks(make_job(tmp_path_factory.mktemp("alone")), 1)
+
+
+@pytest.fixture(scope="module")
+def exact_gradients(make_job, tmp_path_factory):
+    job = make_job(tmp_path_factory.mktemp("exact"), steps=1)
+    support.train_on_ranks(job, 1)
+    return first_gradients(job)
 
 
 def test_two_ranks_train_as_one(make_job, alone, tmp_path):
@@ -89,11 +97,18 @@ def test_a_run_killed_on_four_ranks_resumes_on_two(make_job, alone, tmp_path):
 
 
 @pytest.mark.parametrize("shard", [2, 4])
-def test_compressed_gradients_stay_near_the_exact_ones(make_job, alone, tmp_path, shard):
-    job = make_job(tmp_path, shard=shard, compress_gradients=True, steps=2)
+def test_compressed_gradients_stay_near_the_exact_ones(make_job, alone, exact_gradients, tmp_path, shard):
+    job = make_job(tmp_path, shard=shard, compress_gradients=True, steps=2, save_every=1)
     norms = support.metrics(support.train_on_ranks(job, 4, per_node=2), "gradient_norm")
     np.testing.assert_allclose(norms, support.metrics(alone, "gradient_norm")[:2], rtol=0.01)
     assert norms[0] != pytest.approx(support.metrics(alone, "gradient_norm")[0], rel=1e-6)
+
+    # Each 256 values share a scale, so a shorter tensor may be rounded in the steps of a larger neighbour.
+    gradients = first_gradients(job)
+    largest_step = max(exact.abs().max().item() for exact in exact_gradients.values()) / 127
+    torch.testing.assert_close(gradients, exact_gradients, atol=2 * largest_step, rtol=0)
+    long_ones = {name: exact for name, exact in exact_gradients.items() if exact.numel() >= 256}
+    assert_same_gradients({name: gradients[name] for name in long_ones}, long_ones, tolerance=0.1)
 
 
 def test_a_run_resumes_on_another_number_of_ranks(make_job, alone, tmp_path):
