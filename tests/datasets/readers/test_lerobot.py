@@ -162,9 +162,7 @@ def test_a_cut_between_keyframes_is_exact_too(copied, convert):
     assert numbers_shown(open_in_lerobot(convert(copied).out), "top") == [*range(36)]
 
 
-@pytest.mark.parametrize("held_whole", [0, 1 << 30], ids=["page by page", "by Arrow"])
-def test_image_episodes_with_scrambled_row_ranges(tmp_path, convert, monkeypatch, held_whole):
-    monkeypatch.setattr("embodia.datasets.readers.lerobot._HELD_WHOLE", held_whole)
+def test_image_episodes_with_scrambled_row_ranges(tmp_path, convert):
     source = write_with_lerobot(tmp_path / "made", [3, 5, 4], dtype="image")
     edit_table(source / EPISODES, dataset_from_index=[0, 0, 5], dataset_to_index=[3, 5, 9])
     out = convert(source).out

@@ -16,7 +16,7 @@ from embodia.datasets import layout
 from embodia.datasets.card import Card, CardCamera, CardPart, camera, load_card, side_by_side
 from embodia.datasets.episode import ACTION, IMAGES, STATE, BadEpisode
 from embodia.datasets.pictures import Stills
-from embodia.datasets.readers import Entry, Reader, arrow, droid_labels, parquet_pages
+from embodia.datasets.readers import Entry, Reader, arrow, droid_labels
 from embodia.datasets.readers.lerobot_checks import disagreements
 from embodia.datasets.readers.lerobot_meta import Metadata
 from embodia.datasets.recording import TASK, Recording
@@ -29,7 +29,6 @@ _DROID_CARDS = {
     "observation.image.exterior_image_1_left": "cosmos3-droid",
     "observation.images.exterior_1_left": "droid-lerobot",
 }
-_HELD_WHOLE = 4 << 20  # bytes of a row group's pictures
 _CAMERA_PREFIX = re.compile(r"^(observation\.images?|observation|video)\.")
 
 
@@ -127,7 +126,7 @@ class LeRobotReader(Reader):
         """By their episode's number: the row ranges in the metadata are sometimes wrong."""
         if not self.source.exists(name):
             raise BadEpisode(f"the file {name} is missing.")
-        with self.source.open(name) as stream, pq.ParquetFile(stream) as file:
+        with arrow.open_parquet(self.source, name) as file:
             groups = _row_groups(file, episode)
         table = _read_groups(self.source, name, self.source.stamp(name), groups)
         if "episode_index" not in table.column_names or not self._sets[0].shares_files:
@@ -145,35 +144,18 @@ class LeRobotReader(Reader):
 
     def _images(self, name: str, column: str, entry: Entry) -> Iterator[bytes]:
         meta, episode = self._sets[entry.key["set"]], entry.key["episode"]
-        with (
-            self.source.open(name) as stream,
-            pq.ParquetFile(stream, buffer_size=1 << 20, pre_buffer=False) as file,
-        ):
-            leaves = [file.schema.column(i).path for i in range(file.metadata.num_columns)]
+        with arrow.open_parquet(self.source, name) as file:
+            leaves = arrow.leaf_paths(file)
             leaf = next((leaf for leaf in (column, f"{column}.bytes") if leaf in leaves), None)
             for group in _row_groups(file, episode):
                 count = file.metadata.row_group(group).num_rows
-                owners = _cells(file, group, "episode_index") if meta.shares_files else repeat(episode, count)
-                paths = _cells(file, group, path) if (path := f"{column}.path") in leaves else repeat(None)
-                images = self._files_in(name, file, group, leaves.index(leaf)) if leaf else repeat(None)
+                cells = partial(arrow.read_column, file, group)
+                owners = cells("episode_index") if meta.shares_files else repeat(episode, count)
+                paths = cells(path) if (path := f"{column}.path") in leaves else repeat(None)
+                images = arrow.stream_column(file, group, leaf) if leaf else repeat(None)
                 for owner, image, where in zip(owners, images, paths, strict=False):
                     if owner == episode:
                         yield image or self.source.read(_image_file(meta.root, where or ""))
-
-    def _files_in(self, name: str, file: pq.ParquetFile, group: int, column: int) -> Iterator[bytes | None]:
-        large = file.metadata.row_group(group).column(column).total_uncompressed_size > _HELD_WHOLE
-        if large and parquet_pages.can_read(file, group, column):
-            with self.source.open(name) as stream:
-                yield from parquet_pages.values(stream, file, group, column)
-        else:
-            yield from _cells(file, group, file.schema.column(column).path)
-
-
-def _cells(file: pq.ParquetFile, group: int, leaf: str) -> Iterator[Any]:
-    """A column's values, or those of one field of a column of structs."""
-    for batch in file.iter_batches(16, [group], [leaf], use_threads=False):
-        column = batch.column(0)
-        yield from (column.flatten()[0] if pa.types.is_struct(column.type) else column).to_pylist()
 
 
 def _image_file(root: str, path: str) -> str:
@@ -184,7 +166,7 @@ def _image_file(root: str, path: str) -> str:
 
 def _row_groups(file: pq.ParquetFile, episode: int) -> tuple[int, ...]:
     """Those that may hold the episode's rows."""
-    paths = [file.schema.column(i).path for i in range(file.metadata.num_columns)]
+    paths = arrow.leaf_paths(file)
 
     def may_hold(group: int) -> bool:
         if "episode_index" not in paths:
@@ -198,7 +180,7 @@ def _row_groups(file: pq.ParquetFile, episode: int) -> tuple[int, ...]:
 
 @lru_cache(maxsize=1)  # the next episode is most often in the same groups
 def _read_groups(source: Source, name: str, stamp: tuple[int, str], groups: tuple[int, ...]) -> pa.Table:
-    with source.open(name) as stream, pq.ParquetFile(stream) as file:
+    with arrow.open_parquet(source, name) as file:
         wanted = [f.name for f in file.schema_arrow if arrow.is_numeric(f.type) or arrow.is_text(f.type)]
         return file.read_row_groups(groups, wanted, use_threads=False)
 

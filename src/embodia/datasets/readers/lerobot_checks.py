@@ -6,7 +6,6 @@ from functools import partial
 from typing import Any
 
 import numpy as np
-import pyarrow.parquet as pq
 
 from embodia.datasets.episode import BadEpisode, reading
 from embodia.datasets.readers import arrow
@@ -40,8 +39,10 @@ def disagreements(meta: Metadata) -> Iterator[str]:
 
 def _feature_disagreements(meta: Metadata, row: dict[str, Any]) -> Iterator[str]:
     """As the first episode shows them."""
-    with meta.source.open(meta.data_file(row)) as stream, pq.ParquetFile(stream) as file:
-        head = next(file.iter_batches(1, use_threads=False))
+    with arrow.open_parquet(meta.source, meta.data_file(row)) as file:
+        schema = file.schema_arrow
+        numeric = [field.name for field in schema if arrow.is_numeric(field.type)]
+        head = next(file.iter_batches(1, columns=numeric, use_threads=False))
     for key, feature in meta.features.items():
         declared = feature.get("shape") or []
         if feature.get("dtype") == "video":
@@ -53,9 +54,9 @@ def _feature_disagreements(meta: Metadata, row: dict[str, Any]) -> Iterator[str]
             codec = meta.video_info(key).get("video.codec", clip.codec)
             if codec != clip.codec:
                 yield f"{key} is declared as {codec}, and its video is {clip.codec}."
-        elif key not in head.column_names:
+        elif key not in schema.names:
             yield f"{key} is declared, and the table has no such column."
-        elif arrow.is_numeric(head[key].type):
+        elif key in numeric:
             width = np.size(head[key][0].as_py())
             if not declared or width != math.prod(declared):
                 yield f"{key} is declared with the shape {declared}, and has {width} to a row."
