@@ -1,4 +1,4 @@
-"""The files that DROID's makers publish beside the recordings: keep ranges and instructions."""
+"""This module applies the keep ranges and instructions that DROID's makers publish beside the recordings."""
 
 import re
 from dataclasses import dataclass
@@ -15,69 +15,89 @@ from embodia.platform.storage.source import beside
 
 KEEP_RANGES = "keep_ranges_1_0_1.json"
 ANNOTATIONS = "droid_language_annotations.json"
-_PATHS = "episode_id_to_path.json"
-_MOVING = "observation/controller_info/movement_enabled"
-_EPISODE = re.compile(r"[^/]+/(?:success|failure)/\d{4}-\d\d-\d\d/[^/]+")
-
-
-def episode_id(path: str) -> str | None:
-    """<lab>/<success or failure>/<date>/<folder>, from any path that holds it."""
-    return next(reversed(_EPISODE.findall(path)), None)
-
-
-def succeeded(identity: str | None) -> bool | None:
-    return identity.split("/")[1] == "success" if identity and _EPISODE.fullmatch(identity) else None
-
-
-def find(source: Source) -> str | None:
-    """The folder of the source that holds these files."""
-    found = source.called(KEEP_RANGES) + source.called(ANNOTATIONS)
-    return source.locate(beside(found[0], "")) if found else None
+_EPISODE_PATHS = "episode_id_to_path.json"
+_MOVEMENT_ENABLED = "observation/controller_info/movement_enabled"
+_EPISODE_ID = re.compile(r"[^/]+/(?:success|failure)/\d{4}-\d\d-\d\d/[^/]+")
 
 
 @dataclass(frozen=True)
 class _Labels:
-    ranges: dict[str, list[tuple[int, int]]]  # by episode id
-    wordings: dict[str, list[str]]  # by uuid
+    """This class holds the contents of the label files, indexed for look-up."""
+
+    keep_ranges: dict[str, list[tuple[int, int]]]  # by episode id
+    instructions: dict[str, list[str]]  # by uuid
     uuids: dict[str, str]  # by episode id
 
 
+def episode_id(path: str) -> str | None:
+    """Return the id `<lab>/<success or failure>/<date>/<folder>` from any path that holds one."""
+    matches = _EPISODE_ID.findall(path)
+    return matches[-1] if matches else None
+
+
+def succeeded(droid_id: str | None) -> bool | None:
+    """Tell whether an episode id names a success, or return None if it is not one of DROID's."""
+    if not droid_id or not _EPISODE_ID.fullmatch(droid_id):
+        return None
+    return droid_id.split("/")[1] == "success"
+
+
+def find(source: Source) -> str | None:
+    """Return the path or URL of the folder within the source that holds the label files, if any does."""
+    label_files = source.called(KEEP_RANGES) + source.called(ANNOTATIONS)
+    return source.locate(beside(label_files[0], "")) if label_files else None
+
+
 def stamps(folder: str) -> tuple[Any, ...]:
-    """Changes when the labels do."""
+    """Return a version of the labels in a folder, which changes whenever one of their files does."""
     source = Source(folder)
-    found = tuple(source.stamp(name) for name in (KEEP_RANGES, ANNOTATIONS, _PATHS))
-    if not any(size for size, _ in found[:2]):
+    keep_ranges = source.stamp(KEEP_RANGES)
+    annotations = source.stamp(ANNOTATIONS)
+    episode_paths = source.stamp(_EPISODE_PATHS)
+    if not any(size for size, _ in (keep_ranges, annotations)):
         raise InputError(f"{source} holds neither {KEEP_RANGES} nor {ANNOTATIONS}. Mend `droid_labels`.")
-    return found
+    return keep_ranges, annotations, episode_paths
 
 
 def apply(recording: Recording, folder: str, version: tuple[Any, ...]) -> None:
-    labels, key = _load(folder, version), _key(recording.episode_id or "")
-    if wordings := labels.wordings.get(recording.texts.get("uuid") or labels.uuids.get(key, "")):
-        recording.texts[TASK] = CAPTION_SEPARATOR.join(wordings)
-    recording.keep_ranges = labels.ranges.get(key)
-    if recording.keep_ranges and _MOVING in recording.numbers:
+    """Give a recording its instructions and keep ranges. `version` is what `stamps` returned."""
+    labels = _load(folder, version)
+    key = _lookup_key(recording.episode_id or "")
+    uuid = recording.texts.get("uuid") or labels.uuids.get(key, "")
+    instructions = labels.instructions.get(uuid)
+    if instructions:
+        recording.texts[TASK] = CAPTION_SEPARATOR.join(instructions)
+    recording.keep_ranges = labels.keep_ranges.get(key)
+    if recording.keep_ranges and _MOVEMENT_ENABLED in recording.numbers:
         # The ranges count RLDS steps, which leave out the raw rows in which the operator paused.
-        rows = np.flatnonzero(recording.numbers[_MOVING])
-        spans = (rows[start:end] for start, end in recording.keep_ranges)
+        moving_rows = np.flatnonzero(recording.numbers[_MOVEMENT_ENABLED])
+        spans = (moving_rows[start:end] for start, end in recording.keep_ranges)
         recording.keep_ranges = [(int(span[0]), int(span[-1]) + 1) for span in spans if len(span)]
 
 
-def _key(path: str) -> str:
+def _lookup_key(path: str) -> str:
     return (episode_id(path) or path).replace(":", "_")  # some copies have no colons in folder names
 
 
 @lru_cache(maxsize=1)
 def _load(folder: str, version: tuple[Any, ...]) -> _Labels:
+    """Read the label files. `version` only keeps the cache from serving labels that have changed."""
     source = Source(folder)
-    ranges, annotations, paths = (
-        source.read_json(name) if source.exists(name) else {} for name in (KEEP_RANGES, ANNOTATIONS, _PATHS)
-    )
+    published_ranges = _read_if_present(source, KEEP_RANGES)
+    annotations = _read_if_present(source, ANNOTATIONS)
+    episode_paths = _read_if_present(source, _EPISODE_PATHS)
+    keep_ranges = {}
+    instructions = {}
     try:
-        return _Labels(
-            {_key(key): [(int(a), int(b)) for a, b in spans] for key, spans in ranges.items()},
-            {uuid: [t for _, t in sorted(texts.items()) if t] for uuid, texts in annotations.items()},
-            {_key(path): uuid for uuid, path in paths.items()},
-        )
+        for path, spans in published_ranges.items():
+            keep_ranges[_lookup_key(path)] = [(int(start), int(end)) for start, end in spans]
+        for uuid, texts in annotations.items():
+            instructions[uuid] = [text for _, text in sorted(texts.items()) if text]
+        uuids = {_lookup_key(path): uuid for uuid, path in episode_paths.items()}
     except (AttributeError, TypeError, ValueError) as error:
         raise InputError(f"DROID's label files in {source} are not as published. Copy them again.") from error
+    return _Labels(keep_ranges, instructions, uuids)
+
+
+def _read_if_present(source: Source, name: str) -> dict[str, Any]:
+    return source.read_json(name) if source.exists(name) else {}

@@ -1,4 +1,4 @@
-"""DROID's raw release: for each episode a folder with trajectory.h5, its metadata and MP4 files."""
+"""This module reads DROID's raw release."""
 
 import json
 import re
@@ -17,80 +17,115 @@ from embodia.platform.storage import Source
 from embodia.platform.storage.source import beside
 
 _TRAJECTORY = "trajectory.h5"
-_BELONGING = re.compile(r"(.*/|)(metadata_[^/]*\.json|recordings/MP4/\d+\.mp4)")
-_ROLES = ("wrist", "ext1", "ext2")
+_EPISODE_FILE = re.compile(r"(?P<folder>.*/|)(metadata_[^/]*\.json|recordings/MP4/\d+\.mp4)")
+_CAMERA_ROLES = ("wrist", "ext1", "ext2")
+_CAMERA_TYPES = "observation/camera_type/"
+_WRIST_CAMERA_TYPE = 0
+_UNKNOWN_SERIAL = "unknown"
 _STEP_TIME = "observation/timestamp/control/step_start"
+_MILLISECONDS_PER_SECOND = 1000
 
 
 class DroidRawReader(Reader):
+    """This reader takes a folder for each episode, with trajectory.h5, its metadata and MP4 files."""
+
     @staticmethod
     def recognises(source: Source) -> bool:
         return bool(source.called(_TRAJECTORY)) and {"action", "observation"} <= hdf5.top_names(source)
 
     def episodes(self) -> Iterator[Entry]:
-        belonging = defaultdict(list)
-        for match in filter(None, map(_BELONGING.fullmatch, self.source.names)):
-            belonging[match[1]].append(match[0])
-        return (Entry((name, *belonging[beside(name, "")])) for name in self.source.called(_TRAJECTORY))
+        files_in_folder = defaultdict(list)
+        for name in self.source.names:
+            match = _EPISODE_FILE.fullmatch(name)
+            if match:
+                files_in_folder[match["folder"]].append(name)
+        trajectories = self.source.called(_TRAJECTORY)
+        return (Entry((name, *files_in_folder[beside(name, "")])) for name in trajectories)
 
     @contextmanager
     def open(self, entry: Entry) -> Iterator[Recording]:
-        # Only these keys are taken: the metadata also names the person who recorded.
-        about: dict[str, Any] = next(
-            (json.loads(self.source.read(f)) for f in entry.files if f.endswith(".json")), {}
-        )
+        # Only chosen keys go into the recording, because the metadata also names the person who recorded.
+        metadata = self._read_metadata(entry)
         with hdf5.open_file(self.source, entry.file) as file:
             recording = hdf5.read(file)
-        serials = {role: str(about.get(f"{role}_cam_serial") or s) for role, s in _serials(recording).items()}
-        for role, serial in serials.items():
-            # By role, so that a column means the same in every lab.
-            renamed = {
-                re.sub(rf"/{re.escape(serial)}(?=_|$)", f"/{role}", k): v
-                for k, v in recording.numbers.items()
-            }
-            recording.numbers = renamed
-            if (video := beside(entry.file, f"recordings/MP4/{serial}.mp4")) in entry.files:
-                recording.add_video(role, self.source, video)
-            else:
-                recording.unusable[role] = f"the file recordings/MP4/{serial}.mp4 is missing"
+        for role, guessed_serial in _serials_in_trajectory(recording).items():
+            serial = str(metadata.get(f"{role}_cam_serial") or guessed_serial)
+            self._add_camera(recording, entry, role, serial)
         _drop_row_without_picture(recording)
-        recording.skew = _skew(recording)
+        recording.skew = _largest_skew(recording)
         recording.episode_id = droid_labels.episode_id(self.source.locate(entry.file))
         recording.success = droid_labels.succeeded(recording.episode_id)
-        if recording.success is None and "success" in about:
-            recording.success = bool(about["success"])
-        recording.texts = {TASK: str(about.get("current_task") or ""), "uuid": str(about.get("uuid", ""))}
+        if recording.success is None and "success" in metadata:
+            recording.success = bool(metadata["success"])
+        recording.texts = {
+            TASK: str(metadata.get("current_task") or ""),
+            "uuid": str(metadata.get("uuid", "")),
+        }
         yield recording
 
     def usual_card(self, first: Recording) -> Card | None:
         return load_card("droid-raw")
 
+    def _read_metadata(self, entry: Entry) -> dict[str, Any]:
+        for name in entry.files:
+            if name.endswith(".json"):
+                return json.loads(self.source.read(name))
+        return {}
 
-def _serials(recording: Recording) -> dict[str, str]:
-    """Each camera's serial number as the trajectory tells it, for episodes without metadata."""
-    prefix = "observation/camera_type/"
-    kinds = {
-        name.removeprefix(prefix): v[0, 0] for name, v in recording.numbers.items() if name.startswith(prefix)
-    }
-    wrist = [serial for serial, kind in kinds.items() if kind == 0] or ["unknown"]
-    found = [wrist[0], *sorted(serial for serial, kind in kinds.items() if kind != 0), "unknown", "unknown"]
-    return dict(zip(_ROLES, found, strict=False))
+    def _add_camera(self, recording: Recording, entry: Entry, role: str, serial: str) -> None:
+        """Add a camera's video, and name its streams by role, so that they mean the same in every lab."""
+        serial_in_name = re.compile(rf"/{re.escape(serial)}(?=_|$)")
+        recording.numbers = {
+            serial_in_name.sub(f"/{role}", name): values for name, values in recording.numbers.items()
+        }
+        video = beside(entry.file, f"recordings/MP4/{serial}.mp4")
+        if video in entry.files:
+            recording.add_video(role, self.source, video)
+        else:
+            recording.unusable[role] = f"the file recordings/MP4/{serial}.mp4 is missing"
+
+
+def _serials_in_trajectory(recording: Recording) -> dict[str, str]:
+    """Return each role's camera serial number as the trajectory gives it, for episodes without metadata."""
+    wrist: list[str] = []
+    exterior: list[str] = []
+    for name, values in recording.numbers.items():
+        if name.startswith(_CAMERA_TYPES):
+            serials = wrist if values[0, 0] == _WRIST_CAMERA_TYPE else exterior
+            serials.append(name.removeprefix(_CAMERA_TYPES))
+    wrist_serial = wrist[0] if wrist else _UNKNOWN_SERIAL
+    in_role_order = [wrist_serial, *sorted(exterior), _UNKNOWN_SERIAL, _UNKNOWN_SERIAL]
+    return dict(zip(_CAMERA_ROLES, in_role_order, strict=False))
 
 
 def _drop_row_without_picture(recording: Recording) -> None:
-    """There is a frame for each row, whatever rate the MP4 claims, but the last is often missing."""
+    """Drop the last row if the shortest video lacks its frame, as it often does.
+
+    Apart from that there is one frame for each row, whatever rate the MP4 claims.
+    """
     rows = len(recording.numbers.get("action/joint_position", ()))
-    if min(map(len, recording.pictures.values()), default=rows) == rows - 1:
-        recording.numbers = {name: v[:-1] if len(v) == rows else v for name, v in recording.numbers.items()}
-        for role, clip in recording.pictures.items():
-            if len(clip) == rows and isinstance(clip, Clip):
-                recording.pictures[role] = clip.cut(0, rows - 1)
-        recording.notes.append("The video is one frame short, so the last row is dropped.")
+    fewest_frames = min(map(len, recording.pictures.values()), default=rows)
+    if fewest_frames != rows - 1:
+        return
+    for name, values in recording.numbers.items():
+        if len(values) == rows:
+            recording.numbers[name] = values[:-1]
+    for role, clip in recording.pictures.items():
+        if len(clip) == rows and isinstance(clip, Clip):
+            recording.pictures[role] = clip.cut(0, rows - 1)
+    recording.notes.append("The video is one frame short, so the last row is dropped.")
 
 
-def _skew(recording: Recording) -> float | None:
-    steps = recording.numbers.get(_STEP_TIME)
-    captures = [v for name, v in recording.numbers.items() if name.endswith("_estimated_capture")]
-    if steps is None or not (captures := [v for v in captures if v.shape == steps.shape and len(v)]):
+def _largest_skew(recording: Recording) -> float | None:
+    """Return the largest gap, in seconds, between a step's start and the capture of one of its pictures."""
+    step_times = recording.numbers.get(_STEP_TIME)
+    if step_times is None:
         return None
-    return float(np.abs(np.array(captures, float) - steps).max() / 1000)
+    capture_times = [
+        times
+        for name, times in recording.numbers.items()
+        if name.endswith("_estimated_capture") and times.shape == step_times.shape and len(times)
+    ]
+    if not capture_times:
+        return None
+    return float(np.abs(np.array(capture_times, float) - step_times).max() / _MILLISECONDS_PER_SECOND)

@@ -1,4 +1,4 @@
-"""What the HDF5 formats share."""
+"""This module holds what the readers of HDF5 formats share."""
 
 import gc
 import json
@@ -19,12 +19,18 @@ from embodia.datasets.recording import Recording
 from embodia.platform.storage import Source
 
 SUFFIXES = (".h5", ".hdf5")
+RAW_PICTURES_NDIM = 4  # [frames, height, width, channels]
+
+_NUMERIC_KINDS = "biuf"  # NumPy's codes for booleans, integers, unsigned integers and floats
+_BYTES_KINDS = "SO"  # and for byte strings, of fixed and of varying length
+_IMAGE_SIGNATURES = (b"\xff\xd8\xff", b"\x89PN")  # the first three bytes of a JPEG and of a PNG file
 
 
 @contextmanager
 def open_file(source: Source, name: str) -> Iterator[h5py.File]:
+    """Open a local or remote HDF5 file for reading."""
     with (
-        _without_collector() if source.remote else nullcontext(),
+        _garbage_collection_paused() if source.remote else nullcontext(),
         source.open(name) as stream,
         h5py.File(stream, "r") as file,
     ):
@@ -32,33 +38,37 @@ def open_file(source: Source, name: str) -> Iterator[h5py.File]:
 
 
 @contextmanager
-def _without_collector() -> Iterator[None]:
-    """h5py holds its lock while fsspec's thread reads. Freeing a handle there would wait for it for good."""
-    was_on = gc.isenabled()
+def _garbage_collection_paused() -> Iterator[None]:
+    """Pause the garbage collector, which could deadlock a remote read.
+
+    h5py holds its lock while fsspec's thread reads. Freeing a handle in that thread would wait for the lock.
+    """
+    was_enabled = gc.isenabled()
     gc.disable()
     try:
         yield
     finally:
-        if was_on:
+        if was_enabled:
             gc.enable()
 
 
 @lru_cache(maxsize=1)
 def top_names(source: Source) -> set[str]:
-    """What lies at the top of the first files that open, which tells the formats apart."""
+    """Return the names at the top level of the first files that open, which tell the formats apart."""
 
-    def names(file_name: str) -> set[str]:
+    def names_in(file_name: str) -> set[str]:
         try:
             with reading(), open_file(source, file_name) as file:
                 return set(file)
         except BadEpisode:
             return set()
 
-    return set().union(*islice(filter(None, map(names, source.ending(*SUFFIXES))), looked_at(source)))
+    names_by_file = filter(None, map(names_in, source.ending(*SUFFIXES)))
+    return set().union(*islice(names_by_file, looked_at(source)))
 
 
 def group(file: h5py.File, path: str) -> h5py.Group:
-    """Follows no link, as one can lead to another file."""
+    """Return the group at `path` without following links, because a link can lead to another file."""
     node = file
     for name in path.split("/"):
         if not isinstance(node.get(name, getlink=True), h5py.HardLink):
@@ -68,67 +78,85 @@ def group(file: h5py.File, path: str) -> h5py.Group:
 
 
 def text(value: Any) -> str:
+    """Return a stored value as a string. h5py gives some strings as bytes."""
     return value.decode(errors="replace") if isinstance(value, bytes) else str(value)
 
 
 def json_attribute(node: h5py.Group, name: str) -> dict[str, Any]:
+    """Parse an attribute that holds a JSON object. A missing one counts as empty."""
     return json.loads(text(node.attrs.get(name, "{}")))
 
 
-def read(root: h5py.Group, encoded: str | None = None) -> Recording:
-    """Every array under `root`. Rows of bytes whose name starts with `encoded` are JPEG files."""
+def read(root: h5py.Group, jpeg_prefix: str | None = None) -> Recording:
+    """Return every array under `root` as a stream. Pictures are read later, so the file must stay open.
+
+    A uint8 array of [frames, bytes] whose name starts with `jpeg_prefix` holds a JPEG file in each row.
+    """
     recording = Recording()
 
     def visit(name: str, item: Any) -> None:
-        if not isinstance(item, h5py.Dataset):
-            return
-        if item.external or item.is_virtual:
-            recording.unusable[name] = "its values lie in another file"
-        elif item.ndim == 0:
-            if h5py.check_string_dtype(item.dtype):
-                recording.texts[name] = text(item[()])
-            elif item.dtype.kind in "biuf" and item.shape is not None:
-                recording.add_numbers(name, np.array([item[()]]))
-        elif _holds_pictures(item, bool(encoded and name.startswith(encoded))):
-            recording.pictures[name] = Stills(len(item), partial(_pictures, item))
-        elif item.dtype.kind in "biuf" and recording.admits(name, int(np.prod(item.shape[1:]))):
-            limits.check_length(len(item), limits.MOST_SAMPLES)
-            limits.check_record(f"'{name}'", item.nbytes)
-            recording.add_numbers(name, item[:])
+        if isinstance(item, h5py.Dataset):
+            may_be_jpeg = name.startswith(jpeg_prefix) if jpeg_prefix else False
+            _add_array(recording, name, item, may_be_jpeg)
 
     root.visititems(visit)
     return recording
 
 
-def _holds_pictures(item: h5py.Dataset, encoded: bool) -> bool:
-    if item.ndim == 4 and item.dtype == np.uint8 and item.shape[3] in (3, 4):
-        limits.check_picture(item.shape[2], item.shape[1])
+def _add_array(recording: Recording, name: str, array: h5py.Dataset, may_be_jpeg: bool) -> None:
+    if array.external or array.is_virtual:
+        recording.unusable[name] = "its values lie in another file"
+    elif array.ndim == 0:
+        _add_scalar(recording, name, array)
+    elif _holds_pictures(array, may_be_jpeg):
+        recording.pictures[name] = Stills(len(array), partial(_read_pictures, array))
+    elif array.dtype.kind in _NUMERIC_KINDS and recording.admits(name, int(np.prod(array.shape[1:]))):
+        limits.check_length(len(array), limits.MOST_SAMPLES)
+        limits.check_record(f"'{name}'", array.nbytes)
+        recording.add_numbers(name, array[:])
+
+
+def _add_scalar(recording: Recording, name: str, scalar: h5py.Dataset) -> None:
+    if h5py.check_string_dtype(scalar.dtype):
+        recording.texts[name] = text(scalar[()])
+    elif scalar.dtype.kind in _NUMERIC_KINDS and scalar.shape is not None:  # an empty one has no shape
+        recording.add_numbers(name, np.array([scalar[()]]))
+
+
+def _holds_pictures(array: h5py.Dataset, may_be_jpeg: bool) -> bool:
+    """Tell whether an array holds RGB or RGBA pixels, or image files. Pixels are checked for their size."""
+    if array.ndim == RAW_PICTURES_NDIM:
+        _, height, width, channels = array.shape
+        if array.dtype != np.uint8 or channels not in (3, 4):
+            return False
+        limits.check_picture(width, height)
         return True
-    if item.ndim == 2:
-        return encoded and item.dtype == np.uint8
-    return item.ndim == 1 and item.dtype.kind in "SO" and len(item) > 0 and _is_image_file(item[0])
+    if array.ndim == 2:
+        return may_be_jpeg and array.dtype == np.uint8
+    holds_bytes = array.ndim == 1 and array.dtype.kind in _BYTES_KINDS
+    return holds_bytes and len(array) > 0 and _is_image_file(array[0])
 
 
 def _is_image_file(row: Any) -> bool:
-    return isinstance(row, bytes | np.ndarray) and bytes(row[:3]) in (b"\xff\xd8\xff", b"\x89PN")
+    return isinstance(row, bytes | np.ndarray) and bytes(row[:3]) in _IMAGE_SIGNATURES
 
 
-def _pictures(item: h5py.Dataset) -> Iterator[np.ndarray | bytes]:
-    block = item.chunks[0] if item.chunks else 1  # or each chunk would be unzipped many times
-    limits.check_record(f"a chunk of '{item.name}'", block * item.nbytes // max(len(item), 1))
-    for start in range(0, len(item), block):
-        for row in item[start : start + block]:
-            yield (
-                row[..., :3]
-                if item.ndim == 4
-                else row.tobytes()
-                if isinstance(row, np.generic)
-                else bytes(row)
-            )
+def _read_pictures(array: h5py.Dataset) -> Iterator[np.ndarray | bytes]:
+    """Yield each picture as uint8 [height, width, 3], or as the bytes of its file."""
+    rows_per_read = array.chunks[0] if array.chunks else 1  # or each chunk would be unzipped many times
+    limits.check_record(f"a chunk of '{array.name}'", rows_per_read * array.nbytes // max(len(array), 1))
+    for start in range(0, len(array), rows_per_read):
+        for row in array[start : start + rows_per_read]:
+            if array.ndim == RAW_PICTURES_NDIM:
+                yield row[..., :3]  # without any alpha channel
+            elif isinstance(row, np.generic):
+                yield row.tobytes()
+            else:
+                yield bytes(row)
 
 
 def drop_last_row(recording: Recording, *prefixes: str, rows: int) -> None:
-    """For observations that go on one step after the last of `rows` actions."""
+    """Drop the observation that follows the last of `rows` actions, from the streams with these prefixes."""
     for name, values in recording.numbers.items():
         if name.startswith(prefixes) and len(values) == rows + 1:
             recording.numbers[name] = values[:rows]

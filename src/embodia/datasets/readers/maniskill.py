@@ -1,10 +1,10 @@
-"""ManiSkill's trajectory files: <name>.h5 with <name>.json beside it."""
+"""This module reads ManiSkill's trajectory files, and says what its robots' numbers mean."""
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
-from embodia.datasets.card import Card, camera, side_by_side, whole
+from embodia.datasets.card import Card, CardPart, camera, side_by_side, whole
 from embodia.datasets.episode import BadEpisode, reading
 from embodia.datasets.origin import Origin
 from embodia.datasets.readers import Entry, Reader, hdf5
@@ -13,7 +13,7 @@ from embodia.embodiment import Embodiment, Part, gripper_conversion
 from embodia.errors import InputError
 from embodia.platform.storage import Source
 
-# The files store no text.
+# The files store no instruction, so these tasks get one here.
 INSTRUCTIONS = {
     "PushCube-v1": "Push the cube to the target",
     "PullCube-v1": "Pull the cube to the target",
@@ -21,9 +21,10 @@ INSTRUCTIONS = {
     "StackCube-v1": "Stack the red cube on the green cube",
 }
 NOMINAL = "nominal"  # the variation that changes nothing
-VARIED = "embodia_variation"  # among the options of a replay's reset: the `name` and the `draw`
-DROID_PREFIX = "Droid"  # of a task's name, once it has DROID's cameras and rate
-_DEFAULT_RATE = 20
+VARIED = "embodia_variation"  # the reset option that holds a replay's variation, as its `name` and `draw`
+DROID_PREFIX = "Droid"  # starts the name of a task that has been given DROID's cameras and rate
+
+_DEFAULT_FPS = 20
 _JOINTS = "obs/agent/qpos"
 _POSITION = {"name": "position", "size": 3, "meaning": "position_delta", "unit": "0.1 m"}
 _ROTATION = {
@@ -34,6 +35,16 @@ _ROTATION = {
     "rotation": "euler_xyz",
 }
 _GRIPPER = {"name": "gripper", "size": 1, "meaning": "gripper", "unit": "command", "open": 1, "closed": -1}
+_PANDA_JOINTS: dict[str, Any] = {"name": "joints", "size": 7, "meaning": "joint_position", "unit": "rad"}
+_PANDA_FINGERS: dict[str, Any] = {
+    "name": "fingers",
+    "size": 2,
+    "meaning": "gripper",
+    "unit": "m",
+    "open": 0.04,
+    "closed": 0,
+}
+# The parts of the Panda's action, for each control mode.
 _PANDA_ACTIONS: dict[str, list[dict[str, Any]]] = {
     "pd_ee_delta_pos": [_POSITION, _GRIPPER],
     "pd_ee_delta_pose": [_POSITION, _ROTATION, _GRIPPER],  # in 3.0.1 the arm turns against the command
@@ -41,16 +52,15 @@ _PANDA_ACTIONS: dict[str, list[dict[str, Any]]] = {
         {"name": "joints", "size": 7, "meaning": "joint_delta", "unit": "0.1 rad"},
         _GRIPPER,
     ],
-    "pd_joint_pos": [{"name": "joints", "size": 7, "meaning": "joint_position", "unit": "rad"}, _GRIPPER],
+    "pd_joint_pos": [_PANDA_JOINTS, _GRIPPER],
 }
-_PANDA_STATE: list[dict[str, Any]] = [
-    {"name": "joints", "size": 7, "meaning": "joint_position", "unit": "rad"},
-    {"name": "fingers", "size": 2, "meaning": "gripper", "unit": "m", "open": 0.04, "closed": 0},
-]
+_PANDA_STATE_WIDTH = 9  # seven joints and two fingers
+_DROID_STATE_WIDTH = 8  # seven joints and one finger
 _DROID_PARTS: list[dict[str, Any]] = [
     {"name": "joint", "size": 7, "meaning": "joint_position", "unit": "rad"},
     {"name": "gripper", "size": 1, "meaning": "gripper", "unit": "fraction", "open": 0, "closed": 1},
 ]
+# The card of the tasks that have DROID's cameras and rate.
 DROID = Card(
     format="maniskill",
     robot="panda",
@@ -62,43 +72,60 @@ DROID = Card(
     state=side_by_side("droid/state", _DROID_PARTS),
     action=side_by_side("droid/action", _DROID_PARTS),
 )
-# From ManiSkill's numbers to DROID's. Of the two fingers, the state takes the first.
+
+
+def _panda_action(control_mode: str) -> tuple[Part, ...]:
+    return tuple(Part(**part) for part in _PANDA_ACTIONS[control_mode])
+
+
+# These convert ManiSkill's numbers to DROID's. Of the two fingers, the state takes the first.
 DROID_STATE = gripper_conversion(
-    (Part(**_PANDA_STATE[0]), Part(**_PANDA_STATE[1] | {"size": 1})), DROID.embodiment.state
+    (Part(**_PANDA_JOINTS), Part(**_PANDA_FINGERS | {"size": 1})), DROID.embodiment.state
 )
-DROID_ACTION = gripper_conversion(
-    tuple(Part(**part) for part in _PANDA_ACTIONS["pd_joint_pos"]), DROID.embodiment.action
-)
+DROID_ACTION = gripper_conversion(_panda_action("pd_joint_pos"), DROID.embodiment.action)
 
 
 def robot_card(
     robot: str, control_mode: str, cameras: Sequence[str], fps: float, joints: int, actions: int
 ) -> Card:
-    """What a robot's numbers mean in ManiSkill, in its recordings and in the running simulator alike."""
-    known = _is_panda(robot) and control_mode in _PANDA_ACTIONS
-    state = side_by_side(_JOINTS, _PANDA_STATE) if _is_panda(robot) else whole("joints", _JOINTS, joints or 1)
+    """Return what a robot's numbers mean in ManiSkill, in its recordings and the running simulator alike.
+
+    `joints` and `actions` are the widths of the state and the action. With no joints, the card has no state.
+    """
+    if not joints:
+        state: tuple[CardPart, ...] = ()
+    elif _is_panda(robot):
+        state = side_by_side(_JOINTS, [_PANDA_JOINTS, _PANDA_FINGERS])
+    else:
+        state = whole("joints", _JOINTS, joints)
+    if _is_panda(robot) and control_mode in _PANDA_ACTIONS:
+        robot = "panda"
+        action = side_by_side("actions", _PANDA_ACTIONS[control_mode])
+    else:
+        action = whole(control_mode, "actions", actions)
     return Card(
         format="maniskill",
-        robot="panda" if known else robot,
+        robot=robot,
         fps=fps,
         cameras=tuple(camera(name, f"obs/sensor_data/{name}/rgb") for name in cameras),
-        state=state if joints else (),
-        action=side_by_side("actions", _PANDA_ACTIONS[control_mode])
-        if known
-        else whole(control_mode, "actions", actions),
+        state=state,
+        action=action,
     )
 
 
 def control_mode_of(embodiment: Embodiment) -> str:
-    """Undoes `robot_card`."""
-    known = {tuple(Part(**part) for part in parts): mode for mode, parts in _PANDA_ACTIONS.items()}
-    return known.get(embodiment.action, embodiment.action[0].name)
+    """Return the control mode from which `robot_card` made this embodiment's action."""
+    mode_by_action = {_panda_action(mode): mode for mode in _PANDA_ACTIONS}
+    return mode_by_action.get(embodiment.action, embodiment.action[0].name)
 
 
 class ManiSkillReader(Reader):
+    """This reader takes files of many trajectories, each <name>.h5 with <name>.json beside it."""
+
     def __init__(self, source: Source) -> None:
         super().__init__(source)
-        self._control_mode = next((e.key["control_mode"] for e in self.episodes() if not e.damage), "")
+        control_modes = (entry.key["control_mode"] for entry in self.episodes() if not entry.damage)
+        self._control_mode = next(control_modes, "")
 
     @staticmethod
     def recognises(source: Source) -> bool:
@@ -108,33 +135,41 @@ class ManiSkillReader(Reader):
         for name in self.source.ending(".h5"):
             try:
                 with reading("the JSON file beside it"):
-                    about = self.source.read_json(name.removesuffix(".h5") + ".json")
-                    entries = [_entry(name, about["env_info"], episode) for episode in about["episodes"]]
+                    metadata = self.source.read_json(name.removesuffix(".h5") + ".json")
+                    episodes = metadata["episodes"]
+                    entries = [_entry(name, metadata["env_info"], episode) for episode in episodes]
             except (BadEpisode, InputError) as error:
                 entries = [Entry((name,), damage=str(error))]
             yield from entries
 
     @contextmanager
     def open(self, entry: Entry) -> Iterator[Recording]:
-        mode = entry.key["control_mode"]
+        key = entry.key
+        mode = key["control_mode"]
         if mode != self._control_mode:
             raise BadEpisode(f"its control mode is {mode}, and the first episode's is {self._control_mode}.")
         with hdf5.open_file(self.source, entry.file) as file:
             recording = hdf5.read(hdf5.group(file, entry.label))
-            hdf5.drop_last_row(recording, "obs", "env_states", rows=len(recording.numbers.get("actions", ())))
-            if "obs" in recording.numbers and _is_panda(entry.key["robot"]):
-                recording.numbers[_JOINTS] = recording.numbers["obs"][:, :9]  # the flat form starts with them
-            simulator, task = "maniskill", entry.key["task"]
-            if task.startswith(DROID_PREFIX) and {_JOINTS, "actions"} <= recording.numbers.keys():
-                simulator, task = "maniskill-droid", task.removeprefix(DROID_PREFIX)
-                recording.numbers["droid/state"] = DROID_STATE(recording.numbers[_JOINTS][:, :8])
-                recording.numbers["droid/action"] = DROID_ACTION(recording.numbers["actions"])
-            if entry.key["seed"] is not None:
-                variation, draw = entry.key.get("varied", (NOMINAL, None))
-                recording.episode_id = str(Origin(f"{simulator}:{task}", variation, entry.key["seed"], draw))
+            numbers = recording.numbers
+            hdf5.drop_last_row(recording, "obs", "env_states", rows=len(numbers.get("actions", ())))
+            if "obs" in numbers and _is_panda(key["robot"]):  # a flat observation starts with the joints
+                numbers[_JOINTS] = numbers["obs"][:, :_PANDA_STATE_WIDTH]
+
+            simulator = "maniskill"
+            task = key["task"]
+            if task.startswith(DROID_PREFIX) and {_JOINTS, "actions"} <= numbers.keys():
+                simulator = "maniskill-droid"
+                task = task.removeprefix(DROID_PREFIX)
+                numbers["droid/state"] = DROID_STATE(numbers[_JOINTS][:, :_DROID_STATE_WIDTH])
+                numbers["droid/action"] = DROID_ACTION(numbers["actions"])
+
+            if key["seed"] is not None:
+                variation, draw = key.get("varied", (NOMINAL, None))
+                recording.episode_id = str(Origin(f"{simulator}:{task}", variation, key["seed"], draw))
             recording.implied_task = INSTRUCTIONS.get(task, task)
-            recording.texts["robot"] = entry.key["robot"]
-            recording.fps, recording.success = entry.key["fps"], entry.key["success"]
+            recording.texts["robot"] = key["robot"]
+            recording.fps = key["fps"]
+            recording.success = key["success"]
             yield recording
 
     def usual_card(self, first: Recording) -> Card | None:
@@ -142,33 +177,40 @@ class ManiSkillReader(Reader):
             return None
         if "droid/action" in first.numbers:
             return DROID
-        cameras = [
-            name.split("/")[2] for name in first.pictures if name.endswith("/rgb") and name.count("/") == 3
-        ]
-        joints, actions = (
-            first.numbers[key].shape[1] if key in first.numbers else 0 for key in (_JOINTS, "actions")
-        )
+        # A camera's stream is obs/sensor_data/<camera>/rgb.
+        streams = [name for name in first.pictures if name.endswith("/rgb") and name.count("/") == 3]
         card = robot_card(
-            first.texts["robot"], self._control_mode, cameras, first.fps or _DEFAULT_RATE, joints, actions
+            first.texts["robot"],
+            self._control_mode,
+            cameras=[name.split("/")[2] for name in streams],
+            fps=first.fps or _DEFAULT_FPS,
+            joints=first.numbers[_JOINTS].shape[1] if _JOINTS in first.numbers else 0,
+            actions=first.numbers["actions"].shape[1],
         )
-        assumed = {"fps": f"{_DEFAULT_RATE}, ManiSkill's default, as the files name no rate."}
-        return card if first.fps else card.model_copy(update={"assumed": assumed})
+        if first.fps:
+            return card
+        assumed = {"fps": f"{_DEFAULT_FPS}, ManiSkill's default, as the files name no rate."}
+        return card.model_copy(update={"assumed": assumed})
 
 
 def _is_panda(robot: str) -> bool:
     return robot in ("panda", "panda_wristcam")
 
 
-def _entry(name: str, environment: dict[str, Any], episode: dict[str, Any]) -> Entry:
-    options = environment.get("env_kwargs", {})
+def _entry(file: str, env_info: dict[str, Any], episode: dict[str, Any]) -> Entry:
+    """Make the entry of one trajectory, from what the JSON file says of it and of its environment."""
+    env_kwargs = env_info.get("env_kwargs", {})
     key = {
-        "task": environment["env_id"],
-        "robot": str(options.get("robot_uids", "panda")),
-        "fps": options.get("sim_config", {}).get("control_freq"),
+        "task": env_info["env_id"],
+        "robot": str(env_kwargs.get("robot_uids", "panda")),
+        "fps": env_kwargs.get("sim_config", {}).get("control_freq"),
         "seed": int(episode["episode_seed"]) if episode.get("episode_seed") is not None else None,
         "control_mode": str(episode["control_mode"]),
         "success": bool(episode["success"]) if episode.get("success") is not None else None,
     }
-    if varied := ((episode.get("reset_kwargs") or {}).get("options") or {}).get(VARIED):
-        key["varied"] = [str(varied["name"]), int(varied["draw"])]
-    return Entry((name,), f"traj_{episode['episode_id']}", key)
+    reset_kwargs = episode.get("reset_kwargs") or {}
+    reset_options = reset_kwargs.get("options") or {}
+    variation = reset_options.get(VARIED)
+    if variation:
+        key["varied"] = [str(variation["name"]), int(variation["draw"])]
+    return Entry((file,), f"traj_{episode['episode_id']}", key)

@@ -1,4 +1,7 @@
-"""A reader lists a source's episodes and opens one. Readers register under `embodia.readers`."""
+"""This module defines the reader, which lists the episodes of one source format and opens them.
+
+Readers register under the entry-point group `embodia.readers`.
+"""
 
 from collections.abc import Iterator
 from contextlib import AbstractContextManager
@@ -12,45 +15,59 @@ from embodia.platform.storage import Source
 
 @dataclass(frozen=True)
 class Entry:
-    """Where one episode lies."""
+    """An entry says where one episode lies in a source.
 
-    files: tuple[str, ...]  # all that it is read from; it is named after the first
+    The `repr` of an entry is hashed, so any change to what it holds counts as a change of the episode.
+    """
+
+    files: tuple[str, ...]  # every file that the episode is read from; it is named after the first
     label: str = ""  # tells people which episode of the file this is
-    key: Any = None  # tells the reader; plain values, as a change of them counts as a change of the episode
-    damage: str | None = None  # what listing it already showed
+    key: Any = None  # whatever the reader needs to open it, in plain values that have a stable `repr`
+    damage: str | None = None  # why it cannot be read, if listing it already showed that
 
     @property
     def file(self) -> str:
+        """The file that the episode is named after."""
         return self.files[0]
 
 
 class Reader:
-    """It is sent to workers, so it holds no open file and no list of episodes."""
+    """A reader turns the files of one format into recordings.
+
+    Readers are sent to workers, so they must hold no open file and no list of episodes.
+    """
 
     def __init__(self, source: Source) -> None:
         self.source = source
 
     @staticmethod
     def recognises(source: Source) -> bool:
+        """Tell whether the source is in this reader's format."""
         raise NotImplementedError
 
     def episodes(self) -> Iterator[Entry]:
-        """In the source's natural order, reading no further than it is asked."""
+        """Yield the episodes in the source's natural order, reading no further than the caller asks."""
         raise NotImplementedError
 
     def open(self, entry: Entry) -> AbstractContextManager[Recording]:
-        """Whatever this raises, or the pictures raise inside the block, sets the episode aside."""
+        """Open one episode for the length of a `with` block.
+
+        An error that this raises, or that the pictures raise inside the block, sets the episode aside.
+        """
         raise NotImplementedError
 
     def usual_card(self, first: Recording) -> Card | None:
-        """The format's usual layout, if it has one and the first episode has it."""
+        """Return the card for the format's usual layout, if there is one and the first episode follows it."""
         return None
 
     def problems(self) -> list[str]:
-        """Where the source's metadata disagrees with its files."""
+        """Return a sentence for each place where the source's metadata disagrees with its files."""
         return []
 
 
 def looked_at(source: Source) -> int:
-    """How many episodes show a source's layout. One may be damaged, but a download must stop at --limit."""
+    """Return how many episodes to open in order to learn a source's layout.
+
+    Several are safer, as one may be damaged. A remote source gets one, as a download must stop at --limit.
+    """
     return 1 if source.remote else 3

@@ -1,4 +1,4 @@
-"""RealOmni's MCAP files: one episode each of a person who holds two grippers. robot0 is the left hand."""
+"""This module reads RealOmni's MCAP files, in which a person holds two grippers. robot0 is the left hand."""
 
 import re
 import tempfile
@@ -23,26 +23,34 @@ from embodia.datasets.recording import TASK, Recording
 from embodia.datasets.video.clip import Clip
 from embodia.platform.storage import Source
 
-_TOPIC = re.compile(
+_KNOWN_TOPIC = re.compile(
     r"/robot\d/(sensor/(camera\d/compressed|magnetic_encoder|imu)|vio/eef_pose|annotation_v2)"
 )
-_NOT_A_TASK = re.compile(r"[\d\W_]*|\[?stage[ _]?\d+\]?", re.IGNORECASE)
-_STAGE = re.compile(r"\s*\[stage ?\d+\]", re.IGNORECASE)
-_UNIT_START = re.compile(b"\x00\x00\x01(.)", re.DOTALL)
-_SLICE, _KEYFRAME, _SEQUENCE_SETTINGS = 1, 5, 7  # H.264's unit types
-_MESSAGES_SNIFFED = 200
+_MESSAGES_TO_RECOGNISE = 200
+_NOT_A_TASK = re.compile(r"[\d\W_]*|\[?stage[ _]?\d+\]?", re.IGNORECASE)  # a folder's number, or its stage
+_STAGE_TAG = re.compile(r"\s*\[stage ?\d+\]", re.IGNORECASE)
+
+# An H.264 stream is a series of NAL units. Each has a start code, and then a byte that holds its type.
+_NAL_HEADER = re.compile(b"\x00\x00\x01(.)", re.DOTALL)
+_NAL_TYPE_MASK = 0b11111
+_NAL_PREDICTED_FRAME = 1
+_NAL_KEYFRAME = 5
+_NAL_SEQUENCE_PARAMETERS = 7
+
+# The columns of a topic's timestamps, which are in nanoseconds.
+_HEADER_TIME = 0
+_LOG_TIME = 1
 
 
 class RealOmniReader(Reader):
+    """This reader takes one MCAP file of protobuf messages for each episode."""
+
     @staticmethod
     def recognises(source: Source) -> bool:
-        for name in source.ending(".mcap"):
+        for name in source.ending(".mcap"):  # the first file that is not damaged decides
             try:
                 with reading(), source.open(name) as file:
-                    for _, channel, _ in islice(_messages(file), _MESSAGES_SNIFFED):
-                        if channel.message_encoding != "protobuf" or _TOPIC.fullmatch(channel.topic):
-                            return channel.message_encoding == "protobuf"
-                return False
+                    return _has_known_topic(file)
             except BadEpisode:
                 continue
         return False
@@ -65,86 +73,148 @@ class RealOmniReader(Reader):
         return load_card("realomni")
 
 
+class _VideoSpool:
+    """This class copies each camera's H.264 to a scratch file of its own, from its first keyframe on."""
+
+    def __init__(self, scratch: Path, open_files: ExitStack) -> None:
+        self._scratch = scratch
+        self._open_files = open_files
+        self._files: dict[str, BinaryIO] = {}
+        self._topics_with_frames: set[str] = set()
+
+    def add(self, topic: str, data: bytes) -> bool:
+        """Write one message's data if it can be decoded, and tell whether that added a frame."""
+        nal_types = {match[1][0] & _NAL_TYPE_MASK for match in _NAL_HEADER.finditer(data)}
+        if topic not in self._files:
+            if _NAL_SEQUENCE_PARAMETERS not in nal_types:
+                return False
+            path = self._scratch / str(len(self._files))
+            self._files[topic] = self._open_files.enter_context(path.open("wb"))
+        if _NAL_PREDICTED_FRAME in nal_types and topic not in self._topics_with_frames:
+            return False
+        self._files[topic].write(data)
+        if not nal_types & {_NAL_PREDICTED_FRAME, _NAL_KEYFRAME}:
+            return False
+        self._topics_with_frames.add(topic)
+        return True
+
+    def clip(self, topic: str) -> Clip:
+        """Return a camera's video. The scratch files must have been closed by now."""
+        return Clip(topic, partial(_open_scratch_file, self._files[topic].name))
+
+
+def _open_scratch_file(name: str) -> BinaryIO:
+    return Path(name).open("rb")
+
+
 def _messages(file: BinaryIO) -> Iterator[Any]:
-    """In the order of the file, which needs no index and holds one chunk at a time."""
+    """Iterate over the messages in file order, which needs no index and holds one chunk at a time."""
     reader = NonSeekingReader(file, validate_crcs=True, record_size_limit=limits.LARGEST_RECORD)
     return reader.iter_messages(log_time_order=False)
 
 
-def _read(file: BinaryIO, scratch: Path) -> Recording:
-    """One pass. Each camera's H.264 goes to a scratch file, from its first keyframe on."""
-    recording, factory, decoders = Recording(), DecoderFactory(), {}
-    rows: dict[str, list[list[float]]] = defaultdict(list)
-    stamps: dict[str, list[tuple[int, int]]] = defaultdict(list)  # the header's time, and the log's
-    spools: dict[str, Any] = {}
-    with ExitStack() as stack:
-        for schema, channel, record in _messages(file):
-            topic = channel.topic
-            recording.messages[topic] = recording.messages.get(topic, 0) + 1
-            if not _TOPIC.fullmatch(topic):
-                continue
-            if channel.id not in decoders:
-                decoders[channel.id] = factory.decoder_for(channel.message_encoding, schema)
-            message = decoders[channel.id](record.data)  # type: ignore[misc]
-            if topic.endswith("compressed"):
-                data = message.data
-                units = {match[1][0] & 31 for match in _UNIT_START.finditer(data)}
-                if topic not in spools and _SEQUENCE_SETTINGS in units:
-                    spools[topic] = stack.enter_context((scratch / str(len(spools))).open("wb"))
-                if topic not in spools or (_SLICE in units and topic not in stamps):
-                    continue
-                spools[topic].write(data)
-                if not units & {_SLICE, _KEYFRAME}:
-                    continue
-            elif topic.endswith("annotation_v2"):
-                if TASK not in recording.texts and (text := _annotation(message)):
-                    recording.texts[TASK] = text
-                    recording.notes.append("The task is assumed to be the first sentence in annotation_v2.")
-                continue
-            elif row := _numbers(topic, message):
-                rows[topic].append(row)
-            else:
-                continue
-            stamps[topic].append((getattr(getattr(message, "header", None), "timestamp", 0), record.log_time))
+def _has_known_topic(file: BinaryIO) -> bool:
+    """Tell whether one of RealOmni's topics comes early in the file, with only protobuf before it."""
+    for _, channel, _ in islice(_messages(file), _MESSAGES_TO_RECOGNISE):
+        if channel.message_encoding != "protobuf":
+            return False
+        if _KNOWN_TOPIC.fullmatch(channel.topic):
+            return True
+    return False
 
-    times = {topic: np.array(pairs, np.int64) for topic, pairs in stamps.items()}
-    clock = 0 if all(pairs[:, 0].all() for pairs in times.values()) else 1
-    start = min((pairs[:, clock].min() for pairs in times.values()), default=0)
-    recording.times = {topic: (pairs[:, clock] - start) / 1e9 for topic, pairs in times.items()}
+
+def _decoded_messages(file: BinaryIO, counts: dict[str, int]) -> Iterator[tuple[str, Any, int]]:
+    """Yield the topic, content and log time of each message of a known topic, and count all in `counts`."""
+    factory = DecoderFactory()
+    decoders: dict[int, Any] = {}
+    for schema, channel, record in _messages(file):
+        topic = channel.topic
+        counts[topic] = counts.get(topic, 0) + 1
+        if not _KNOWN_TOPIC.fullmatch(topic):
+            continue
+        if channel.id not in decoders:
+            decoders[channel.id] = factory.decoder_for(channel.message_encoding, schema)
+        yield topic, decoders[channel.id](record.data), record.log_time
+
+
+def _read(file: BinaryIO, scratch: Path) -> Recording:
+    """Read the file once through. The recording's videos lie in `scratch`."""
+    recording = Recording()
+    rows: dict[str, list[list[float]]] = defaultdict(list)
+    stamps: dict[str, list[tuple[int, int]]] = defaultdict(list)
+    with ExitStack() as open_files:
+        videos = _VideoSpool(scratch, open_files)
+        for topic, message, log_time in _decoded_messages(file, recording.messages):
+            if topic.endswith("annotation_v2"):
+                _add_task(recording, message)
+            elif _is_camera(topic):
+                if videos.add(topic, message.data):
+                    stamps[topic].append((_header_time(message), log_time))
+            else:
+                row = _sensor_row(topic, message)
+                if row:
+                    rows[topic].append(row)
+                    stamps[topic].append((_header_time(message), log_time))
+
+    recording.times = _seconds_from_start(stamps)
     recording.numbers = {topic: np.array(rows[topic]) for topic in sorted(rows)}
-    for topic in sorted(name for name in recording.messages if name.endswith("compressed")):
-        if topic not in times:
+    for topic in sorted(filter(_is_camera, recording.messages)):
+        if topic not in recording.times:
             recording.unusable[topic] = "it has no H.264 keyframe"
             continue
-        recording.pictures[topic] = Clip(topic, partial(_open_spool, spools[topic].name))
-        if len(recording.pictures[topic]) != len(times[topic]):
+        recording.pictures[topic] = videos.clip(topic)
+        if len(recording.pictures[topic]) != len(recording.times[topic]):
             raise BadEpisode(f"'{topic}' does not hold one frame in each message.")
     return recording
 
 
-def _open_spool(name: str) -> BinaryIO:
-    return Path(name).open("rb")
+def _is_camera(topic: str) -> bool:
+    return topic.endswith("compressed")
 
 
-def _numbers(topic: str, message: Any) -> list[float] | None:
-    def xyz(vector: Any) -> list[float]:
-        return [vector.x, vector.y, vector.z]
+def _header_time(message: Any) -> int:
+    return getattr(getattr(message, "header", None), "timestamp", 0)
 
+
+def _seconds_from_start(stamps: dict[str, list[tuple[int, int]]]) -> dict[str, np.ndarray]:
+    """Return each topic's times by the headers' clock, or by the log's if any header lacks its time."""
+    arrays = {topic: np.array(pairs, np.int64) for topic, pairs in stamps.items()}
+    headers_have_times = all(pairs[:, _HEADER_TIME].all() for pairs in arrays.values())
+    clock = _HEADER_TIME if headers_have_times else _LOG_TIME
+    start = min((pairs[:, clock].min() for pairs in arrays.values()), default=0)
+    return {topic: (pairs[:, clock] - start) / 1e9 for topic, pairs in arrays.items()}
+
+
+def _sensor_row(topic: str, message: Any) -> list[float] | None:
+    """Return the numbers of a gripper encoder, an IMU or a pose. A pose that is marked invalid has none."""
     if topic.endswith("magnetic_encoder"):
         return [message.value]
     if topic.endswith("imu"):
-        return xyz(message.angular_velocity) + xyz(message.linear_acceleration)
+        return _xyz(message.angular_velocity) + _xyz(message.linear_acceleration)
     if not getattr(message, "pose_valid", True):  # older files lack the field
         return None
-    return [*xyz(message.pose.position), *xyz(message.pose.orientation), message.pose.orientation.w]
+    return [*_xyz(message.pose.position), *_xyz(message.pose.orientation), message.pose.orientation.w]
 
 
-def _annotation(message: Any) -> str:
-    """Its schema is not published, so this takes the first text at its top level that reads as a sentence."""
-    texts = (value for _, value in message.ListFields() if isinstance(value, str))
-    return next((text for text in texts if " " in text.strip() and text[0] not in "{["), "")
+def _xyz(vector: Any) -> list[float]:
+    return [vector.x, vector.y, vector.z]
+
+
+def _add_task(recording: Recording, annotation: Any) -> None:
+    """Take the task from an annotation, unless an earlier one gave it.
+
+    The annotation's schema is not published, so this takes its first top-level text that reads as a sentence.
+    """
+    if TASK in recording.texts:
+        return
+    for _, value in annotation.ListFields():
+        if isinstance(value, str) and " " in value.strip() and not value.startswith(("{", "[")):
+            recording.texts[TASK] = value
+            recording.notes.append("The task is assumed to be the first sentence in annotation_v2.")
+            return
 
 
 def _task_from_folders(path: str) -> str:
+    """Return the name of the nearest folder above the file that is more than a number or a stage."""
     folders = (folder for folder in reversed(path.split("/")[:-1]) if not _NOT_A_TASK.fullmatch(folder))
-    return _STAGE.sub("", next(folders, "")).replace("_", " ")
+    return _STAGE_TAG.sub("", next(folders, "")).replace("_", " ")

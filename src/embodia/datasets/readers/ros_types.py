@@ -1,6 +1,8 @@
-"""Finds how to decode a bag's messages: by its own definitions, or else by the team's and ROS's."""
+"""This module finds out how to decode a bag's messages.
 
-import contextlib
+A bag's own definitions come first. Without them, it uses the .msg files in the source and ROS's own types.
+"""
+
 from collections.abc import Callable
 from functools import lru_cache, partial
 from pathlib import PurePosixPath
@@ -12,63 +14,84 @@ from rosbags.typesys import Stores, TypesysError, get_types_from_idl, get_types_
 from embodia.errors import InputError
 from embodia.platform.storage import Source
 
-_BETWEEN_IDL_FILES = "=" * 80 + "\n"
+_IDL_FILE_SEPARATOR = "=" * 80 + "\n"
 
-type Definitions = tuple[tuple[str, str], ...]  # each type's name and text
+type Definitions = tuple[tuple[str, str], ...]  # each type's name, and the text of its .msg file
 
 
-def team_files(source: Source) -> list[str]:
+def definition_files(source: Source) -> list[str]:
+    """Return the source's message definitions, which lie at <package>/msg/<Type>.msg."""
     return [name for name in source.ending(".msg") if PurePosixPath(name).parent.name == "msg"]
 
 
-def team_definitions(source: Source, names: list[str]) -> Definitions:
-    found = []
+def read_definitions(source: Source, names: list[str]) -> Definitions:
+    """Read .msg files, and refuse any that cannot be parsed."""
+    definitions = []
     for name in names:
-        kind = "/".join(source.locate(name).removesuffix(".msg").split("/")[-3:])
-        found.append((kind, source.read(name).decode("utf-8-sig", errors="replace")))
+        path_parts = source.locate(name).removesuffix(".msg").split("/")
+        type_name = "/".join(path_parts[-3:])  # <package>/msg/<Type>
+        text = source.read(name).decode("utf-8-sig", errors="replace")
         try:
-            _parse(*found[-1])
+            _parse_msg(type_name, text)
         except TypesysError as error:
             raise InputError(f"{source.locate(name)} is not a ROS message definition. Mend it.") from error
-    return tuple(found)
+        definitions.append((type_name, text))
+    return tuple(definitions)
 
 
-def decoder(connection: Connection, team: Definitions) -> Callable[[bytes], Any] | None:
-    """Type by type, so that a definition which cannot be read costs only its own topics."""
-    kind, definition = connection.msgtype, connection.msgdef
+def decoder(connection: Connection, definitions: Definitions) -> Callable[[bytes], Any] | None:
+    """Return a function that decodes a connection's messages, or None if their type is unknown.
+
+    Each type is looked up by itself, so that a definition which cannot be read costs only its own topics.
+    """
+    type_name = connection.msgtype
+    in_bag = connection.msgdef
     store = None
-    if definition.format != MessageDefinitionFormat.NONE and definition.data:
-        store = _own_store(kind, definition.data, definition.format == MessageDefinitionFormat.IDL)
-    store = store or _usual_store(team)
-    with contextlib.suppress(KeyError, TypesysError):
-        store.get_msgdef(kind)  # fails if a type within it is unknown
-        return partial(store.deserialize_cdr, typename=kind)
-    return None
+    if in_bag.format != MessageDefinitionFormat.NONE and in_bag.data:
+        store = _store_from_bag(type_name, in_bag.data, in_bag.format == MessageDefinitionFormat.IDL)
+    if store is None:
+        store = _fallback_store(definitions)
+    try:
+        store.get_msgdef(type_name)  # fails if a type within it is unknown
+    except (KeyError, TypesysError):
+        return None
+    return partial(store.deserialize_cdr, typename=type_name)
 
 
 @lru_cache(maxsize=1024)
-def _parse(kind: str, text: str) -> Any:
-    return get_types_from_msg(text.replace("\r\n", "\n") + "\n", kind)
+def _parse_msg(type_name: str, text: str) -> Any:
+    return get_types_from_msg(text.replace("\r\n", "\n") + "\n", type_name)
+
+
+def _parse_idl(text: str) -> Any:
+    """Parse one IDL file, or several that each follow a separator and a line with their name."""
+    sections = text.split(_IDL_FILE_SEPARATOR)[1:]
+    files = [section.partition("\n")[2] for section in sections] or [text]
+    types: dict[str, Any] = {}
+    for file in files:
+        types |= get_types_from_idl(file)
+    return types
 
 
 @lru_cache(maxsize=256)
-def _own_store(kind: str, text: str, is_idl: bool) -> Any:
+def _store_from_bag(type_name: str, text: str, is_idl: bool) -> Any:
+    """Return a type store of the definition that a bag holds, or None if that cannot be parsed."""
     try:
-        if not is_idl:
-            return _store(_parse(kind, text))
-        files = [file.partition("\n")[2] for file in text.split(_BETWEEN_IDL_FILES)[1:]] or [text]
-        return _store({name: fields for file in files for name, fields in get_types_from_idl(file).items()})
+        return _new_store(_parse_idl(text) if is_idl else _parse_msg(type_name, text))
     except TypesysError:
         return None
 
 
 @lru_cache(maxsize=1)
-def _usual_store(team: Definitions) -> Any:
-    own = {name: fields for definition in team for name, fields in _parse(*definition).items()}
-    return _store(get_typestore(Stores.LATEST).fielddefs | own)
+def _fallback_store(definitions: Definitions) -> Any:
+    """Return a type store of ROS's latest types and the source's, which win where both have a name."""
+    types = dict(get_typestore(Stores.LATEST).fielddefs)
+    for type_name, text in definitions:
+        types |= _parse_msg(type_name, text)
+    return _new_store(types)
 
 
-def _store(types: Any) -> Any:
+def _new_store(types: Any) -> Any:
     store = get_typestore(Stores.EMPTY)
     store.register(types)
     return store
