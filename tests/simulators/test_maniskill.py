@@ -150,7 +150,7 @@ def test_a_block_on_a_gpu_is_one_environment_and_repeats_exactly():
 
 def test_it_renders_after_the_systems_ffmpeg_was_loaded():
     script = "import ctypes.util; ctypes.CDLL(ctypes.util.find_library('avfilter'))\n"
-    script += f"from embodia.simulators import vulkan; vulkan.select()\n{vulkan._RENDER}"
+    script += f"from embodia.simulators import vulkan; vulkan.select()\n{vulkan._RENDER_PROBE}"
     assert subprocess.run([sys.executable, "-c", script], check=False).returncode == 0
 
 

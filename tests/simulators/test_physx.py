@@ -13,7 +13,7 @@ from types import SimpleNamespace
 import pytest
 
 from embodia.errors import InputError
-from embodia.simulators.maniskill import physx, scene
+from embodia.simulators.maniskill import environment, physx
 
 CONTENT = bytes(range(256)) * 4096
 
@@ -66,7 +66,7 @@ def test_a_download_that_breaks_off_is_named_and_made_again(releases, tmp_path):
 
 
 def test_a_scene_on_a_gpu_fetches_what_sapien_would_to_where_sapien_loads_it(releases, monkeypatch):
-    scene.registered_tasks()
+    environment.registered_tasks()
     import sapien
 
     asked, loaded = [], []
@@ -87,6 +87,6 @@ def test_a_scene_on_a_gpu_fetches_what_sapien_would_to_where_sapien_loads_it(rel
     with pytest.raises(Stop):
         make()
     with pytest.raises(Stop):
-        scene.make("PushCube-v1", scenes_on_gpu=2)
+        environment.make("PushCube-v1", scenes_on_gpu=2)
     assert asked == [releases.real + path for path in releases.paths]
     assert Path(loaded[-1]).read_bytes() == CONTENT

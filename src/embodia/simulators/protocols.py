@@ -1,4 +1,10 @@
-"""A simulator declares its embodiment and runs a block of seeds. It registers under `embodia.simulators`."""
+"""This module defines what Embodia asks of a simulator.
+
+A simulator is a class that implements `Simulator`, registered in the entry-point group `embodia.simulators`.
+Users name its tasks as SIMULATOR:TASK. It runs episodes in blocks: a block is a few episodes of one task and
+variation that step together. To support `embodia record`, the same class also implements `Demonstrator`,
+`Replayer` or `Drivable`.
+"""
 
 from collections.abc import Mapping, Sequence
 from contextlib import AbstractContextManager
@@ -16,122 +22,165 @@ from embodia.schema import Schema
 
 
 class Setup(Schema):
-    """What runs the episodes. Results from different back ends or block sizes are never mixed."""
+    """A setup says what runs the episodes. Results of different back ends or block sizes are never mixed."""
 
-    backend: str
+    backend: str  # what computes the physics, such as "cpu" or "gpu"
     block_size: int  # the most episodes that step together
-    driver: str  # of the renderer
+    driver: str  # the renderer's device and driver
     versions: dict[str, str]  # by package
 
 
 @dataclass(frozen=True)
 class Status:
-    """Of one episode, after a step."""
+    """A status is the outcome of one step of one episode."""
 
-    success: bool
-    over: bool  # out of steps, or the simulator will take no more actions
+    success: bool  # the task is solved after this step
+    over: bool  # the episode is out of steps, or the simulator will take no more actions
     reward: float | None = None  # None if the simulator has no rewards
     truncated: bool = False  # it is over only because its time ran out, which value learning must know
 
 
 class Scenes(Protocol):
-    """The episodes of one block, by their position in it. They step together until each is over."""
+    """These scenes are the running episodes of one block, which step together until each is over.
+
+    `episodes` always lists some of them by their position in the block, and results follow that order.
+    """
 
     @property
-    def instructions(self) -> Sequence[str]: ...
+    def instructions(self) -> Sequence[str]:
+        """The text that tells the policy what to do, for each episode of the block."""
 
     def observe(self, episodes: Sequence[int]) -> list[Observation]:
-        """Only this renders."""
+        """Return what the robot senses now in each of `episodes`.
+
+        An observation has an RGB uint8 picture, [height, width, 3], for each of the embodiment's cameras, and
+        the state, float32 [state_dim]. Render here and not in `step`, because many steps are never observed.
+        """
 
     def step(self, episodes: Sequence[int], actions: np.ndarray) -> list[Status]:
-        """One action for each of `episodes`. The others have ended."""
+        """Take one action in each of `episodes`, and return their statuses.
+
+        `actions` is float32 [len(episodes), action_dim], in the embodiment's units. The episodes that are not
+        listed have ended or are not wanted, so a simulator that steps all at once may give them any action.
+        """
 
 
 class Simulator(Protocol):
-    """Anything but an InputError that it raises, or a hang, gets its process replaced and the block rerun.
+    """A simulator runs seeded episodes of one task, and declares the embodiment that acts in them.
 
-    It may also have `instructions`, every text that it can give, which lets a policy read them ahead;
-    `as_recorded`, the options under which a seed gives the scene that `record` had; and `Options`, the schema
-    of its options, against which a suite is checked as it is loaded.
+    Raise `InputError` for what the user must mend. After any other error, or a hang, the simulator's process
+    is replaced and the block runs again.
+
+    Three more attributes are optional:
+
+    - `instructions` lists every text that the task can give, so that a policy can encode them ahead.
+    - `as_recorded` holds the options under which a seed gives the same scene as it did in `record`.
+    - `Options`, on the class, is the `Schema` of the options. A suite is checked against it as it is loaded.
     """
 
-    embodiment: Embodiment  # where there is no fixed rate, `fps` is that of its recordings
-    variations: Sequence[str]  # of the scene; the first changes nothing
+    embodiment: Embodiment  # where there is no fixed control rate, `fps` is that of its recordings
+    variations: Sequence[str]  # the names of its changes to the scene; the first changes nothing
     latches_success: bool  # an episode ends at its first success, so success at the last step is unknown
 
     def __init__(self, task: str, options: Mapping[str, Any]) -> None:
-        """Refuses an unknown task. It is quick, and starts nothing."""
+        """Check the task and the options, which are a suite's `simulator` section.
+
+        Raise `InputError` for an unknown task. Be quick and start nothing, as this also runs just to check.
+        """
 
     def setup(self) -> Setup:
-        """Called in a worker, so it may start the simulator."""
+        """Describe what will run the episodes. A worker calls this, so it may start the simulator."""
 
     def scene_seeds(self, seeds: Sequence[int], variation: str) -> list[int]:
-        """The scene for each of a suite's seeds, whatever else is asked. No two seeds share one."""
+        """Return the seed of the scene that stands for each of a suite's seeds.
+
+        Return `seeds` unchanged unless some scenes must be skipped. A seed's scene must not depend on which
+        other seeds are asked for, and no two seeds may share one.
+        """
 
     def start(self, scene_seeds: Sequence[int], variation: str) -> Scenes:
-        """Ends the block before. What follows depends on these arguments and the actions alone."""
+        """End the previous block, and start one with an episode for each of at most `block_size` seeds.
+
+        The episodes must depend only on these arguments and on the actions, and not on earlier blocks.
+        """
 
     def close(self) -> None:
-        """Ends its child processes. They must also end by themselves if this process is killed."""
+        """End the simulator's child processes. They must also end by themselves if this process is killed."""
 
 
 class Demonstrator(Protocol):
-    """A simulator that also has scripted experts."""
+    """A demonstrator is a simulator that also has scripted experts, for `embodia record`."""
 
-    def check_expert(self) -> None: ...
+    def check_expert(self) -> None:
+        """Raise `InputError` if this task has no expert."""
 
     def record(self, seeds: Sequence[int], folder: Path, name: str) -> int:
-        """Writes the expert's successes in these scenes, in the simulator's own format, and returns how many.
+        """Run the expert in the scene of each seed, write the successful episodes, and return their number.
 
-        `folder` is empty and local, and paths in it begin with `name`. Their reader gives an `Origin`.
+        `folder` is empty and local, and every path written in it must begin with `name`. The files have the
+        simulator's own format, whose reader must give each episode an `Origin` as its id.
         """
 
 
 @dataclass(frozen=True)
 class Take:
-    """A demonstration, to be played in the scene and under the variation that `origin` names."""
+    """A take is a demonstration to replay, in the scene and under the variation that `origin` names."""
 
     origin: Origin
-    actions: np.ndarray
-    first_rows: Mapping[str, np.ndarray]  # of the streams of its recording, which may tell more than a seed
+    actions: np.ndarray  # [steps, action_dim], in the units of the simulator's embodiment
+    # The first row of each stream of the recording, by name, which may fix the scene better than a seed does.
+    # A demonstration from an ingested data set has none.
+    first_rows: Mapping[str, np.ndarray]
 
 
 class Replayer(Protocol):
-    """A simulator that can also record given actions under its variations."""
+    """A replayer is a simulator that can record given actions under its variations, for `record --from`."""
 
     def options_for(self, recorded: Embodiment) -> Mapping[str, Any]:
-        """Those under which it takes such actions, if there are any."""
+        """Return the options, if it needs any, under which the simulator takes this embodiment's actions."""
 
     def replay(self, takes: Sequence[Take], folder: Path, name: str) -> int:
-        """As `Demonstrator.record`, for the takes that end in success."""
+        """Replay each take, write those that end in success, and return their number.
+
+        `folder` and `name` follow the rules of `Demonstrator.record`.
+        """
 
 
 class Arm(Protocol):
-    """One episode that a person drives."""
+    """An arm is the robot in one episode that a person drives."""
 
     instruction: str
-    step_limit: int  # in an evaluation; a person may take longer
+    step_limit: int  # that of an evaluation; a person may take longer
 
     def step(self, move: np.ndarray, grip: bool) -> bool:
-        """Whether the task is now solved. `move` is right, nearer and up in the first view, each within 1."""
+        """Move the hand for one step, with the gripper closed if `grip`. Return whether the task is solved.
+
+        `move` is [3]: to the right, nearer and up, as seen in the first of `views`, each from -1 to 1.
+        """
 
     def views(self) -> Mapping[str, np.ndarray]:
-        """Pictures for the person, by title."""
+        """Return the pictures that the person steers by, RGB uint8 [height, width, 3], by title."""
 
     def cameras(self) -> Mapping[str, np.ndarray]:
-        """The pictures that are recorded."""
+        """Return the latest pictures that are recorded, RGB uint8 [height, width, 3], by camera."""
 
-    def save(self) -> None: ...
+    def save(self) -> None:
+        """Keep the episode as it has been driven so far."""
 
 
 class Drivable(Protocol):
-    """A simulator whose arm a person can also drive."""
+    """A drivable simulator lets a person control its arm, for `record --keyboard`."""
 
     def drive(self, seed: int, folder: Path, name: str) -> AbstractContextManager[Arm]:
-        """As `Demonstrator.record`, for one episode. Unless that is saved, `folder` stays empty."""
+        """Start one episode in the scene of `seed`, and give its arm until the context ends.
+
+        `folder` and `name` follow the rules of `Demonstrator.record`. Unless the episode is saved, `folder`
+        must be left empty.
+        """
 
 
 def create(address: str, options: Mapping[str, Any] | None = None) -> Simulator:
+    """Load the simulator that an address of the form SIMULATOR:TASK names, and build it for that task."""
     name, colon, task = address.partition(":")
     if not colon:
         raise InputError(f"'{address}' is not of the form SIMULATOR:TASK. An example: maniskill:PushCube-v1")

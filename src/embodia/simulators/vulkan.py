@@ -1,4 +1,7 @@
-"""Finds a Vulkan driver that SAPIEN accepts. Run as a module, it installs one where there is none."""
+"""This module finds a Vulkan driver that SAPIEN accepts.
+
+Where there is none, `python -m embodia.simulators.vulkan` installs lavapipe, which renders on the CPU.
+"""
 
 import contextlib
 import ctypes
@@ -14,15 +17,20 @@ from embodia.errors import InputError
 from embodia.platform import plugins
 
 _DRIVER_VARIABLE = "VK_ICD_FILENAMES"
-# In a process of its own, because a process settles on a driver once, and a bad one can crash it.
-_PROBE = "import sapien; sapien.render.RenderSystem()"
-_RENDER = """
+# A probe runs in a process of its own, because a process chooses its driver once, and a bad one can crash it.
+_START_PROBE = "import sapien; sapien.render.RenderSystem()"
+_RENDER_PROBE = """
 import sapien
-camera = (scene := sapien.Scene()).add_camera("probe", 8, 8, 1.0, 0.1, 10.0)
-scene.update_render(); camera.take_picture(); camera.get_picture("Color")
+scene = sapien.Scene()
+camera = scene.add_camera("probe", 8, 8, 1.0, 0.1, 10.0)
+scene.update_render()
+camera.take_picture()
+camera.get_picture("Color")
 """
+_PROBE_SECONDS = 180
+_CONDA_TOOLS = ("micromamba", "mamba", "conda")
 _CONDA_ARGUMENTS = ("create", "-y", "-q", "--override-channels", "-c", "conda-forge", "mesa-lavapipe", "-p")
-_DISTRIBUTION_PACKAGES = {
+_DISTRIBUTION_COMMANDS = {
     "apt-get": "apt-get update && apt-get install -y mesa-vulkan-drivers libvulkan1",
     "dnf": "dnf install -y mesa-vulkan-drivers vulkan-loader",
     "zypper": "zypper --non-interactive install libvulkan_lvp libvulkan1",
@@ -31,43 +39,58 @@ _DISTRIBUTION_PACKAGES = {
 
 
 def _prefixes() -> tuple[Path, Path]:
-    """Where lavapipe is installed for all of a user's environments, and this environment's link to it."""
+    """Return where lavapipe is installed for all of a user's environments, and this environment's link."""
     user_cache = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache").expanduser()
     return user_cache / "embodia/lavapipe", Path(sys.prefix) / "lavapipe"
 
 
 def _working_driver(probe: str) -> dict[str, str] | None:
-    """The variables that select a driver which passes `probe`: none for the system's own."""
+    """Return the environment variables that select a driver with which the script `probe` runs.
+
+    The system's own driver is tried first, and needs no variables. None means that no driver works.
+    """
     for module in ("mani_skill", "sapien"):
         plugins.require_extra("sim", module, "ManiSkill")
-    software = [file for prefix in _prefixes() for file in prefix.glob("share/vulkan/icd.d/lvp_icd*.json")]
-    for variables in [{}, *({_DRIVER_VARIABLE: str(file)} for file in software)]:
+    candidates: list[dict[str, str]] = [{}]
+    for prefix in _prefixes():
+        for manifest in prefix.glob("share/vulkan/icd.d/lvp_icd*.json"):
+            candidates.append({_DRIVER_VARIABLE: str(manifest)})
+    for variables in candidates:
         with contextlib.suppress(subprocess.SubprocessError):
-            command = [sys.executable, "-c", probe]
-            subprocess.run(command, env=os.environ | variables, capture_output=True, check=True, timeout=180)
+            subprocess.run(
+                [sys.executable, "-c", probe],
+                env=os.environ | variables,
+                capture_output=True,
+                check=True,
+                timeout=_PROBE_SECONDS,
+            )
             return variables
     return None
 
 
 @cache
 def select() -> None:
-    """Points this process at a working driver. It must run before SAPIEN is imported."""
-    variables = _working_driver(_PROBE)
+    """Point this process at a working driver. Call this before SAPIEN is imported."""
+    variables = _working_driver(_START_PROBE)
     if variables is None:
         raise InputError(
             "The simulator needs a Vulkan driver, and none here works. "
             f"To install one, run: {shlex.quote(sys.executable)} -m embodia.simulators.vulkan"
         )
     os.environ.update(variables)
-    if chosen := os.environ.get(_DRIVER_VARIABLE):  # a worker may have inherited it
+    manifest = os.environ.get(_DRIVER_VARIABLE)  # a worker may have inherited it
+    if manifest:
         # If the system's FFmpeg is loaded, so is its older copy of this library, which the driver cannot use.
-        for library in Path(chosen).parent.glob("../../../lib/libxcb-dri3.so.0"):
+        for library in Path(manifest).parent.glob("../../../lib/libxcb-dri3.so.0"):
             ctypes.CDLL(str(library), os.RTLD_GLOBAL)
     _check_opencv()
 
 
 def _check_opencv() -> None:
-    """SAPIEN asks for OpenCV's desktop build, which overwrites LeRobot's headless one and needs libGL."""
+    """Check that OpenCV loads.
+
+    SAPIEN asks for OpenCV's desktop build, which overwrites LeRobot's headless one and needs libGL.
+    """
     try:
         import cv2  # noqa: F401
     except ImportError as error:
@@ -77,20 +100,22 @@ def _check_opencv() -> None:
         ) from error
 
 
-def _installers(prefix: Path) -> list[list[str]]:
-    conda = [[tool, *_CONDA_ARGUMENTS, str(prefix)] for tool in ("micromamba", "mamba", "conda")]
+def _install_commands(prefix: Path) -> list[list[str]]:
+    """List the commands that can install lavapipe here. Conda's come first, because they need no root."""
+    commands = [[tool, *_CONDA_ARGUMENTS, str(prefix)] for tool in _CONDA_TOOLS]
     as_root = [] if os.geteuid() == 0 else ["sudo"]
-    system = [
-        [*as_root, "sh", "-c", line] for tool, line in _DISTRIBUTION_PACKAGES.items() if shutil.which(tool)
-    ]
-    return [command for command in conda + system if shutil.which(command[0])]
+    for tool, line in _DISTRIBUTION_COMMANDS.items():
+        if shutil.which(tool):
+            commands.append([*as_root, "sh", "-c", line])
+    return [command for command in commands if shutil.which(command[0])]
 
 
 def install() -> None:
+    """Try one way to install lavapipe after another, until a driver renders a picture."""
     prefix, link = _prefixes()
-    installers = iter(_installers(prefix))
-    while _working_driver(_RENDER) is None:
-        command = next(installers, None)
+    commands = iter(_install_commands(prefix))
+    while _working_driver(_RENDER_PROBE) is None:
+        command = next(commands, None)
         if command is None:
             sys.exit(
                 "No Vulkan driver here renders, and none could be installed. With micromamba, run: "

@@ -1,4 +1,4 @@
-"""ManiSkill 3: any registered task, and the same tasks with DROID's embodiment."""
+"""This package runs any registered task of ManiSkill 3, with its own robot or with DROID's embodiment."""
 
 from embodia.simulators.maniskill.droid import ManiSkillDroid
 from embodia.simulators.maniskill.simulator import ManiSkill

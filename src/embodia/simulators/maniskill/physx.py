@@ -1,4 +1,4 @@
-"""PhysX's GPU library is downloaded here, once for all workers.
+"""This module downloads PhysX's GPU library, once for all workers.
 
 SAPIEN would download it in each worker and unpack it in place, where another may load a half-written file.
 """
@@ -18,11 +18,11 @@ from embodia.platform import progress
 
 _RELEASES = "https://github.com/sapien-sim/physx-precompiled/releases/download"
 _LIBRARY = "libPhysXGpu_64.so"
-_SECONDS_OF_SILENCE = 60
+_TIMEOUT = 60  # seconds without any data
 
 
 def fetch_gpu_library(version: str) -> None:
-    """The library appears whole, in the folder where SAPIEN looks for it."""
+    """Download the library unless it is there. It appears whole, in the folder where SAPIEN looks for it."""
     folder = Path.home() / ".sapien/physx" / version
     if platform.system() != "Linux" or (folder / _LIBRARY).exists():
         return
@@ -42,11 +42,13 @@ def fetch_gpu_library(version: str) -> None:
 
 
 def _download(url: str, folder: Path) -> None:
+    """Download a zip archive, unpack it aside, and move its files into `folder`."""
+    unpacked = folder / "unpacking"
     with tempfile.TemporaryFile(dir=folder) as file:
-        with urllib.request.urlopen(url, timeout=_SECONDS_OF_SILENCE) as response:
+        with urllib.request.urlopen(url, timeout=_TIMEOUT) as response:
             shutil.copyfileobj(response, file)
         with zipfile.ZipFile(file) as archive:
-            archive.extractall(unpacked := folder / "unpacking")
+            archive.extractall(unpacked)
     # The library goes last, because it tells the other workers that all is there.
     for path in sorted(unpacked.iterdir(), key=lambda path: path.name == _LIBRARY):
         path.replace(folder / path.name)

@@ -1,4 +1,4 @@
-"""Writes episodes with ManiSkill's own recorder, so that its tools open the files."""
+"""This module writes episodes with ManiSkill's own recorder, so that ManiSkill's tools open the files."""
 
 from collections.abc import Callable, Mapping
 from pathlib import Path
@@ -8,18 +8,27 @@ import numpy as np
 
 from embodia.datasets.readers.maniskill import VARIED
 from embodia.simulators import Status, Take
+from embodia.simulators.maniskill import environment
 from embodia.simulators.maniskill.variations import vary
+
+_WRIST_CAMERA_SUFFIX = "_wristcam"  # a robot has the same joints with and without it
+_STATE_TOLERANCE = 1e-5
 
 
 class Recorder:
+    """A recorder steps an environment of one scene, and writes episodes to `name`.h5 and `name`.json."""
+
     def __init__(self, env: Any, folder: Path, name: str) -> None:
         from mani_skill.utils.wrappers.record import RecordEpisode
 
-        self.kept, self.observation = 0, dict[str, Any]()
-        self._env, self._folder, self._name = env, folder, name
+        self.kept = 0  # the number of episodes written
+        self.observation: dict[str, Any] = {}  # the latest, in ManiSkill's form
+        self._env = env
+        self._folder = folder
+        self._name = name
         self._take: Take | None = None
         self._writer = RecordEpisode(
-            _after_reset(env, self._set_up),
+            _with_reset_hook(env, self._prepare_scene),
             str(folder),
             trajectory_name=name,
             save_video=False,
@@ -28,59 +37,81 @@ class Recorder:
         )
 
     def reset(self, seed: int, *, rebuild: bool) -> None:
+        """Start an episode in the scene of `seed`. A rebuild is slow, but leaves no trace of earlier ones."""
         self._take = None
         self.observation, _ = self._writer.reset(seed=seed, options={"reconfigure": rebuild})
 
-    def restage(self, take: Take) -> None:
-        self._take, origin = take, take.origin
+    def reset_for_replay(self, take: Take) -> None:
+        """Start an episode in the take's scene, under its variation, which the file also notes."""
+        self._take = take
+        origin = take.origin
         options = {"reconfigure": True, VARIED: {"name": origin.variation, "draw": origin.draw}}
         self.observation, _ = self._writer.reset(seed=origin.seed, options=options)
 
-    def _set_up(self, observation: Any) -> Any:
-        if not (take := self._take):
+    def _prepare_scene(self, observation: Any) -> Any:
+        """Restore and vary the scene if this is a replay, and return the episode's first observation."""
+        take = self._take
+        if take is None:
             return observation
-        _restore(self._env.unwrapped, take.first_rows)
+        _restore_state(self._env.unwrapped, take.first_rows)
         vary(self._env, 0, take.origin.variation, take.origin.seed, take.origin.draw)
         return self._env.unwrapped.get_obs()
 
     def step(self, action: np.ndarray) -> Status:
-        self.observation, _, _, truncated, info = self._writer.step(action)
-        return Status(bool(info["success"]), bool(truncated))
+        """Take and record one action, [action_dim]."""
+        self.observation, _, _, out_of_time, info = self._writer.step(action)
+        return environment.status(bool(info["success"]), bool(out_of_time))
 
-    def end(self, *, keep: bool) -> None:
+    def end_episode(self, *, keep: bool) -> None:
+        """Write the episode, or drop it."""
         self._writer.flush_trajectory(save=keep)
-        self.kept += keep
+        if keep:
+            self.kept += 1
 
     def close(self) -> None:
+        """Close the files, and delete them if they hold no episode. The environment stays open."""
         from gymnasium import Env
 
         self._writer.env = Env()  # or closing the file closes the environment too
         self._writer.close()
-        for file in () if self.kept else self._folder.glob(f"{self._name}.*"):
-            file.unlink()
+        if not self.kept:
+            for file in self._folder.glob(f"{self._name}.*"):
+                file.unlink()
 
 
-def _after_reset(env: Any, set_up: Callable[[Any], Any]) -> Any:
-    """The recorder stores what `reset` returns, so a scene must be changed before that."""
+def _with_reset_hook(env: Any, hook: Callable[[Any], Any]) -> Any:
+    """Wrap `env` so that the observation of each reset passes through `hook`.
+
+    ManiSkill's recorder stores what `reset` returns, so a scene must be changed before that.
+    """
     from gymnasium import Wrapper
 
-    class SetUp(Wrapper):
+    class ResetHook(Wrapper):
+        """This wrapper is defined here because Gymnasium is an optional dependency."""
+
         def reset(self, **arguments: Any) -> Any:
             observation, info = self.env.reset(**arguments)
-            return set_up(observation), info
+            return hook(observation), info
 
-    return SetUp(env)
+    return ResetHook(env)
 
 
-def _restore(scene: Any, first_rows: Mapping[str, np.ndarray]) -> None:
-    """A seed gives another scene on a GPU or in another release, so the stored state goes before it."""
-    states, moved = scene.get_state_dict(), False
-    stored = {name.removesuffix("_wristcam"): row for name, row in first_rows.items()}  # the same joints
+def _restore_state(base_env: Any, first_rows: Mapping[str, np.ndarray]) -> None:
+    """Put the objects and robots where a recording had them at its start, if the seed did not.
+
+    A seed gives another scene on a GPU or in another release, so the stored state takes precedence.
+    """
+    states = base_env.get_state_dict()
+    stored_states = {name.removesuffix(_WRIST_CAMERA_SUFFIX): row for name, row in first_rows.items()}
+    changed = False
     for kind in ("actors", "articulations"):
-        for name, now in states.get(kind, {}).items():
-            then = stored.get(f"env_states/{kind}/{name.removesuffix('_wristcam')}")
-            if then is not None and then.shape == now[0].shape and not np.allclose(then, now[0], atol=1e-5):
-                states[kind][name], moved = now.new_tensor(then[None]), True
-    if moved:
-        scene.set_state_dict(states)
-        scene.agent.controller.reset()
+        for name, current in states.get(kind, {}).items():
+            stored = stored_states.get(f"env_states/{kind}/{name.removesuffix(_WRIST_CAMERA_SUFFIX)}")
+            if stored is None or stored.shape != current[0].shape:
+                continue
+            if not np.allclose(stored, current[0], atol=_STATE_TOLERANCE):
+                states[kind][name] = current.new_tensor(stored[None])
+                changed = True
+    if changed:
+        base_env.set_state_dict(states)
+        base_env.agent.controller.reset()

@@ -1,4 +1,4 @@
-"""A block of episodes: one environment for each on the CPU, or all in one on a GPU."""
+"""This module runs a block of episodes in ManiSkill's environments."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -7,40 +7,46 @@ import numpy as np
 
 from embodia.embodiment import Observation
 from embodia.simulators import Status
-from embodia.simulators.maniskill import scene
+from embodia.simulators.maniskill import environment
 from embodia.simulators.maniskill.variations import vary
 
 
-class Scenes:
+class ManiSkillScenes:
+    """These scenes have an environment each on the CPU, and share a single one on a GPU."""
+
     def __init__(self, envs: Sequence[Any], seeds: Sequence[int], variation: str, instruction: str) -> None:
         self.instructions = [instruction] * len(seeds)
-        self._envs, self._each = envs, len(seeds) // len(envs)
-        self._actions: dict[int, np.ndarray] = {}
-        for number, env in enumerate(envs):
-            its_seeds = [seeds[episode] for episode in self._held_by(number)]
+        self._envs = envs
+        self._scenes_per_env = len(seeds) // len(envs)
+        self._last_actions: dict[int, np.ndarray] = {}
+        for env_index, env in enumerate(envs):
+            env_seeds = [seeds[episode] for episode in self._episodes_in(env_index)]
             # Without a rebuild, contacts depend on the episodes that went before.
-            env.reset(seed=its_seeds, options={"reconfigure": True})
-            for index, seed in enumerate(its_seeds):
-                vary(env, index, variation, seed)
+            env.reset(seed=env_seeds, options={"reconfigure": True})
+            for scene_index, seed in enumerate(env_seeds):
+                vary(env, scene_index, variation, seed)
 
     def observe(self, episodes: Sequence[int]) -> list[Observation]:
-        seen: dict[int, Observation] = {}
-        for number in self._holding(episodes):
-            seen.update(zip(self._held_by(number), scene.observe(self._envs[number]), strict=True))
-        return [seen[episode] for episode in episodes]
+        observations: dict[int, Observation] = {}
+        for env_index in self._envs_holding(episodes):
+            env_observations = environment.observe(self._envs[env_index])
+            observations.update(zip(self._episodes_in(env_index), env_observations, strict=True))
+        return [observations[episode] for episode in episodes]
 
     def step(self, episodes: Sequence[int], actions: np.ndarray) -> list[Status]:
-        """In a shared environment, a scene that has ended repeats its last action."""
-        self._actions.update(zip(episodes, actions, strict=True))
-        found: dict[int, Status] = {}
-        for number in self._holding(episodes):
-            held, idle = self._held_by(number), np.zeros_like(actions[0])
-            rows = np.stack([self._actions.get(episode, idle) for episode in held])
-            found.update(zip(held, map(Status, *scene.step(self._envs[number], rows)), strict=True))
-        return [found[episode] for episode in episodes]
+        """Step the episodes. In a shared environment, a scene that has ended repeats its last action."""
+        self._last_actions.update(zip(episodes, actions, strict=True))
+        statuses: dict[int, Status] = {}
+        for env_index in self._envs_holding(episodes):
+            env_episodes = self._episodes_in(env_index)
+            idle = np.zeros_like(actions[0])
+            env_actions = np.stack([self._last_actions.get(episode, idle) for episode in env_episodes])
+            env_statuses = environment.step(self._envs[env_index], env_actions)
+            statuses.update(zip(env_episodes, env_statuses, strict=True))
+        return [statuses[episode] for episode in episodes]
 
-    def _holding(self, episodes: Sequence[int]) -> list[int]:
-        return sorted({episode // self._each for episode in episodes})
+    def _envs_holding(self, episodes: Sequence[int]) -> list[int]:
+        return sorted({episode // self._scenes_per_env for episode in episodes})
 
-    def _held_by(self, number: int) -> range:
-        return range(number * self._each, (number + 1) * self._each)
+    def _episodes_in(self, env_index: int) -> range:
+        return range(env_index * self._scenes_per_env, (env_index + 1) * self._scenes_per_env)

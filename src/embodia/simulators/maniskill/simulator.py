@@ -1,7 +1,7 @@
-"""ManiSkill behind the simulator protocol."""
+"""This module implements the simulator protocols for ManiSkill."""
 
 import importlib
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import closing, contextmanager
 from functools import cached_property
 from importlib.metadata import version
@@ -11,44 +11,52 @@ from typing import Any, ClassVar
 import numpy as np
 from pydantic import PositiveInt
 
-from embodia import simulators
 from embodia.datasets.readers.maniskill import INSTRUCTIONS, control_mode_of, robot_card
 from embodia.embodiment import Embodiment
 from embodia.errors import InputError, unknown_name
 from embodia.platform import plugins
 from embodia.schema import Schema
-from embodia.simulators import Setup, Take
-from embodia.simulators.maniskill import arm, scene
-from embodia.simulators.maniskill.experts import EXPERTS
+from embodia.simulators import Arm, Scenes, Setup, Take
+from embodia.simulators.maniskill import arm, environment
+from embodia.simulators.maniskill.experts import EXPERT_CONTROL, EXPERTS, ActionConverter
 from embodia.simulators.maniskill.recorder import Recorder
-from embodia.simulators.maniskill.scenes import Scenes
+from embodia.simulators.maniskill.scenes import ManiSkillScenes
 from embodia.simulators.maniskill.variations import VARIATIONS
 
-_CAMERA, _PIXELS, _FIELD_OF_VIEW = "base_camera", 128, 0.9
-_EXPERT_CONTROL = "pd_ee_delta_pos"
-# Eye and target. ManiSkill's own views leave a cube a few pixels wide.
+_CAMERA = "base_camera"
+_PIXELS = 128
+_FIELD_OF_VIEW = 0.9  # radians
+_CONTROL_RATE = 20  # Hz
+# The camera's position and target, in metres. ManiSkill's own views leave a cube a few pixels wide.
 _CLOSE_VIEWS = {
     "PushCube-v1": ((0.45, 0, 0.45), (0.03, 0, 0.04)),
     "PullCube-v1": ((0.3, 0, 0.45), (-0.08, 0, 0.04)),
     "PickCube-v1": ((0.45, 0.2, 0.4), (0, 0, 0.16)),
     "StackCube-v1": ((0.45, 0, 0.55), (0.02, 0, 0.02)),
 }
-_CPU_BLOCK, _GPU_BLOCK = 5, 10
+_CPU_BLOCK_SIZE = 5
+_GPU_BLOCK_SIZE = 10
 
 
 class Options(Schema):
-    """The `simulator` section of a suite."""
+    """These options are the `simulator` section of a suite."""
 
     as_registered: bool = False  # a task with an expert keeps its own robot, cameras and control too
     control_mode: str | None = None
     steps: PositiveInt | None = None  # instead of the task's limit
     instruction: str | None = None
     gpu_physics: bool = True  # where there is a GPU
-    block: PositiveInt | None = None
+    block: PositiveInt | None = None  # how many episodes step together
     module: str | None = None  # imported first, to register tasks
 
 
 class ManiSkill:
+    """This simulator runs a task of ManiSkill. It is also a `Demonstrator`, a `Replayer` and `Drivable`.
+
+    A task that has an expert is adapted to learning from pictures: it gets a Panda under the expert's control
+    mode, one close camera, and a visible goal. Any other task runs as ManiSkill registered it.
+    """
+
     Options: ClassVar = Options
     variations: Sequence[str] = tuple(VARIATIONS)
     latches_success = False
@@ -63,83 +71,99 @@ class ManiSkill:
         self._envs: list[Any] = []
 
     def _registered_name(self, task: str) -> str:
-        names = (task, f"{task}-v1")
+        """Return ManiSkill's name of a task, which the user may give without its "-v1"."""
         if self.options.module:
-            scene.registered_tasks()
+            environment.registered_tasks()
             try:
                 importlib.import_module(self.options.module)
             except ImportError as error:
                 raise InputError(f"The suite's simulator.module cannot be imported: {error}.") from error
-        known = EXPERTS if EXPERTS.keys() & names else scene.registered_tasks()  # the second takes seconds
-        if found := [name for name in names if name in known]:
-            return found[0]
+        names = (task, f"{task}-v1")
+        has_expert = any(name in EXPERTS for name in names)
+        known = EXPERTS if has_expert else environment.registered_tasks()  # the registry takes seconds
+        for name in names:
+            if name in known:
+                return name
         raise unknown_name("ManiSkill task", task, known)
 
     @cached_property
     def embodiment(self) -> Embodiment:
+        """The task's robots and cameras. Unless they are the expert's, this builds an environment to ask."""
         if self._adapted and self.options.control_mode is None:
-            return robot_card("panda", _EXPERT_CONTROL, [_CAMERA], 20, joints=9, actions=4).embodiment
+            card = robot_card("panda", EXPERT_CONTROL, [_CAMERA], _CONTROL_RATE, joints=9, actions=4)
+            return card.embodiment
         env = self._environments(1, on_gpu=False)[0]
-        task, agents = env.unwrapped, scene.agents(env)
-        if "success" not in task.get_info() or not scene.registered_tasks()[self.task].max_episode_steps:
+        base_env = env.unwrapped
+        agents = environment.agents(env)
+        step_limit = environment.registered_tasks()[self.task].max_episode_steps
+        if "success" not in base_env.get_info() or not step_limit:
             raise InputError(f"{self.task} defines no success or no step limit, so it cannot be scored.")
         return robot_card(
             "+".join(agent.uid for agent in agents),
             agents[0].control_mode,
-            list(task.scene.sensors),
-            task.control_freq,
+            list(base_env.scene.sensors),
+            base_env.control_freq,
             joints=sum(agent.robot.max_dof for agent in agents),
             actions=sum(agent.single_action_space.shape[0] for agent in agents),
         ).embodiment
 
     @property
     def _on_gpu(self) -> bool:
-        return self.options.gpu_physics and scene.has_gpu()
+        return self.options.gpu_physics and environment.has_gpu()
 
     def setup(self) -> Setup:
-        block = self.options.block or (_GPU_BLOCK if self._on_gpu else _CPU_BLOCK)
+        block_size = self.options.block or (_GPU_BLOCK_SIZE if self._on_gpu else _CPU_BLOCK_SIZE)
         if not self._envs:
-            scene.observe(self._environments(block, self._on_gpu)[0])  # a first picture is slow, and no hang
+            # The first picture is slow. Rendered within an episode, it could be taken for a hang.
+            environment.observe(self._environments(block_size, self._on_gpu)[0])
         return Setup(
             backend="gpu" if self._on_gpu else "cpu",
-            block_size=block,
-            driver=scene.driver(),
+            block_size=block_size,
+            driver=environment.driver(),
             versions={name: version(name) for name in ("mani_skill", "sapien")},
         )
 
     def scene_seeds(self, seeds: Sequence[int], variation: str) -> list[int]:
         return list(seeds)
 
-    def start(self, scene_seeds: Sequence[int], variation: str) -> simulators.Scenes:
+    def start(self, scene_seeds: Sequence[int], variation: str) -> Scenes:
         envs = self._environments(len(scene_seeds), self._on_gpu)
-        return Scenes(envs, scene_seeds, variation, self.instructions[0])
+        return ManiSkillScenes(envs, scene_seeds, variation, self.instructions[0])
 
     def close(self) -> None:
         while self._envs:
             self._envs.pop().close()
 
     def _environments(self, scenes: int, on_gpu: bool) -> list[Any]:
-        kind = (on_gpu, scenes if on_gpu else 1)
-        if any((env.unwrapped.gpu_sim_enabled, env.unwrapped.num_envs) != kind for env in self._envs):
+        """Return environments that hold `scenes` scenes in all, and reuse the open ones if they fit."""
+        scenes_per_env = scenes if on_gpu else 1
+        env_count = 1 if on_gpu else scenes
+
+        def fits(env: Any) -> bool:
+            return env.unwrapped.gpu_sim_enabled == on_gpu and env.unwrapped.num_envs == scenes_per_env
+
+        if not all(map(fits, self._envs)):
             self.close()
-        count = 1 if on_gpu else scenes
-        self._envs += [self._make(scenes_on_gpu=scenes * on_gpu) for _ in range(count - len(self._envs))]
-        return self._envs[:count]
+        missing = env_count - len(self._envs)
+        self._envs += [self._make(scenes_on_gpu=scenes if on_gpu else 0) for _ in range(missing)]
+        return self._envs[:env_count]
 
     def _make(self, control: str | None = None, **options: Any) -> Any:
+        """Build an environment of the task. `control` is a control mode that overrides the suite's."""
+        default_mode = EXPERT_CONTROL if self._adapted else None
+        control_mode = control or self.options.control_mode or default_mode
         if self.options.steps:
             options["max_episode_steps"] = self.options.steps
         if self._adapted:
             options |= {"robot_uids": "panda", "sensor_configs": {_CAMERA: _close_view(self.task)}}
-        mode = control or self.options.control_mode or (_EXPERT_CONTROL if self._adapted else None)
         try:
-            env = scene.make(self.task, control_mode=mode, **options)
+            env = environment.make(self.task, control_mode=control_mode, **options)
         except AssertionError as error:
             if not self.options.control_mode:
                 raise
-            raise InputError(f"The control_mode {mode} does not suit {self.task}: {error}") from error
+            raise InputError(f"The control_mode {control_mode} does not suit {self.task}: {error}") from error
         if self._adapted:
-            scene.show_markers(env)
+            environment.show_markers(env)
         return env
 
     def check_expert(self) -> None:
@@ -147,55 +171,63 @@ class ManiSkill:
             raise InputError(f"{self.task} has no scripted expert. These have one: {', '.join(EXPERTS)}.")
 
     def _expert(self, env: Any, seed: int) -> Iterator[np.ndarray]:
-        return map(self._steering(env), EXPERTS[self.task](env.unwrapped, np.random.default_rng(seed)))
+        """Return the expert's endless actions for `env`, which was just reset. Take each before the next."""
+        convert = self._action_converter(env)
+        return map(convert, EXPERTS[self.task](env.unwrapped, np.random.default_rng(seed)))
+
+    def _action_converter(self, env: Any) -> ActionConverter:
+        """Return the conversion from an expert's actions to the environment's, for the episode just begun."""
+        return lambda action: action
 
     @cached_property
-    def _filming_env(self) -> Any:
+    def _recording_env(self) -> Any:
         return self._make(obs_mode="rgb")
 
     def record(self, seeds: Sequence[int], folder: Path, name: str) -> int:
-        with closing(Recorder(self._filming_env, folder, name)) as recorder:
+        with closing(Recorder(self._recording_env, folder, name)) as recorder:
             for seed in seeds:
                 recorder.reset(seed, rebuild=seed == seeds[0])
-                for action in self._expert(self._filming_env, seed):
-                    if (status := recorder.step(action)).success or status.over:
+                for action in self._expert(self._recording_env, seed):
+                    status = recorder.step(action)
+                    if status.success or status.over:
                         break
-                recorder.end(keep=status.success)
+                recorder.end_episode(keep=status.success)
         return recorder.kept
 
     def options_for(self, recorded: Embodiment) -> Mapping[str, Any]:
-        mode = control_mode_of(recorded)
-        return {} if self._adapted and mode == _EXPERT_CONTROL else {"control_mode": mode}
+        control_mode = control_mode_of(recorded)
+        if self._adapted and control_mode == EXPERT_CONTROL:
+            return {}
+        return {"control_mode": control_mode}
 
     def replay(self, takes: Sequence[Take], folder: Path, name: str) -> int:
-        with closing(Recorder(self._filming_env, folder, name)) as recorder:
+        with closing(Recorder(self._recording_env, folder, name)) as recorder:
             for take in takes:
-                recorder.restage(take)
-                recorder.end(keep=[recorder.step(action) for action in take.actions][-1].success)
+                recorder.reset_for_replay(take)
+                statuses = [recorder.step(action) for action in take.actions]
+                recorder.end_episode(keep=statuses[-1].success)
         return recorder.kept
 
     @cached_property
     def _driven_env(self) -> Any:
+        """The environment that a person drives, in the experts' control mode."""
         if not self._adapted:
             env = self._environments(1, on_gpu=False)[0]
-            arm.check(env, self.task, _EXPERT_CONTROL)
+            arm.check_drivable(env, self.task)
             self.close()
-        return self._make(_EXPERT_CONTROL, obs_mode="rgb", **arm.VIEWING)
-
-    def _steering(self, env: Any) -> Callable[[np.ndarray], np.ndarray]:
-        """From an action of `pd_ee_delta_pos` to the environment's, in the episode that has just begun."""
-        return lambda action: action
+        return self._make(EXPERT_CONTROL, obs_mode="rgb", human_render_camera_configs=arm.VIEW_CAMERA)
 
     @contextmanager
-    def drive(self, seed: int, folder: Path, name: str) -> Iterator[simulators.Arm]:
+    def drive(self, seed: int, folder: Path, name: str) -> Iterator[Arm]:
         env = self._driven_env
         with closing(Recorder(env, folder, name)) as recorder:
             recorder.reset(seed, rebuild=True)
-            yield arm.Arm(env, recorder, self._steering(env), self.instructions[0])
+            yield arm.ManiSkillArm(env, recorder, self._action_converter(env), self.instructions[0])
 
 
 def _close_view(task: str) -> dict[str, Any]:
-    scene.registered_tasks()
+    """Return the settings of an adapted task's camera."""
+    environment.registered_tasks()
     from mani_skill.utils.sapien_utils import look_at
 
     pose = look_at(*_CLOSE_VIEWS[task]).raw_pose[0].tolist()
