@@ -1,4 +1,4 @@
-"""RoboTwin 2. It needs its own Python and packages, so it runs in a process of its own."""
+"""This package runs RoboTwin 2, in a process of its own because it needs its own Python and packages."""
 
 from embodia.simulators.robotwin.simulator import RoboTwin
 

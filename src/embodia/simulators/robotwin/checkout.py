@@ -1,4 +1,4 @@
-"""The user's RoboTwin installation, as far as its files tell. Nothing here starts it."""
+"""This module finds the user's RoboTwin installation and reads its files. Nothing here starts RoboTwin."""
 
 import hashlib
 import os
@@ -13,21 +13,30 @@ import yaml
 from embodia.datasets.readers import robotwin as recordings
 from embodia.embodiment import Embodiment
 from embodia.errors import InputError, unknown_name
+from embodia.simulators.external import Installation
 
-ROOT, PYTHON = "EMBODIA_ROBOTWIN", "EMBODIA_ROBOTWIN_PYTHON"  # environment variables
-CONFIGS = {"clean": "demo_clean", "randomised": "demo_randomized"}  # by variation
+# These environment variables name the checkout and its interpreter.
+ROOT = "EMBODIA_ROBOTWIN"
+PYTHON = "EMBODIA_ROBOTWIN_PYTHON"
+CONFIGS = {"clean": "demo_clean", "randomised": "demo_randomized"}  # RoboTwin's task config, by variation
 
-_CONFIG_FOLDERS = ("task_config", "env_cfg/task_config")  # it moved
+_CONFIG_FOLDERS = ("task_config", "env_cfg/task_config")  # later versions of RoboTwin have the second
+_HASHED_FILES = ("envs/**/*.py", "description/utils/*.py", "description/task_instruction/*.json")
+_HEAD_CAMERA = "head_camera"
+_WRIST_CAMERAS = ("left_camera", "right_camera")
 
 
 @dataclass(frozen=True)
 class Checkout:
+    """A checkout is a copy of RoboTwin's repository, with the Python that runs it."""
+
     root: Path
-    configs: Path
+    configs: Path  # the folder of the task configs
     python: str
 
     @classmethod
     def find(cls) -> Self:
+        """Return the checkout that the environment variables name, or raise `InputError`."""
         if not (os.environ.get(ROOT) and os.environ.get(PYTHON)):
             raise InputError(
                 f"RoboTwin runs in an installation of its own. Set {ROOT} to its checkout, and {PYTHON} "
@@ -40,68 +49,96 @@ class Checkout:
         python = shutil.which(str(Path(os.environ[PYTHON]).expanduser()))
         if python is None:
             raise InputError(f"{os.environ[PYTHON]} cannot be run. Set {PYTHON} to RoboTwin's own python.")
-        return cls(root, configs, str(Path(python).absolute()))  # resolved, it would leave its environment
+        # The path is not resolved, because a virtual environment's python is a link that leads out of it.
+        return cls(root, configs, str(Path(python).absolute()))
+
+    @property
+    def installation(self) -> Installation:
+        """The checkout in the form that an `ExternalProcess` starts."""
+        advice = (
+            "Finish installing it, with its assets, "
+            f"and check that {PYTHON} is the python of its environment."
+        )
+        return Installation("RoboTwin", self.root, self.python, advice)
 
     def check_task(self, task: str) -> None:
-        described = (self.root / "description/task_instruction").glob("*.json")
-        tasks = [file.stem for file in described if (self.root / f"envs/{file.stem}.py").exists()]
+        """Raise `InputError` unless the checkout has both the task's code and its instructions."""
+        instruction_files = (self.root / "description/task_instruction").glob("*.json")
+        tasks = [file.stem for file in instruction_files if (self.root / f"envs/{file.stem}.py").exists()]
         if task not in tasks:
             raise unknown_name("RoboTwin task", task, tasks)
 
     def settings(self, task: str, variation: str) -> dict[str, Any]:
-        """What `setup_demo` takes: the task config, and what RoboTwin's scripts add to it."""
+        """Return what a task's `setup_demo` takes: the task config, and what RoboTwin's scripts add to it."""
         file = self.configs / f"{CONFIGS[variation]}.yml"
-        settings, known = _read(file), _read(self.configs / "_embodiment_config.yml")
-        robot = settings.get("embodiment")
-        if not isinstance(robot, list) or len(robot) not in (1, 3):
-            raise InputError(f"{file}: `embodiment` must be [robot], or [left arm, right arm, distance].")
-        for side, name in zip(("left", "right"), robot * 2, strict=False):
-            if name not in known:
-                raise InputError(f"{file}: {unknown_name('embodiment', str(name), known)}")
-            folder = known[name]["file_path"]
+        settings = _read_yaml(file)
+        known_robots = _read_yaml(self.configs / "_embodiment_config.yml")
+        match settings.get("embodiment"):
+            case [robot]:
+                arms = {"left": robot, "right": robot}
+                is_one_robot = True
+                distance = None
+            case [left, right, distance]:
+                arms = {"left": left, "right": right}
+                is_one_robot = False
+            case _:
+                raise InputError(f"{file}: `embodiment` must be [robot], or [left arm, right arm, distance].")
+        for side, name in arms.items():
+            if name not in known_robots:
+                raise InputError(f"{file}: {unknown_name('embodiment', str(name), known_robots)}")
+            folder = known_robots[name]["file_path"]
             settings[f"{side}_robot_file"] = folder
-            settings[f"{side}_embodiment_config"] = _read(self.root / folder / "config.yml")
+            settings[f"{side}_embodiment_config"] = _read_yaml(self.root / folder / "config.yml")
         return settings | {
             "task_name": task,
             "task_config": CONFIGS[variation],
-            "dual_arm_embodied": len(robot) == 1,
-            "embodiment_dis": robot[2] if len(robot) == 3 else None,
+            "dual_arm_embodied": is_one_robot,
+            "embodiment_dis": distance,
             "render_freq": 0,  # no window
             "save_freq": recordings.STEPS_PER_ROW,
             "data_type": {"rgb": True, "qpos": True},
         }
 
     def fingerprint(self) -> str:
-        """Of its code, its look-up tables and its instructions, and of which assets it has."""
+        """Hash the checkout's code, look-up tables and instructions, and the names of its assets."""
+        files = list(self.configs.glob("_*.yml"))
+        for pattern in _HASHED_FILES:
+            files.extend(self.root.glob(pattern))
         digest = hashlib.sha256()
-        patterns = ("envs/**/*.py", "description/utils/*.py", "description/task_instruction/*.json")
-        files = [file for pattern in patterns for file in self.root.glob(pattern)]
-        for file in sorted([*files, *self.configs.glob("_*.yml")]):
+        for file in sorted(files):
             digest.update(file.read_bytes())
-        digest.update(" ".join(sorted(path.name for path in self.root.glob("assets/*/*"))).encode())
+        asset_names = sorted(path.name for path in self.root.glob("assets/*/*"))
+        digest.update(" ".join(asset_names).encode())
         return digest.hexdigest()[:16]
 
 
 def embodiment(settings: dict[str, Any]) -> Embodiment:
-    """The same as ingest gives RoboTwin's recordings."""
-    left, right = settings["left_embodiment_config"], settings["right_embodiment_config"]
+    """Return the embodiment of these settings. It is the one that ingest gives RoboTwin's recordings."""
+    left = settings["left_embodiment_config"]
+    right = settings["right_embodiment_config"]
     joints = len(left["arm_joints_name"][0])
     if joints != len(right["arm_joints_name"][1]):
         raise InputError(
             f"The arms in {settings['task_config']}.yml have different numbers of joints, which is not "
             "supported. Choose two that have the same."
         )
-    wanted, fixed = settings["camera"], [camera["name"] for camera in left["static_camera_list"]]
-    cameras = ["head_camera"] * ("head_camera" in fixed and wanted.get("collect_head_camera", True))
-    cameras += ["left_camera", "right_camera"] * wanted.get("collect_wrist_camera", True)
-    return recordings.embodiment(joints, cameras + [name for name in fixed if name != "head_camera"])
+    camera_settings = settings["camera"]
+    static_cameras = [camera["name"] for camera in left["static_camera_list"]]
+    cameras = []
+    if _HEAD_CAMERA in static_cameras and camera_settings.get("collect_head_camera", True):
+        cameras.append(_HEAD_CAMERA)
+    if camera_settings.get("collect_wrist_camera", True):
+        cameras.extend(_WRIST_CAMERAS)
+    cameras.extend(name for name in static_cameras if name != _HEAD_CAMERA)
+    return recordings.embodiment(joints, cameras)
 
 
 def robot_name(settings: dict[str, Any]) -> str:
+    """Return the name of the robot, or those of the two arms without their distance."""
     return " + ".join(settings["embodiment"][:2])
 
 
-def _read(path: Path) -> dict[str, Any]:
+def _read_yaml(path: Path) -> dict[str, Any]:
     try:
         values = yaml.safe_load(path.read_bytes())
     except OSError as error:
