@@ -1,6 +1,7 @@
 import json
 import subprocess
 import sys
+from contextlib import closing
 
 import h5py
 import numpy as np
@@ -9,11 +10,12 @@ import pytest
 from embodia import simulators
 from embodia.datasets.card import load_card
 from embodia.datasets.readers.maniskill import ManiSkillReader
+from embodia.embodiment import width
 from embodia.errors import InputError
 from embodia.platform.storage import Source
 from embodia.rollout import loop as rollout
 from embodia.rollout.disturbances import Conditions
-from embodia.simulators import vulkan
+from embodia.simulators import Status, vulkan
 from embodia.simulators.maniskill.experts import EXPERTS
 
 NOMINAL = Conditions("nominal")
@@ -24,8 +26,8 @@ def simulator():
     return simulators.create("maniskill:PickCube-v1", {"gpu_physics": False})
 
 
-def play(simulator, seeds, act, past=0):
-    return rollout.collect(simulator.start(seeds, "nominal"), act, seeds=seeds, past=past, conditions=NOMINAL)
+def play(simulator, seeds, act, **options):
+    return rollout.collect(simulator.start(seeds, "nominal"), act, seeds=seeds, conditions=NOMINAL, **options)
 
 
 def test_a_policy_senses_what_maniskills_own_recorder_stored_and_nothing_else(simulator, tmp_path):
@@ -58,6 +60,30 @@ def test_a_policy_senses_what_maniskills_own_recorder_stored_and_nothing_else(si
 def test_an_idle_policy_fails_at_the_step_limit(simulator):
     (episode,) = play(simulator, [0], lambda _: np.zeros((1, 25, 4)))
     assert (episode.first_success, len(episode.actions)) == (None, 50)
+    assert episode.truncated
+
+
+@pytest.mark.parametrize("name", ["maniskill", "maniskill-droid"])
+def test_the_time_limit_truncates_and_the_last_state_can_be_observed(name):
+    with closing(simulators.create(f"{name}:PushCube-v1", {"gpu_physics": False, "steps": 3})) as simulator:
+        actions = np.full((3, 1, width(simulator.embodiment.action)), 0.3, np.float32)
+        scenes = simulator.start([0], "nominal")
+        statuses = [scenes.step([0], action)[0] for action in actions]
+        [last] = scenes.observe([0])
+        [episode] = play(simulator, [0], lambda _: actions.swapaxes(0, 1), keep_observations=True)
+    assert statuses == [Status(False, False), Status(False, False), Status(False, True, truncated=True)]
+    assert episode.final_observation.step == 3
+    [final] = episode.final_observation.history
+    np.testing.assert_equal(vars(final), vars(last))
+    assert not np.allclose(final.state, episode.observations[0].history[0].state)
+
+
+def test_a_solved_episode_goes_on_so_its_end_is_a_truncation_too(simulator):
+    scenes = simulator.start([7], "nominal")
+    expert = simulator._expert(simulator._envs[0], 7)
+    *earlier, last = [scenes.step([0], next(expert)[None])[0] for _ in range(50)]
+    assert Status(success=True, over=False) in earlier
+    assert last == Status(success=True, over=True, truncated=True)
 
 
 @pytest.mark.parametrize("variation", ["camera", "light", "colour"])
@@ -133,7 +159,7 @@ def run(variation):
     scenes = simulator.start([5, 6, 7], variation)
     for _ in range(50):
         statuses = scenes.step([0, 2], np.full((2, 4), -0.1, np.float32))
-    assert [status.over for status in statuses] == [True, True]
+    assert [status.over and status.truncated for status in statuses] == [True, True]
     return np.array([seen.pictures["base_camera"] for seen in scenes.observe([0, 2])])
 first = run("nominal")
 assert first.shape == (2, 128, 128, 3) and (first[0] != first[1]).any()

@@ -55,6 +55,10 @@ class Scenes(Protocol):
 
         An observation has an RGB uint8 picture, [height, width, 3], for each of the embodiment's cameras, and
         the state, float32 [state_dim]. Render here and not in `step`, because many steps are never observed.
+
+        An episode may be observed once more right after the step that ended it, and must then show the state
+        that this step reached, so never reset it automatically. Videos end with that observation, and
+        `rollout.collect(..., keep_observations=True)` keeps it for each episode that was truncated.
         """
 
     def step(self, episodes: Sequence[int], actions: np.ndarray) -> list[Status]:
@@ -62,6 +66,8 @@ class Scenes(Protocol):
 
         `actions` is float32 [len(episodes), action_dim], in the embodiment's units. The episodes that are not
         listed have ended or are not wanted, so a simulator that steps all at once may give them any action.
+
+        Set `truncated`, along with `over`, if the episode would have gone on but for its time limit.
         """
 
 

@@ -11,7 +11,7 @@ import psutil
 import pytest
 import yaml
 
-from embodia import simulators
+from embodia import rollout, simulators
 from embodia.datasets.dataset import Dataset
 from embodia.errors import InputError
 from embodia.eval.suite import Suite
@@ -114,6 +114,21 @@ def test_an_episode_runs_in_a_process_whose_expert_never_saw_the_scene(twin):
     assert [step(scene, 1).over for _ in range(3)] == [False, False, True]
     with pytest.raises(InputError, match="16 values"):
         step(scene, 1, size=16)
+
+
+def test_the_step_limit_truncates_unless_the_last_step_succeeds(twin):
+    running = Status(success=False, over=False)
+    scene = twin.start([0], "clean")
+    assert [step(scene, 1) for _ in range(3)] == [running, running, Status(False, True, truncated=True)]
+    scene = twin.start([0], "clean")
+    assert [step(scene, value) for value in (1, 1, 2)] == [running, running, Status(True, True)]
+
+
+def test_a_truncated_episode_is_observed_after_its_last_step(twin):
+    actions = np.repeat([[[3.0], [4.0], [5.0]]], 14, axis=2)
+    [episode] = rollout.collect(twin.start([0], "clean"), lambda _: actions, keep_observations=True)
+    assert episode.truncated
+    assert episode.final_observation.history[-1].state.tolist() == [5] * 14
 
 
 def test_recordings_are_ingested_with_the_simulators_embodiment(twin, tmp_path):

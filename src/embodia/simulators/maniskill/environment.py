@@ -176,5 +176,8 @@ def step(env: Any, actions: np.ndarray) -> list[Status]:
 
 
 def status(success: bool, out_of_time: bool) -> Status:
-    """Return the status of a scene. Its episode goes on after a success, until the time limit."""
-    return Status(success, over=out_of_time)
+    """Return the status of a scene.
+
+    An episode goes on after a success, and only the time limit ends it. So every end is a truncation.
+    """
+    return Status(success, over=out_of_time, truncated=out_of_time)

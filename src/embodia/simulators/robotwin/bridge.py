@@ -124,7 +124,9 @@ class Bridge:
         env = self._env
         env.take_action(np.array(action), action_type="qpos")
         success = bool(env.eval_success)
-        return {"success": success, "over": success or env.take_action_cnt >= env.step_lim}
+        # A success ends the episode by itself, so one at the very last step is not a truncation.
+        truncated = not success and bool(env.take_action_cnt >= env.step_lim)
+        return {"success": success, "over": success or truncated, "truncated": truncated}
 
     def _build_scene(self, seed: int, settings: dict[str, Any]) -> None:
         """Build a scene in a new task object, so that it has no trace of the last.
