@@ -1,4 +1,4 @@
-"""Reads a run of frames from a video."""
+"""This module decodes runs of frames from a data set's videos, which is most of the loader's work."""
 
 import math
 import weakref
@@ -17,37 +17,43 @@ from embodia.platform.storage.blocks import open_seekable
 
 # An MP4 file's index says all that is needed. FFmpeg would decode several frames to be sure.
 _NO_PROBING = {"probesize": "32", "skip_frame": "all"}
+_SEEK_BACK_SECONDS = 0.5  # the first step back, after a seek has landed too late
 
-_spare: deque[np.ndarray] = deque()
+_spare_buffers: deque[np.ndarray] = deque()
 
 
 def room_for(frames: int, height: int, width: int) -> np.ndarray:
-    """An array to decode into. Its memory is used again, as new pages cost a third as much as decoding."""
-    size = math.prod(shape := (frames, height, width, 3))
+    """Return an uninitialised uint8 [frames, height, width, 3] to decode into.
+
+    Its memory is used again once no view of it is left, as new pages cost a third as much as decoding.
+    """
+    shape = (frames, height, width, 3)
+    size = math.prod(shape)
     try:
-        memory = _spare.pop()
+        buffer = _spare_buffers.pop()
     except IndexError:
-        memory = np.empty(0, np.uint8)
-    if len(memory) < size:
-        memory = np.empty(size, np.uint8)
-    lent = np.frombuffer(memory.data, np.uint8, size)  # every view of it keeps it alive
-    weakref.finalize(lent, _spare.append, memory)
+        buffer = np.empty(0, np.uint8)
+    if len(buffer) < size:
+        buffer = np.empty(size, np.uint8)
+    lent = np.frombuffer(buffer.data, np.uint8, size)  # unlike a slice, this is kept alive by its views
+    weakref.finalize(lent, _spare_buffers.append, buffer)
     return lent.reshape(shape)
 
 
 def decode(path: Path, start: float, fps: float, out: np.ndarray) -> None:
-    """Fills `out`, [frames, height, width, 3], with the RGB frames from `start` seconds on."""
-    filled, slack = 0, 0.5 / fps
-    reformatter = VideoReformatter()  # a frame would otherwise set up a colour conversion of its own
+    """Fill `out`, uint8 [frames, height, width, 3], with an MP4 file's RGB frames from `start` seconds on."""
+    filled = 0
+    half_frame = 0.5 / fps
+    reformatter = VideoReformatter()  # each frame would otherwise set up a colour conversion of its own
     try:
         with open_seekable(path) as file, av.open(file, "r", "mp4", _NO_PROBING) as container:
             stream = container.streams.video[0]
             stream.thread_count = 1  # the loader's threads each decode a video
-            for frame in _frames_from(container, stream, start + slack):
-                wanted = start + filled / fps
-                if frame.time < wanted - slack:
+            for frame in _frames_from(container, stream, start + half_frame):
+                wanted_time = start + filled / fps
+                if frame.time < wanted_time - half_frame:
                     continue
-                if frame.time > wanted + slack or (frame.height, frame.width) != out.shape[1:3]:
+                if frame.time > wanted_time + half_frame or (frame.height, frame.width) != out.shape[1:3]:
                     break
                 out[filled] = reformatter.reformat(frame, format="rgb24").to_ndarray()
                 filled += 1
@@ -62,11 +68,17 @@ def decode(path: Path, start: float, fps: float, out: np.ndarray) -> None:
 
 
 def _frames_from(container: Any, stream: Any, time: float) -> Iterator[av.VideoFrame]:
-    """From a keyframe at or before `time`. Where frames are stored out of order, a seek may land after it."""
-    back = 0.0
+    """Return the frames from a keyframe at or before `time` seconds on.
+
+    Where frames are stored out of order, a seek may land after `time`. It is then tried from further back.
+    """
+    seconds_back = 0.0
     while True:
-        container.seek(int(max(time - back, 0) / stream.time_base), stream=stream)
+        container.seek(int(max(time - seconds_back, 0) / stream.time_base), stream=stream)
         frames = container.decode(stream)
-        if (first := next(frames, None)) is None or first.time <= time or back >= time:
-            return chain([first], frames) if first else iter(())
-        back = 2 * back + 0.5
+        first = next(frames, None)
+        if first is None:
+            return iter(())
+        if first.time <= time or seconds_back >= time:
+            return chain([first], frames)
+        seconds_back = 2 * seconds_back + _SEEK_BACK_SECONDS

@@ -1,4 +1,4 @@
-"""Encodes pictures as H.264."""
+"""This module encodes pictures as H.264 video."""
 
 from collections.abc import Iterable
 from fractions import Fraction
@@ -12,43 +12,44 @@ from av.video.frame import PictureType
 from embodia.datasets.card import Encoding
 from embodia.datasets.episode import Picture
 
-_DEFAULT = Encoding()
+_DEFAULT_ENCODING = Encoding()
 
 
 def rate(fps: float) -> Fraction:
+    """Return a frame rate as the fraction that a video file stores."""
     return Fraction(fps).limit_denominator(10_000)
 
 
 def encode(
-    path: Path, pictures: Iterable[Picture], fps: float, encoding: Encoding = _DEFAULT
+    path: Path, pictures: Iterable[Picture], fps: float, encoding: Encoding = _DEFAULT_ENCODING
 ) -> dict[str, Any]:
-    """Writes an MP4 file, and returns its description."""
+    """Write pictures of one size to an MP4 file, and return LeRobot's description of it."""
     options = {
         "crf": str(encoding.crf),
         "preset": encoding.preset,
         "g": str(encoding.keyframe_every),
-        "bf": "0",
-        # Or the bytes vary from node to node, and with AVX-512 from run to run.
+        "bf": "0",  # no B-frames, so frames are stored in the order in which they are shown
+        # Without this, the bytes vary from node to node, and with AVX-512 from run to run.
         "x264-params": "cpu-independent=1",
     }
-    tick = 1 / rate(fps)
+    time_base = 1 / rate(fps)
     with av.open(str(path), "w", format="mp4") as container:
         stream = container.add_stream("libx264", rate=rate(fps), options=options)
         stream.thread_count = 1  # there is a worker on every core
         for number, picture in enumerate(pictures):
-            frame = _frame(picture)
+            frame = _as_frame(picture)
             if number == 0:
-                _fit(stream.codec_context, frame)
-            frame.pts, frame.time_base = number, tick
-            frame.pict_type = PictureType.NONE  # or a decoded frame would bring its keyframes along
+                _set_size_and_colours(stream.codec_context, frame)
+            frame.pts = number
+            frame.time_base = time_base
+            frame.pict_type = PictureType.NONE  # or decoded frames would bring their keyframes along
             container.mux(stream.encode(frame))
         container.mux(stream.encode())
-        info = describe("h264", stream.codec_context, fps)
-    return info
+        return describe("h264", stream.codec_context, fps)
 
 
 def describe(codec: str, context: Any, fps: float) -> dict[str, Any]:
-    """A video, in the words of LeRobot's metadata."""
+    """Describe a video as LeRobot's metadata does, given its PyAV codec context."""
     return {
         "video.height": context.height,
         "video.width": context.width,
@@ -61,18 +62,26 @@ def describe(codec: str, context: Any, fps: float) -> dict[str, Any]:
     }
 
 
-def _frame(picture: Picture) -> av.VideoFrame:
+def _has_even_size(frame: av.VideoFrame) -> bool:
+    """Tell whether a frame can be stored as 4:2:0, which halves the colours' width and height."""
+    return frame.width % 2 == 0 and frame.height % 2 == 0
+
+
+def _as_frame(picture: Picture) -> av.VideoFrame:
+    """Return a frame for the encoder: a decoded one as it is, if its format suits, and otherwise RGB."""
     if not isinstance(picture, np.ndarray):
-        if picture.format.name in ("yuv420p", "yuvj420p") and not (picture.width % 2 or picture.height % 2):
+        if picture.format.name in ("yuv420p", "yuvj420p") and _has_even_size(picture):
             return picture
         picture = picture.to_ndarray(format="rgb24")
     return av.VideoFrame.from_numpy_buffer(np.ascontiguousarray(picture, np.uint8), "rgb24")
 
 
-def _fit(encoder: Any, first: av.VideoFrame) -> None:
-    encoder.width, encoder.height = first.width, first.height
+def _set_size_and_colours(encoder: Any, first: av.VideoFrame) -> None:
+    encoder.width = first.width
+    encoder.height = first.height
     if first.format.is_rgb:
-        encoder.pix_fmt = "yuv444p" if first.width % 2 or first.height % 2 else "yuv420p"
+        encoder.pix_fmt = "yuv420p" if _has_even_size(first) else "yuv444p"
     else:  # the same numbers must keep meaning the same colours
         encoder.pix_fmt = first.format.name
-        encoder.colorspace, encoder.color_range = first.colorspace, first.color_range
+        encoder.colorspace = first.colorspace
+        encoder.color_range = first.color_range

@@ -8,48 +8,74 @@ from dataclasses import dataclass, field
 import numpy as np
 from PIL import Image
 
-_FRAMES, _PLOTS, _LINES, _POINTS = 8, 24, 16, 400  # at most
+_MOST_FRAMES = 8  # in a strip
+_MOST_PLOTS = 24
+_MOST_LINES = 16  # in a plot
+_MOST_POINTS = 400  # in a line
+_BOX = 1000  # the width and the height of a plot, in SVG units
 
 
 @dataclass(frozen=True)
 class Plot:
+    """A plot shows the columns of one stream over time, ready to be drawn as SVG."""
+
     title: str
-    low: float
-    high: float
-    rows: int
-    lines: list[tuple[str, str]]  # a name, and points in a box of 1000 by 1000
+    low: float  # the value at the bottom
+    high: float  # the value at the top
+    rows: int  # the length of the stream
+    lines: list[tuple[str, str]]  # each column's name, and its polyline's points in a box of 1000 by 1000
 
 
 @dataclass
 class Preview:
-    strips: dict[str, list[tuple[int, str]]] = field(default_factory=dict)  # each frame's step and JPEG
+    """A preview collects the strips and the plots of one episode."""
+
+    # Each camera's strip holds a few frames, each as its step and a JPEG file in base64.
+    strips: dict[str, list[tuple[int, str]]] = field(default_factory=dict)
     plots: list[Plot] = field(default_factory=list)
 
     def add_strip(self, camera: str, frames: Mapping[int, Image.Image]) -> None:
+        """Add a strip of evenly spaced ones among `frames`, which are keyed by their step."""
         steps = list(frames)
-        chosen = dict.fromkeys(steps[i] for i in np.linspace(0, len(steps) - 1, _FRAMES).round().astype(int))
-        self.strips[camera] = [(step, _jpeg(frames[step])) for step in chosen]
+        indices = np.linspace(0, len(steps) - 1, _MOST_FRAMES).round().astype(int)
+        chosen = dict.fromkeys(steps[index] for index in indices)
+        self.strips[camera] = [(step, _base64_jpeg(frames[step])) for step in chosen]
 
     def add_plot(self, title: str, values: np.ndarray, names: Sequence[str]) -> None:
-        if values.shape[1] > _LINES:
-            title += f" (the first {_LINES} columns)"
-        values = values[:, :_LINES].astype(np.float64)
-        if len(self.plots) == _PLOTS or not np.isfinite(values).any():
+        """Plot `values`, [rows, columns], unless none is finite or the preview is full.
+
+        `names` labels the columns. If it is empty, they are numbered.
+        """
+        if values.shape[1] > _MOST_LINES:
+            title += f" (the first {_MOST_LINES} columns)"
+        values = values[:, :_MOST_LINES].astype(np.float64)
+        if len(self.plots) == _MOST_PLOTS or not np.isfinite(values).any():
             return
-        low, high = values[np.isfinite(values)].min(), values[np.isfinite(values)].max()
-        heights = 500 - 1000 * (values - (high + low) / 2) / (high - low or 1)
-        lines = [(names[i] if names else str(i), _points(column)) for i, column in enumerate(heights.T)]
+        low = values[np.isfinite(values)].min()
+        high = values[np.isfinite(values)].max()
+        middle = (high + low) / 2
+        heights = _BOX / 2 - _BOX * (values - middle) / (high - low or 1)  # in SVG, y grows downwards
+        lines = []
+        for index, column in enumerate(heights.T):
+            name = names[index] if names else str(index)
+            lines.append((name, _polyline_points(column)))
         self.plots.append(Plot(title, low, high, len(values), lines))
 
 
-def _jpeg(image: Image.Image) -> str:
-    image.save(data := io.BytesIO(), "JPEG", quality=85)
-    return base64.b64encode(data.getvalue()).decode()
+def _base64_jpeg(image: Image.Image) -> str:
+    file = io.BytesIO()
+    image.save(file, "JPEG", quality=85)
+    return base64.b64encode(file.getvalue()).decode()
 
 
-def _points(heights: np.ndarray) -> str:
-    """Of each stretch the lowest and the highest, so that a single spike shows in a long episode."""
-    known = np.flatnonzero(np.isfinite(heights))
-    stretches = np.array_split(known, min(len(known), _POINTS // 2)) if len(known) else []
-    rows = sorted({rows[pick(heights[rows])] for rows in stretches for pick in (np.argmin, np.argmax)})
-    return " ".join(f"{1000 * row / max(len(heights) - 1, 1):.0f},{heights[row]:.0f}" for row in rows)
+def _polyline_points(heights: np.ndarray) -> str:
+    """Return the lowest and the highest point of each stretch, so that a spike shows in a long episode."""
+    finite_rows = np.flatnonzero(np.isfinite(heights))
+    if not len(finite_rows):
+        return ""
+    extreme_rows = set()
+    for rows in np.array_split(finite_rows, min(len(finite_rows), _MOST_POINTS // 2)):
+        extreme_rows.add(rows[np.argmin(heights[rows])])
+        extreme_rows.add(rows[np.argmax(heights[rows])])
+    last_row = max(len(heights) - 1, 1)
+    return " ".join(f"{_BOX * row / last_row:.0f},{heights[row]:.0f}" for row in sorted(extreme_rows))
