@@ -1,4 +1,7 @@
-"""Puts streams that each have times of their own on one clock."""
+"""This module puts streams that each have times of their own on one clock.
+
+All times are in seconds. `times` are those of a stream's samples, and `frame_times` those of the episode.
+"""
 
 from collections.abc import Mapping
 
@@ -8,48 +11,63 @@ from embodia.datasets import limits
 from embodia.datasets.card import CardPart
 from embodia.datasets.episode import BadEpisode
 
-LARGEST_SKEW = 0.5  # seconds; beyond it a value would be made up, not interpolated
-_ROUNDING = 1e-6
+LARGEST_SKEW = 0.5  # seconds. Beyond it, a value would be made up and not interpolated
+
+_ROUNDING = 1e-6  # seconds
+_RATE_TOLERANCE = 0.02  # a camera runs at the wanted rate if its own differs by less than this fraction
+_JITTER_TOLERANCE = 0.5  # and if no gap between its pictures is off by this many frames
 
 
 def timeline(cameras: Mapping[str, np.ndarray], numbers: Mapping[str, np.ndarray], fps: float) -> np.ndarray:
-    """The time of each frame, over the span that all streams cover."""
+    """Return the time of each frame over the span that all streams cover, given the times of each stream.
+
+    If the first camera runs evenly at `fps`, these are its own times. Otherwise they are spaced at `fps`.
+    """
     streams = {**cameras, **numbers}
-    reach = dict.fromkeys(
-        numbers, _ROUNDING
-    )  # a picture, unlike a number, also stands for the time around it
-    reach |= {
-        name: min(1 / fps, np.ptp(times) / len(times)) / 2 + _ROUNDING for name, times in cameras.items()
-    }
-    late = max(streams, key=lambda name: streams[name].min() - reach[name])
-    early = min(streams, key=lambda name: streams[name].max() + reach[name])
-    start, end = streams[late].min() - reach[late], streams[early].max() + reach[early]
+    margins = dict.fromkeys(numbers, _ROUNDING)
+    for name, times in cameras.items():
+        # A picture, unlike a number, also stands for the time around it.
+        margins[name] = min(1 / fps, np.ptp(times) / len(times)) / 2 + _ROUNDING
+    starts = {name: times.min() - margins[name] for name, times in streams.items()}
+    ends = {name: times.max() + margins[name] for name, times in streams.items()}
+    last_to_start = max(starts, key=lambda name: starts[name])
+    first_to_end = min(ends, key=lambda name: ends[name])
+    start = starts[last_to_start]
+    end = ends[first_to_end]
     longest = max(np.ptp(times) for times in streams.values())
     if end - start < longest / 2:
         raise BadEpisode(
             f"its streams disagree in length: they share {max(end - start, 0):.2f} s of {longest:.2f} s. "
-            f"'{late}' starts last, and '{early}' ends first."
+            f"'{last_to_start}' starts last, and '{first_to_end}' ends first."
         )
-    first = next(iter(cameras.values()), np.empty(0))
-    first = first[(first >= start) & (first <= end)]
-    steps = np.diff(first) * fps
-    if len(steps) and abs(steps.mean() - 1) < 0.02 and np.abs(steps - 1).max() < 0.5:
-        return first  # every picture is kept, and the numbers are those of its very moment
-    start = first[0] if len(first) else start + reach[late]
-    frames = int((end - start) * fps) + 1
+
+    camera_times = next(iter(cameras.values()), np.empty(0))
+    camera_times = camera_times[(camera_times >= start) & (camera_times <= end)]
+    if _runs_evenly(camera_times, fps):
+        return camera_times  # every picture is kept, and the numbers are those of its very moment
+    first_time = camera_times[0] if len(camera_times) else start + margins[last_to_start]
+    frames = int((end - first_time) * fps) + 1
     limits.check_length(frames)
-    return start + np.arange(frames) / fps
+    return first_time + np.arange(frames) / fps
 
 
-def nearest(times: np.ndarray, ticks: np.ndarray) -> np.ndarray:
-    """For each tick, the row that was recorded closest to it."""
+def _runs_evenly(times: np.ndarray, fps: float) -> bool:
+    gaps = np.diff(times) * fps  # in frames
+    if not len(gaps):
+        return False
+    return abs(gaps.mean() - 1) < _RATE_TOLERANCE and np.abs(gaps - 1).max() < _JITTER_TOLERANCE
+
+
+def nearest(times: np.ndarray, frame_times: np.ndarray) -> np.ndarray:
+    """Return the index of the sample that was recorded closest to each frame. `times` need not be sorted."""
     order = np.argsort(times, kind="stable")
-    return order[np.searchsorted((times[order][1:] + times[order][:-1]) / 2, ticks)]
+    midpoints = (times[order][1:] + times[order][:-1]) / 2
+    return order[np.searchsorted(midpoints, frame_times)]
 
 
-def skew(name: str, times: np.ndarray, ticks: np.ndarray) -> float:
-    """The farthest that a tick lies from a sample."""
-    distances = np.abs(times[nearest(times, ticks)] - ticks)
+def skew(name: str, times: np.ndarray, frame_times: np.ndarray) -> float:
+    """Return the farthest that a frame lies from a stream's nearest sample. Refuse too large a distance."""
+    distances = np.abs(times[nearest(times, frame_times)] - frame_times)
     if distances.max() > LARGEST_SKEW:
         raise BadEpisode(
             f"'{name}' has no sample within {distances.max():.2f} s of frame {distances.argmax()}. "
@@ -58,26 +76,37 @@ def skew(name: str, times: np.ndarray, ticks: np.ndarray) -> float:
     return float(distances.max())
 
 
-def resample(part: CardPart, times: np.ndarray, values: np.ndarray, ticks: np.ndarray) -> np.ndarray:
-    times, rows = np.unique(times, return_index=True)  # stamps repeat, and arrive out of order
+def resample(part: CardPart, times: np.ndarray, values: np.ndarray, frame_times: np.ndarray) -> np.ndarray:
+    """Return a part's `values`, [samples, size], at each frame's time, as float64 [frames, size].
+
+    A part that holds takes its latest sample, a rotation is interpolated by slerp, and all else linearly.
+    """
+    times, rows = np.unique(times, return_index=True)  # timestamps repeat, and arrive out of order
     values = values[rows].astype(np.float64)
     if part.hold or len(times) == 1:
-        return values[np.maximum(np.searchsorted(times, ticks + _ROUNDING) - 1, 0)]
+        latest = np.searchsorted(times, frame_times + _ROUNDING) - 1
+        return values[np.maximum(latest, 0)]
     if part.meaning == "rotation":
-        return _slerp(part, times, values, np.clip(ticks, times[0], times[-1]))
-    return np.stack([np.interp(ticks, times, column) for column in values.T], axis=1)
+        return _slerp(part, times, values, np.clip(frame_times, times[0], times[-1]))
+    return np.stack([np.interp(frame_times, times, column) for column in values.T], axis=1)
 
 
-def _slerp(part: CardPart, times: np.ndarray, values: np.ndarray, ticks: np.ndarray) -> np.ndarray:
+def _slerp(part: CardPart, times: np.ndarray, values: np.ndarray, frame_times: np.ndarray) -> np.ndarray:
+    """Interpolate rotations the short way round, and return them in the part's own form."""
     from scipy.spatial.transform import Slerp
 
     from embodia.datasets import rotations
 
     assert part.rotation
-    if part.rotation.startswith("quat") and not values.any(axis=1).all():
+    is_quaternion = part.rotation.startswith("quat")
+    if is_quaternion and not values.any(axis=1).all():
         raise BadEpisode(f"'{part.source}' has a quaternion of all zeros, which is no rotation.")
-    found = rotations.store(Slerp(times, rotations.load(values, part.rotation))(ticks), part.rotation)
-    if part.rotation.startswith("quat"):  # q and -q are one rotation: stay with the first sample's sign
-        turned = (found * np.vstack([values[nearest(times, ticks[:1])], found[:-1]])).sum(axis=1) < 0
-        found[turned.cumsum() % 2 == 1] *= -1
-    return found
+    interpolate = Slerp(times, rotations.load(values, part.rotation))
+    resampled = rotations.store(interpolate(frame_times), part.rotation)
+    if is_quaternion:
+        # q and -q are one rotation. Start with the sign of the first frame's sample, and never jump to -q.
+        first_sample = values[nearest(times, frame_times[:1])]
+        previous = np.vstack([first_sample, resampled[:-1]])
+        changes_sign = (resampled * previous).sum(axis=1) < 0
+        resampled[np.logical_xor.accumulate(changes_sign)] *= -1
+    return resampled

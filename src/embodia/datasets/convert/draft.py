@@ -1,4 +1,4 @@
-"""A card to be filled in, for a source that does not say which streams are the action and the state."""
+"""This module drafts a card for the user to fill in, if a source does not say what its streams mean."""
 
 import json
 import re
@@ -16,7 +16,9 @@ from embodia.platform.config import settings
 from embodia.platform.storage.files import replacing
 
 _TIME_COLUMNS = ("timestamp", "time", "t", "stamp", "time_s", "time_ms")
-_PLUMBING = re.compile(r"^steps/observation/|(?<=\w)(/(color|image_raw|image_rect_raw|compressed))+$")
+# RLDS and ROS put these around a camera's name.
+_CAMERA_AFFIXES = re.compile(r"^steps/observation/|(?<=\w)(/(color|image_raw|image_rect_raw|compressed))+$")
+_WHOLE_RATE_TOLERANCE = 0.005  # a measured rate within this fraction of a whole number is taken for that
 _HELP = """\
 # A part is some columns of a stream that mean one thing. Add a line for each part.
 #   source   the stream
@@ -29,69 +31,133 @@ _HELP = """\
 
 
 def ask_for_card(recordings: Recordings, path: Path, fps: float | None) -> InputError:
-    """Writes a draft, unless there is one that the user may have worked on, and says what to do."""
+    """Write a draft card to `path`, and return the error that tells the user how to go on.
+
+    A file that is there already is kept, as the user may have worked on it.
+    """
     first = next(recordings.survey())
     message = f"{recordings.reader.source} does not say which streams are the action and the state. "
-    cards = {name: load_card(name) for name in settings.builtins("card")}
-    if fitting := [
-        n for n, c in cards.items() if c.format == recordings.format and not mapping.misfits(first, c)
-    ]:
+    fitting = _fitting_built_in_cards(recordings.format, first)
+    if fitting:
         message += f"Its streams fit --card {' or '.join(fitting)}. For a card of your own: "
     if path.exists():
         return InputError(f"{message}{path} is there already. Fill it in, and add --card {path}")
-    lines = "\n".join(_lines(recordings.format, first, fps)).splitlines()
+    lines = _draft(recordings.format, first, fps).splitlines()
     with replacing(path) as scratch:
         scratch.write_text("\n".join(lines) + "\n", encoding="utf-8")
-    blanks = [str(n) for n, line in enumerate(lines, start=1) if BLANK in line and not line.startswith("#")]
+    line_numbers = [
+        str(number)
+        for number, line in enumerate(lines, start=1)
+        if BLANK in line and not line.startswith("#")
+    ]
     return InputError(
         f"{message}{path} is a draft that lists what was found. "
-        f"Fill in lines {', '.join(blanks)}, and add --card {path}"
+        f"Fill in lines {', '.join(line_numbers)}, and add --card {path}"
     )
+
+
+def _fitting_built_in_cards(format: str, recording: Recording) -> list[str]:
+    cards = {name: load_card(name) for name in settings.builtins("card")}
+    return [
+        name for name, card in cards.items() if card.format == format and not mapping.misfits(recording, card)
+    ]
+
+
+def _draft(format: str, recording: Recording, fps: float | None) -> str:
+    """Return the YAML text of a card, with what one recording tells and with blanks for the rest."""
+    rate = fps or _guess_rate(recording)
+    rate_text = f"{rate:g}" if rate else BLANK
+    columns = f"names: [{BLANK}]" if recording.labels else f"size: {BLANK}"
+    blank_part = f"  - {{name: arm, source: {BLANK}, {columns}, meaning: other, unit: unknown}}"
+    lines = [
+        *_stream_comments(recording),
+        f"format: {format}",
+        "robot: unknown",
+        f"fps: {rate_text}",
+        *_time_lines(recording),
+        *_task_lines(recording),
+        *_camera_lines(recording),
+        _HELP,
+        "state:",
+        blank_part,
+        "action:",
+        blank_part,
+    ]
+    return "\n".join(lines)
+
+
+def _stream_comments(recording: Recording) -> list[str]:
+    streams = [f"{name}: {description}" for name, description in recording.describe().items()]
+    streams += [f"{topic}: no messages" for topic, count in recording.messages.items() if not count]
+    heading = f"# Replace each {BLANK}. The first episode has these streams:"
+    return [heading, *(f"#   {_printable(stream)}" for stream in streams)]
+
+
+def _guess_rate(recording: Recording) -> float | None:
+    """Return a camera's rate, as there is no frame without a picture, or else the rate in the files."""
+    for name, footage in recording.pictures.items():
+        rate = recording.rate(name)
+        if not rate and isinstance(footage, Clip):
+            rate = footage.fps
+        if not rate:
+            continue
+        is_nearly_whole = abs(rate - round(rate)) < _WHOLE_RATE_TOLERANCE * rate
+        return round(rate) if is_nearly_whole and recording.times else round(rate, 3)
+    return recording.fps
+
+
+def _time_lines(recording: Recording) -> list[str]:
+    """Propose the first column that is named like a time, if the recording has no times of its own."""
+    if recording.times:
+        return []
+    for stream, labels in recording.labels.items():
+        for name in _TIME_COLUMNS:
+            if name in labels and len(recording.numbers[stream]) > 1:
+                return _propose_time_column(recording, stream, name)
+    return []
+
+
+def _propose_time_column(recording: Recording, stream: str, name: str) -> list[str]:
+    stamps = recording.numbers[stream][:, recording.labels[stream].index(name)]
+    gap = np.median(np.diff(stamps))
+    line = f"time: {{source: {stream}, name: {name}, unit: {_guess_time_unit(gap)}}}"
+    if all(len(footage) == len(stamps) for footage in recording.pictures.values()):
+        return ["# Rows and pictures pair one to one. To resample them by their times instead:", f"# {line}"]
+    return [f"{line}  # check the unit: rows are {gap:g} apart"]
+
+
+def _guess_time_unit(gap: float) -> str:
+    """Return the largest unit in which rows that are `gap` apart come more often than once a second."""
+    for unit, per_second in (("s", 1), ("ms", 1e3), ("us", 1e6)):
+        if gap < per_second:
+            return unit
+    return "ns"
+
+
+def _task_lines(recording: Recording) -> list[str]:
+    names = [name for name in recording.texts if name != TASK and ("instruction" in name or "task" in name)]
+    if not names:
+        return []
+    return [f"task: [{', '.join(map(_quoted, names))}]"]
+
+
+def _camera_lines(recording: Recording) -> list[str]:
+    sources = list(recording.pictures)
+    if not sources:
+        return ["cameras: []"]
+    short_names = [_CAMERA_AFFIXES.sub("", source) for source in sources]
+    names = short_names if len(set(short_names)) == len(sources) else sources
+    lines = ["cameras:  # a view is exterior, wrist or head"]
+    for name, source in zip(names, sources, strict=True):
+        guess = camera(name, source)
+        lines.append(f"  - {{name: {_quoted(guess.name)}, source: {_quoted(source)}, view: {guess.view}}}")
+    return lines
 
 
 def _quoted(text: str) -> str:
     return json.dumps(text, ensure_ascii=False)
 
 
-def _lines(format: str, first: Recording, fps: float | None) -> list[str]:
-    found = [f"{name}: {about}" for name, about in first.describe().items()]
-    found += [f"{topic}: no messages" for topic, count in first.messages.items() if not count]
-    lines = [f"# Replace each {BLANK}. The first episode has these streams:"]
-    lines += ["#   " + "".join(c if c.isprintable() else " " for c in line) for line in found]
-    rate = fps or _rate(first)
-    lines += [f"format: {format}", "robot: unknown", f"fps: {f'{rate:g}' if rate else BLANK}", *_time(first)]
-    if texts := [name for name in first.texts if name != TASK and ("instruction" in name or "task" in name)]:
-        lines.append(f"task: [{', '.join(map(_quoted, texts))}]")
-    names = {name: _PLUMBING.sub("", name) for name in first.pictures}
-    distinct = len(set(names.values())) == len(names)
-    cameras = [camera(short if distinct else name, name) for name, short in names.items()]
-    lines.append("cameras:  # a view is exterior, wrist or head" if cameras else "cameras: []")
-    lines += [
-        f"  - {{name: {_quoted(c.name)}, source: {_quoted(c.source)}, view: {c.view}}}" for c in cameras
-    ]
-    columns = f"names: [{BLANK}]" if first.labels else f"size: {BLANK}"
-    part = f"  - {{name: arm, source: {BLANK}, {columns}, meaning: other, unit: unknown}}"
-    return [*lines, _HELP, "state:", part, "action:", part]
-
-
-def _rate(first: Recording) -> float | None:
-    """A camera's, as there is no frame without a picture."""
-    for name, footage in first.pictures.items():
-        if rate := first.rate(name) or (footage.fps if isinstance(footage, Clip) else None):
-            return round(rate) if abs(rate - round(rate)) < 0.005 * rate and first.times else round(rate, 3)
-    return first.fps
-
-
-def _time(first: Recording) -> list[str]:
-    for stream, labels in ({} if first.times else first.labels).items():
-        for name in (name for name in _TIME_COLUMNS if name in labels and len(first.numbers[stream]) > 1):
-            step = np.median(np.diff(first.numbers[stream][:, labels.index(name)]))
-            unit = "s" if step < 1 else "ms" if step < 1e3 else "us" if step < 1e6 else "ns"
-            line = f"time: {{source: {stream}, name: {name}, unit: {unit}}}"
-            if all(len(footage) == len(first.numbers[stream]) for footage in first.pictures.values()):
-                return [
-                    "# Rows and pictures pair one to one. To resample them by their times instead:",
-                    f"# {line}",
-                ]
-            return [f"{line}  # check the unit: rows are {step:g} apart"]
-    return []
+def _printable(text: str) -> str:
+    """Replace line breaks and control characters with spaces, so that the text stays inside a comment."""
+    return "".join(character if character.isprintable() else " " for character in text)

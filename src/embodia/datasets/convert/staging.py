@@ -1,4 +1,7 @@
-"""The parallel half of writing a data set: each episode is checked and encoded into a folder of its own."""
+"""This module stages episodes: it checks each one, and encodes it into a folder of its own.
+
+Staging is the half of writing a data set that runs in parallel. `writer` then assembles the folders.
+"""
 
 import shutil
 import uuid
@@ -21,26 +24,31 @@ from embodia.platform.storage.files import is_remote, read_stored, write_json
 from embodia.platform.storage.folders import filling
 from embodia.schema import Schema
 
+# A staged folder holds these two files, and CAMERA.mp4 for each camera.
 ARRAYS = "arrays.safetensors"  # the columns, and a histogram of each camera's sample
-SUMMARY = "episode.json"
+SUMMARY = "episode.json"  # written last, so it says that the rest is there
 
 
 class StagedCamera(Schema):
-    info: dict[str, Any]
-    sampled: int
-    copied: bool
+    """This record describes one camera's video in a staged episode."""
+
+    info: dict[str, Any]  # the video's description in LeRobot's metadata
+    sampled: int  # the number of pictures in its histogram
+    copied: bool  # whether the source's packets were copied, and not encoded again
 
 
 class Staged(Schema):
+    """This summary describes a staged episode. A field that `Episode` also has means the same here."""
+
     version: int = 1
-    source: str
+    source: str  # where the episode came from
     task: str
-    length: int
+    length: int  # frames
     success: bool | None
-    columns: dict[str, tuple[str, int]]  # type and width
+    columns: dict[str, tuple[str, int]]  # each column's dtype and width
     cameras: dict[str, StagedCamera]
     findings: tuple[str, ...]
-    digest: str
+    digest: str  # equal for duplicates
     episode_id: str | None
     keep_ranges: list[tuple[int, int]] | None
     skew: float | None
@@ -50,29 +58,34 @@ class Staged(Schema):
 
 
 def is_staged(folder: Path) -> bool:
+    """Tell whether an episode was staged in `folder` to the end."""
     return (folder / SUMMARY).exists()
 
 
 def staged(folder: Path) -> Staged | None:
-    """The summary of an episode, if it was staged to the end."""
+    """Return the summary of the episode in `folder`, or None if it was not staged to the end."""
     return read_stored(folder / SUMMARY, Staged) if is_staged(folder) else None
 
 
 def stage(episode: Episode, source: str, fps: float, folder: Path, encoding: Encoding | None = None) -> None:
+    """Write an episode's arrays, videos and summary to `folder`. Raise `BadEpisode` if it cannot be used."""
     _check_numbers(episode)
     try:
         with _attempt_at(folder) as attempt:
-            summary = _write(episode, source, fps, attempt, encoding or Encoding())
+            summary = _write_files(episode, source, fps, attempt, encoding or Encoding())
     except av.FFmpegError as error:
         if isinstance(error, OSError):
-            raise  # our disk is at fault
+            raise  # our disk is at fault, and not the episode
         raise BadEpisode(f"its pictures cannot be stored as video ({error.strerror}).") from error
-    write_json(folder / SUMMARY, summary)  # last, as it says that the rest is there
+    write_json(folder / SUMMARY, summary)
 
 
 @contextmanager
 def _attempt_at(folder: Path) -> Iterator[Path]:
-    """A folder of this attempt's own, as the worker of a killed job may still be writing."""
+    """Yield a scratch folder that becomes `folder` if the block succeeds.
+
+    Each attempt has its own, as the worker of a killed job may still be writing.
+    """
     if is_remote(folder):
         with filling(folder) as local:
             yield local
@@ -87,7 +100,8 @@ def _attempt_at(folder: Path) -> Iterator[Path]:
         shutil.rmtree(attempt, ignore_errors=True)
 
 
-def _write(episode: Episode, source: str, fps: float, folder: Path, encoding: Encoding) -> Staged:
+def _write_files(episode: Episode, source: str, fps: float, folder: Path, encoding: Encoding) -> Staged:
+    """Write the videos and the arrays, and return the summary."""
     samples = {name: Sample(name, len(episode), fps) for name in episode.cameras}
     cameras = {
         name: _write_video(folder / f"{name}.mp4", footage, samples[name], len(episode), fps, encoding)
@@ -123,26 +137,37 @@ def _check_numbers(episode: Episode) -> None:
         if len(values) != len(episode):
             raise BadEpisode(f"it has {len(episode)} actions and {len(values)} rows of {key}.")
         if not key.startswith(EXTRA) and not np.isfinite(values).all():
-            raise BadEpisode(f"{key} is NaN or infinite at step {np.argwhere(~np.isfinite(values))[0, 0]}.")
+            step = np.argwhere(~np.isfinite(values))[0, 0]
+            raise BadEpisode(f"{key} is NaN or infinite at step {step}.")
 
 
 def _storable(values: np.ndarray) -> np.ndarray:
-    """As one of four types, none of which loses a digit."""
-    floating = np.float64 if values.itemsize > 4 else np.float32
-    return np.ascontiguousarray(values, {"b": np.bool_, "f": floating}.get(values.dtype.kind, np.int64))
+    """Return the values as bool, float32, float64 or int64, whichever loses no digit."""
+    if values.dtype.kind == "b":
+        return np.ascontiguousarray(values, np.bool_)
+    if values.dtype.kind == "f":
+        return np.ascontiguousarray(values, np.float64 if values.itemsize > 4 else np.float32)
+    return np.ascontiguousarray(values, np.int64)
 
 
 def _write_video(
     path: Path, footage: Iterable[Picture], sample: Sample, frames: int, fps: float, encoding: Encoding
 ) -> StagedCamera:
-    if not (isinstance(footage, Clip) and len(footage) == frames and footage.can_be_copied):
+    """Copy a camera's video if that is possible, or else encode it. Either way, fill its sample."""
+    if isinstance(footage, Clip) and len(footage) == frames and footage.can_be_copied:
+        info = _copy_video(path, footage, sample, fps)
+        copied = True
+    else:
         info = encode(path, sample.watch(footage), fps, encoding)
-        return StagedCamera(info=info, sampled=len(sample.thumbnails), copied=False)
+        copied = False
+    return StagedCamera(info=info, sampled=len(sample.thumbnails), copied=copied)
+
+
+def _copy_video(path: Path, clip: Clip, sample: Sample, fps: float) -> dict[str, Any]:
     # A keyframe decodes by itself, so those nearest to the sample's steps take their place.
-    keyframes = footage.keyframes
-    chosen = {int(keyframes[np.abs(keyframes - step).argmin()]) for step in sample.steps}
-    if len(chosen) < len(sample.steps) / 2:
-        chosen = set()
-        sample.take(footage)
-    info = footage.copy(path, fps, chosen, sample.add)
-    return StagedCamera(info=info, sampled=len(sample.thumbnails), copied=True)
+    keyframes = clip.keyframes
+    sampled_keyframes = {int(keyframes[np.abs(keyframes - step).argmin()]) for step in sample.steps}
+    if len(sampled_keyframes) < len(sample.steps) / 2:  # too few for a sample, so decode the whole clip
+        sampled_keyframes = set()
+        sample.take(clip)
+    return clip.copy(path, fps, sampled_keyframes, sample.add)

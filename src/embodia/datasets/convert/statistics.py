@@ -1,4 +1,4 @@
-"""The statistics of LeRobot's `meta/stats.json`, exact over the whole data set."""
+"""This module computes the statistics in LeRobot's `meta/stats.json`, exactly and over the whole data set."""
 
 from collections.abc import Iterable
 from typing import Any
@@ -7,38 +7,56 @@ import numpy as np
 
 QUANTILES = {"q01": 0.01, "q10": 0.1, "q50": 0.5, "q90": 0.9, "q99": 0.99}
 
+_STATISTICS = ("min", "max", "mean", "std", *QUANTILES)
+
 
 def of_numbers(blocks: Iterable[np.ndarray]) -> dict[str, Any]:
-    """For [rows, some columns] blocks that lie side by side. NaN marks a gap, and is left out."""
-    found, rows = [], 0
+    """Return the statistics of each column of a feature, which comes as blocks that lie side by side.
+
+    Each block is [rows, some columns]. NaN marks a gap, and is left out.
+    """
+    summaries = []
+    rows = 0
     for block in blocks:
         rows = len(block)
-        whole = block.dtype.kind != "f" or np.isfinite(block).all()
-        found += [_summarise(block)] if whole else [_summarise(_finite(column)) for column in block.T]
-    names = ("min", "max", "mean", "std", *QUANTILES)
-    return dict(zip(names, np.hstack(found).tolist(), strict=True)) | {"count": [rows]}
+        has_gaps = block.dtype.kind == "f" and not np.isfinite(block).all()
+        if has_gaps:
+            summaries += [_summarise(_without_gaps(column)) for column in block.T]
+        else:
+            summaries.append(_summarise(block))
+    statistics = dict(zip(_STATISTICS, np.hstack(summaries).tolist(), strict=True))
+    return statistics | {"count": [rows]}
 
 
-def _finite(column: np.ndarray) -> np.ndarray:
-    kept = column[np.isfinite(column)]
-    return kept[:, None] if len(kept) else np.zeros((1, 1))
+def _without_gaps(column: np.ndarray) -> np.ndarray:
+    """Return a column's finite values as a block of [values, 1], or a single zero if it has none."""
+    finite = column[np.isfinite(column)]
+    return finite[:, None] if len(finite) else np.zeros((1, 1))
 
 
 def _summarise(block: np.ndarray) -> np.ndarray:
+    """Return float64 [statistics, columns], in the order of `_STATISTICS`."""
     values = np.ascontiguousarray(block.T, np.float64)
     moments = [values.min(axis=1), values.max(axis=1), values.mean(axis=1), values.std(axis=1)]
     return np.vstack([*moments, np.quantile(values, list(QUANTILES.values()), axis=1)])
 
 
 def of_pictures(histogram: np.ndarray, frames: int) -> dict[str, Any]:
-    """For a [3, 256] histogram. LeRobot wants values from 0 to 1, shaped [3, 1, 1]."""
-    levels, share = np.arange(256) / 255, histogram / histogram.sum(axis=1, keepdims=True)
-    mean = share @ levels
-    found = {
-        "min": levels[(histogram > 0).argmax(axis=1)],
-        "max": levels[255 - (histogram[:, ::-1] > 0).argmax(axis=1)],
+    """Return the statistics of each RGB channel, given the [3, 256] histogram of `frames` pictures.
+
+    LeRobot wants them on a scale from 0 to 1, and shaped [3, 1, 1].
+    """
+    levels = np.arange(256) / 255
+    frequencies = histogram / histogram.sum(axis=1, keepdims=True)
+    occurs = histogram > 0
+    mean = frequencies @ levels
+    statistics = {
+        "min": levels[occurs.argmax(axis=1)],
+        "max": levels[255 - occurs[:, ::-1].argmax(axis=1)],
         "mean": mean,
-        "std": np.sqrt((share * (levels - mean[:, None]) ** 2).sum(axis=1)),
-        **{name: levels[(share.cumsum(axis=1) >= q).argmax(axis=1)] for name, q in QUANTILES.items()},
+        "std": np.sqrt((frequencies * (levels - mean[:, None]) ** 2).sum(axis=1)),
     }
-    return {name: value.reshape(3, 1, 1).tolist() for name, value in found.items()} | {"count": [frames]}
+    cumulative = frequencies.cumsum(axis=1)
+    for name, quantile in QUANTILES.items():
+        statistics[name] = levels[(cumulative >= quantile).argmax(axis=1)]
+    return {name: value.reshape(3, 1, 1).tolist() for name, value in statistics.items()} | {"count": [frames]}

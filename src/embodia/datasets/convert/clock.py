@@ -1,0 +1,132 @@
+"""This module decides which row of each of a recording's streams goes with each frame of its episode."""
+
+import numpy as np
+
+from embodia.datasets import limits
+from embodia.datasets.card import Card, CardPart, TimeColumn
+from embodia.datasets.convert import alignment
+from embodia.datasets.episode import BadEpisode
+from embodia.datasets.recording import Recording
+from embodia.datasets.video.clip import Clip
+
+_PER_SECOND = {"s": 1, "ms": 1e3, "us": 1e6, "ns": 1e9}
+# A video lasts as long as a time column if they differ by at most this fraction, or by this many samples.
+_DURATION_TOLERANCE = 0.1
+_SAMPLES_TOLERANCE = 2
+
+
+class Clock:
+    """A clock pairs the streams that a card names: by time if there are times, and otherwise row by row.
+
+    Attributes:
+        frames: The number of frames, before any shift is applied.
+        skew: The seconds between a frame and the farthest sample that stands for it, if that is known.
+        notes: Sentences that tell the user what pairing the streams did to them.
+    """
+
+    def __init__(self, recording: Recording, card: Card) -> None:
+        self._recording = recording
+        self._times = _times_from(card.time, recording) if card.time else dict(recording.times)
+        self.skew = recording.skew
+        self.notes: list[str] = []
+        if self._times:
+            self._pair_by_time(card)
+        else:
+            self._pair_by_row(card)
+
+    def _pair_by_row(self, card: Card) -> None:
+        recording = self._recording
+        parts = card.action + card.state
+        lengths = {part.source: len(recording.numbers[part.source]) for part in parts}
+        lengths |= {camera.source: len(recording.pictures[camera.source]) for camera in card.cameras}
+        if len(set(lengths.values())) > 1:
+            listed = ", ".join(f"'{name}' has {length}" for name, length in lengths.items())
+            raise BadEpisode(f"its streams disagree in length: {listed}.")
+        self.frames = lengths[parts[0].source]
+        limits.check_length(self.frames)
+        if recording.fps and not np.isclose(recording.fps, card.fps, rtol=1e-3):
+            self.notes.append(
+                f"The files say {recording.fps:g} Hz. Every row is kept, as of {card.fps:g} Hz."
+            )
+
+    def _pair_by_time(self, card: Card) -> None:
+        parts = card.action + card.state
+        camera_sources = [camera.source for camera in card.cameras]
+        for name in [part.source for part in parts] + camera_sources:
+            if name not in self._times:
+                raise BadEpisode(
+                    f"its streams disagree in length: '{name}' does not last as long as the times."
+                )
+        # Pictures can only be read in their order, whatever their timestamps say.
+        cameras = {name: np.maximum.accumulate(self._times[name]) for name in camera_sources}
+        self._times |= cameras
+        # A part that holds may fall silent, so it bounds the episode only if nothing else does.
+        bounding_parts = [part for part in parts if not part.hold]
+        if not bounding_parts and not cameras:
+            bounding_parts = list(parts)
+        numbers = {part.source: self._times[part.source] for part in bounding_parts}
+        self._frame_times = alignment.timeline(cameras, numbers, card.fps)
+        self.frames = len(self._frame_times)
+        streams = cameras | numbers
+        self.skew = max(alignment.skew(name, times, self._frame_times) for name, times in streams.items())
+        seconds_cut_off = max(map(np.ptp, streams.values())) - np.ptp(self._frame_times)
+        if seconds_cut_off > 1 + 1 / card.fps:
+            self.notes.append("Over a second is cut off, in which not every stream was recorded.")
+
+    def values(self, part: CardPart) -> np.ndarray:
+        """Return a part's values at each frame, [frames, size]. Raise `BadEpisode` if any is not finite."""
+        positions = column_positions(self._recording, part)
+        values = self._recording.numbers[part.source][:, positions]
+        if not np.isfinite(values).all():
+            row, column = np.argwhere(~np.isfinite(values))[0]
+            name = part.names[column] if part.names else positions[column]
+            raise BadEpisode(f"'{part.source}' is NaN, infinite or no number in column {name}, step {row}.")
+        if not self._times:
+            return values
+        return alignment.resample(part, self._times[part.source], values, self._frame_times)
+
+    def rows(self, stream: str, length: int) -> np.ndarray | None:
+        """Return which of a stream's `length` rows goes with each frame, or None if that cannot be told."""
+        if stream in self._times:
+            return alignment.nearest(self._times[stream], self._frame_times)
+        if length == 1:  # a fact about the whole episode
+            return np.zeros(self.frames, int)
+        if length == self.frames and not self._times:
+            return np.arange(length)
+        return None
+
+
+def column_positions(recording: Recording, part: CardPart) -> list[int]:
+    """Return the indices of a part's columns in its stream, or raise `BadEpisode` if the stream lacks any."""
+    width = recording.numbers[part.source].shape[1]
+    return part.positions(width, recording.labels.get(part.source, ()))
+
+
+def _times_from(column: TimeColumn, recording: Recording) -> dict[str, np.ndarray]:
+    """Return the times of each stream that a time column accounts for, in seconds since the earliest row.
+
+    A stream with a row for each time shares those times. Any other video keeps its own, counted from the
+    first row, provided that it lasts about as long.
+    """
+    names = (column.name,) if column.name else ()
+    part = CardPart(name="time", meaning="other", size=1, source=column.source, names=names)
+    (position,) = column_positions(recording, part)
+    stamps = recording.numbers[column.source][:, position]
+    if not np.isfinite(stamps).all():
+        raise BadEpisode(f"its time is no number at step {np.argmin(np.isfinite(stamps))}.")
+    seconds = (stamps - stamps.min()) / _PER_SECOND[column.unit]
+    streams = recording.numbers | recording.pictures
+    times = {name: seconds for name, stream in streams.items() if len(stream) == len(seconds)}
+    for name, footage in recording.pictures.items():
+        if name not in times and isinstance(footage, Clip) and _lasts_as_long(footage, seconds):
+            times[name] = footage.times
+    return times
+
+
+def _lasts_as_long(clip: Clip, seconds: np.ndarray) -> bool:
+    if not len(clip):
+        return False
+    duration = seconds.max()
+    samples = min(len(clip), len(seconds))
+    tolerance = max(_DURATION_TOLERANCE * duration, _SAMPLES_TOLERANCE * duration / samples)
+    return abs(clip.times[-1] - duration) <= tolerance
