@@ -1,4 +1,8 @@
-"""What a robot's pictures and numbers mean. It travels with data sets, checkpoints and simulators."""
+"""This module describes what a robot's pictures, states and actions mean.
+
+The description, an `Embodiment`, travels with every data set, checkpoint and simulator. That is how Embodia
+can tell whether a policy fits a robot.
+"""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -20,35 +24,41 @@ Meaning = Literal[
     "gripper",
     "other",
 ]
+# `euler_xyz` turns about fixed axes, and `rot6d` is the first two columns of the rotation matrix.
 RotationForm = Literal["euler_xyz", "axis_angle", "quat_xyzw", "quat_wxyz", "rot6d"]
 ROTATION_SIZES = {"euler_xyz": 3, "axis_angle": 3, "quat_xyzw": 4, "quat_wxyz": 4, "rot6d": 6}
 
 
 class Camera(Schema):
-    name: str = Field(pattern=r"^\w[\w.-]*$")  # it becomes a folder's name
-    view: Literal["exterior", "wrist", "head"] = "exterior"
+    """A camera is one of a robot's sources of RGB pictures."""
+
+    name: str = Field(pattern=r"^\w[\w.-]*$")  # restricted, because it becomes a folder's name
+    view: Literal["exterior", "wrist", "head"] = "exterior"  # where it is mounted
     ALWAYS_STORED: ClassVar[tuple[str, ...]] = ("view",)
 
 
 class Part(Schema):
-    """Neighbouring columns of a state or an action that mean one thing."""
+    """A part is a run of neighbouring columns of a state or an action that mean one thing.
+
+    The seven joint angles of an arm are one part, for example, and its gripper is another.
+    """
 
     name: str
-    size: PositiveInt
+    size: PositiveInt  # the number of columns
     meaning: Meaning
-    unit: str = "unknown"
-    rotation: RotationForm | None = None
+    unit: str = "unknown"  # such as "rad" or "m". Units are compared as text, and never converted
+    rotation: RotationForm | None = None  # required for `rotation` and `rotation_delta`, and only for them
     open: float | None = None  # a gripper's value when it is fully open
-    closed: float | None = None
+    closed: float | None = None  # a gripper's value when it is fully closed
     ALWAYS_STORED: ClassVar[tuple[str, ...]] = ("unit", "rotation", "open", "closed")
 
     @model_validator(mode="after")
-    def _check(self) -> Self:
+    def _check_keys_fit_meaning(self) -> Self:
         if self.meaning.startswith("rotation") != (self.rotation is not None):
             raise ValueError("a rotation, and nothing else, needs its form in the key `rotation`")
         if self.rotation and self.size != ROTATION_SIZES[self.rotation]:
             raise ValueError(f"{self.rotation} has {ROTATION_SIZES[self.rotation]} values, not {self.size}")
-        if (self.open, self.closed) != (None, None):
+        if self.open is not None or self.closed is not None:
             if self.meaning != "gripper":
                 raise ValueError("only a gripper has `open` and `closed`")
             if self.open is None or self.closed is None or self.open == self.closed:
@@ -56,48 +66,73 @@ class Part(Schema):
         return self
 
     def __str__(self) -> str:
-        detail = self.unit if self.open is None else f"{self.open:g} open, {self.closed:g} closed"
-        return f"{self.size} {self.meaning} ({', '.join(filter(None, [self.rotation, detail]))})"
+        scale = self.unit if self.open is None else f"{self.open:g} open, {self.closed:g} closed"
+        details = ", ".join(filter(None, [self.rotation, scale]))
+        return f"{self.size} {self.meaning} ({details})"
 
 
 Parts = tuple[Part, ...]
 
 
 def width(parts: Parts) -> int:
+    """Return the number of columns in a vector that is made of `parts`."""
     return sum(part.size for part in parts)
 
 
 def columns(parts: Parts) -> list[tuple[Part, slice]]:
-    """Each part with the columns that it takes up."""
-    return [(part, slice(width(parts[:i]), width(parts[: i + 1]))) for i, part in enumerate(parts)]
+    """Return each part with the slice of the vector that it takes up."""
+    located = []
+    start = 0
+    for part in parts:
+        located.append((part, slice(start, start + part.size)))
+        start += part.size
+    return located
 
 
 class Embodiment(Schema):
-    robot: str
-    fps: PositiveFloat
+    """An embodiment says what a robot senses, which commands it takes, and how often.
+
+    A state or an action is a float32 vector that holds its parts side by side, in the order given here.
+    """
+
+    robot: str  # the name of the hardware, such as "panda"
+    fps: PositiveFloat  # frames, and so actions, per second
     cameras: tuple[Camera, ...]
-    state: Parts
+    state: Parts  # empty if the robot reports no state
     action: Parts = Field(min_length=1)
     ALWAYS_STORED = ()
 
     def misfits(self, robot: "Embodiment") -> list[str]:
-        """Why a policy that expects this embodiment cannot drive `robot`. Empty if it can."""
-        found = []
+        """List the reasons why a policy that expects this embodiment cannot drive `robot`.
+
+        The list is empty if it can. The robot may have more cameras than the policy uses, other names for
+        its parts, and other values for an open and a closed gripper.
+        """
+        reasons = []
         if self.robot != robot.robot:
-            found.append(f"the robot is {self.robot} against {robot.robot}")
+            reasons.append(f"the robot is {self.robot} against {robot.robot}")
         if not np.isclose(self.fps, robot.fps, rtol=1e-3):
-            found.append(f"the rate is {self.fps:g} Hz against {robot.fps:g} Hz")
+            reasons.append(f"the rate is {self.fps:g} Hz against {robot.fps:g} Hz")
         if not set(self.cameras) <= set(robot.cameras):
-            ours, theirs = (", ".join(f"{c.name} ({c.view})" for c in e.cameras) for e in (self, robot))
-            found.append(f"the cameras are {ours} against {theirs or 'none'}")
-        for kind, mine, other in (("state", self.state, robot.state), ("action", self.action, robot.action)):
-            if len(mine) != len(other) or not all(map(_convertible, mine, other)):
-                ours, theirs = (" + ".join(map(str, parts)) or "empty" for parts in (mine, other))
-                found.append(f"the {kind} is {ours} against {theirs}")
-        return found
+            offered = _list_cameras(robot.cameras) or "none"
+            reasons.append(f"the cameras are {_list_cameras(self.cameras)} against {offered}")
+        vectors = {"state": (self.state, robot.state), "action": (self.action, robot.action)}
+        for kind, (expected, actual) in vectors.items():
+            if len(expected) != len(actual) or not all(map(_convertible, expected, actual)):
+                reasons.append(f"the {kind} is {_list_parts(expected)} against {_list_parts(actual)}")
+        return reasons
+
+
+def _list_cameras(cameras: Sequence[Camera]) -> str:
+    return ", ".join(f"{camera.name} ({camera.view})" for camera in cameras)
+
+
+def _list_parts(parts: Parts) -> str:
+    return " + ".join(map(str, parts)) or "empty"
 
 
 def _convertible(a: Part, b: Part) -> bool:
+    """Tell whether two parts hold the same quantity, up to what `gripper_conversion` can change."""
     if (a.size, a.meaning, a.rotation) != (b.size, b.meaning, b.rotation):
         return False
     if a.open is not None or b.open is not None:
@@ -107,21 +142,26 @@ def _convertible(a: Part, b: Part) -> bool:
 
 @dataclass(frozen=True)
 class Affine:
-    """`values * scale + offset`, column by column."""
+    """An affine map takes `values`, [..., width], to float32 `values * scale + offset`."""
 
-    scale: np.ndarray
-    offset: np.ndarray
+    scale: np.ndarray  # [width]
+    offset: np.ndarray  # [width]
 
     def __call__(self, values: np.ndarray) -> np.ndarray:
         return (values * self.scale + self.offset).astype(np.float32)
 
     def inverse(self, values: np.ndarray) -> np.ndarray:
+        """Undo the map."""
         return ((values - self.offset) / self.scale).astype(np.float32)
 
 
 def gripper_conversion(source: Parts, target: Parts) -> Affine:
-    """Takes each gripper from its sense in `source` to its sense in `target`, and leaves the rest."""
-    scale, offset = np.ones(width(source)), np.zeros(width(source))
+    """Return the map that takes each gripper's open and closed values in `source` to those in `target`.
+
+    It leaves all other columns as they are, and so too a gripper whose values are unknown on either side.
+    """
+    scale = np.ones(width(source))
+    offset = np.zeros(width(source))
     for (old, where), new in zip(columns(source), target, strict=True):
         if old.open is None or old.closed is None or new.open is None or new.closed is None:
             continue
@@ -132,17 +172,17 @@ def gripper_conversion(source: Parts, target: Parts) -> Affine:
 
 @dataclass(frozen=True)
 class Observation:
-    """What a robot senses at one instant."""
+    """An observation is what a robot senses at one instant."""
 
-    pictures: Mapping[str, np.ndarray]  # RGB uint8 [height, width, 3], by camera
-    state: np.ndarray
+    pictures: Mapping[str, np.ndarray]  # RGB uint8 [height, width, 3], by the camera's name
+    state: np.ndarray  # [state_dim], in the order and the units of the embodiment's `state`
 
 
 @dataclass(frozen=True)
 class Situation:
-    """What a policy is told about one episode when it is asked for actions."""
+    """A situation is what a policy is told about one episode when it is asked for actions."""
 
-    task: str
-    history: Sequence[Observation]  # oldest first; the last is now
-    seed: int  # of the episode
-    step: int  # with the seed, it fixes the policy's noise
+    task: str  # the instruction, in words
+    history: Sequence[Observation]  # oldest first, so the last one is the present
+    seed: int  # the episode's seed
+    step: int  # how many actions the episode has executed. With the seed, it fixes the policy's noise

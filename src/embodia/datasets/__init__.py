@@ -1,1 +1,1 @@
-"""Recordings in, LeRobot v3 out, and windows of it for training."""
+"""This package converts recordings to LeRobot v3 data sets, and reads windows of those for training."""

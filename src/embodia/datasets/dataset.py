@@ -1,4 +1,4 @@
-"""A LeRobot v3 data set, opened where it lies. Opening reads the tables and no video."""
+"""This module opens a LeRobot v3 data set where it lies, on a disk or in S3."""
 
 import hashlib
 import json
@@ -22,9 +22,28 @@ from embodia.platform.storage.blocks import open_seekable
 from embodia.platform.storage.files import each, existing, hash_of_ends, inside, read_json, read_stored
 from embodia.schema import stable_dump
 
+_INDEX_COLUMNS = ("task_index", "episode_index")
+
 
 class Dataset:
-    """One that `ingest` made describes itself. Any other needs a card, whose sources are its features."""
+    """A data set holds all its episodes' numbers in memory, and decodes their pictures on demand.
+
+    One that `ingest` made describes itself, and ignores `card`. Any other needs a card, whose sources name
+    the data set's features. Opening reads the tables and no video. Episodes are numbered from 0.
+
+    Attributes:
+        root: The data set's folder.
+        name: What messages and reports call it. By default, this is the folder's name.
+        embodiment: What its pictures, states and actions mean.
+        card: The card that describes it, or None if it describes itself.
+        episodes: The table meta/episodes without its statistics, with one row for each episode.
+        lengths: Each episode's number of frames, [episodes].
+        first_rows: The index in `rows` of each episode's first frame, [episodes].
+        tasks: The instruction for each task index.
+        rows: The frames of all episodes, one after another. `ACTION` is float32 [frames, action_dim],
+            `STATE` is float32 [frames, state_dim], and "task_index" is int32 [frames]. If the embodiment
+            has no state, state_dim is 0.
+    """
 
     def __init__(self, root: str | Path, card: Card | None = None, name: str | None = None) -> None:
         self.root = existing(root, "a data set that `embodia ingest` made")
@@ -35,11 +54,12 @@ class Dataset:
             self.card = None
             self.embodiment = read_stored(self.root / layout.SIDE_FILE, layout.SideFile).embodiment
             self._video_keys = {camera.name: IMAGES + camera.name for camera in self.embodiment.cameras}
-            self._sources = [ACTION, STATE] if self.embodiment.state else [ACTION]
+            self._numeric_keys = [ACTION, STATE] if self.embodiment.state else [ACTION]
         elif card is not None:
-            self.card, self.embodiment = card, card.embodiment
+            self.card = card
+            self.embodiment = card.embodiment
             self._video_keys = {camera.name: camera.source for camera in card.cameras}
-            self._sources = list(dict.fromkeys(part.source for part in card.action + card.state))
+            self._numeric_keys = list(dict.fromkeys(part.source for part in card.action + card.state))
             self._check_card(card)
         else:
             raise InputError(f"{self.root} does not say what its numbers mean. Describe them with --card.")
@@ -54,44 +74,36 @@ class Dataset:
 
     @property
     def described(self) -> dict[str, Any] | None:
-        """The card, if it needs one."""
+        """The card as JSON values, or None if the data set describes itself."""
         return stable_dump(self.card) if self.card else None
 
     @cached_property
     def fingerprint(self) -> str:
+        """A hash of the metadata and the card, which stays the same when the data set is moved."""
         return fingerprint(self.root, self.described)
 
     def picture_size(self, camera: str) -> tuple[int, int]:
-        """Height and width."""
+        """Return the height and the width of a camera's pictures, in pixels."""
         shape = self._info["features"][self._video_keys[camera]]["shape"]
-        return (shape[0], shape[1]) if shape[2] == 3 else (shape[1], shape[2])
-
-    def _read_all_rows(self) -> dict[str, np.ndarray]:
-        """ACTION, STATE and "task_index" for every frame, in the order of the episodes."""
-        places = self.episodes.select(["data/chunk_index", "data/file_index"]).to_pandas().drop_duplicates()
-        files = [self._path("data_path", chunk, file) for chunk, file in places.itertuples(index=False)]
-        pieces = each(self._read_rows, files, self.root)
-        rows = {key: np.concatenate([piece[key] for piece in pieces]) for key in pieces[0]}
-        episodes = np.repeat(self.episodes["episode_index"].to_numpy(), self.lengths)
-        if not np.array_equal(rows.pop("episode_index"), episodes):
-            raise InputError(
-                f"{self.root}: the tables disagree with meta/episodes. Run `embodia ingest` on it."
-            )
-        rows.setdefault(STATE, np.zeros((len(episodes), 0), np.float32))
-        return rows
+        channels_last = shape[2] == 3
+        return (shape[0], shape[1]) if channels_last else (shape[1], shape[2])
 
     def decode(self, camera: str, episode: int, first: int, out: np.ndarray) -> None:
-        """Fills `out` with an episode's pictures from frame `first` on."""
+        """Fill `out`, uint8 [frames, height, width, 3], with an episode's RGB pictures from frame `first` on.
+
+        All of those frames must lie inside the episode.
+        """
         path, start = self._video(camera, episode)
-        decoding.decode(path, start + first / self._info["fps"], self._info["fps"], out)
+        fps = self._info["fps"]
+        decoding.decode(path, start + first / fps, fps, out)
 
     def video_stamp(self, camera: str, episode: int) -> str:
         """Return a text that changes when the file with an episode's pictures is replaced."""
-        path = self._video(camera, episode)[0]
+        path, _ = self._video(camera, episode)
         if path not in self._stamps:
             with self._reading(path):
-                about = path.stat()
-                self._stamps[path] = f"{about.st_size} {about.st_mtime} {hash_of_ends(path, about.st_size)}"
+                stat = path.stat()
+                self._stamps[path] = f"{stat.st_size} {stat.st_mtime} {hash_of_ends(path, stat.st_size)}"
         return self._stamps[path]
 
     def _video(self, camera: str, episode: int) -> tuple[Path, float]:
@@ -103,24 +115,38 @@ class Dataset:
         )
         return self._path("video_path", chunk, file, video_key=key), start
 
-    def _path(self, template: str, chunk: int, file: int, **names: str) -> Path:
+    def _path(self, template_key: str, chunk: int, file: int, **names: str) -> Path:
+        """Return the path that a template in info.json gives, which must lie inside the data set."""
         with self._reading(self.root / layout.INFO):
-            relative = layout.fill(
-                self._info[template], chunk_index=int(chunk), file_index=int(file), **names
-            )
+            template = self._info[template_key]
+            relative = layout.fill(template, chunk_index=int(chunk), file_index=int(file), **names)
         return inside(self.root, relative)
 
+    def _read_all_rows(self) -> dict[str, np.ndarray]:
+        """Read the action, the state and the task index of every frame, in the order of the episodes."""
+        indices = self.episodes.select(["data/chunk_index", "data/file_index"]).to_pandas().drop_duplicates()
+        files = [self._path("data_path", chunk, file) for chunk, file in indices.itertuples(index=False)]
+        pieces = each(self._read_rows, files, self.root)
+        rows = {key: np.concatenate([piece[key] for piece in pieces]) for key in pieces[0]}
+        episode_of_frame = np.repeat(self.episodes["episode_index"].to_numpy(), self.lengths)
+        if not np.array_equal(rows.pop("episode_index"), episode_of_frame):
+            raise InputError(
+                f"{self.root}: the tables disagree with meta/episodes. Run `embodia ingest` on it."
+            )
+        rows.setdefault(STATE, np.zeros((len(episode_of_frame), 0), np.float32))
+        return rows
+
     def _read_rows(self, file: Path) -> dict[str, np.ndarray]:
+        """Read the action, the state and the index columns of one data file."""
+        wanted = {*self._numeric_keys, *_INDEX_COLUMNS}
         with self._reading(file):
-            table = _read_table(file, [*self._sources, "task_index", "episode_index"].__contains__)
-            numbers = {key: _as_matrix(table[key]) for key in self._sources}
+            table = _read_table(file, lambda column: column in wanted)
+            numbers = {key: _as_matrix(table[key]) for key in self._numeric_keys}
             vectors = self.card.columns(numbers) if self.card else numbers
         for key, values in vectors.items():
             if not np.isfinite(values).all():
                 raise InputError(f"{file}: {key} has NaNs. `embodia ingest` sets such episodes aside.")
-        return vectors | {
-            key: table[key].to_numpy().astype(np.int32) for key in ("task_index", "episode_index")
-        }
+        return vectors | {key: table[key].to_numpy().astype(np.int32) for key in _INDEX_COLUMNS}
 
     def _read_info(self) -> dict[str, Any]:
         if not (self.root / layout.INFO).is_file():
@@ -129,23 +155,23 @@ class Dataset:
                 "Make one from recordings with `embodia ingest`."
             )
         info = read_json(self.root / layout.INFO)
-        if (version := info.get("codebase_version")) != "v3.0":
+        version = info.get("codebase_version")
+        if version != "v3.0":
             raise InputError(f"{self.root} is LeRobot {version}, not v3.0. Convert it with `embodia ingest`.")
         return info
 
     def _check_card(self, card: Card) -> None:
-        treatments = [card.treatment(camera) for camera in card.cameras]
-        parts = card.action + card.state
-        if any(t.changes_pixels or t.shift for t in treatments) or any(p.shift or p.names for p in parts):
+        """Refuse a card that does not fit this data set, or that only `ingest` can apply."""
+        if _needs_conversion(card):
             raise InputError(
                 f"The card changes pictures, shifts a stream or picks columns by name, so {self.root} cannot "
                 "train where it lies. Convert it with `embodia ingest --card`."
             )
         features = self._info.get("features", {})
-        for source in [*self._sources, *self._video_keys.values()]:
-            if source not in features:
-                hint = suggestion(source, features)
-                raise InputError(f"{self.root} has no feature '{source}', which the card names. {hint}")
+        for key in [*self._numeric_keys, *self._video_keys.values()]:
+            if key not in features:
+                hint = suggestion(key, features)
+                raise InputError(f"{self.root} has no feature '{key}', which the card names. {hint}")
         for key in self._video_keys.values():
             if features[key]["dtype"] != "video":
                 raise InputError(
@@ -157,10 +183,11 @@ class Dataset:
 
     @contextmanager
     def _reading(self, path: Path) -> Iterator[None]:
+        """Turn an error in the block into an `InputError` that names `path` as damaged."""
         try:
             yield
         except ConnectionError:
-            raise  # the store's fault, and not the data set's
+            raise  # the store is at fault, and not the data set
         except (OSError, KeyError, ValueError, pa.ArrowException, BadEpisode) as error:
             cause = str(error).partition("\n")[0]
             raise InputError(
@@ -169,7 +196,7 @@ class Dataset:
 
 
 def fingerprint(root: Path, card: dict[str, Any] | None = None) -> str:
-    """Changes when the data set does, and not when it is moved."""
+    """Hash a data set's metadata and its card. The hash changes when they do, and not when it is moved."""
     digest = hashlib.sha256(json.dumps(card).encode())
     for file in [root / layout.INFO, *sorted(root.glob("meta/*.*"), key=str), *episode_files(root)]:
         digest.update(file.read_bytes())
@@ -177,15 +204,26 @@ def fingerprint(root: Path, card: dict[str, Any] | None = None) -> str:
 
 
 def episode_files(root: Path) -> list[Path]:
+    """List the files that make up the table of episodes, in order."""
     return sorted((root / "meta/episodes").glob("*/*.parquet"), key=str)
 
 
+def _needs_conversion(card: Card) -> bool:
+    """Tell whether a card does more than pick cameras, and columns by their position."""
+    treatments = [card.treatment(camera) for camera in card.cameras]
+    if any(treatment.changes_pixels or treatment.shift for treatment in treatments):
+        return True
+    return any(part.shift or part.names for part in card.action + card.state)
+
+
 def _read_table(file: Path, wanted: Callable[[str], bool]) -> pa.Table:
+    """Read those columns of a Parquet file whose names `wanted` accepts."""
     with open_seekable(file) as stream, pq.ParquetFile(stream) as table:
         # Arrow's threads would call back into Python's file, and may still do so while Python exits.
         return table.read(list(filter(wanted, table.schema_arrow.names)), use_threads=False)
 
 
 def _as_matrix(column: pa.ChunkedArray) -> np.ndarray:
+    """Return a column of scalars or of lists as float32 [rows, width]."""
     values = pc.list_flatten(column, recursive=True) if pa.types.is_nested(column.type) else column
     return values.to_numpy().astype(np.float32, copy=False).reshape(len(column), -1)

@@ -45,9 +45,9 @@ class EpisodeView:
 
     def pictures(self, camera: str, start: int = 0, stop: int | None = None) -> np.ndarray:
         """Decode a camera's frames, counted as in a slice, to RGB uint8 [frames, height, width, 3]."""
-        cameras = [one.name for one in self.dataset.embodiment.cameras]
-        if camera not in cameras:
-            raise unknown_name("camera", camera, cameras)
+        names = [known.name for known in self.dataset.embodiment.cameras]
+        if camera not in names:
+            raise unknown_name("camera", camera, names)
         frames = range(len(self))[start:stop]
         if not frames:
             return np.zeros((0, *self.dataset.picture_size(camera), 3), np.uint8)
@@ -55,7 +55,7 @@ class EpisodeView:
 
     def observation(self, frame: int) -> Observation:
         """Return what the robot sensed at one frame, in the form that a policy's `act` takes."""
-        frame = range(len(self))[frame]
+        frame = range(len(self))[frame]  # a negative frame counts from the end, as in a list
         cameras = self.dataset.embodiment.cameras
         pictures = {camera.name: self.pictures(camera.name, frame, frame + 1)[0] for camera in cameras}
         return Observation(pictures, self.states[frame])

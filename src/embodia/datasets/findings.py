@@ -1,4 +1,7 @@
-"""Signs that an episode is poor training data. They are recorded, and a recipe chooses what to leave out."""
+"""This module looks for findings, which are signs that an episode is poor training data.
+
+A finding is only recorded. A recipe's `data.without` chooses which ones keep an episode from training.
+"""
 
 import hashlib
 from collections.abc import Iterator, Mapping
@@ -11,100 +14,149 @@ from embodia.embodiment import Part, columns
 
 FINDINGS = ("frozen_camera", "black_camera", "idle", "jump", "duplicate", "empty_task")
 
-_STRETCH = 2  # seconds that a robot or a picture must stand still for it to count
-_BLACK = 16  # of 255, in the brightest cell of a thumbnail
-_CODEC_NOISE = 3
-_SENSOR_NOISE = 1e-3
+type _Finding = tuple[str, str]  # one of FINDINGS, and where in the episode it was made
+
+_STILL_SECONDS = 2  # a robot or a picture must stand still for this long for it to count
+_SENSOR_NOISE = 1e-3  # in a part's own unit
+
+# A part's travel is the range of values that its widest-ranging column covers in the episode.
+_RESTING = 0.01  # the robot rests while no part moves by this fraction of its travel
+_MOVING = 0.1  # the robot clearly moves if some part covers more than this fraction of its travel
+_IDLE_CHECKS_PER_WINDOW = 8
+
+_FEWEST_FRAMES_FOR_JUMP = 10
+_JUMP_FACTOR = 10  # a jump is more than this many times a usual step
+_USUAL_STEP_QUANTILE = 0.9
+_JUMP_TRAVEL = 0.25  # a jump also covers more than this fraction of the part's travel
+_JUMP_RADIANS = 0.5  # or, for a rotation, more than this angle
+_WRAP_RADIANS = 6  # a step of nearly a full turn is an angle that wraps round
+
+_BLACK = 16  # a thumbnail is black if its brightest cell is below this, out of 255
+_BLACK_FRACTION = 0.25  # a camera is black if this many of its thumbnails are
+_CODEC_NOISE = 3  # out of 255
 
 
 def find(episode: Episode, thumbnails: Mapping[str, Mapping[int, np.ndarray]], fps: float) -> dict[str, str]:
-    """Each finding with where it was made, given some frames of each camera by step. Not `duplicate`."""
+    """Return an episode's findings in the order of `FINDINGS`, each with a text that says where it was made.
+
+    `thumbnails` holds a few frames of each camera, by step. `duplicate` is never among the findings, as it
+    takes several episodes: compare their `digest` for that.
+    """
     motion = _motion(episode)
-    found = [*_idle(motion, fps), *_jumps(episode)]
-    for name, sample in thumbnails.items():
-        found += _camera(name, dict(sorted(sample.items())), motion, fps)
+    findings = [*_idle(motion, fps), *_jumps(episode)]
+    for camera, by_step in thumbnails.items():
+        findings += _camera_faults(camera, dict(sorted(by_step.items())), motion, fps)
     if not episode.task:
-        found.append(("empty_task", "no instruction"))
-    names = [name for name in FINDINGS if name in dict(found)]
-    return {name: "; ".join(where for kind, where in found if kind == name) for name in names}
+        findings.append(("empty_task", "no instruction"))
+    places: dict[str, list[str]] = {name: [] for name in FINDINGS}
+    for name, place in findings:
+        places[name].append(place)
+    return {name: "; ".join(places[name]) for name in FINDINGS if places[name]}
 
 
 def digest(episode: Episode) -> str:
-    """Equal for duplicates. Pictures are left out, as they differ after every encoding."""
+    """Hash the actions and states, to find duplicates. Pictures are left out, as encoding alters them."""
     vectors = (episode.columns[key].astype(np.float32) for key in (ACTION, STATE) if key in episode.columns)
     return hashlib.sha256(b"".join(vector.tobytes() for vector in vectors)).hexdigest()[:32]
 
 
 def _parts(episode: Episode, key: str) -> list[tuple[Part, np.ndarray]]:
+    """Return each part of the action or the state with its values, float64 [frames, size]."""
     if episode.embodiment is None or key not in episode.columns:
         return []
     parts = episode.embodiment.action if key == ACTION else episode.embodiment.state
     return [(part, episode.columns[key][:, where].astype(np.float64)) for part, where in columns(parts)]
 
 
+def _travel(values: np.ndarray) -> float:
+    """Return the range of the column of `values`, [frames, size], that ranges most widely."""
+    return np.ptp(values, axis=0).max()
+
+
 def _motion(episode: Episode) -> np.ndarray:
-    """Columns that stay level while the robot rests, each part as a share of its widest travel."""
+    """Return [frames, columns] that stay level while the robot rests, each part in units of its travel."""
     paths = [values for _, values in _parts(episode, STATE)]
     for part, values in _parts(episode, ACTION):
         if not part.meaning.endswith(("_delta", "_velocity")):
             paths.append(values)
         elif STATE not in episode.columns:
             paths.append(values.cumsum(axis=0))
-    paths = paths or [episode.columns[key] for key in (ACTION, STATE) if key in episode.columns]
-    return np.hstack([path / max(np.ptp(path, axis=0).max(), 100 * _SENSOR_NOISE) for path in paths])
+    if not paths:
+        paths = [episode.columns[key] for key in (ACTION, STATE) if key in episode.columns]
+    least_travel = 100 * _SENSOR_NOISE  # or the noise of a part that never moves would look like motion
+    return np.hstack([path / max(_travel(path), least_travel) for path in paths])
 
 
-def _idle(motion: np.ndarray, fps: float) -> Iterator[tuple[str, str]]:
-    window = min(max(round(_STRETCH * fps), 2), len(motion))
-    for start in range(0, len(motion) - window + 1, max(window // 8, 1)):
-        if window > 1 and np.ptp(motion[start : start + window], axis=0).max() < 0.01:
+def _idle(motion: np.ndarray, fps: float) -> Iterator[_Finding]:
+    """Yield the first stretch in which the robot rests, if there is one."""
+    window = min(max(round(_STILL_SECONDS * fps), 2), len(motion))
+    if window < 2:
+        return
+    stride = max(window // _IDLE_CHECKS_PER_WINDOW, 1)
+    for start in range(0, len(motion) - window + 1, stride):
+        if _travel(motion[start : start + window]) < _RESTING:
             yield "idle", f"from {start / fps:.1f} s"
             return
 
 
-def _jumps(episode: Episode) -> Iterator[tuple[str, str]]:
+def _jumps(episode: Episode) -> Iterator[_Finding]:
+    """Yield the largest jump of each part that should move smoothly and does not."""
     for key in (STATE, ACTION):
         for part, values in _parts(episode, key):
-            # A command of unknown meaning may be a velocity, which is free to leap.
-            smooth = part.meaning in ("joint_position", "position", "rotation")
-            if len(values) < 10 or not (smooth or (part.meaning == "other" and key == STATE)):
+            if len(values) < _FEWEST_FRAMES_FOR_JUMP or not _should_be_smooth(part, key):
                 continue
-            steps, large = _steps(part, values)
-            if steps.max() > max(large, 10 * np.quantile(steps, 0.9, method="lower")):
+            steps, too_far = _step_sizes(part, values)
+            usual_step = np.quantile(steps, _USUAL_STEP_QUANTILE, method="lower")
+            if steps.max() > max(too_far, _JUMP_FACTOR * usual_step):
                 yield "jump", f"{key} ({part.name}) at frame {steps.argmax() + 1}"
 
 
-def _steps(part: Part, values: np.ndarray) -> tuple[np.ndarray, float]:
-    """How far a part moves in each frame, and how far is too far."""
+def _should_be_smooth(part: Part, key: str) -> bool:
+    if part.meaning == "other":
+        return key == STATE  # a command of unknown meaning may be a velocity, which is free to leap
+    return part.meaning in ("joint_position", "position", "rotation")
+
+
+def _step_sizes(part: Part, values: np.ndarray) -> tuple[np.ndarray, float]:
+    """Return how far a part moves from each frame to the next, [frames - 1], and how far is too far."""
     if part.rotation:
         from embodia.datasets import rotations
 
         try:
-            turns = rotations.load(values, part.rotation)
-        except ValueError:  # rows that are no rotation, such as the zeros of a lost tracker
-            return np.abs(np.diff(values, axis=0)).max(axis=1), 0.5
-        return (turns[:-1].inv() * turns[1:]).magnitude(), 0.5
+            orientations = rotations.load(values, part.rotation)
+        except ValueError:  # some rows are no rotation, such as the zeros of a lost tracker
+            return _largest_changes(values), _JUMP_RADIANS
+        return (orientations[:-1].inv() * orientations[1:]).magnitude(), _JUMP_RADIANS
     if part.meaning == "other":  # it may hold a switch, or an angle that wraps round
-        values = np.unwrap(values, discont=6, axis=0) * [len(np.unique(column)) > 2 for column in values.T]
-    travel = np.ptp(values, axis=0).max()
-    return np.abs(np.diff(values, axis=0)).max(axis=1), max(travel / 4, 10 * _SENSOR_NOISE)
+        is_switch = [len(np.unique(column)) <= 2 for column in values.T]
+        values = np.where(is_switch, 0.0, np.unwrap(values, discont=_WRAP_RADIANS, axis=0))
+    return _largest_changes(values), max(_travel(values) * _JUMP_TRAVEL, 10 * _SENSOR_NOISE)
 
 
-def _camera(
-    name: str, sample: Mapping[int, np.ndarray], motion: np.ndarray, fps: float
-) -> Iterator[tuple[str, str]]:
-    black = [step for step, thumbnail in sample.items() if thumbnail.max() < _BLACK]
-    if black and len(black) >= len(sample) / 4:
-        yield "black_camera", f"{name} from {black[0] / fps:.1f} s"
+def _largest_changes(values: np.ndarray) -> np.ndarray:
+    """Return the largest change of any column from each frame to the next."""
+    return np.abs(np.diff(values, axis=0)).max(axis=1)
+
+
+def _camera_faults(
+    camera: str, thumbnails: Mapping[int, np.ndarray], motion: np.ndarray, fps: float
+) -> Iterator[_Finding]:
+    """Yield a finding if a camera is black, or else if it freezes. `thumbnails` is in the order of steps."""
+    black_steps = [step for step, thumbnail in thumbnails.items() if thumbnail.max() < _BLACK]
+    if black_steps and len(black_steps) >= len(thumbnails) * _BLACK_FRACTION:
+        yield "black_camera", f"{camera} from {black_steps[0] / fps:.1f} s"
         return
 
-    def same(pair: tuple[int, int]) -> bool:
-        return bool(np.abs(sample[pair[0]].astype(int) - sample[pair[1]]).max() <= _CODEC_NOISE)
+    def look_the_same(steps: tuple[int, int]) -> bool:
+        earlier, later = steps
+        difference = thumbnails[earlier].astype(int) - thumbnails[later]
+        return bool(np.abs(difference).max() <= _CODEC_NOISE)
 
-    for still, pairs in groupby(pairwise(sample), same):
-        steps = [step for pair in pairs for step in pair]
-        first, last = steps[0], steps[-1]
-        long = last - first >= min(_STRETCH * fps, max(sample) / 2)
-        if still and long and np.ptp(motion[first : last + 1], axis=0).max() > 0.1:
-            yield "frozen_camera", f"{name} from {first / fps:.1f} s"
+    for is_still, run in groupby(pairwise(thumbnails), look_the_same):
+        pairs = list(run)
+        first = pairs[0][0]
+        last = pairs[-1][1]
+        is_long = last - first >= min(_STILL_SECONDS * fps, max(thumbnails) / 2)
+        if is_still and is_long and _travel(motion[first : last + 1]) > _MOVING:
+            yield "frozen_camera", f"{camera} from {first / fps:.1f} s"
             return

@@ -1,48 +1,58 @@
-"""Which windows training sees, and in which order: a function of the seed and the position alone."""
+"""This module decides which windows training sees, and in which order.
+
+The window at each position of the order depends on the seed and that position alone.
+"""
 
 from collections.abc import Iterable, Sequence
 from functools import lru_cache
 from itertools import groupby
+from operator import itemgetter
 
 import numpy as np
 from pydantic import Field, PositiveFloat, PositiveInt, field_validator
 
+from embodia.arithmetic import ceil_div
 from embodia.datasets import layout
 from embodia.datasets.dataset import Dataset
+from embodia.datasets.episode import Generated
 from embodia.datasets.findings import FINDINGS
 from embodia.datasets.windows import Window, Windows, WindowShape
 from embodia.errors import InputError, suggestion
 from embodia.schema import Schema
 
-_PERIOD = 10_000  # spans after which the turns of the data sets repeat
+_PERIOD = 10_000  # the data sets' turns repeat after about this many spans
 
 
 class DataSettings(Schema):
-    weights: tuple[PositiveFloat, ...] | None = None  # one for each data set; by default, their sizes
-    windows_per_span: PositiveInt = 1  # neighbouring windows that are drawn, and decoded, together
-    held_out: float = Field(0, ge=0, lt=1)  # the share of episodes that is kept from training
-    successful_only: bool = False  # episodes without a label are kept
+    """These settings are the `data` section of a recipe, which filters and mixes the data sets."""
+
+    weights: tuple[PositiveFloat, ...] | None = None  # one for each data set. By default, their sizes
+    windows_per_span: PositiveInt = 1  # this many neighbouring windows are drawn, and decoded, together
+    held_out: float = Field(0, ge=0, lt=1)  # the fraction of the episodes that is kept from training
+    successful_only: bool = False  # drops the failed episodes, and keeps those without a label
     tasks: tuple[str, ...] | None = None  # keeps the episodes whose task contains one of these
     without: tuple[str, ...] = ()  # drops the episodes with one of these findings
     ALWAYS_STORED = ("weights", "windows_per_span", "held_out", "successful_only", "tasks", "without")
 
     @field_validator("without")
     @classmethod
-    def _known_findings(cls, names: tuple[str, ...]) -> tuple[str, ...]:
-        if unknown := [name for name in names if name not in FINDINGS]:
-            raise ValueError(f"there is no finding '{unknown[0]}'. {suggestion(unknown[0], FINDINGS)}")
+    def _refuse_unknown_findings(cls, names: tuple[str, ...]) -> tuple[str, ...]:
+        for name in names:
+            if name not in FINDINGS:
+                raise ValueError(f"there is no finding '{name}'. {suggestion(name, FINDINGS)}")
         return names
 
 
 def split(dataset: Dataset, settings: DataSettings, shape: WindowShape) -> tuple[Windows, Windows]:
-    """A data set's windows for training, and those of its held-out episodes."""
+    """Return a data set's windows for training, and the windows of its held-out episodes."""
     if settings.without and "findings" not in dataset.episodes.column_names:
         raise InputError(f"{dataset.root} has no findings for data.without. Run `embodia ingest` on it.")
     episodes = _wanted_episodes(dataset, settings)
     if not len(episodes):
         raise InputError(f"No episode of {dataset.root} passes the recipe's filters. Loosen its `data` keys.")
-    held = np.isin(episodes, held_out_episodes(dataset, settings))
-    training, held_out = (Windows(dataset, _stretches(dataset, episodes[m]), shape) for m in (~held, held))
+    is_held_out = np.isin(episodes, held_out_episodes(dataset, settings))
+    training = Windows(dataset, _stretches(dataset, episodes[~is_held_out]), shape)
+    held_out = Windows(dataset, _stretches(dataset, episodes[is_held_out]), shape)
     if not len(training):
         raise InputError(
             f"{dataset.root} has no episode long enough for a window of {shape.reach + 1} frames. "
@@ -52,28 +62,35 @@ def split(dataset: Dataset, settings: DataSettings, shape: WindowShape) -> tuple
 
 
 def held_out_episodes(dataset: Dataset, settings: DataSettings) -> np.ndarray:
-    """Only real ones: a score on generated episodes would say nothing about the robot."""
+    """Return the sorted indices of the episodes that are kept from training.
+
+    Only real ones are held out, as a score on generated episodes would say nothing about the robot.
+    """
     origins = layout.generated(dataset.episodes)
     real = np.array([episode for episode in _wanted_episodes(dataset, settings) if not origins[episode]], int)
     count = min(round(settings.held_out * len(real)), len(real) - 1)
-    # Not the run's seed: runs that are compared must hold out the same episodes.
-    return np.sort(np.random.default_rng(0).permutation(real)[:count])
+    # This is not the run's seed, because runs that are compared must hold out the same episodes.
+    shuffled = np.random.default_rng(0).permutation(real)
+    return np.sort(shuffled[:count])
 
 
-def _without_copies(windows: Windows, settings: DataSettings, datasets: Sequence[Dataset]) -> Windows:
-    """Leaves out what was generated from an episode that this run holds out of one of `datasets`."""
+def _without_leaks(windows: Windows, settings: DataSettings, datasets: Sequence[Dataset]) -> Windows:
+    """Leave out the episodes that were generated from one that this run holds out of any of `datasets`."""
     origins = layout.generated(windows.dataset.episodes)
     if not any(origins):
         return windows
-    held = {  # by its place too: appending changes a data set's fingerprint, and no episode's number
-        (name, episode)
-        for one in datasets
-        for episode in held_out_episodes(one, settings)
-        for name in (one.fingerprint, str(one.root))
-    }
-    kept = windows.without(
-        [n for n, o in enumerate(origins) if o and {(o.fingerprint, o.episode), (o.data, o.episode)} & held]
-    )
+    # A data set is also known by its path, as appending changes its fingerprint and no episode's number.
+    held_out = set()
+    for dataset in datasets:
+        for episode in held_out_episodes(dataset, settings):
+            held_out.add((dataset.fingerprint, episode))
+            held_out.add((str(dataset.root), episode))
+
+    def is_held_out(origin: Generated) -> bool:
+        return (origin.fingerprint, origin.episode) in held_out or (origin.data, origin.episode) in held_out
+
+    leaks = [episode for episode, origin in enumerate(origins) if origin and is_held_out(origin)]
+    kept = windows.without(leaks)
     if not len(kept):
         raise InputError(
             f"All of {windows.dataset.root} was generated from episodes that the recipe holds out. "
@@ -82,71 +99,90 @@ def _without_copies(windows: Windows, settings: DataSettings, datasets: Sequence
     return kept
 
 
-def _column(dataset: Dataset, name: str) -> list:
-    present = name in dataset.episodes.column_names
-    return dataset.episodes[name].to_pylist() if present else [None] * len(dataset.lengths)
+def _episode_column(dataset: Dataset, name: str) -> list:
+    """Return each episode's value in a column, or None for each if the data set lacks that column."""
+    if name not in dataset.episodes.column_names:
+        return [None] * len(dataset.lengths)
+    return dataset.episodes[name].to_pylist()
 
 
 def _wanted_episodes(dataset: Dataset, settings: DataSettings) -> np.ndarray:
-    def wanted(success: bool | None, tasks: list[str] | None, findings: list[str] | None) -> bool:
-        text = "\n".join(tasks or ()).casefold()
-        return (
-            not (settings.successful_only and success is False)
-            and (settings.tasks is None or any(task.casefold() in text for task in settings.tasks))
-            and set(settings.without).isdisjoint(findings or ())
-        )
+    """Return the indices of the episodes that pass the recipe's filters."""
 
-    return np.flatnonzero(list(map(wanted, *(_column(dataset, c) for c in ("success", "tasks", "findings")))))
+    def is_wanted(success: bool | None, tasks: list[str] | None, findings: list[str] | None) -> bool:
+        if settings.successful_only and success is False:
+            return False
+        text = "\n".join(tasks or ()).casefold()
+        if settings.tasks is not None and not any(task.casefold() in text for task in settings.tasks):
+            return False
+        return set(settings.without).isdisjoint(findings or ())
+
+    columns = [_episode_column(dataset, name) for name in ("success", "tasks", "findings")]
+    return np.flatnonzero(list(map(is_wanted, *columns)))
 
 
 def _stretches(dataset: Dataset, episodes: np.ndarray) -> np.ndarray:
-    """Whole episodes, or their keep ranges where the data set has them."""
-    kept, lengths = _column(dataset, "keep_ranges"), dataset.lengths
-    rows = [
-        (episode, start, min(end, lengths[episode]))
-        for episode in episodes
-        for start, end in ([(0, lengths[episode])] if kept[episode] is None else kept[episode])
-    ]
+    """Return the stretches for `Windows`: whole episodes, or their keep ranges if they have them."""
+    keep_ranges = _episode_column(dataset, "keep_ranges")
+    rows = []
+    for episode in episodes:
+        length = dataset.lengths[episode]
+        ranges = [(0, length)] if keep_ranges[episode] is None else keep_ranges[episode]
+        rows += [(episode, start, min(end, length)) for start, end in ranges]
     return np.array(rows, np.int64).reshape(-1, 3)
 
 
 class Mix:
-    """An endless stream of windows. Data sets take turns by weight, and each is reshuffled when it ends."""
+    """A mix is an endless stream of windows from several data sets, which are its sources.
+
+    The sources take turns by their weight, and give one span of neighbouring windows in each turn. Each
+    source has its own epochs, and is shuffled again for every one.
+    """
 
     def __init__(self, sources: Sequence[Windows], settings: DataSettings, seed: int) -> None:
         if settings.weights and len(settings.weights) != len(sources):
             counts = f"{len(settings.weights)} weights for {len(sources)} data sets"
             raise InputError(f"The recipe's data.weights has {counts}. Give one for each --data.")
         datasets = [source.dataset for source in sources]
-        sources = [_without_copies(source, settings, datasets) for source in sources]
-        self.sources, self._span, self._seed = sources, settings.windows_per_span, seed
-        weights = np.array(settings.weights or [len(source) for source in sources], float)
-        self._turns = np.maximum(np.round(_PERIOD * weights / weights.sum()), 1).astype(int)
-        # Each data set's turns are spread evenly over the period.
-        times = np.concatenate([(np.arange(n) + 0.5) / n for n in self._turns])
-        owners = np.array([(source, turn) for source, n in enumerate(self._turns) for turn in range(n)])
-        self._schedule = owners[np.argsort(times, kind="stable")].tolist()
+        self.sources = [_without_leaks(source, settings, datasets) for source in sources]
+        self._seed = seed
+        self._windows_per_span = settings.windows_per_span
+        self._spans_per_epoch = [ceil_div(len(source), self._windows_per_span) for source in self.sources]
+        weights = np.array(settings.weights or [len(source) for source in self.sources], float)
+        self._turns_per_period = np.maximum(np.round(_PERIOD * weights / weights.sum()), 1).astype(int)
+        self._schedule = _interleave(self._turns_per_period)
+        # A batch may straddle two epochs of each source.
         self._shuffle = lru_cache(maxsize=2 * len(sources))(self._make_shuffle)
 
     def take(self, positions: Iterable[int]) -> list[tuple[int, Window]]:
-        """The windows at some positions of the stream, each with the number of its data set."""
-        return [
-            (source, window)
-            for source, run in groupby(map(self.locate, positions), key=lambda place: place[0])
-            for window in self.sources[source].take([number for _, number in run])
-        ]
+        """Return the windows at some positions of the stream, each after the index of its source."""
+        taken = []
+        for source, locations in groupby(map(self.locate, positions), key=itemgetter(0)):
+            numbers = [number for _, number in locations]
+            taken += [(source, window) for window in self.sources[source].take(numbers)]
+        return taken
 
     def locate(self, position: int) -> tuple[int, int]:
-        """The numbers of the data set and of its window."""
-        span, within = divmod(position, self._span)
+        """Return the index of the source at a position of the stream, and the number of its window."""
+        span, offset_in_span = divmod(position, self._windows_per_span)
         period, slot = divmod(span, len(self._schedule))
         source, turn = self._schedule[slot]
-        size = len(self.sources[source])
-        epoch, draw = divmod(period * int(self._turns[source]) + turn, -(-size // self._span))
+        earlier_spans = period * int(self._turns_per_period[source]) + turn
+        epoch, span_in_epoch = divmod(earlier_spans, self._spans_per_epoch[source])
         order, shift = self._shuffle(source, epoch)
-        return source, (int(order[draw]) * self._span + within + shift) % size
+        number = int(order[span_in_epoch]) * self._windows_per_span + offset_in_span + shift
+        return source, number % len(self.sources[source])
 
     def _make_shuffle(self, source: int, epoch: int) -> tuple[np.ndarray, int]:
-        """An order of spans, and a shift that gives windows other neighbours in every epoch."""
-        rng, size = np.random.default_rng([self._seed, source, epoch]), len(self.sources[source])
-        return rng.permutation(np.arange(-(-size // self._span), dtype=np.uint32)), int(rng.integers(size))
+        """Draw an order of the spans, and a shift that gives windows other neighbours in every epoch."""
+        rng = np.random.default_rng([self._seed, source, epoch])
+        order = rng.permutation(np.arange(self._spans_per_epoch[source], dtype=np.uint32))
+        shift = int(rng.integers(len(self.sources[source])))
+        return order, shift
+
+
+def _interleave(turns_per_source: np.ndarray) -> list[list[int]]:
+    """Spread each source's turns evenly over a period, and return [source, turn] for each slot of it."""
+    times = np.concatenate([(np.arange(count) + 0.5) / count for count in turns_per_source])
+    turns = [(source, turn) for source, count in enumerate(turns_per_source) for turn in range(count)]
+    return np.array(turns)[np.argsort(times, kind="stable")].tolist()

@@ -1,21 +1,31 @@
-"""Where a simulated episode came from, kept as its `episode_id`, so that its scene can be built again."""
+"""This module records where a simulated episode came from, so that its scene can be built again."""
 
 import re
 from dataclasses import dataclass
 from typing import Self
 
+_EPISODE_ID = re.compile(r"(?P<task>[\w-]+:.+)/(?P<variation>[\w-]+)/(?P<seed>\d+)(?:#(?P<draw>\d+))?")
+
 
 @dataclass(frozen=True)
 class Origin:
-    task: str  # SIMULATOR:TASK
-    variation: str
-    seed: int  # of the scene
-    draw: int | None = None  # of the variation, in a replay. No evaluation has these draws
+    """An origin identifies a simulated scene. Its text, TASK/VARIATION/SEED[#DRAW], is the `episode_id`."""
+
+    task: str  # as SIMULATOR:TASK
+    variation: str  # the name of the simulator's variation
+    seed: int  # the scene's seed
+    # A replay numbers its random draws of the variation. An evaluation never uses these draws.
+    draw: int | None = None
 
     def __str__(self) -> str:
-        return f"{self.task}/{self.variation}/{self.seed}" + ("" if self.draw is None else f"#{self.draw}")
+        scene = f"{self.task}/{self.variation}/{self.seed}"
+        return scene if self.draw is None else f"{scene}#{self.draw}"
 
     @classmethod
     def parse(cls, episode_id: str | None) -> Self | None:
-        found = re.fullmatch(r"([\w-]+:.+)/([\w-]+)/(\d+)(?:#(\d+))?", episode_id or "")
-        return cls(found[1], found[2], int(found[3]), int(found[4]) if found[4] else None) if found else None
+        """Return the origin that `episode_id` spells out, or None if it is any other kind of id."""
+        match = _EPISODE_ID.fullmatch(episode_id or "")
+        if not match:
+            return None
+        draw = int(match["draw"]) if match["draw"] else None
+        return cls(match["task"], match["variation"], int(match["seed"]), draw)

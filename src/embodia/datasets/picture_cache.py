@@ -19,6 +19,7 @@ from embodia.datasets.windows import Window
 from embodia.platform.storage.files import home, replacing
 
 _FRAMES_PER_BLOCK = 16
+_CHECKSUM_BYTES = 4
 
 
 def is_worthwhile(recorded: tuple[int, int], size: tuple[int, int]) -> bool:
@@ -35,7 +36,8 @@ class Footprint(NamedTuple):
     @classmethod
     def of(cls, folder: Path, full: int, bytes_per_file: int) -> Self:
         """Count the files in `folder`, as asking for the size of each would take long on a network's disk."""
-        return cls(full, min(sum(len(files) for _, _, files in folder.walk()) * bytes_per_file, full))
+        file_count = sum(len(files) for _, _, files in folder.walk())
+        return cls(full, min(file_count * bytes_per_file, full))
 
 
 class PictureCache:
@@ -44,27 +46,38 @@ class PictureCache:
     def __init__(
         self, dataset: Dataset, camera: str, size: tuple[int, int], resize: Callable[[np.ndarray], np.ndarray]
     ) -> None:
-        """`resize` brings one uint8 picture of [height, width, 3] to `size`."""
-        self._dataset, self._camera, self._resize = dataset, camera, resize
+        """Make a cache whose `resize` brings one uint8 picture to `size`, which is a height and a width."""
+        self._dataset = dataset
+        self._camera = camera
+        self._resize = resize
         self._shape = (*size, 3)
         self.folder = home() / "cache/pictures" / _digest(dataset.fingerprint, camera, size)
 
     def footprint(self) -> Footprint:
         """Return the disk that the whole data set takes."""
-        each = math.prod(self._shape)
-        return Footprint.of(self.folder, int(self._dataset.lengths.sum()) * each, _FRAMES_PER_BLOCK * each)
+        frame_bytes = math.prod(self._shape)
+        frames = int(self._dataset.lengths.sum())
+        return Footprint.of(self.folder, frames * frame_bytes, _FRAMES_PER_BLOCK * frame_bytes)
 
     def pictures(self, window: Window) -> np.ndarray:
         """Return what `window.pictures` does, resized."""
         length = int(self._dataset.lengths[window.episode])
-        start, stop = window.frame - window.shape.past, window.frame + window.shape.future + 1
-        low, high = max(start, 0), min(stop, length)
+        start = window.frame - window.shape.past
+        stop = window.frame + window.shape.future + 1
         out = np.empty((stop - start, *self._shape), np.uint8)
-        for first in range(low - low % _FRAMES_PER_BLOCK, high, _FRAMES_PER_BLOCK):
-            block = range(first, min(first + _FRAMES_PER_BLOCK, length))
-            begin, end = max(low, block.start), min(high, block.stop)
-            self._fill(out[begin - start : end - start], window.episode, block, begin - first)
-        out[: low - start], out[high - start :] = out[low - start], out[high - start - 1]
+
+        # Only frames low..high-1 lie inside the episode.
+        low = max(start, 0)
+        high = min(stop, length)
+        for block_start in range(low - low % _FRAMES_PER_BLOCK, high, _FRAMES_PER_BLOCK):
+            block = range(block_start, min(block_start + _FRAMES_PER_BLOCK, length))
+            begin = max(low, block.start)
+            end = min(high, block.stop)
+            self._fill(out[begin - start : end - start], window.episode, block, begin - block_start)
+
+        # Outside the episode, its first or last picture repeats.
+        out[: low - start] = out[low - start]
+        out[high - start :] = out[high - start - 1]
         return out
 
     def _fill(self, out: np.ndarray, episode: int, block: range, skipped: int) -> None:
@@ -90,10 +103,12 @@ def _checksums(frames: np.ndarray) -> bytes:
 
 def _read(path: Path, frames_in_block: int, skipped: int, out: np.ndarray) -> bool:
     """Fill `out` from a block's file, and tell whether that was there and undamaged."""
+    header_bytes = _CHECKSUM_BYTES * frames_in_block
     try:
         with path.open("rb") as file:
-            checksums = file.read(4 * frames_in_block)[4 * skipped :][: 4 * len(out)]
-            file.seek(4 * frames_in_block + skipped * out[0].nbytes)
+            header = file.read(header_bytes)
+            checksums = header[_CHECKSUM_BYTES * skipped : _CHECKSUM_BYTES * (skipped + len(out))]
+            file.seek(header_bytes + skipped * out[0].nbytes)
             return file.readinto(out.data) == out.nbytes and checksums == _checksums(out)
     except OSError:
         return False

@@ -1,4 +1,4 @@
-"""Single pictures, and streams of them."""
+"""This module handles single pictures, and the streams of them that a reader finds."""
 
 import io
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -13,22 +13,25 @@ from embodia.datasets import limits
 from embodia.datasets.card import Treatment
 from embodia.datasets.episode import BadEpisode, Picture
 
-_FLIPS = {"vertical": (0,), "horizontal": (1,), "both": (0, 1)}
+_FLIPPED_AXES = {"vertical": (0,), "horizontal": (1,), "both": (0, 1)}
 
 
 class Footage(Protocol):
-    """One camera's pictures. Counting them decodes none."""
+    """Footage is one camera's pictures in one episode. `Stills` and `Clip` are the usual kinds."""
 
-    def __len__(self) -> int: ...
+    def __len__(self) -> int:
+        """Count the pictures, without decoding any."""
 
-    def __iter__(self) -> Iterator[Picture]: ...
+    def __iter__(self) -> Iterator[Picture]:
+        """Yield the pictures from the first on, each as uint8 [height, width, 3] or as a PyAV frame."""
 
 
 @dataclass(frozen=True)
 class Stills:
-    """Footage that is stored picture by picture, each as an array or as a JPEG or PNG file's bytes."""
+    """Stills are footage that is stored picture by picture."""
 
     count: int
+    # This starts from the first picture, and yields each as an array or as the bytes of a JPEG or PNG file.
     read: Callable[[], Iterable[np.ndarray | bytes]]
 
     def __len__(self) -> int:
@@ -38,10 +41,12 @@ class Stills:
         return (decode(still) if isinstance(still, bytes) else still for still in self.read())
 
     def first(self, count: int) -> "Stills":
+        """Return the footage of only the first `count` pictures."""
         return Stills(count, lambda: islice(self.read(), count))
 
 
 def decode(data: bytes) -> np.ndarray:
+    """Decode a JPEG or PNG file to RGB uint8 [height, width, 3]."""
     try:
         image = Image.open(io.BytesIO(data), formats=["JPEG", "PNG"])
         limits.check_picture(*image.size)
@@ -53,37 +58,48 @@ def decode(data: bytes) -> np.ndarray:
 
 
 def rgb(picture: Picture) -> np.ndarray:
+    """Return a picture as RGB uint8 [height, width, 3]."""
     return picture if isinstance(picture, np.ndarray) else picture.to_ndarray(format="rgb24")
 
 
 def size(picture: Picture) -> tuple[int, int]:
-    """Width and height."""
+    """Return a picture's width and height, in that order."""
     if isinstance(picture, np.ndarray):
         return picture.shape[1], picture.shape[0]
     return picture.width, picture.height
 
 
 def pick(footage: Footage, rows: Sequence[int]) -> Iterator[Picture]:
-    """The pictures at `rows`, which never go back."""
-    pictures, position, picture = iter(footage), -1, None
+    """Yield the pictures at `rows`, which may repeat but never go back. Stop early if the footage does."""
+    remaining = iter(footage)
+    picture = None
+    position = -1
     for row in rows:
         while position < row:
-            picture, position = next(pictures, None), position + 1
+            picture = next(remaining, None)
+            position += 1
         if picture is None:
             return
         yield picture
 
 
 def treat(picture: Picture, treatment: Treatment) -> Picture:
-    width, height = size(picture)
-    if treatment.height and treatment.height < height:
-        width, height = max(2, round(width * treatment.height / height / 2) * 2), treatment.height
-        if isinstance(picture, np.ndarray):
-            picture = np.asarray(Image.fromarray(picture).resize((width, height), Image.Resampling.BILINEAR))
-        else:
-            picture = picture.reformat(width, height, interpolation="AREA")
-    if treatment.flip in _FLIPS:
-        picture = np.flip(rgb(picture), _FLIPS[treatment.flip])
+    """Scale a picture down, flip it and put its channels in RGB order, as far as `treatment` asks."""
+    if treatment.height:
+        picture = _scale_down(picture, treatment.height)
+    if treatment.flip in _FLIPPED_AXES:
+        picture = np.flip(rgb(picture), _FLIPPED_AXES[treatment.flip])
     if treatment.colour == "bgr":
         picture = rgb(picture)[..., ::-1]
     return picture
+
+
+def _scale_down(picture: Picture, new_height: int) -> Picture:
+    """Scale a taller picture to `new_height`, and to the even width that best keeps its proportions."""
+    width, height = size(picture)
+    if height <= new_height:
+        return picture
+    new_width = max(2, round(width * new_height / height / 2) * 2)
+    if isinstance(picture, np.ndarray):
+        return np.asarray(Image.fromarray(picture).resize((new_width, new_height), Image.Resampling.BILINEAR))
+    return picture.reformat(new_width, new_height, interpolation="AREA")

@@ -1,4 +1,4 @@
-"""What a reader yields: one episode's streams under the source's own names. A card makes an Episode of it."""
+"""This module defines the recording, which is what a reader makes of one episode's files."""
 
 import math
 from dataclasses import dataclass, field
@@ -12,28 +12,47 @@ from embodia.datasets.pictures import Footage
 from embodia.datasets.video.clip import Clip
 from embodia.platform.storage import Source
 
-TASK = "task"  # the text that is the instruction, unless a card names others
+TASK = "task"  # the name of the text that holds the instruction. A card may name further ones
+
+_DROPOUT = 3  # a gap of this many times the median is a dropout, and does not count towards a stream's rate
+_TEXT_SHOWN = 80  # characters
 
 
 @dataclass
 class Recording:
-    numbers: dict[str, np.ndarray] = field(default_factory=dict)  # each [rows, width]
+    """A recording holds one episode's streams, under the names that the source gives them.
+
+    A reader adds every stream that it finds, and does not interpret them. A card then picks the state, the
+    action and the cameras, which gives an `Episode`. Every dictionary is keyed by the stream's name.
+    """
+
+    # Each numeric stream is [rows, width], of any numeric dtype. Add one with `add_numbers`.
+    numbers: dict[str, np.ndarray] = field(default_factory=dict)
+    # Each camera's pictures are decoded only when they are iterated. Add a video file with `add_video`.
     pictures: dict[str, Footage] = field(default_factory=dict)
+    # Each text holds for the whole episode. The instruction belongs under `TASK`.
     texts: dict[str, str] = field(default_factory=dict)
-    labels: dict[str, list[str]] = field(default_factory=dict)  # for streams whose columns have names
-    times: dict[str, np.ndarray] = field(default_factory=dict)  # seconds; empty if streams pair row by row
-    unusable: dict[str, str] = field(default_factory=dict)  # why, for each stream that is not among those
-    messages: dict[str, int] = field(default_factory=dict)  # by topic, in a log of messages
-    implied_task: str = ""  # from a name, where the files hold no instruction; --task goes before it
-    fps: float | None = None  # if the files say
-    success: bool | None = None
-    episode_id: str | None = None
-    keep_ranges: list[tuple[int, int]] | None = None
-    skew: float | None = None
-    generated: Generated | None = None
-    notes: list[str] = field(default_factory=list)
+    # These are the names of a numeric stream's columns, for the streams that have such names.
+    labels: dict[str, list[str]] = field(default_factory=dict)
+    # These are the times of a stream's rows or pictures, [rows], in seconds on a clock that all streams
+    # share. Leave the dictionary empty if the streams pair row by row.
+    times: dict[str, np.ndarray] = field(default_factory=dict)
+    # This gives the reason for each stream that could not be added. It is an error only if a card names one.
+    unusable: dict[str, str] = field(default_factory=dict)
+    # This counts the messages on each topic, if the source is a log of messages.
+    messages: dict[str, int] = field(default_factory=dict)
+    # This instruction is guessed from a name, for files that hold none. --task takes precedence over it.
+    implied_task: str = ""
+    fps: float | None = None  # frames per second, if the files say
+    success: bool | None = None  # None if the files do not say
+    episode_id: str | None = None  # the source's own name for the episode, or the text of an `Origin`
+    keep_ranges: list[tuple[int, int]] | None = None  # the frames to train on, each [start, end). None is all
+    skew: float | None = None  # seconds by which streams that pair row by row are out of step, at worst
+    generated: Generated | None = None  # set if a world model made the episode
+    notes: list[str] = field(default_factory=list)  # sentences that `ingest` and `inspect` show to the user
 
     def add_numbers(self, name: str, values: np.ndarray) -> None:
+        """Add a stream of [rows, ...], flattened to [rows, width], if `admits` allows that width."""
         width = int(np.prod(values.shape[1:]))
         if self.admits(name, width):
             self.numbers[name] = values.reshape(len(values), width)
@@ -41,31 +60,46 @@ class Recording:
     def add_video(
         self, name: str, source: Source, file: str, start: float = -math.inf, end: float = math.inf
     ) -> None:
-        """A damaged video matters only if the card names it."""
+        """Add the frames of a video file from `start` up to `end` seconds, without decoding them.
+
+        A damaged video is listed as unusable and raises nothing, since it matters only if the card names it.
+        """
         try:
             self.pictures[name] = Clip(file, partial(source.open, file), start, end)
         except BadEpisode as error:
             self.unusable[name] = str(error).removesuffix(".")
 
     def admits(self, name: str, width: int) -> bool:
+        """Tell whether a stream with `width` values a row can be kept, and list too wide a one as unusable.
+
+        Ask this before reading an array that may be large.
+        """
         if width > limits.WIDEST_STREAM:
             self.unusable[name] = f"it has {width:,} values a row, over the limit of {limits.WIDEST_STREAM:,}"
         return 0 < width <= limits.WIDEST_STREAM
 
     def rate(self, name: str) -> float | None:
-        """How often a stream with times has a sample."""
+        """Return a stream's samples per second, or None if it has fewer than two distinct times."""
         gaps = np.diff(np.unique(self.times.get(name, [])))
-        return float(1 / gaps[gaps < 3 * np.median(gaps)].mean()) if len(gaps) else None
+        if not len(gaps):
+            return None
+        regular_gaps = gaps[gaps < _DROPOUT * np.median(gaps)]
+        return float(1 / regular_gaps.mean())
 
     def describe(self) -> dict[str, str]:
-        """A line about each stream, for people."""
+        """Return a line about each stream, for people to read."""
         lines = {}
         for name, values in self.numbers.items():
             columns = f": {', '.join(self.labels[name])}" if name in self.labels else ""
             lines[name] = f"{len(values)} rows of {values.shape[1]}{self._at_rate(name)}{columns}"
-        lines |= {name: f"{len(f)} pictures{self._at_rate(name)}" for name, f in self.pictures.items()}
-        lines |= {name: f"text: {text[:80]}" for name, text in self.texts.items()}
-        return lines | {name: f"unusable: {reason}" for name, reason in self.unusable.items()}
+        for name, footage in self.pictures.items():
+            lines[name] = f"{len(footage)} pictures{self._at_rate(name)}"
+        for name, text in self.texts.items():
+            lines[name] = f"text: {text[:_TEXT_SHOWN]}"
+        for name, reason in self.unusable.items():
+            lines[name] = f"unusable: {reason}"
+        return lines
 
     def _at_rate(self, name: str) -> str:
-        return f" at {rate:.4g} Hz" if (rate := self.rate(name)) else ""
+        rate = self.rate(name)
+        return f" at {rate:.4g} Hz" if rate else ""

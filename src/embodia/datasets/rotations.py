@@ -1,4 +1,4 @@
-"""Rotations between the forms that an embodiment names and SciPy's."""
+"""This module converts rotations between the forms that an embodiment names and SciPy's `Rotation`."""
 
 import numpy as np
 from scipy.spatial.transform import Rotation
@@ -7,24 +7,33 @@ from embodia.embodiment import RotationForm
 
 
 def load(values: np.ndarray, form: RotationForm) -> Rotation:
+    """Return the rotations that the rows of `values`, [rows, size], stand for. Angles are in radians."""
     if form == "euler_xyz":
         return Rotation.from_euler("xyz", values)
     if form == "axis_angle":
         return Rotation.from_rotvec(values)
-    if form == "rot6d":  # the first two columns of the matrix
-        x, y = values[:, :3].astype(float), values[:, 3:].astype(float)
-        # A model's columns are not quite orthonormal. As NVIDIA's decoder does, take the nearest rotation.
-        u, _, vt = np.linalg.svd(np.stack([x, y, np.cross(x, y)], axis=-1))
-        u[:, :, 2] *= np.sign(np.linalg.det(u @ vt))[:, None]
-        return Rotation.from_matrix(u @ vt)
+    if form == "rot6d":
+        return _from_rot6d(values)
     return Rotation.from_quat(values, scalar_first=form == "quat_wxyz")
 
 
 def store(rotations: Rotation, form: RotationForm) -> np.ndarray:
+    """Return the rotations as float64 [rows, size] in the given form. This undoes `load`."""
     if form == "euler_xyz":
         return rotations.as_euler("xyz", suppress_warnings=True)
     if form == "axis_angle":
         return rotations.as_rotvec()
     if form == "rot6d":
-        return rotations.as_matrix().transpose(0, 2, 1)[:, :2].reshape(-1, 6)
+        matrix_columns = rotations.as_matrix().transpose(0, 2, 1)
+        return matrix_columns[:, :2].reshape(-1, 6)
     return rotations.as_quat(scalar_first=form == "quat_wxyz")
+
+
+def _from_rot6d(values: np.ndarray) -> Rotation:
+    """Complete rotation matrices from their first two columns."""
+    x = values[:, :3].astype(float)
+    y = values[:, 3:].astype(float)
+    # A model's columns are not quite orthonormal. As NVIDIA's decoder does, take the nearest rotation.
+    u, _, vt = np.linalg.svd(np.stack([x, y, np.cross(x, y)], axis=-1))
+    u[:, :, 2] *= np.sign(np.linalg.det(u @ vt))[:, None]  # or the result could be a reflection
+    return Rotation.from_matrix(u @ vt)

@@ -1,9 +1,9 @@
-"""Windows: the stretches of an episode that a policy trains on."""
+"""This module defines windows, which are the short stretches of an episode that a policy trains on."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
-from itertools import groupby
+from itertools import pairwise
 
 import numpy as np
 
@@ -14,65 +14,96 @@ from embodia.datasets.video import decoding
 
 @dataclass(frozen=True)
 class WindowShape:
-    """At frame k, a window has pictures k-past..k+future, states k-past..k and actions k..k+actions-1."""
+    """A window's shape says which frames around the present one make up a training sample.
 
-    past: int
-    future: int
-    actions: int
-    padded: bool  # whether it may run over its episode's end, where the last row repeats
+    A window at frame k has the pictures k-past..k+future, the states k-past..k and the actions
+    k..k+actions-1, with both ends included. Before the episode's start, its first frame repeats.
+    """
+
+    past: int  # the number of earlier frames, with their pictures and states
+    future: int  # the number of later pictures
+    actions: int  # the number of actions, starting with the present one
+    padded: bool  # whether a window may run over its episode's end, where the last frame repeats
 
     @property
     def reach(self) -> int:
-        """How many frames must follow k."""
+        """The number of frames that must follow the present one."""
         return 0 if self.padded else max(self.future, self.actions - 1)
 
 
 class Span:
-    """Frames first..last of an episode, which neighbouring windows share. Each is decoded once at most."""
+    """A span holds the pictures that neighbouring windows share, so that each is decoded once at most.
+
+    It covers the frames `first` to `last` of an episode, both included. They may reach beyond its ends.
+    """
 
     def __init__(self, dataset: Dataset, episode: int, first: int, last: int) -> None:
-        self.dataset, self.episode, self.first, self.last = dataset, episode, first, last
+        self.dataset = dataset
+        self.episode = episode
+        self.first = first
+        self.last = last
         self._decoded: dict[str, np.ndarray] = {}
 
     def pictures(self, camera: str) -> np.ndarray:
+        """Return a camera's pictures, RGB uint8 [last - first + 1, height, width, 3]."""
         if camera not in self._decoded:
-            frames = decoding.room_for(self.last - self.first + 1, *self.dataset.picture_size(camera))
-            low, high = max(self.first, 0), min(self.last + 1, self.dataset.lengths[self.episode])
-            start, stop = low - self.first, high - self.first
-            self.dataset.decode(camera, self.episode, low, frames[start:stop])
-            frames[:start], frames[stop:] = frames[start], frames[stop - 1]
-            self._decoded[camera] = frames
+            self._decoded[camera] = self._decode(camera)
         return self._decoded[camera]
+
+    def _decode(self, camera: str) -> np.ndarray:
+        pictures = decoding.room_for(self.last - self.first + 1, *self.dataset.picture_size(camera))
+        # Only pictures[start:stop] lie inside the episode. Outside it, its first or last picture repeats.
+        start = max(self.first, 0) - self.first
+        stop = min(self.last + 1, self.dataset.lengths[self.episode]) - self.first
+        self.dataset.decode(camera, self.episode, self.first + start, pictures[start:stop])
+        pictures[:start] = pictures[start]
+        pictures[stop:] = pictures[stop - 1]
+        return pictures
 
 
 @dataclass(frozen=True)
 class Window:
-    span: Span
-    frame: int
+    """A window is one training sample: the pictures, states and actions around one frame of an episode.
+
+    Numbers are in the embodiment's own units, and are not normalised. Pictures are decoded when they are
+    first asked for.
+    """
+
+    span: Span  # the pictures that this window shares with its neighbours
+    frame: int  # the present frame, counted from the episode's start
     shape: WindowShape
 
     @property
     def dataset(self) -> Dataset:
+        """The data set that the window comes from."""
         return self.span.dataset
 
     @property
     def episode(self) -> int:
+        """The index of the window's episode in its data set."""
         return self.span.episode
 
     @property
     def task(self) -> str:
-        return self.dataset.tasks[int(self.rows("task_index", 0, 1)[0])]
+        """The instruction at the present frame, with " | " between its wordings if it has several."""
+        task_index = int(self.rows("task_index", 0, 1)[0])
+        return self.dataset.tasks[task_index]
 
     @cached_property
     def states(self) -> np.ndarray:
+        """The states up to the present one, which is the last: float32 [past + 1, state_dim]."""
         return self.rows(STATE, -self.shape.past, 1)
 
     @cached_property
     def actions(self) -> np.ndarray:
+        """The actions from the present one on, float32 [actions, action_dim]."""
         return self.rows(ACTION, 0, self.shape.actions)
 
     def pictures(self, camera: str) -> np.ndarray:
-        """[past + 1 + future, height, width, 3]"""
+        """Return a camera's pictures, RGB uint8 [past + 1 + future, height, width, 3].
+
+        The present one is at index `past`. Neighbouring windows share the memory, so do not write to it.
+        """
         now = self.frame - self.span.first
         return self.span.pictures(camera)[now - self.shape.past : now + self.shape.future + 1]
 
@@ -82,42 +113,67 @@ class Window:
         return Window(span, self.frame, replace(self.shape, future=0))
 
     def rows(self, key: str, start: int, stop: int) -> np.ndarray:
-        """Counted from frame k. Outside the episode, its first or last row repeats."""
+        """Return `stop - start` rows of `dataset.rows[key]`, where 0 is the present frame.
+
+        They may lie beyond the window's shape. Outside the episode, its first or last row repeats.
+        """
         last = self.dataset.lengths[self.episode] - 1
-        frames = np.minimum(np.maximum(np.arange(self.frame + start, self.frame + stop), 0), last)
+        frames = np.arange(self.frame + start, self.frame + stop)
+        frames = np.minimum(np.maximum(frames, 0), last)
         return self.dataset.rows[key][self.dataset.first_rows[self.episode] + frames]
 
 
 class Windows:
-    """The windows in some stretches of a data set, numbered in order. It keeps nothing per window."""
+    """This collection numbers the windows in some stretches of a data set, in order from 0.
+
+    `stretches` is an integer array of [stretches, 3], whose rows hold an episode, a first frame and an end
+    that is not included. A stretch has a window at each frame that `shape.reach` more of its frames follow.
+    Nothing is stored for each window, so a large data set costs little memory.
+    """
 
     def __init__(self, dataset: Dataset, stretches: np.ndarray, shape: WindowShape) -> None:
-        """`stretches` has rows of episode, first frame and end."""
-        self.dataset, self.shape, self._stretches = dataset, shape, stretches
-        self._episodes, self._starts, ends = stretches.T
-        counts = np.maximum(ends - self._starts - shape.reach, 0)
-        self._ends = np.cumsum(counts)
-        self._firsts = self._ends - counts
+        self.dataset = dataset
+        self.shape = shape
+        self._stretches = stretches
+        self._episodes, self._first_frames, end_frames = stretches.T
+        counts = np.maximum(end_frames - self._first_frames - shape.reach, 0)
+        # Each stretch holds the windows from its first number up to its end number.
+        self._end_numbers = np.cumsum(counts)
+        self._first_numbers = self._end_numbers - counts
 
     def __len__(self) -> int:
-        return int(self._ends[-1]) if len(self._ends) else 0
+        return int(self._end_numbers[-1]) if len(self._end_numbers) else 0
 
     def take(self, numbers: Sequence[int]) -> list[Window]:
-        """Consecutive frames of an episode share one span."""
-        stretches = np.searchsorted(self._ends, numbers, side="right")
-        frames = (np.asarray(numbers) - self._firsts[stretches] + self._starts[stretches]).tolist()
-        places = enumerate(zip(self._episodes[stretches].tolist(), frames, strict=True))
+        """Return the windows with these numbers. A run of consecutive frames shares one span."""
+        stretches = np.searchsorted(self._end_numbers, numbers, side="right")
+        offsets = np.asarray(numbers) - self._first_numbers[stretches]
+        frames = (offsets + self._first_frames[stretches]).tolist()
+        episodes = self._episodes[stretches].tolist()
         windows = []
-        for (episode, _), run in groupby(places, key=lambda item: (item[1][0], item[1][1] - item[0])):
-            starts = [frame for _, (_, frame) in run]
-            first, last = starts[0] - self.shape.past, starts[-1] + self.shape.future
-            span = Span(self.dataset, episode, first, last)
-            windows += [Window(span, frame, self.shape) for frame in starts]
+        for start, stop in _consecutive_runs(episodes, frames):
+            first = frames[start] - self.shape.past
+            last = frames[stop - 1] + self.shape.future
+            span = Span(self.dataset, episodes[start], first, last)
+            windows += [Window(span, frame, self.shape) for frame in frames[start:stop]]
         return windows
 
     def without(self, episodes: Sequence[int]) -> "Windows":
-        return Windows(self.dataset, self._stretches[~np.isin(self._episodes, episodes)], self.shape)
+        """Return the windows of all other episodes, numbered anew."""
+        kept = ~np.isin(self._episodes, episodes)
+        return Windows(self.dataset, self._stretches[kept], self.shape)
 
     def spread(self, count: int) -> list[Window]:
-        """Up to `count` windows, evenly spaced."""
-        return self.take(np.linspace(0, len(self) - 1, min(count, len(self))).astype(int).tolist())
+        """Return up to `count` windows that are evenly spaced over all of them."""
+        numbers = np.linspace(0, len(self) - 1, min(count, len(self)))
+        return self.take(numbers.astype(int).tolist())
+
+
+def _consecutive_runs(episodes: Sequence[int], frames: Sequence[int]) -> list[tuple[int, int]]:
+    """Return the start and stop index of each run of frames that follow one another in one episode."""
+    starts = [
+        index
+        for index in range(len(frames))
+        if index == 0 or episodes[index] != episodes[index - 1] or frames[index] != frames[index - 1] + 1
+    ]
+    return list(pairwise([*starts, len(frames)]))

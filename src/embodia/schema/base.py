@@ -1,4 +1,4 @@
-"""The base of everything that users write as YAML or that is stored as JSON."""
+"""This module defines the base class of everything that users write as YAML, or that is stored as JSON."""
 
 from typing import Any, ClassVar
 

@@ -32,12 +32,12 @@ def keys_at_default(settings: Schema) -> list[str]:
 def _left_out(value: Any) -> dict[Any, Any]:
     """Return the keys to leave out of `value`, nested as pydantic's `exclude` takes them."""
     if isinstance(value, Schema | Mapping):
-        parts: dict[Any, Any] = dict(value)
+        children: dict[Any, Any] = dict(value)
     elif isinstance(value, list | tuple):
-        parts = dict(enumerate(value))
+        children = dict(enumerate(value))
     else:
         return {}
-    nested = {key: _left_out(part) for key, part in parts.items()}
+    nested = {key: _left_out(child) for key, child in children.items()}
     left_out: dict[Any, Any] = {key: inner for key, inner in nested.items() if inner}
     if isinstance(value, Schema) and value.ALWAYS_STORED is not None:
         left_out |= {key: True for key in keys_at_default(value) if key not in value.ALWAYS_STORED}
