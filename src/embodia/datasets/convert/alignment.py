@@ -55,7 +55,7 @@ def _runs_evenly(times: np.ndarray, fps: float) -> bool:
     gaps = np.diff(times) * fps  # in frames
     if not len(gaps):
         return False
-    return abs(gaps.mean() - 1) < _RATE_TOLERANCE and np.abs(gaps - 1).max() < _JITTER_TOLERANCE
+    return bool(abs(gaps.mean() - 1) < _RATE_TOLERANCE and np.abs(gaps - 1).max() < _JITTER_TOLERANCE)
 
 
 def nearest(times: np.ndarray, frame_times: np.ndarray) -> np.ndarray:

@@ -164,7 +164,8 @@ class Clip:
                 packet.dts = number - lead
                 packet.duration = 1
                 container.mux(packet)
-            return encoding.describe(self.codec, stream.codec_context, fps)
+            info = encoding.describe(self.codec, stream.codec_context, fps)
+        return info
 
     @contextmanager
     def _demux(self) -> Iterator[tuple[Any, Iterator[Any]]]:

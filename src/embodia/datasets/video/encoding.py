@@ -45,7 +45,8 @@ def encode(
             frame.pict_type = PictureType.NONE  # or decoded frames would bring their keyframes along
             container.mux(stream.encode(frame))
         container.mux(stream.encode())
-        return describe("h264", stream.codec_context, fps)
+        info = describe("h264", stream.codec_context, fps)
+    return info
 
 
 def describe(codec: str, context: Any, fps: float) -> dict[str, Any]:
