@@ -107,10 +107,10 @@ def test_canvas_prompt_and_loss(pair):
 
 def test_sampled_actions(pair):
     situations = [situation_at(window) for window in pair.windows]
-    questions = [pair.ours._question(pair.ours.transforms[0], situation) for situation in situations]
+    samples = [pair.ours._acting_sample(pair.ours.transforms[0], situation) for situation in situations]
     batch = pair.before(their_batch(pair.windows, training=False))
     negative = {key: batch[key] for key in ("negative_input_ids", "negative_attention_mask")}
-    actions, _ = pair.theirs.model.generate(**negative, **their_inputs(pair.theirs, batch, questions))
+    actions, _ = pair.theirs.model.generate(**negative, **their_inputs(pair.theirs, batch, samples))
     expected = pair.after(actions[..., : pair.theirs.config.original_action_dim])
     np.testing.assert_allclose(pair.ours.act(0, situations), expected, atol=1e-4)
 

@@ -23,8 +23,8 @@ from tests import robots
 
 
 def robot_of(embodiment, size, **wanted):
-    convention = unscaled_convention(RobotSettings(**wanted), embodiment, lambda _: size, "")
-    return Robot(name="robot", embodiment=embodiment, convention=convention.model_dump())
+    config = unscaled_convention(RobotSettings(**wanted), embodiment, lambda _: size, "")
+    return Robot(name="robot", embodiment=embodiment, convention=config.model_dump())
 
 
 @pytest.fixture(scope="module")
@@ -51,9 +51,9 @@ def test_a_chunk_is_sampled_and_decoded_as_by_diffusers(pair, mode, monkeypatch)
     (policy, pipeline), rng = pair, np.random.default_rng(0)
     video = np.stack(list(robots.footage(5, (48, 80), rng)))[: 5 if mode == "inverse_dynamics" else 1]
     actions = rng.normal(size=(4, 10)).astype(np.float32) if mode == "forward_dynamics" else None
-    question = ChunkRequest("fold the towel", video.transpose(0, 3, 1, 2), np.zeros(0), actions, (1,))
+    request = ChunkRequest("fold the towel", video.transpose(0, 3, 1, 2), np.zeros(0), actions, (1,))
     model = policy.settings.world_model(policy.spec, 0)
-    [answer] = model.predict(policy, mode, [question])
+    [prediction] = model.predict(policy, mode, [request])
 
     def with_idle_count(*arguments, build=pipeline._build_action_json_prompt, **options):
         """NVIDIA's trainer has the field in these modes, and diffusers leaves it out."""
@@ -61,7 +61,7 @@ def test_a_chunk_is_sampled_and_decoded_as_by_diffusers(pair, mode, monkeypatch)
         prompt["actions"][0] |= {} if mode == "inverse_dynamics" else {"idle_frame": "0 out of 4."}
         return json.dumps(prompt)
 
-    drawn = model.sample(policy, mode, question, None)
+    drawn = model.sample(policy, mode, request, None)
     noise = iter([torch.tensor(drawn.video_noise)[None], torch.tensor(drawn.row_noise)])
     monkeypatch.setattr(theirs, "randn_tensor", lambda *_, **__: next(noise))
     monkeypatch.setattr(pipeline, "_build_action_json_prompt", with_idle_count)
@@ -85,11 +85,11 @@ def test_a_chunk_is_sampled_and_decoded_as_by_diffusers(pair, mode, monkeypatch)
         output_type="pt",
     )
     if mode != "forward_dynamics":
-        np.testing.assert_allclose(answer.actions, expected.action[0], atol=1e-3)
+        np.testing.assert_allclose(prediction.actions, expected.action[0], atol=1e-3)
     if mode != "inverse_dynamics":
         assert expected.video[1:].std() > 0.02
         torch.testing.assert_close(
-            torch.tensor(answer.frames).float(), 255 * expected.video[1:], atol=0.6, rtol=0
+            torch.tensor(prediction.frames).float(), 255 * expected.video[1:], atol=0.6, rtol=0
         )
 
 
@@ -122,25 +122,25 @@ def toy(mode, action, lengths, **wanted):
     robot = Embodiment(robot="toy", fps=10, cameras=(Camera(name="eye"),), state=(PLACE,), action=(action,))
     paths, told = [np.cumsum(np.arange(length) % 5 + 1 + length % 2) for length in lengths], []
 
-    def predict(question):
-        told.append(question.state.item())
-        seen = question.frames[:, 0, 0, 0].astype(np.float32)
+    def predict(request):
+        told.append(request.state.item())
+        seen = request.frames[:, 0, 0, 0].astype(np.float32)
         moves = {"policy": np.full(4, 2), "inverse_dynamics": np.diff(seen)}.get(mode)
-        path = seen[0] + np.cumsum(question.actions[:, 0] if moves is None else moves)
+        path = seen[0] + np.cumsum(request.actions[:, 0] if moves is None else moves)
         actions = path if action is PLACE else np.diff(path, prepend=seen[0])
         return ChunkPrediction(
             np.tile(path.astype(np.uint8).reshape(4, 1, 1, 1), (3, 16, 16)), actions[:, None]
         )
 
-    def film(path):
+    def frames_of(path):
         return (np.full((16, 16, 3), level, np.uint8) for level in path)
 
     reals = [
-        Real("", (0,), len(p), {"eye": partial(film, p)}, p[:, None], np.diff(p, append=p[-1])[:, None])
+        Real("", (0,), len(p), {"eye": partial(frames_of, p)}, p[:, None], np.diff(p, append=p[-1])[:, None])
         for p in paths
     ]
     model = Cosmos3WorldModel(Cosmos3Settings(chunk=4), robot_of(robot, (16, 16), canvas=(16, 16), **wanted))
-    return paths, roll(lambda questions: list(map(predict, questions)), mode, robot, model, reals), told
+    return paths, roll(lambda requests: list(map(predict, requests)), mode, robot, model, reals), told
 
 
 LENGTHS = [2, 4, 5, 6, 9, 11]

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from embodia.datasets import picture_cache
 from embodia.datasets.dataset import Dataset
-from embodia.datasets.picture_cache import PictureCache
+from embodia.datasets.picture_cache import Footprint, PictureCache
 from embodia.datasets.windows import Window, Windows
 from embodia.platform.storage.files import home
 from embodia.policies.cosmos3.config import Cosmos3Config
@@ -23,7 +23,10 @@ _SHARE_OF_FREE_DISK = 0.5  # for both caches together; the rest is for checkpoin
 
 
 class Caches:
-    """Each cache holds a whole data set or is not used. Latents save the most, so they get the disk first."""
+    """This class holds a run's caches on disk, each of which covers a whole data set or is not used.
+
+    Latents save the most work, so they get the disk first.
+    """
 
     def __init__(self) -> None:
         self.latents: LatentCache | None = None
@@ -33,27 +36,18 @@ class Caches:
         self, settings: Cosmos3Config, data: Sequence[tuple[Transform, Windows]], latents: LatentCache
     ) -> None:
         """Start to use the caches that `settings` allows and that the disk has room for."""
-        pictures = [
-            _picture_caches(transform, windows.dataset)
-            for transform, windows in data
-            if settings.cache_pictures
-        ]
-        # Each entry is used or left out as a whole. The first is for the latents.
-        wanted = [[latents.footprint(*one) for one in data if settings.reuses_latents]]
-        wanted += [[cache.footprint() for cache in caches.values()] for caches in pictures]
-        if not any(wanted):
+        picture_caches = []
+        if settings.cache_pictures:
+            picture_caches = [_picture_caches(transform, windows.dataset) for transform, windows in data]
+        latent_footprints = []
+        if settings.reuses_latents:
+            latent_footprints = [latents.footprint(transform, windows) for transform, windows in data]
+        picture_footprints = [[cache.footprint() for cache in caches.values()] for caches in picture_caches]
+        if not latent_footprints and not any(picture_footprints):
             return
-        (home() / "cache").mkdir(parents=True, exist_ok=True)
-        # What the caches hold counts as free, so that a restart or a later rank decides as the first did.
-        present = sum(footprint.present for entry in wanted for footprint in entry)
-        room = _SHARE_OF_FREE_DISK * (shutil.disk_usage(home() / "cache").free + present)
-        used = []
-        for entry in wanted:
-            full = sum(footprint.full for footprint in entry)
-            used.append(full <= room or all(footprint.present == footprint.full for footprint in entry))
-            room -= full * used[-1]
-        self.latents = latents if settings.reuses_latents and used[0] else None
-        for caches in compress(pictures, used[1:]):
+        latents_fit, *pictures_fit = _which_fit([latent_footprints, *picture_footprints])
+        self.latents = latents if settings.reuses_latents and latents_fit else None
+        for caches in compress(picture_caches, pictures_fit):
             self._pictures |= caches
 
     def pictures(self, window: Window, camera: str) -> Tensor:
@@ -62,7 +56,26 @@ class Caches:
         return torch.from_numpy(cache.pictures(window) if cache else window.pictures(camera))
 
 
+def _which_fit(groups: Sequence[Sequence[Footprint]]) -> list[bool]:
+    """Offer the disk to each group of caches in turn, and tell which of them fit as a whole."""
+    folder = home() / "cache"
+    folder.mkdir(parents=True, exist_ok=True)
+    # What the caches hold counts as free, so that a restart or a later rank decides as the first did.
+    present = sum(footprint.present for group in groups for footprint in group)
+    room = _SHARE_OF_FREE_DISK * (shutil.disk_usage(folder).free + present)
+    decisions = []
+    for group in groups:
+        needed = sum(footprint.full for footprint in group)
+        already_full = all(footprint.present == footprint.full for footprint in group)
+        fits = needed <= room or already_full
+        if fits:
+            room -= needed
+        decisions.append(fits)
+    return decisions
+
+
 def _picture_caches(transform: Transform, dataset: Dataset) -> dict[tuple[Dataset, str], PictureCache]:
+    """Return a cache for each of the data set's cameras whose pictures are worth caching."""
     size = transform.canvas.view_size
     return {
         (dataset, camera): PictureCache(dataset, camera, size, partial(_resize, transform.canvas))
@@ -72,4 +85,6 @@ def _picture_caches(transform: Transform, dataset: Dataset) -> dict[tuple[Datase
 
 
 def _resize(canvas: Canvas, picture: np.ndarray) -> np.ndarray:
-    return canvas.resized(torch.from_numpy(picture)[None])[0].permute(1, 2, 0).to(torch.uint8).numpy()
+    """Resize one uint8 [height, width, 3] exactly as the canvas would."""
+    view = canvas.resized(torch.from_numpy(picture)[None])[0]
+    return view.permute(1, 2, 0).to(torch.uint8).numpy()

@@ -1,4 +1,4 @@
-"""The `policy` section of a Cosmos3 recipe. The defaults are NVIDIA's, where its recipes agree."""
+"""This module defines the `policy` section of a Cosmos3 recipe."""
 
 from __future__ import annotations
 
@@ -11,8 +11,9 @@ from embodia.policies import Exported, PolicySettings
 from embodia.policies.augment_settings import Augment
 from embodia.schema import Schema
 
+# A mode says what the model predicts: video and actions, video from actions, actions from video, or video.
 Mode = Literal["policy", "forward_dynamics", "inverse_dynamics", "video"]
-Side = Annotated[int, Field(gt=0, multiple_of=16)]
+Side = Annotated[int, Field(gt=0, multiple_of=16)]  # a canvas holds whole latents, of 16 pixels each
 
 # These are the files of a diffusers folder that a policy reads.
 MODEL_FILES = (
@@ -26,7 +27,7 @@ MODEL_FILES = (
 
 
 class RobotSettings(Schema):
-    """How the model sees one embodiment. What is left out is worked out from the data."""
+    """These settings say how the model sees one embodiment. What is left out follows from the data."""
 
     domain: NonNegativeInt | None = None  # which action heads it uses
     cameras: tuple[str, ...] | None = None  # in the order of the layout
@@ -34,10 +35,10 @@ class RobotSettings(Schema):
     canvas: tuple[Side, Side] | None = None  # height and width
     framing: str | None = None  # the prompt's sentences on the layout
     prompt: Literal["json", "plain"] = "json"
-    state_row: bool = True
+    state_row: bool = True  # whether the present state precedes the actions, as a token of its own
     normalise: bool = True
-    rot6d: bool | None = None
-    relative_poses: bool | None = None
+    rot6d: bool | None = None  # whether rotations take the 6D representation
+    relative_poses: bool | None = None  # whether poses are relative to the present one
 
     ALWAYS_STORED = (
         "domain",
@@ -54,13 +55,17 @@ class RobotSettings(Schema):
 
 
 class Cosmos3Config(PolicySettings):
+    """These keys configure Cosmos3. The defaults are NVIDIA's, where its recipes agree."""
+
     type: str = "cosmos3"
-    chunk: int = Field(16, gt=0, multiple_of=4)
+    chunk: int = Field(16, gt=0, multiple_of=4)  # actions in one prediction; a latent covers 4 frames
     pad_windows: bool = False
     robot: RobotSettings = RobotSettings()
     robots: dict[str, RobotSettings] = Field(default_factory=dict)  # in place of `robot`, by name
 
-    modes: dict[Mode, PositiveFloat] = Field({"policy": 1}, min_length=1)  # with their weights
+    modes: dict[Mode, PositiveFloat] = Field(
+        {"policy": 1}, min_length=1
+    )  # with their weights in the random choice
     augment: Augment = False
     prompt_dropout: float = Field(0.1, ge=0, le=1)
     action_lr_factor: PositiveFloat = 5
@@ -73,7 +78,7 @@ class Cosmos3Config(PolicySettings):
     SPEED_KEYS = ("prompt_cache_gib", "cache_latents", "cache_pictures")
 
     sampling_steps: PositiveInt = 30
-    guidance: PositiveFloat = 1
+    guidance: PositiveFloat = 1  # the scale of classifier-free guidance; 1 turns it off
     guide_above: NonNegativeInt = 0  # a timestep, from 0 to 1000
     execute: PositiveInt | None = None  # actions of each chunk; by default, all
     INFERENCE_KEYS = ("sampling_steps", "guidance", "guide_above", "execute")
@@ -99,7 +104,7 @@ class Cosmos3Config(PolicySettings):
     )
 
     @model_validator(mode="after")
-    def _check(self) -> Self:
+    def _check_execute(self) -> Self:
         if self.execute and self.execute > self.chunk:
             raise ValueError(f"`execute` is {self.execute}, and a chunk has only {self.chunk} actions")
         return self
@@ -110,8 +115,9 @@ class Cosmos3Config(PolicySettings):
 
     @property
     def reuses_latents(self) -> bool:
-        """Latents can be cached only if a window's pictures are the same each time."""
+        """Whether latents are cached, which needs a window's pictures to be the same each time."""
         return self.cache_latents and not self.augment
 
     def robot_called(self, *names: str) -> RobotSettings:
+        """Return the settings under the first of `names` that `robots` has, or else `robot`."""
         return next((self.robots[name] for name in names if name in self.robots), self.robot)

@@ -1,4 +1,4 @@
-"""Settles a Cosmos3 policy before training: its base model, and a convention for each embodiment."""
+"""This module settles a Cosmos3 policy before training: its base model, and a transform for each robot."""
 
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -29,26 +29,26 @@ from embodia.schema import stable_dump
 
 HAND_HELD = ("umi", "genrobot_grippers")  # robots that are a person holding grippers
 
-_UMI, _BRIDGE, _DROID = 6, 7, 8
+# A domain selects one set of action heads. NVIDIA gave these to its own data sets.
+_UMI_DOMAIN = 6
+_BRIDGE_DOMAIN = 7
+DROID_DOMAIN = 8
 _UNUSED_DOMAINS = (31, 29, 28, 27, 26, 25, 24, 19, 18, 14, 11, 10)  # by NVIDIA and by LeRobot
+_DOMAINS = 32  # in the published models; domain 0 is for video without actions
+
 _WINDOWS_FOR_RANGES = 4096
-_BLANK_VIEW = (32, 32)
+_BLANK_VIEW = (32, 32)  # for a robot without a camera
 
 
 def define(
     settings: Cosmos3Config, model: str | PolicySpec, data: Sequence[Windows], run: Path
 ) -> PolicySpec:
-    earlier: Sequence[Robot]
-    if model == tiny.NAME:
-        base, earlier = None, ()
-    elif isinstance(model, PolicySpec):
-        base, earlier = model.base, model.robots
-    else:
-        base = BaseModelRef.find(model, MODEL_FILES)
-        side_file = base.folder() / Exported.FILE
-        earlier = read_stored(side_file, Exported).robots if side_file.exists() else ()
-    reset = not earlier if settings.reset_action_heads is None else settings.reset_action_heads
-    robots = _robots(settings, data, () if reset else earlier)
+    """Fit the settings to a starting model and to the data, as `PolicySettings.define` describes."""
+    base, earlier_robots = _starting_point(model)
+    reset_heads = settings.reset_action_heads
+    if reset_heads is None:
+        reset_heads = not earlier_robots
+    robots = _robots(settings, data, inherited=() if reset_heads else earlier_robots)
     transforms = {robot.embodiment: Transform(robot, settings.chunk) for robot in robots}
     if base is None:
         with filling(run / "base") as folder:
@@ -57,11 +57,24 @@ def define(
     arch = check_model(base.folder())
     for robot in robots:
         _check_fit(robot.name, transforms[robot.embodiment], arch)
-    resolved = settings.model_copy(update={"reset_action_heads": reset})
+    resolved = settings.model_copy(update={"reset_action_heads": reset_heads})
     return PolicySpec(type=settings.type, settings=stable_dump(resolved), base=base, robots=robots)
 
 
+def _starting_point(model: str | PolicySpec) -> tuple[BaseModelRef | None, Sequence[Robot]]:
+    """Return the base model, or None if it is yet to be made, and the robots that we trained it for."""
+    if model == tiny.NAME:
+        return None, ()
+    if isinstance(model, PolicySpec):
+        return model.base, model.robots
+    base = BaseModelRef.find(model, MODEL_FILES)
+    side_file = base.folder() / Exported.FILE
+    robots = read_stored(side_file, Exported).robots if side_file.exists() else ()
+    return base, robots
+
+
 def check_model(folder: Path) -> Architecture:
+    """Check that a folder has every tensor and file that a policy needs, and return its architecture."""
     arch = Architecture.read(folder)
     weights = Weights(folder)
     with torch.device("meta"):
@@ -74,13 +87,14 @@ def check_model(folder: Path) -> Architecture:
 
 
 def check_robots(settings: Cosmos3Config, data: Sequence[Windows], arch: Architecture | None) -> None:
-    """What `define` would refuse about the data, without the model's files."""
-    for robot in _robots(settings, data, ()):
+    """Raise what `define` would raise about the data, without needing the model's files."""
+    for robot in _robots(settings, data, inherited=()):
         if arch:
             _check_fit(robot.name, Transform(robot, settings.chunk), arch)
 
 
 def _check_fit(name: str, transform: Transform, arch: Architecture) -> None:
+    """Refuse a robot for which the model's action heads are too narrow or too few."""
     if transform.width > arch.action_dim:
         raise InputError(
             f"The actions of {name} have {transform.width} values, and the model takes {arch.action_dim}. "
@@ -98,83 +112,123 @@ def _check_fit(name: str, transform: Transform, arch: Architecture) -> None:
 def _robots(
     settings: Cosmos3Config, data: Sequence[Windows], inherited: Sequence[Robot]
 ) -> tuple[Robot, ...]:
-    """Data sets with one embodiment share a robot, which takes the name of the first."""
-    names = {name for windows in data for name in (windows.dataset.name, windows.dataset.embodiment.robot)}
-    if unknown := sorted(settings.robots.keys() - names):
-        hint = suggestion(unknown[0], names)
-        raise InputError(f"policy.robots.{unknown[0]} is neither a data set's name nor its robot. {hint}")
+    """Return a robot for each embodiment in the data, which takes the name of its first data set.
+
+    The `inherited` robots are those whose action heads the starting model keeps.
+    """
+    _check_robot_names(settings, data)
     earlier = {robot.embodiment: TransformConfig(**robot.convention) for robot in inherited}
-    robots: list[Robot] = []
-    generated = {w.dataset.embodiment for w in data} - {w.dataset.embodiment for w in data if _is_real(w)}
+    earlier_domains = {config.domain for config in earlier.values()}
+    real = {windows.dataset.embodiment for windows in data if _has_real_episodes(windows)}
     embodiments = dict.fromkeys(windows.dataset.embodiment for windows in data)
-    for embodiment in sorted(embodiments, key=generated.__contains__):
-        its_data = [windows for windows in data if windows.dataset.embodiment == embodiment]
-        name = its_data[0].dataset.name
-        unique = name + (f"-{len(robots) + 1}" if any(robot.name == name for robot in robots) else "")
-        twins = [robot for robot in robots if embodiment in generated and _looks_the_same(robot, embodiment)]
-        if twins and name not in settings.robots:
-            robots.append(Robot(name=unique, embodiment=embodiment, convention=twins[0].convention))
-            continue
-        wanted = settings.robot_called(*(windows.dataset.name for windows in its_data), embodiment.robot)
+
+    robots: list[Robot] = []
+    # Real embodiments come first, so that one of generated data can share the transform of a real one.
+    for embodiment in sorted(embodiments, key=lambda embodiment: embodiment not in real):
+        robot_data = [windows for windows in data if windows.dataset.embodiment == embodiment]
+        name = robot_data[0].dataset.name
+        unique_name = f"{name}-{len(robots) + 1}" if any(robot.name == name for robot in robots) else name
+        if embodiment not in real and name not in settings.robots:
+            alike = [robot for robot in robots if _looks_the_same(robot, embodiment)]
+            if alike:
+                robots.append(Robot(name=unique_name, embodiment=embodiment, convention=alike[0].convention))
+                continue
+
+        wanted = settings.robot_called(*(windows.dataset.name for windows in robot_data), embodiment.robot)
         taken = {robot.convention["domain"]: robot.name for robot in robots}
         if wanted.domain in taken:
             raise InputError(
                 f"{name} and {taken[wanted.domain]} are different embodiments, and the recipe gives both the "
                 f"domain {wanted.domain}. Give one its own settings, as in --set 'policy.robots.{name}={{}}'."
             )
-        free = _free_domain(embodiment, {*taken, *(convention.domain for convention in earlier.values())})
-        convention = _convention(wanted, its_data, free, earlier.get(embodiment))
-        robots.append(Robot(name=unique, embodiment=embodiment, convention=stable_dump(convention)))
+        free_domain = _free_domain(embodiment, {*taken, *earlier_domains})
+        config = _transform_config(wanted, robot_data, free_domain, earlier.get(embodiment))
+        robots.append(Robot(name=unique_name, embodiment=embodiment, convention=stable_dump(config)))
     return tuple(robots)
 
 
-def _is_real(windows: Windows) -> bool:
+def _check_robot_names(settings: Cosmos3Config, data: Sequence[Windows]) -> None:
+    names = {name for windows in data for name in (windows.dataset.name, windows.dataset.embodiment.robot)}
+    unknown = sorted(settings.robots.keys() - names)
+    if unknown:
+        hint = suggestion(unknown[0], names)
+        raise InputError(f"policy.robots.{unknown[0]} is neither a data set's name nor its robot. {hint}")
+
+
+def _has_real_episodes(windows: Windows) -> bool:
     return not all(layout.generated(windows.dataset.episodes))
 
 
 def _looks_the_same(robot: Robot, generated: Embodiment) -> bool:
-    """Generated data lacks what nothing predicts. If that is never read, it trains `robot`'s own heads."""
-    convention, real = TransformConfig(**robot.convention), robot.embodiment
+    """Tell whether generated data has all that `robot`'s transform reads, and so can train the same heads.
+
+    Generated data lacks whatever nothing predicts, such as a camera or the state.
+    """
+    config = TransformConfig(**robot.convention)
+    real = robot.embodiment
+    cameras_read = {camera for camera in real.cameras if camera.name in config.cameras}
     return (
         (real.robot, real.fps, real.action) == (generated.robot, generated.fps, generated.action)
-        and {camera for camera in real.cameras if camera.name in convention.cameras} <= set(generated.cameras)
-        and (real.state == generated.state or not convention.reads_state)
+        and cameras_read <= set(generated.cameras)
+        and (real.state == generated.state or not config.reads_state)
     )
 
 
 def _free_domain(embodiment: Embodiment, taken: set[int]) -> int:
-    known = {"widowx": _BRIDGE} | dict.fromkeys(HAND_HELD, _UMI)
+    """Choose NVIDIA's domain for such a robot, or else one that no library uses, or else any that is free.
+
+    If all are taken, the result is out of range, which `_check_fit` reports.
+    """
+    nvidia_domains = {"widowx": _BRIDGE_DOMAIN} | dict.fromkeys(HAND_HELD, _UMI_DOMAIN)
     if embodiment.action[0].meaning == "joint_position":
-        known["panda"] = _DROID
-    liked = [known[embodiment.robot]] if embodiment.robot in known else []
-    return next((domain for domain in (*liked, *_UNUSED_DOMAINS, *range(1, 32)) if domain not in taken), 32)
+        nvidia_domains["panda"] = DROID_DOMAIN
+    candidates = [*_UNUSED_DOMAINS, *range(1, _DOMAINS)]
+    if embodiment.robot in nvidia_domains:
+        candidates.insert(0, nvidia_domains[embodiment.robot])
+    return next((domain for domain in candidates if domain not in taken), _DOMAINS)
 
 
-def _convention(
-    wanted: RobotSettings, data: Sequence[Windows], domain: int, earlier: TransformConfig | None
+def _transform_config(
+    wanted: RobotSettings, data: Sequence[Windows], free_domain: int, earlier: TransformConfig | None
 ) -> TransformConfig:
+    """Complete one robot's settings from its data, and from its transform in the starting model."""
     dataset = data[0].dataset
-    new = unscaled_convention(wanted, dataset.embodiment, dataset.picture_size, str(dataset.root))
-    if earlier and (earlier.rot6d, earlier.relative_poses) == (new.rot6d, new.relative_poses):
+    config = unscaled_convention(wanted, dataset.embodiment, dataset.picture_size, str(dataset.root))
+    domain = free_domain
+    action_range = state_range = None
+    if earlier and (earlier.rot6d, earlier.relative_poses) == (config.rot6d, config.relative_poses):
         # The action heads that are kept learnt these.
-        domain, ranges = earlier.domain, (earlier.action_range, earlier.state_range)
-    else:
-        space = ActionSpace(dataset.embodiment, rot6d=new.rot6d, relative=new.relative_poses)
-        ranges = _ranges(space, data, new.relative_poses) if wanted.normalise else (None, None)
-    domain = domain if wanted.domain is None else wanted.domain
-    return new.model_copy(update={"domain": domain, "action_range": ranges[0], "state_range": ranges[1]})
+        domain = earlier.domain
+        action_range = earlier.action_range
+        state_range = earlier.state_range
+    elif wanted.normalise:
+        space = ActionSpace(dataset.embodiment, rot6d=config.rot6d, relative=config.relative_poses)
+        action_range, state_range = _ranges(space, data, config.relative_poses)
+    if wanted.domain is not None:
+        domain = wanted.domain
+    return config.model_copy(
+        update={"domain": domain, "action_range": action_range, "state_range": state_range}
+    )
 
 
 def unscaled_convention(
     wanted: RobotSettings, embodiment: Embodiment, picture_size: Callable[[str], Size], origin: str
 ) -> TransformConfig:
-    """All that follows without reading a data set's numbers."""
+    """Return a transform's configuration without normalisation, which needs none of a data set's numbers.
+
+    `picture_size` gives the size at which a camera was recorded. `origin` names the robot in messages.
+    """
     views = {camera.name: camera.view for camera in embodiment.cameras}
-    cameras = wanted.cameras if wanted.cameras is not None else _camera_order(views)
-    if unknown := [camera for camera in cameras if camera not in views]:
+    cameras = _camera_order(views) if wanted.cameras is None else wanted.cameras
+    unknown = [camera for camera in cameras if camera not in views]
+    if unknown:
         raise InputError(f"{origin} has no camera '{unknown[0]}'. {suggestion(unknown[0], views)}")
-    view_size = wanted.view_size or (picture_size(cameras[0]) if cameras else _BLANK_VIEW)
-    relative = embodiment.robot in HAND_HELD if wanted.relative_poses is None else wanted.relative_poses
+    view_size = wanted.view_size
+    if view_size is None:
+        view_size = picture_size(cameras[0]) if cameras else _BLANK_VIEW
+    relative = wanted.relative_poses
+    if relative is None:
+        relative = embodiment.robot in HAND_HELD
     if relative and not 0 < len(poses(embodiment.action)) == len(poses(embodiment.state)):
         raise InputError(
             f"{origin}: relative poses need a position followed by a rotation for each hand, in "
@@ -196,7 +250,7 @@ def unscaled_convention(
 
 
 def _camera_order[View](views: dict[str, View]) -> tuple[str, ...]:
-    """Of three cameras, the odd one out goes on top. Otherwise wrist cameras come last."""
+    """Order cameras for the canvas. Of three, the odd one out goes on top; otherwise wrists come last."""
     kinds = list(views.values())
     if len(views) == 3:
         return tuple(sorted(views, key=lambda name: kinds.count(views[name])))
@@ -204,12 +258,14 @@ def _camera_order[View](views: dict[str, View]) -> tuple[str, ...]:
 
 
 def _ranges(space: ActionSpace, data: Sequence[Windows], relative: bool) -> tuple[Range, Range]:
+    """Return the range of the data's actions and that of its states, as the model sees them."""
     if relative:  # the values depend on the window, so they come from an even sample of windows
         windows = [window for source in data for window in source.spread(_WINDOWS_FOR_RANGES)]
         pieces = [(window.actions, window.states) for window in windows]
     else:
         pieces = [(source.dataset.rows[ACTION], source.dataset.rows[STATE]) for source in data]
-    actions = Range.of(np.concatenate([space.actions(rows, states[-1]) for rows, states in pieces]))
+    action_range = Range.of(np.concatenate([space.actions(rows, states[-1]) for rows, states in pieces]))
     if space.state_is_an_action:
-        return actions, actions
-    return actions, Range.of(np.concatenate([space.states(states, states[-1]) for _, states in pieces]))
+        return action_range, action_range
+    state_range = Range.of(np.concatenate([space.states(states, states[-1]) for _, states in pieces]))
+    return action_range, state_range

@@ -1,4 +1,4 @@
-"""Latents kept on disk, one file for each window.
+"""This module caches the VAE's latents on disk, in one file for each window.
 
 An episode's latents cannot be sliced instead: the VAE encodes a window's first frame on its own.
 """
@@ -27,19 +27,26 @@ _MOST_WAITING = 256  # windows in host memory, while the disk is slower than the
 
 
 class LatentCache:
+    """This cache spares later epochs and later runs from decoding a window's video and encoding it.
+
+    `encoder` identifies the VAE and its precision. `bytes_per_cell` is the size of all the channels at one
+    place of one latent frame.
+    """
+
     def __init__(self, encoder: Sequence[object], bytes_per_cell: int) -> None:
-        """`encoder` is the identity of the VAE and its precision."""
-        self._encoder, self._bytes_per_cell = tuple(encoder), bytes_per_cell
+        self._encoder = tuple(encoder)
+        self._bytes_per_cell = bytes_per_cell
         self._root = home() / "cache/latents"
         self._writer = ThreadPoolExecutor(1)
-        self._places = BoundedSemaphore(_MOST_WAITING)
+        self._queue_slots = BoundedSemaphore(_MOST_WAITING)
 
     def footprint(self, transform: Transform, windows: Windows) -> Footprint:
-        """Return the disk that a data set's latents take."""
-        each = math.prod(transform.latent_shape) * self._bytes_per_cell
-        return Footprint.of(self._folder(transform, windows.dataset), len(windows) * each, each)
+        """Return the disk space that a data set's latents take."""
+        per_window = math.prod(transform.latent_shape) * self._bytes_per_cell
+        return Footprint.of(self._folder(transform, windows.dataset), len(windows) * per_window, per_window)
 
     def _folder(self, transform: Transform, dataset: Dataset) -> Path:
+        """Return the folder of a data set's latents, which is named by a hash of all that they depend on."""
         identity = (
             self._encoder,
             transform.convention.cameras,
@@ -57,6 +64,7 @@ class LatentCache:
         return self._folder(transform, dataset) / episode / f"{window.frame}.safetensors"
 
     def get(self, path: Path) -> Tensor | None:
+        """Return a window's latents on the host, or None if their file is missing or damaged."""
         try:
             return load(path.read_bytes())["latents"]
         except (OSError, SafetensorError):
@@ -64,18 +72,22 @@ class LatentCache:
 
     def put(self, path: Path, latents: Tensor) -> None:
         """Write a window's latents in the background. Nothing that waits is held on the device."""
-        self._places.acquire()
-        on_host, copied = latents.to("cpu", non_blocking=True), None
+        self._queue_slots.acquire()
+        on_host = latents.to("cpu", non_blocking=True)
+        copied = None
         if latents.device.type != "cpu":
             copied = torch.Event(latents.device)
             copied.record()
-        self._writer.submit(_write, path, on_host, copied).add_done_callback(lambda _: self._places.release())
+        written = self._writer.submit(_write, path, on_host, copied)
+        written.add_done_callback(lambda _: self._queue_slots.release())
 
     def flush(self) -> None:
+        """Wait until everything that was put has been written."""
         self._writer.submit(lambda: None).result()
 
 
 def _write(path: Path, latents: Tensor, copied: torch.Event | None) -> None:
+    """Write the latents, once the event `copied` says that they have reached the host."""
     if copied is not None:
         copied.synchronize()
     # On a full disk, the window is encoded again next time.

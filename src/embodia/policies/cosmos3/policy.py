@@ -1,15 +1,17 @@
-"""Cosmos3 behind the policy protocol."""
+"""This module implements the `Policy` protocol for Cosmos3.
+
+A training sample goes through `prepare` on the host, `encode` in the frozen VAE and reasoner, and `loss` in
+the generator. To act, the policy denoises a chunk of video and actions, and keeps the actions.
+"""
 
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from itertools import batched
 from pathlib import Path
 
 import numpy as np
 import torch
 import torch.distributed as dist
-import torch.nn.functional as F
 from torch import Tensor, nn
 
 from embodia.datasets.windows import Window, Windows
@@ -21,6 +23,7 @@ from embodia.policies.base_model import FinetunedWeights
 from embodia.policies.cosmos3 import cost
 from embodia.policies.cosmos3.caches import Caches
 from embodia.policies.cosmos3.config import Cosmos3Config
+from embodia.policies.cosmos3.encoding import SampleEncoder
 from embodia.policies.cosmos3.latents import LatentCache
 from embodia.policies.cosmos3.model import flow
 from embodia.policies.cosmos3.model.architecture import Architecture
@@ -28,26 +31,40 @@ from embodia.policies.cosmos3.model.generator import ACTION_HEADS, Clips, Genera
 from embodia.policies.cosmos3.model.layers import store_by_columns
 from embodia.policies.cosmos3.model.reasoner import Prompt, Reasoner
 from embodia.policies.cosmos3.model.vae import VideoEncoder, load_autoencoder
-from embodia.policies.cosmos3.model.weights import Weights, fill, fill_when_used, fresh
+from embodia.policies.cosmos3.model.weights import Weights, fill, fill_when_used, initial_value
 from embodia.policies.cosmos3.prompt_reader import PromptReader, prompts_to_keep
-from embodia.policies.cosmos3.transforms import samples
-from embodia.policies.cosmos3.transforms.canvas import tier_of
-from embodia.policies.cosmos3.transforms.prompt import Tokenizer, captions
-from embodia.policies.cosmos3.transforms.samples import Sample
+from embodia.policies.cosmos3.transforms.prompt import Tokenizer
+from embodia.policies.cosmos3.transforms.samples import (
+    Sample,
+    acting_prompt,
+    pure_noise,
+    stack,
+    training_sample,
+)
 from embodia.policies.cosmos3.transforms.transform import Transform
 
-_SHARE_FOR_WEIGHTS = 0.8  # of a device's memory, when acting
+_SHARE_FOR_WEIGHTS = 0.8  # of a device's free memory, when acting
 
 
 class Cosmos3Policy:
+    """This policy joins the VAE, the reasoner and the generator. `Policy` describes its methods.
+
+    The networks stay on the meta device until `load_for_training` or `load_for_acting` is called.
+    """
+
     def __init__(self, settings: Cosmos3Config, spec: PolicySpec, dtype: torch.dtype) -> None:
-        self.settings, self.spec, self.dtype, self.window = settings, spec, dtype, settings.window
+        self.settings = settings
+        self.spec = spec
+        self.dtype = dtype
+        self.window = settings.window
         self.folder = spec.base.folder()
         self.arch = Architecture.read(self.folder)
         self.tokenizer = Tokenizer(self.folder)
         self.transforms = [Transform(robot, settings.chunk) for robot in spec.robots]
+        self.device = torch.device("meta")
         self._caches = Caches()
-        self.device, self._compiled, self._trains = torch.device("meta"), False, False
+        self._compiled = False
+        self._trains = False
         with self.device:
             self.prompts = PromptReader(Reasoner(self.arch).to(dtype))
             self.generator = Generator(self.arch, settings.lora_rank)
@@ -57,21 +74,24 @@ class Cosmos3Policy:
 
     @property
     def latent_cache(self) -> LatentCache | None:
+        """The cache of latents, if this run uses one."""
         return self._caches.latents
 
     def units(self) -> list[Unit]:
-        generator, reasoner = self.generator, self.prompts.reasoner
-        trained = Unit(
-            generator, list(generator.layers), trains=True, in_full_precision=[generator.time_embedder]
-        )
-        return (
-            [trained] if reasoner is None else [trained, Unit(reasoner, list(reasoner.layers), trains=False)]
-        )
+        generator = self.generator
+        reasoner = self.prompts.reasoner
+        units = [
+            Unit(generator, list(generator.layers), trains=True, in_full_precision=[generator.time_embedder])
+        ]
+        if reasoner is not None:
+            units.append(Unit(reasoner, list(reasoner.layers), trains=False))
+        return units
 
     def parameter_groups(self) -> list[tuple[float, dict[str, nn.Parameter]]]:
         trained = {name: p for name, p in self.generator.named_parameters() if p.requires_grad}
-        heads = {name: trained.pop(name) for name in list(trained) if name.startswith(ACTION_HEADS)}
-        return [(1.0, trained), (self.settings.action_lr_factor, heads)]
+        heads = {name: p for name, p in trained.items() if name.startswith(ACTION_HEADS)}
+        body = {name: p for name, p in trained.items() if name not in heads}
+        return [(1.0, body), (self.settings.action_lr_factor, heads)]
 
     def load_for_training(
         self,
@@ -83,185 +103,184 @@ class Cosmos3Policy:
     ) -> None:
         self._load_frozen(device)
         self.generator.split_sequences(sequence)
-        adapted = [(self._transform(windows), windows) for windows in data]
-        if texts := prompts_to_keep(self.settings, self.arch, self.dtype, adapted):
-            self.prompts.keep_all(map(self.tokenizer.encode, texts))  # before the generator takes its memory
+        sources = [(self._transform_of(windows), windows) for windows in data]
+        texts = prompts_to_keep(self.settings, self.arch, self.dtype, sources)
+        if texts:  # this frees the reasoner, before the generator takes its memory
+            self.prompts.keep_all(map(self.tokenizer.encode, texts))
+        self._load_generator_for_training(seed)
+        self._compiled = compiled
+        self._trains = True
+
+        self._encoder_flops = {
+            transform: cost.encoder_flops(self.vae, transform) for transform in self.transforms
+        }
+        vae_identity = (self.spec.base.fingerprint, self.dtype)
+        latent_cache = LatentCache(vae_identity, self.arch.latent_channel * self.dtype.itemsize)
+        self._caches.open(self.settings, sources, latent_cache)
+        if compiled and cost.repays_compiling(max(self._encoder_flops.values()), bool(self.latent_cache)):
+            self.vae.compile(**torch_compat.compile_options())
+
+    def _transform_of(self, windows: Windows) -> Transform:
+        return self.transforms[self.spec.robot_for(windows.dataset.embodiment)]
+
+    def _load_generator_for_training(self, seed: int) -> None:
+        """Load the base model's generator. LoRA factors start anew, and action heads do if they are reset."""
         weights = Weights(self.folder, self.spec.base.overlays)
 
         def read(name: str, rows: slice) -> Tensor:
             if ".lora_" in name or (self.settings.reset_action_heads and name.startswith(ACTION_HEADS)):
                 shape = self.generator.get_parameter(name).shape
-                return fresh(name, shape, self.arch.hidden_size, seed)[rows]
+                return initial_value(name, shape, self.arch.hidden_size, seed)[rows]
             return weights.read(name, rows)
 
-        fill(self.generator, device, read)
-        self._compiled, self._trains = compiled, True
-        self._encoder_flops = {
-            transform: cost.encoder_flops(self.vae, transform) for transform in self.transforms
-        }
-        encoder = (self.spec.base.fingerprint, self.dtype)
-        self._caches.open(
-            self.settings, adapted, LatentCache(encoder, self.arch.latent_channel * self.dtype.itemsize)
-        )
-        if compiled and cost.repays_compiling(max(self._encoder_flops.values()), bool(self.latent_cache)):
-            self.vae.compile(**torch_compat.compile_options())
+        fill(self.generator, self.device, read)
 
     def load_for_acting(
         self, device: torch.device, trained: Path | None, compiled: bool, tasks: Sequence[str] = ()
     ) -> None:
         if self.device != device:
-            with torch.device("meta"):
-                self.generator = Generator(self.arch).to(self.dtype)  # reading merges any LoRA
-            self.generator.time_embedder.float()
-            if device.type == "cpu" and self.dtype == torch.float32:
-                store_by_columns(self.generator.layers)
-            for layer in self.generator.layers if compiled else ():
-                layer.compile(**torch_compat.compile_options(fullgraph=True))
-            both_halves = sum(p.nbytes for unit in self.units() for p in unit.root.parameters())
-            both_fit = both_halves < _SHARE_FOR_WEIGHTS * devices.free_memory(device)
-            self._load_frozen(device, resident=both_fit and not tasks)
-        texts = [
-            "",
-            *(samples.acting_prompt(transform, task) for transform in self.transforms for task in tasks),
-        ]
-        self.prompts.remember(map(self.tokenizer.encode, texts))
-        overlays = [*self.spec.base.overlays, *([FinetunedWeights.at(trained)] if trained else [])]
+            self._build_generator_for_acting(device, compiled)
+            weight_bytes = sum(p.nbytes for unit in self.units() for p in unit.root.parameters())
+            both_halves_fit = weight_bytes < _SHARE_FOR_WEIGHTS * devices.free_memory(device)
+            self._load_frozen(device, resident=both_halves_fit and not tasks)
+        texts = [acting_prompt(transform, task) for transform in self.transforms for task in tasks]
+        self.prompts.remember(map(self.tokenizer.encode, ["", *texts]))  # guidance needs the empty prompt
+        overlays = list(self.spec.base.overlays)
+        if trained:
+            overlays.append(FinetunedWeights.at(trained))
         fill(self.generator, device, Weights(self.folder, overlays).read)
 
+    def _build_generator_for_acting(self, device: torch.device, compiled: bool) -> None:
+        """Replace the generator by one without master weights, and without LoRA, which loading merges in."""
+        with torch.device("meta"):
+            self.generator = Generator(self.arch).to(self.dtype)
+        self.generator.time_embedder.float()
+        if device.type == "cpu" and self.dtype == torch.float32:
+            store_by_columns(self.generator.layers)
+        if compiled:
+            for layer in self.generator.layers:
+                layer.compile(**torch_compat.compile_options(fullgraph=True))
+
     def _load_frozen(self, device: torch.device, resident: bool = True) -> None:
-        reasoner, read, self.device = self.prompts.reasoner, Weights(self.folder).read, device
+        """Load the reasoner and the VAE. Unless it is `resident`, the reasoner loads one layer at a time."""
+        reasoner = self.prompts.reasoner
         assert reasoner is not None
+        weights = Weights(self.folder)
+        self.device = device
         if resident:
-            fill(reasoner, device, read)
+            fill(reasoner, device, weights.read)
         else:
-            fill_when_used(reasoner, device, read)
+            fill_when_used(reasoner, device, weights.read)
         self.vae = VideoEncoder(load_autoencoder(self.folder)).to(device, self.dtype)
 
-    def _transform(self, windows: Windows) -> Transform:
-        return self.transforms[self.spec.robot_for(windows.dataset.embodiment)]
-
     def prepare(self, robot: int, window: Window, rng: np.random.Generator) -> Sample:
-        transform, settings = self.transforms[robot], self.settings
-        modes, ends = list(settings.modes), np.cumsum(list(settings.modes.values()))
-        mode = modes[np.searchsorted(ends, rng.random() * ends[-1])]
-        clean_frames, row_count, clean_rows = samples.conditioning(mode, transform, rng)
-        rows, idle = transform.rows(window.states[-1], window.actions, self.arch.action_dim)
-        wordings = captions(window.task)
-        caption = "" if rng.random() < settings.prompt_dropout else wordings[rng.integers(len(wordings))]
-        prompt = self.tokenizer.encode(samples.prompt_text(transform, mode, caption, idle))
-        noise = samples.draw_noise(transform, self.arch.latent_channel, rows[:row_count], rng)
-        sigma = flow.draw_sigma(rng, tier_of(transform.canvas.size).noise_shift)
-        sample = Sample(transform, prompt, rows[:row_count], clean_frames, clean_rows, *noise, sigma)
+        transform = self.transforms[robot]
+        sample = training_sample(transform, window, self.settings, self.arch, self.tokenizer, rng)
+        cache_path = None
+        if self.latent_cache:
+            cache_path = self.latent_cache.path(transform, window)
+            latents = self.latent_cache.get(cache_path)
+            if latents is not None:
+                return replace(sample, latents=latents)
 
-        cache = self.latent_cache
-        path = cache.path(transform, window) if cache else None
-        if cache and path and (latents := cache.get(path)) is not None:
-            return replace(sample, latents=latents)
         pictures = [self._caches.pictures(window, camera) for camera in transform.convention.cameras]
-        if settings.augment:
-            drawn = Augmentation.draw(settings.augment, len(pictures), rng, self._compiled)
-            sample = replace(sample, augmentation=drawn)
-        return replace(sample, pictures=pictures or transform.blank(transform.chunk + 1), cache_path=path)
+        augmentation = None
+        if self.settings.augment:
+            augmentation = Augmentation.draw(self.settings.augment, len(pictures), rng, self._compiled)
+        pictures = pictures or transform.blank(transform.chunk + 1)
+        return replace(sample, pictures=pictures, augmentation=augmentation, cache_path=cache_path)
 
     @torch.no_grad()
     def encode(self, samples: Sequence[Sample]) -> list[Sample]:
-        return self._encoded(samples, self.prompts(sample.prompt for sample in samples))
+        return self._with_latents_and_text(samples, self.prompts(sample.prompt for sample in samples))
 
-    def _encoded(self, samples: Sequence[Sample], text: Mapping[Prompt, Tensor]) -> list[Sample]:
-        group = self.generator.sequence  # its ranks have the same samples, and take turns to encode them
-        turn, ranks = (group.rank(), group.size()) if group else (0, 1)
-        mine = dict(list(enumerate(samples))[turn::ranks])
-        latents = {
-            i: devices.upload(s.latents, self.device) for i, s in mine.items() if s.latents is not None
-        }
-        for transform in self.transforms:
-            todo = [i for i, sample in mine.items() if sample.transform is transform and i not in latents]
-            for some in batched(todo, transform.clips_per_pass):
-                latents.update(
-                    zip(some, self._encode_pictures(transform, [samples[i] for i in some]), strict=True)
-                )
-        for i, sample in enumerate(samples if group else ()):
-            shape = (self.arch.latent_channel, *sample.transform.latent_shape)
-            blank = torch.empty(shape, device=self.device, dtype=self.dtype)
-            latents[i] = blank.copy_(latents[i]) if i in mine else blank
-            dist.broadcast(latents[i], group=group, group_src=i % ranks)
+    def _with_latents_and_text(
+        self, samples: Sequence[Sample], text: Mapping[Prompt, Tensor]
+    ) -> list[Sample]:
+        """Give the samples their latents on the device, and their prompts' keys and values from `text`."""
+        encoder = SampleEncoder(
+            self.vae, self.transforms, self.arch.latent_channel, self.device, self.dtype, self.latent_cache
+        )
+        latents = encoder(samples, self.generator.sequence)
         return [
-            replace(s, latents=latents[i], text=text[s.prompt], pictures=()) for i, s in enumerate(samples)
+            replace(sample, latents=latents[index], text=text[sample.prompt], pictures=())
+            for index, sample in enumerate(samples)
         ]
-
-    def _encode_pictures(self, transform: Transform, samples: Sequence[Sample]) -> Tensor:
-        canvases = [
-            transform.draw([devices.upload(p, self.device) for p in s.pictures], s.augmentation)
-            for s in samples
-        ]
-        latents = self.encode_canvases(transform, torch.stack(canvases))
-        for sample, its_latents in zip(samples, latents, strict=True):
-            if self.latent_cache and sample.cache_path:
-                self.latent_cache.put(sample.cache_path, its_latents)
-        return latents
-
-    def encode_canvases(self, transform: Transform, canvases: Tensor) -> Tensor:
-        latents = transform.crop(self.vae(canvases))
-        # When acting there is only the present frame. The rest start as noise.
-        return F.pad(latents, (0, 0, 0, 0, 0, transform.latent_shape[0] - latents.shape[2]))
 
     def loss(self, encoded: Sequence[Sample]) -> dict[str, Tensor]:
-        shapes: dict[tuple[Transform, int], list[int]] = defaultdict(list)
-        for i, sample in enumerate(encoded):
-            shapes[sample.transform, len(sample.rows)].append(i)
-        groups = [samples.stack([encoded[i] for i in members], self.device) for members in shapes.values()]
-        video, action = flow.losses(
-            self.generator, [group for group, _ in groups], [sigma for _, sigma in groups]
+        indices_by_shape: dict[tuple[Transform, int], list[int]] = defaultdict(list)
+        for index, sample in enumerate(encoded):
+            indices_by_shape[sample.transform, len(sample.rows)].append(index)
+        groups = list(indices_by_shape.values())
+        paths, sigmas = zip(
+            *(stack([encoded[i] for i in group], self.device) for group in groups), strict=True
         )
-        order = devices.upload(
-            torch.from_numpy(np.argsort(np.concatenate(list(shapes.values())))), self.device
-        )
-        video, action = video[order], action[order]
-        return {"loss": flow.LOSS_WEIGHT * (video + action), "video_loss": video, "action_loss": action}
+        video_loss, action_loss = flow.losses(self.generator, paths, sigmas)
+
+        ungroup = devices.upload(torch.from_numpy(np.argsort(np.concatenate(groups))), self.device)
+        video_loss = video_loss[ungroup]
+        action_loss = action_loss[ungroup]
+        loss = flow.LOSS_WEIGHT * (video_loss + action_loss)
+        return {"loss": loss, "video_loss": video_loss, "action_loss": action_loss}
 
     def flops(self, samples: Sequence[Sample]) -> float:
-        lora, total = bool(self.settings.lora_rank), 0.0
+        lora = bool(self.settings.lora_rank)
+        total = 0.0
         for sample in samples:
-            tokens = cost.tokens(self.arch, sample.transform) - sample.transform.row_count + len(sample.rows)
+            tokens = cost.video_tokens(self.arch, sample.transform) + len(sample.rows)
             total += cost.generator_flops(self.arch, tokens, len(sample.prompt), lora)
-            total += self._encoder_flops[sample.transform] if sample.latents is None else 0
-        read = {sample.prompt for sample in samples} if self.prompts.reasoner is not None else set()
-        return total + sum(cost.reasoner_flops(self.arch, len(prompt)) for prompt in read)
+            if sample.latents is None:
+                total += self._encoder_flops[sample.transform]
+        if self.prompts.reasoner is not None:
+            prompts = {sample.prompt for sample in samples}
+            total += sum(cost.reasoner_flops(self.arch, len(prompt)) for prompt in prompts)
+        return total
 
     @torch.no_grad()
     def act(self, robot: int, situations: Sequence[Situation]) -> np.ndarray:
-        transform, execute = self.transforms[robot], self.settings.execute
-        clips = self.denoise([self._question(transform, situation) for situation in situations])
-        chunks = zip(clips.rows.cpu().numpy(), situations, strict=True)
-        return np.stack([transform.commands(rows, s.history[-1].state)[:execute] for rows, s in chunks])
+        transform = self.transforms[robot]
+        clips = self.denoise([self._acting_sample(transform, situation) for situation in situations])
+        chunks = [
+            transform.commands(rows, situation.history[-1].state)[: self.settings.execute]
+            for rows, situation in zip(clips.rows.cpu().numpy(), situations, strict=True)
+        ]
+        return np.stack(chunks)
+
+    def _acting_sample(self, transform: Transform, situation: Situation) -> Sample:
+        """Return the sample to denoise in a situation. Its noise follows from the seed and the step."""
+        now = situation.history[-1]
+        rng = np.random.default_rng([situation.seed, situation.step])
+        rows, _ = transform.rows(now.state, None, self.arch.action_dim)
+        prompt = self.tokenizer.encode(acting_prompt(transform, situation.task))
+        sample = pure_noise(transform, "policy", prompt, rows, self.arch.latent_channel, rng)
+        pictures = [torch.tensor(now.pictures[camera])[None] for camera in transform.convention.cameras]
+        return replace(sample, pictures=pictures or transform.blank(1))
 
     @torch.no_grad()
-    def denoise(self, asked: Sequence[Sample]) -> Clips:
-        """Fills in the frames and rows that samples of one embodiment leave open."""
+    def denoise(self, samples: Sequence[Sample]) -> Clips:
+        """Predict the frames and the rows that are not given, for samples of one embodiment."""
         settings = self.settings
-        unprompted = [self.tokenizer.encode("")] if settings.guidance != 1 else []
-        wanted = [sample.prompt for sample in asked] + unprompted
-        # While training, the reasoner is sharded, and every rank must make the same passes.
-        text = self.prompts(wanted) if self._trains else self.prompts.remember(wanted)
-        start, _ = samples.stack(self._encoded(asked, text), self.device)
-        no_text = text[unprompted[0]] if unprompted else None
+        prompts = [sample.prompt for sample in samples]
+        guided = settings.guidance != 1
+        if guided:
+            prompts.append(self.tokenizer.encode(""))
+        # While training, the reasoner is sharded, and every rank must call it equally often.
+        text = self.prompts(prompts) if self._trains else self.prompts.remember(prompts)
+        path, _ = stack(self._with_latents_and_text(samples, text), self.device)
+        empty_prompt = text[prompts[-1]] if guided else None
         return flow.sample(
-            self.generator, start, settings.sampling_steps, settings.guidance, settings.guide_above, no_text
+            self.generator,
+            path,
+            settings.sampling_steps,
+            settings.guidance,
+            settings.guide_above,
+            empty_prompt,
         )
 
     def through_adapter(self, robot: int, situation: Situation, actions: np.ndarray) -> np.ndarray:
-        transform, state = self.transforms[robot], situation.history[-1].state
-        chunk = actions[np.minimum(np.arange(transform.chunk), len(actions) - 1)]
+        transform = self.transforms[robot]
+        state = situation.history[-1].state
+        chunk = actions[np.minimum(np.arange(transform.chunk), len(actions) - 1)]  # the last action repeats
         rows, _ = transform.rows(state, chunk, self.arch.action_dim)
-        return transform.commands(rows, state)[: min(self.settings.execute or transform.chunk, len(actions))]
-
-    def _question(self, transform: Transform, situation: Situation) -> Sample:
-        now, rng = situation.history[-1], np.random.default_rng([situation.seed, situation.step])
-        clean_frames, _, clean_rows = samples.conditioning("policy", transform, rng)
-        rows, _ = transform.rows(now.state, None, self.arch.action_dim)
-        prompt = self.tokenizer.encode(samples.acting_prompt(transform, situation.task))
-        noise = samples.draw_noise(transform, self.arch.latent_channel, rows, rng)
-        pictures = [torch.tensor(now.pictures[camera])[None] for camera in transform.convention.cameras]
-        return Sample(
-            transform, prompt, rows, clean_frames, clean_rows, *noise, 1.0, pictures or transform.blank(1)
-        )
+        executed = min(self.settings.execute or transform.chunk, len(actions))
+        return transform.commands(rows, state)[:executed]

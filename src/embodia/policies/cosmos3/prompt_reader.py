@@ -1,4 +1,4 @@
-"""Gives prompts their keys and values, with as few passes of the reasoner as the budget allows."""
+"""This module gives prompts their keys and values, and runs the reasoner as seldom as memory allows."""
 
 import gc
 from collections.abc import Iterable, Sequence
@@ -14,17 +14,20 @@ from embodia.policies.cosmos3.model.reasoner import Prompt, Reasoner
 from embodia.policies.cosmos3.transforms.samples import possible_prompts
 from embodia.policies.cosmos3.transforms.transform import Transform
 
-_PROMPTS_PER_PASS = 32
+_PROMPTS_PER_BATCH = 32
 _REMEMBERED_WHEN_ACTING = 128
+_TOKENS_OF_EMPTY_PROMPT = 10  # the chat template's
+_CHARACTERS_PER_TOKEN = 3.6
 
 
 def bytes_per_token(arch: Architecture, dtype: torch.dtype) -> int:
+    """Return the size of one prompt token's keys and values, over all layers."""
     return arch.num_hidden_layers * 2 * arch.key_size * dtype.itemsize
 
 
 def typical_tokens(text: str) -> int:
-    """About what NVIDIA's tokenizers give. It lets a job be planned without them."""
-    return 10 + round(len(text) / 3.6)
+    """Estimate how many tokens NVIDIA's tokenizers give, so that a job can be planned without them."""
+    return _TOKENS_OF_EMPTY_PROMPT + round(len(text) / _CHARACTERS_PER_TOKEN)
 
 
 def prompts_to_keep(
@@ -33,45 +36,56 @@ def prompts_to_keep(
     dtype: torch.dtype,
     data: Sequence[tuple[Transform, Windows]],
 ) -> list[str]:
-    """Every prompt that can come, or none if their keys and values exceed the budget."""
+    """Return every prompt that a run can need, or none if their keys and values exceed the cache's budget."""
     tokens_left = settings.prompt_cache_gib * 2**30 / bytes_per_token(arch, dtype)
-    texts = {"": None}
+    texts = {"": None}  # an ordered set
     for transform, windows in data:
         for text in possible_prompts(transform, windows, list(settings.modes)):
             if text not in texts:
-                texts[text], tokens_left = None, tokens_left - typical_tokens(text)
+                texts[text] = None
+                tokens_left -= typical_tokens(text)
             if tokens_left <= 0:
                 return []
     return list(texts)
 
 
 class PromptReader:
-    """A sharded reasoner's pass is a collective, so whether it runs never depends on what one rank holds."""
+    """A prompt reader returns the reasoner's output for prompts, from a cache where it can.
+
+    Running a sharded reasoner is a collective, so in training, whether it runs never depends on what one
+    rank holds: either every prompt is cached, or none is.
+    """
 
     def __init__(self, reasoner: Reasoner) -> None:
         self.reasoner: Reasoner | None = reasoner
         self._kept: dict[Prompt, Tensor] = {}
 
     def keep_all(self, prompts: Iterable[Prompt]) -> None:
-        """Reads every prompt that will be asked for, then frees the reasoner. All ranks give the same."""
+        """Cache every prompt that will be needed, and free the reasoner. All ranks must give the same."""
         assert self.reasoner is not None
-        for some in batched(prompts, _PROMPTS_PER_PASS):
-            self._kept.update(zip(some, self.reasoner(some), strict=True))
+        for batch in batched(prompts, _PROMPTS_PER_BATCH):
+            self._kept.update(zip(batch, self.reasoner(batch), strict=True))
         self.reasoner = None
         gc.collect()  # FSDP2's hooks form cycles
 
     def __call__(self, prompts: Iterable[Prompt]) -> dict[Prompt, Tensor]:
+        """Return the keys and values of at least these prompts, while training. Every rank calls this."""
         if self.reasoner is None:
             return self._kept
         distinct = list(dict.fromkeys(prompts))
         return dict(zip(distinct, self.reasoner(distinct), strict=True))
 
     def remember(self, prompts: Iterable[Prompt]) -> dict[Prompt, Tensor]:
-        """For a reasoner that is not sharded: only new prompts take a pass."""
+        """Return the prompts' keys and values, and cache those most recently used.
+
+        Only new prompts go through the reasoner, which therefore must not be sharded.
+        """
         assert self.reasoner is not None
         distinct = list(dict.fromkeys(prompts))
-        if new := [prompt for prompt in distinct if prompt not in self._kept]:
-            self._kept.update(zip(new, self.reasoner.each_alone(new), strict=True))
-        wanted = {prompt: self._kept.pop(prompt) for prompt in distinct}
-        self._kept = dict(list(self._kept.items())[-_REMEMBERED_WHEN_ACTING:]) | wanted
-        return wanted
+        new = [prompt for prompt in distinct if prompt not in self._kept]
+        if new:
+            self._kept.update(zip(new, self.reasoner.forward_unbatched(new), strict=True))
+        requested = {prompt: self._kept.pop(prompt) for prompt in distinct}
+        most_recent = dict(list(self._kept.items())[-_REMEMBERED_WHEN_ACTING:])
+        self._kept = most_recent | requested
+        return requested

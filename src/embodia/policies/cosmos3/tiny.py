@@ -1,4 +1,4 @@
-"""A Cosmos3 small enough for a laptop: a diffusers folder like NVIDIA's, with random weights."""
+"""This module makes a Cosmos3 small enough for a laptop, in a folder like NVIDIA's, with random weights."""
 
 import copy
 from collections.abc import Iterable, Mapping, Sequence
@@ -51,8 +51,13 @@ _TASKS_FOR_VOCABULARY = 1000
 
 
 def make(folder: Path, data: Sequence[Windows], transforms: Mapping[Embodiment, Transform]) -> None:
-    """Its vocabulary is fitted to the data's prompts, and its latents are normalised on its pictures."""
-    prompts, clips = [], []
+    """Write a tiny model that suits the data.
+
+    Its vocabulary is fitted to the data's prompts, its latents are normalised on the data's pictures, and its
+    action heads are wide enough for every robot.
+    """
+    prompts = []
+    clips = []
     for windows in data:
         transform = transforms[windows.dataset.embodiment]
         tasks = list(windows.dataset.tasks.values())[:_TASKS_FOR_VOCABULARY]
@@ -60,10 +65,9 @@ def make(folder: Path, data: Sequence[Windows], transforms: Mapping[Embodiment, 
         for window in windows.spread(_CLIPS_FOR_STATISTICS):
             pictures = [torch.from_numpy(window.pictures(camera)) for camera in transform.convention.cameras]
             clips.append(transform.draw(pictures or transform.blank(transform.chunk + 1)))
-    channels = max(
-        TRANSFORMER["action_dim"], *(transform.channels_needed for transform in transforms.values())
-    )
-    write(folder, make_tokenizer(prompts), clips, transformer={"action_dim": channels})
+    channels_needed = [transform.channels_needed for transform in transforms.values()]
+    action_dim = max(TRANSFORMER["action_dim"], *channels_needed)
+    write(folder, make_tokenizer(prompts), clips, transformer={"action_dim": action_dim})
 
 
 def write(
@@ -73,7 +77,11 @@ def write(
     transformer: Mapping[str, Any] | None = None,
     vae: Mapping[str, Any] | None = None,
 ) -> None:
-    """`transformer` and `vae` override the tiny sizes."""
+    """Write a diffusers folder with random weights, which are the same each time.
+
+    The latents are normalised on `clips`, each uint8 [frames, 3, height, width]. The keys of `transformer`
+    and `vae` override the tiny sizes.
+    """
     from diffusers import (
         AutoencoderKLWan,
         Cosmos3OmniPipeline,
@@ -93,26 +101,28 @@ def write(
     if clips:
         _normalise_latents(autoencoder, clips)
     scheduler = UniPCMultistepScheduler(prediction_type="flow_prediction", use_flow_sigmas=True)
-    Cosmos3OmniPipeline(
-        network, tokenizer, autoencoder, scheduler, enable_safety_checker=False
-    ).save_pretrained(folder)
+    pipeline = Cosmos3OmniPipeline(network, tokenizer, autoencoder, scheduler, enable_safety_checker=False)
+    pipeline.save_pretrained(folder)
 
 
 def _normalise_latents(autoencoder: Any, clips: Sequence[Tensor]) -> None:
-    """Random channels mostly repeat one another, so the last layer also makes them uncorrelated."""
+    """Give the clips' latents a mean of 0 and a deviation of 1 in every channel.
+
+    Random channels mostly repeat one another, so the encoder's last layer also gets a ZCA whitening.
+    """
     encoder = VideoEncoder(copy.deepcopy(autoencoder))
-    latents = torch.cat([encoder(clip[None])[0].flatten(1) for clip in clips], dim=1)
+    latents = torch.cat([encoder(clip[None])[0].flatten(1) for clip in clips], dim=1)  # [channels, cells]
     variances, directions = torch.linalg.eigh(latents.cov())
     floor = 1e-3 * variances.max() + 1e-8  # what lies below it is the video codec's noise
     whiten = directions * (variances + floor).rsqrt() @ directions.T
-    last = autoencoder.quant_conv.weight.data[: len(whiten), :, 0, 0, 0]
-    last.copy_(whiten @ last)
+    mean_weights = autoencoder.quant_conv.weight.data[: len(whiten), :, 0, 0, 0]
+    mean_weights.copy_(whiten @ mean_weights)
     std, mean = torch.std_mean(whiten @ latents, dim=1)
     autoencoder.register_to_config(latents_mean=mean.tolist(), latents_std=std.clamp(min=1e-3).tolist())
 
 
 def make_tokenizer(texts: Iterable[str], longest_token: int = 64) -> Any:
-    """A byte-level BPE, so any text has tokens and those like `texts` have few."""
+    """Train a byte-level BPE tokenizer, which takes any text, and needs few tokens for one like `texts`."""
     from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
     from transformers import PreTrainedTokenizerFast
 

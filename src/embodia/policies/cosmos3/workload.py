@@ -1,9 +1,9 @@
-"""Estimates what training Cosmos3 costs, from its sizes alone."""
+"""This module estimates what training Cosmos3 costs, from its sizes alone."""
 
 import math
 import re
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -24,10 +24,16 @@ from embodia.policies.cosmos3.transforms.canvas import Size
 from embodia.policies.cosmos3.transforms.transform import Transform
 from embodia.policies.workload import SampleCost, UnitShapes, Workload
 
-# The published VAE's encoder. Both figures go with the square of its width.
-_VAE_WIDTH, _VAE_PARAMETERS, _VAE_FLOPS_PER_PIXEL = 160, 150e6, 3.53e6
+# These describe the published VAE's encoder. Its parameters and its FLOPs grow with the square of its width.
+_VAE_WIDTH = 160
+_VAE_PARAMETERS = 150e6
+_VAE_FLOPS_PER_PIXEL = 3.53e6
 _VAE_CONFIG = "vae/config.json"
+
 _UNSEEN_PICTURE = (360, 640)  # DROID's
+_TYPICAL_TASK = "A task of some six words"
+_FP32_BYTES = 4
+_COLOURS = 3
 
 
 def estimate(
@@ -37,123 +43,169 @@ def estimate(
     dtype: torch.dtype,
     compiled: bool,
 ) -> Workload:
-    arch, vae_width = _sizes(model)
+    """Estimate what training costs, as `PolicySettings.workload` describes."""
+    arch, vae_width = _model_sizes(model)
+    picture_sizes: list[Callable[[str], Size]]
     if isinstance(data, Embodiment):
-        sizes: list[Callable[[str], Size]] = [lambda _: _UNSEEN_PICTURE]
-        transforms, kept = [_transform(settings, data, "The card", sizes[0])], []
+        picture_sizes = [lambda _: _UNSEEN_PICTURE]
+        transforms = [_transform(settings, data, "The card", picture_sizes[0])]
+        cached_prompts = []
     else:
-        sets = [windows.dataset for windows in data]
-        sizes = [one.picture_size for one in sets]
-        transforms = [_transform(settings, one.embodiment, one.name, one.picture_size) for one in sets]
-        kept = prompts_to_keep(settings, arch, dtype, list(zip(transforms, data, strict=True)))
+        datasets = [windows.dataset for windows in data]
+        picture_sizes = [dataset.picture_size for dataset in datasets]
+        transforms = [
+            _transform(settings, dataset.embodiment, dataset.name, dataset.picture_size)
+            for dataset in datasets
+        ]
+        cached_prompts = prompts_to_keep(settings, arch, dtype, list(zip(transforms, data, strict=True)))
         if isinstance(model, str):
             check_robots(settings, data, None if model == tiny.NAME else arch)  # a tiny one is made to fit
+
     with torch.device("meta"):
-        generator, reasoner = Generator(arch, settings.lora_rank), Reasoner(arch)
+        generator = Generator(arch, settings.lora_rank)
+        reasoner = Reasoner(arch)
     trained = UnitShapes.of(Unit(generator, list(generator.layers), trains=True))
     frozen = UnitShapes.of(Unit(reasoner, list(reasoner.layers), trains=False))
+    runs_reasoner = not cached_prompts
+    vae_bytes = round(_VAE_PARAMETERS * (vae_width / _VAE_WIDTH) ** 2 * dtype.itemsize)
+    prompt_cache_bytes = sum(map(typical_tokens, cached_prompts)) * bytes_per_token(arch, dtype)
     return Workload(
         trained=trained,
-        frozen=None if kept else frozen,
+        frozen=frozen if runs_reasoner else None,
         total_parameters=trained.whole.count().all + frozen.whole.count().all + arch.unused_parameters,
         samples=tuple(
-            _sample(settings, arch, vae_width, transform, dtype, compiled, not kept, size)
-            for transform, size in zip(transforms, sizes, strict=True)
+            _sample_cost(settings, arch, vae_width, transform, dtype, compiled, runs_reasoner, picture_size)
+            for transform, picture_size in zip(transforms, picture_sizes, strict=True)
         ),
-        resident=round(_VAE_PARAMETERS * (vae_width / _VAE_WIDTH) ** 2 * dtype.itemsize)
-        + sum(map(typical_tokens, kept)) * bytes_per_token(arch, dtype),
+        resident=vae_bytes + prompt_cache_bytes,
         splits_sequences=True,
         may_keep_frozen_whole=bool(settings.lora_rank),
     )
 
 
-def _sizes(model: str | PolicySpec) -> tuple[Architecture, int]:
-    """The transformer's, and the VAE's width."""
+def _model_sizes(model: str | PolicySpec) -> tuple[Architecture, int]:
+    """Return the transformer's architecture and the VAE's width. A published model needs no download."""
     name = model if isinstance(model, str) else model.base.location
     if name == tiny.NAME:
-        sizes: dict[str, Any] = {k: v for k, v in tiny.TRANSFORMER.items() if hasattr(Architecture, k)}
+        sizes: dict[str, Any] = {
+            key: value for key, value in tiny.TRANSFORMER.items() if hasattr(Architecture, key)
+        }
         return Architecture(**sizes, vocab_size=tiny.VOCABULARY), tiny.VAE["base_dim"]
-    if published := re.fullmatch(r"nvidia/Cosmos3-(Edge|Nano|Super)(-Policy-DROID)?", name):
+    published = re.fullmatch(r"nvidia/Cosmos3-(Edge|Nano|Super)(-Policy-DROID)?", name)
+    if published:
         return PUBLISHED[published[1]], _VAE_WIDTH
-    folder = (
-        BaseModelRef.find(name, (CONFIG, _VAE_CONFIG)) if isinstance(model, str) else model.base
-    ).folder()
+    base = BaseModelRef.find(name, (CONFIG, _VAE_CONFIG)) if isinstance(model, str) else model.base
+    folder = base.folder()
     return Architecture.read(folder), read_json(folder / _VAE_CONFIG).get("base_dim", _VAE_WIDTH)
 
 
 def _transform(
     settings: Cosmos3Config, embodiment: Embodiment, name: str, picture_size: Callable[[str], Size]
 ) -> Transform:
-    convention = unscaled_convention(
+    """Return a robot's transform without its normalisation, which has no bearing on the cost."""
+    config = unscaled_convention(
         settings.robot_called(name, embodiment.robot), embodiment, picture_size, name
     )
-    return Transform(
-        Robot(name=name, embodiment=embodiment, convention=convention.model_dump()), settings.chunk
-    )
+    robot = Robot(name=name, embodiment=embodiment, convention=config.model_dump())
+    return Transform(robot, settings.chunk)
 
 
-def _pixels(transform: Transform) -> int:
-    return (transform.chunk + 1) * math.prod(transform.canvas.size)
-
-
-def _encoding_bytes(transform: Transform, vae_width: int, size: int, compiled: bool) -> int:
-    """The VAE's first stage holds tensors of a quarter of the pixels. Before it, views are in fp32."""
-    tensors = 5 if compiled else 8  # compiling fuses the norms and the padding
-    views = (transform.chunk + 1) * math.prod(transform.canvas.view_size) * max(transform.canvas.views, 1)
-    drawing = 3 * 4 * (views + 3 * _pixels(transform)) // transform.clips_per_pass  # one clip at a time
-    return max(_pixels(transform) * (3 * (1 + 4) + tensors * vae_width * size // 4), drawing)
-
-
-def _sample(
+def _sample_cost(
     settings: Cosmos3Config,
     arch: Architecture,
     vae_width: int,
     transform: Transform,
     dtype: torch.dtype,
     compiled: bool,
-    reads_prompts: bool,
+    runs_reasoner: bool,
     picture_size: Callable[[str], Size],
 ) -> SampleCost:
-    encodes, view = not settings.reuses_latents, transform.canvas.view_size
-    recorded = [picture_size(camera) for camera in transform.convention.cameras]
-    cached_views = settings.cache_pictures * sum(picture_cache.is_worthwhile(size, view) for size in recorded)
-    vae_flops = _VAE_FLOPS_PER_PIXEL * (vae_width / _VAE_WIDTH) ** 2 * _pixels(transform)
-    tokens, size = cost.tokens(arch, transform), dtype.itemsize
-    prompt = typical_tokens(transform.prompt("A task of some six words", 0))
-    text, latents = (
-        prompt * bytes_per_token(arch, dtype),
-        arch.latent_channel * math.prod(transform.latent_shape),
-    )
-    kept, products, scratch = _bytes_per_token(arch, size, compiled)
+    itemsize = dtype.itemsize
+    tokens = cost.video_tokens(arch, transform) + transform.row_count
+    prompt_tokens = typical_tokens(transform.prompt(_TYPICAL_TASK, 0))
+    prompt_bytes = prompt_tokens * bytes_per_token(arch, dtype)
+    latent_values = arch.latent_channel * math.prod(transform.latent_shape)
+    latent_bytes = latent_values * itemsize
+    vae_flops = _VAE_FLOPS_PER_PIXEL * (vae_width / _VAE_WIDTH) ** 2 * transform.pixels_per_clip
+    compiles_vae = compiled and cost.repays_compiling(vae_flops, settings.reuses_latents)
+    per_token = _block_bytes_per_token(arch, itemsize, compiled)
+
+    view_size = transform.canvas.view_size
+    recorded_sizes = [picture_size(camera) for camera in transform.convention.cameras]
+    cached_views = 0
+    if settings.cache_pictures:
+        cached_views = sum(1 for size in recorded_sizes if picture_cache.is_worthwhile(size, view_size))
+
+    frozen_flops = cached_flops = 0.0
+    cached_bytes = cached_views * _COLOURS * math.prod(view_size)
+    if settings.reuses_latents:
+        cached_flops = vae_flops
+        cached_bytes += latent_bytes
+    else:
+        frozen_flops = vae_flops
+    loaded = latent_bytes
+    if runs_reasoner:
+        frozen_flops += cost.reasoner_flops(arch, prompt_tokens)
+        loaded += prompt_bytes
+
     return SampleCost(
-        flops=cost.generator_flops(arch, tokens, prompt, bool(settings.lora_rank)),
-        other_flops=encodes * vae_flops + reads_prompts * cost.reasoner_flops(arch, prompt),
-        loaded=latents * size + reads_prompts * text,
-        encoding=_encoding_bytes(
-            transform, vae_width, size, compiled and cost.repays_compiling(vae_flops, not encodes)
-        ),
-        encoded_together=transform.clips_per_pass,
-        outside_blocks=text + 4 * (2 * latents + tokens * arch.head_dim),
-        shared=2 * arch.key_size * tokens * size,
-        kept=kept * tokens + 2 * arch.key_size * prompt * size,
-        products=products * tokens,
-        inputs=arch.hidden_size * tokens * size,
-        scratch=scratch * tokens,
-        recorded_pixels=sum(map(math.prod, recorded)),
-        caches_pictures=0 < cached_views == len(recorded),
-        cached_flops=(not encodes) * vae_flops,
-        cached_bytes=cached_views * 3 * math.prod(view) + (not encodes) * latents * size,
+        flops=cost.generator_flops(arch, tokens, prompt_tokens, bool(settings.lora_rank)),
+        other_flops=frozen_flops,
+        loaded=loaded,
+        encoding=_encoding_bytes(transform, vae_width, itemsize, compiles_vae),
+        encoded_together=transform.clips_per_vae_batch,
+        # The latents, their noise and the rotary embedding are in fp32.
+        outside_blocks=prompt_bytes + _FP32_BYTES * (2 * latent_values + tokens * arch.head_dim),
+        shared=2 * arch.key_size * tokens * itemsize,
+        kept=per_token.kept * tokens + 2 * arch.key_size * prompt_tokens * itemsize,
+        products=per_token.products * tokens,
+        inputs=arch.hidden_size * tokens * itemsize,
+        scratch=per_token.scratch * tokens,
+        recorded_pixels=sum(map(math.prod, recorded_sizes)),
+        caches_pictures=0 < cached_views == len(recorded_sizes),
+        cached_flops=cached_flops,
+        cached_bytes=cached_bytes,
     )
 
 
-def _bytes_per_token(arch: Architecture, size: int, compiled: bool) -> tuple[int, int, int]:
-    """What a block keeps for backward: all of it, and the products only. Then what backward adds."""
-    hidden, inner = arch.hidden_size, arch.intermediate_size
-    attention = 2 * arch.query_size + 2 * arch.key_size
-    products = (2 + (not compiled)) * hidden + attention + (1 + arch.gated) * inner
-    normed = 2 * hidden + arch.query_size + arch.key_size
-    if compiled:  # each norm's input, and the inputs of the products
-        kept = size * (normed + 2 * hidden + attention + (2 + arch.gated) * inner)
-    else:  # also the steps between, which in a norm are in fp32
-        kept = 8 * normed + size * (2 * hidden + attention + 2 * (1 + arch.gated) * inner)
-    return kept, size * products, size * (2 - compiled) * inner
+def _encoding_bytes(transform: Transform, vae_width: int, itemsize: int, compiled: bool) -> int:
+    """Return one clip's peak memory, either while its canvas is drawn or in the VAE's first stage."""
+    pixels = transform.pixels_per_clip
+    canvas = transform.canvas
+    view_pixels = (transform.chunk + 1) * math.prod(canvas.view_size) * max(canvas.views, 1)
+    # Drawing holds the views and three canvases in fp32, but for only one clip of a batch at a time.
+    drawing = _COLOURS * _FP32_BYTES * (view_pixels + 3 * pixels) // transform.clips_per_vae_batch
+
+    input_per_pixel = _COLOURS * (1 + _FP32_BYTES)  # the canvas, in uint8 and in fp32
+    live_tensors = 5 if compiled else 8  # compiling fuses the norms and the padding
+    first_stage_per_pixel = live_tensors * vae_width * itemsize // 4  # it works on a quarter of the pixels
+    return max(pixels * (input_per_pixel + first_stage_per_pixel), drawing)
+
+
+class _BlockBytes(NamedTuple):
+    """These are one block's bytes for one token. `SampleCost` describes the fields."""
+
+    kept: int
+    products: int
+    scratch: int
+
+
+def _block_bytes_per_token(arch: Architecture, itemsize: int, compiled: bool) -> _BlockBytes:
+    hidden = arch.hidden_size
+    inner = arch.intermediate_size
+    attention = 2 * arch.query_size + 2 * arch.key_size  # queries, keys, values and the output
+    norm_inputs = 2 * hidden + arch.query_size + arch.key_size
+    up_projections = 2 if arch.gated else 1
+    if compiled:  # it keeps each norm's input, and the inputs of the products
+        return _BlockBytes(
+            kept=itemsize * (norm_inputs + 2 * hidden + attention + (up_projections + 1) * inner),
+            products=itemsize * (2 * hidden + attention + up_projections * inner),
+            scratch=itemsize * inner,
+        )
+    # An eager block also keeps the steps in between, which in a norm are in fp32.
+    in_norms = 2 * _FP32_BYTES * norm_inputs
+    return _BlockBytes(
+        kept=in_norms + itemsize * (2 * hidden + attention + 2 * up_projections * inner),
+        products=itemsize * (3 * hidden + attention + up_projections * inner),
+        scratch=itemsize * 2 * inner,
+    )

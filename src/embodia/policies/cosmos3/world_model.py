@@ -1,6 +1,7 @@
 """This module asks a Cosmos3 policy for one chunk of video, of actions, or of both."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 import numpy as np
 import torch
@@ -10,6 +11,7 @@ from embodia.errors import InputError
 from embodia.platform import devices
 from embodia.policies import ChunkPrediction, ChunkRequest, PredictionMode, Robot, WorldModel
 from embodia.policies.cosmos3.config import Cosmos3Config
+from embodia.policies.cosmos3.encoding import encode_canvases
 from embodia.policies.cosmos3.model.vae import VideoDecoder, load_autoencoder
 from embodia.policies.cosmos3.policy import Cosmos3Policy
 from embodia.policies.cosmos3.transforms import samples
@@ -28,7 +30,7 @@ class Cosmos3WorldModel(WorldModel):
         self.cameras = self.transform.convention.cameras
         self.view_size = self.transform.convention.view_size
         self.reads_state = self.transform.convention.reads_state
-        self.batch_size = self.transform.clips_per_pass
+        self.batch_size = self.transform.clips_per_vae_batch
         self._decoder: VideoDecoder | None = None
 
     def compose(self, pictures: Sequence[np.ndarray]) -> np.ndarray:
@@ -37,18 +39,18 @@ class Cosmos3WorldModel(WorldModel):
         return canvas[0, :, :height, :width].numpy()
 
     def crop(self, frame: np.ndarray, camera: str, size: tuple[int, int]) -> np.ndarray:
-        return self.transform.canvas.cut(torch.tensor(frame)[None], self.cameras.index(camera), size)[
-            0
-        ].numpy()
+        view = self.transform.canvas.cut(torch.tensor(frame)[None], self.cameras.index(camera), size)
+        return view[0].numpy()
 
     def predict(
         self, policy: Cosmos3Policy, mode: PredictionMode, requests: Sequence[ChunkRequest]
     ) -> list[ChunkPrediction]:
         transform = self.transform
         canvases = torch.stack([transform.canvas.pad(torch.tensor(request.frames)) for request in requests])
-        latents = policy.encode_canvases(transform, devices.upload(canvases, policy.device))
-        asked = [self.sample(policy, mode, *pair) for pair in zip(requests, latents, strict=True)]
-        clips = policy.denoise(asked)
+        latents = encode_canvases(policy.vae, transform, devices.upload(canvases, policy.device))
+        clips = policy.denoise(
+            [self.sample(policy, mode, *pair) for pair in zip(requests, latents, strict=True)]
+        )
         if not (clips.video.isfinite().all() and clips.rows.isfinite().all()):
             raise InputError("The policy predicts NaN or infinity. Give an earlier checkpoint of its run.")
         if mode == "inverse_dynamics":
@@ -66,17 +68,17 @@ class Cosmos3WorldModel(WorldModel):
         """Build the sample to denoise: what `mode` is given stays clean, and the rest starts as noise."""
         transform = self.transform
         rng = np.random.default_rng(request.seed)
-        clean_frames, _, clean_rows = samples.conditioning(mode, transform, rng)
         rows, idle = transform.rows(request.state, request.actions, policy.arch.action_dim)
         if mode == "policy":
             text = samples.acting_prompt(transform, request.task)
         else:
             text = samples.prompt_text(transform, mode, captions(request.task)[0], idle)
-        noise = samples.draw_noise(transform, policy.arch.latent_channel, rows, rng)
         prompt = policy.tokenizer.encode(text)
-        return Sample(transform, prompt, rows, clean_frames, clean_rows, *noise, 1.0, latents=latents)
+        sample = samples.pure_noise(transform, mode, prompt, rows, policy.arch.latent_channel, rng)
+        return replace(sample, latents=latents)
 
     def _decode(self, policy: Cosmos3Policy, latents: Tensor) -> list[np.ndarray]:
+        """Decode each clip's latents to uint8 [frames, 3, height, width]. The decoder loads on first use."""
         if self._decoder is None:
             self._decoder = VideoDecoder(load_autoencoder(policy.folder)).to(policy.device, policy.dtype)
         return [

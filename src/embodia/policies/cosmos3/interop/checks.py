@@ -10,7 +10,8 @@ from embodia.platform import compiling, devices
 from embodia.policies.cosmos3.interop import reference, training_path
 
 _TOLERANCE = 1e-3  # fp32 rounding over 64 layers stays well below it, and a wrong formula does not
-_TRAINING_PATH = {  # each check's reference, and the way around its failure
+# Each check has a baseline to compare with, and a way around its failure.
+_TRAINING_PATH = {
     "bfloat16": ("float32", "Train with --set precision=float32, and please report it"),
     "packing": ("float32", "Try another release of torch, and please report it"),
     "compiled": ("float32", "Train with --set compile=false, and please report it"),
@@ -31,20 +32,27 @@ def check_model(folder: Path) -> Iterator[Check]:
 
 
 def _check_training_path(folder: Path) -> Iterator[Check]:
+    """Check each kernel that training would use on this machine, and report the others as absent."""
     device = devices.current()
     obstacle = compiling.obstacle(device, torch.bfloat16)
-    found = training_path.compare_blocks(folder, device, compiled=not obstacle)
+    deviations = training_path.compare_blocks(folder, device, compiled=not obstacle)
     if not obstacle:
-        found["compiled-vae"] = training_path.compare_compiled_vae(folder, device)
-    for name, (beside, fix) in _TRAINING_PATH.items():
-        if name not in found:
-            no_kernel = (
-                f"There is no flash kernel on {device.type} here, so attention uses padding and masks."
-            )
-            yield Check(
-                name, "absent", no_kernel if name == "packing" else f"{obstacle} Training runs eagerly."
-            )
-            continue
-        error, tolerance = found[name].error, found[name].tolerance
-        detail = f"differs from {beside} by {error:.1e} of the norm, and {tolerance:.1e} is allowed"
-        yield Check(name, "ok", detail) if error <= tolerance else Check(name, "failed", f"{detail}. {fix}")
+        deviations["compiled-vae"] = training_path.compare_compiled_vae(folder, device)
+    for name, (baseline, fix) in _TRAINING_PATH.items():
+        if name in deviations:
+            yield _judge(name, deviations[name], baseline, fix)
+        elif name == "packing":
+            detail = f"There is no flash kernel on {device.type} here, so attention uses padding and masks."
+            yield Check(name, "absent", detail)
+        else:
+            yield Check(name, "absent", f"{obstacle} Training runs eagerly.")
+
+
+def _judge(name: str, deviation: training_path.Deviation, baseline: str, fix: str) -> Check:
+    detail = (
+        f"differs from {baseline} by {deviation.error:.1e} of the norm, "
+        f"and {deviation.tolerance:.1e} is allowed"
+    )
+    if deviation.error <= deviation.tolerance:
+        return Check(name, "ok", detail)
+    return Check(name, "failed", f"{detail}. {fix}")

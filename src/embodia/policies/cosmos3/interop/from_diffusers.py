@@ -1,4 +1,4 @@
-"""A diffusers folder as a policy: one of our exports, or one with NVIDIA's DROID conventions."""
+"""This module opens a diffusers folder as a policy: our export, or one with NVIDIA's DROID conventions."""
 
 import re
 from pathlib import Path
@@ -11,13 +11,14 @@ from embodia.platform.storage.files import read_stored
 from embodia.policies import Exported, PolicySpec, Precision, Robot
 from embodia.policies.base_model import BaseModelRef
 from embodia.policies.cosmos3.config import MODEL_FILES, Cosmos3Config, RobotSettings
-from embodia.policies.cosmos3.define import check_model, unscaled_convention
+from embodia.policies.cosmos3.define import DROID_DOMAIN, check_model, unscaled_convention
 from embodia.policies.cosmos3.model.architecture import Architecture
 from embodia.policies.cosmos3.model.weights import Weights
 from embodia.schema import stable_dump
 
 _DROID_VIEWS = ["wrist", "exterior", "exterior"]
 _DROID_PICTURE = (360, 640)
+_EDGE_GUIDES_ABOVE = 960  # a timestep, which leaves only the first sampling step guided
 _NVIDIAS_DROID_POLICY = r"-Policy-DROID(/snapshots/\w+)?$"  # as a folder of its own, or in the hub's cache
 
 
@@ -28,9 +29,11 @@ def describe(location: Path, embodiment: Embodiment | None) -> PolicySpec:
     arch = check_model(folder)
     if (folder / Exported.FILE).exists():
         exported = read_stored(folder / Exported.FILE, Exported)
-        settings, robots = exported.settings, exported.robots
+        settings = exported.settings
+        robots = exported.robots
     else:
-        settings, robots = _droid_settings(arch), (_droid(str(location), embodiment, arch),)
+        settings = _droid_settings(arch)
+        robots = (_droid_robot(str(location), embodiment, arch),)
     return PolicySpec(type=settings["type"], settings=settings, base=base, robots=robots)
 
 
@@ -44,11 +47,13 @@ def _is_edge(arch: Architecture) -> bool:
 
 
 def _droid_settings(arch: Architecture) -> dict[str, Any]:
-    settings = Cosmos3Config(chunk=32, sampling_steps=4, guidance=3, guide_above=960 * _is_edge(arch))
-    return stable_dump(settings)
+    """Return the settings with which NVIDIA serves its DROID policies."""
+    guide_above = _EDGE_GUIDES_ABOVE if _is_edge(arch) else 0
+    return stable_dump(Cosmos3Config(chunk=32, sampling_steps=4, guidance=3, guide_above=guide_above))
 
 
-def _droid(model: str, embodiment: Embodiment | None, arch: Architecture) -> Robot:
+def _droid_robot(model: str, embodiment: Embodiment | None, arch: Architecture) -> Robot:
+    """Return the robot as NVIDIA's DROID server sees it. Refuse an `embodiment` that is unlike DROID."""
     droid = load_card("droid").embodiment
     if embodiment is None and not re.search(_NVIDIAS_DROID_POLICY, model):
         raise InputError(
@@ -66,10 +71,6 @@ def _droid(model: str, embodiment: Embodiment | None, arch: Architecture) -> Rob
             f"{model} has no {Exported.FILE}, so it is taken for a DROID policy, and the card does not fit: "
             f"{'; '.join(misfits)}. For another robot, fine-tune it, or evaluate it behind its own server."
         )
-    as_served = RobotSettings(domain=8, prompt="json" if _is_edge(arch) else "plain")  # by NVIDIA
-    convention = unscaled_convention(as_served, embodiment, lambda _: _DROID_PICTURE, model)
-    return Robot(
-        name="droid",
-        embodiment=embodiment,
-        convention=stable_dump(convention) | {"counts_idle": False},
-    )
+    as_served = RobotSettings(domain=DROID_DOMAIN, prompt="json" if _is_edge(arch) else "plain")
+    config = unscaled_convention(as_served, embodiment, lambda _: _DROID_PICTURE, model)
+    return Robot(name="droid", embodiment=embodiment, convention=stable_dump(config) | {"counts_idle": False})

@@ -1,6 +1,7 @@
-"""Exports a policy as its base model's folder, with the trained tensors merged in."""
+"""This module exports a policy as its base model's folder, with the trained tensors merged in."""
 
 import shutil
+import stat
 from pathlib import Path
 
 from safetensors.torch import save_file
@@ -11,17 +12,21 @@ from embodia.policies.cosmos3.model.weights import Weights, weight_files
 
 
 def export(spec: PolicySpec, out: Path) -> None:
-    """One file is in memory at a time, and each tensor keeps its file and its precision."""
+    """Write a diffusers folder, with one file in memory at a time. Tensors keep their file and dtype."""
     folder = spec.base.folder(whole=True)
-    weights, files = Weights(folder, spec.base.overlays), weight_files(folder)
+    weights = Weights(folder, spec.base.overlays)
+    files = weight_files(folder)
 
     def skipped(parent: str, names: list[str]) -> list[str]:
         return [name for name in names if name.startswith(".") or Path(parent, name) in files]
 
     shutil.copytree(folder, out, ignore=skipped, copy_function=shutil.copyfile, dirs_exist_ok=True)
     for path in (out, *filter(Path.is_dir, out.rglob("*"))):
-        path.chmod(path.stat().st_mode | 0o200)  # the base may be read-only
+        path.chmod(path.stat().st_mode | stat.S_IWUSR)  # the base may be read-only
     for file in files:
         base = TensorFiles([file])
-        merged = {name: weights.read(name).to(base.read(name, slice(1)).dtype) for name in base.names}
+        merged = {}
+        for name in base.names:
+            stored_dtype = base.read(name, slice(1)).dtype
+            merged[name] = weights.read(name).to(stored_dtype)
         save_file(merged, out / file.relative_to(folder), metadata={"format": "pt"})

@@ -1,4 +1,4 @@
-"""The sizes and variants of the transformer, from diffusers' `transformer/config.json`."""
+"""This module reads the transformer's sizes and variant from diffusers' `transformer/config.json`."""
 
 from dataclasses import dataclass, fields
 from pathlib import Path
@@ -23,7 +23,10 @@ _REQUIRED = {
 
 @dataclass(frozen=True)
 class Architecture:
-    """The names and defaults are diffusers'. The defaults are Nano."""
+    """An architecture holds the sizes that the reasoner and the generator share.
+
+    The names and the defaults are diffusers', and the defaults describe Cosmos3 Nano.
+    """
 
     hidden_size: int = 4096
     intermediate_size: int = 12288
@@ -35,50 +38,57 @@ class Architecture:
     hidden_act: str = "silu"
     rms_norm_eps: float = 1e-6
     qk_norm_for_text: bool = True
-    use_und_k_norm_for_gen: bool = False
+    use_und_k_norm_for_gen: bool = False  # whether the generator normalises the prompt's keys, as on Edge
     rope_theta: float = 5e6
-    rope_axes_dim: tuple[int, ...] = (24, 20, 20)
+    rope_axes_dim: tuple[int, ...] = (24, 20, 20)  # how many frequencies read time, y and x
     latent_channel: int = 48
     latent_patch_size: int = 2
     action_dim: int = 64
     num_embodiment_domains: int = 32
     base_fps: float = 24
     timestep_scale: float = 0.001
-    unified_3d_mrope_temporal_modality_margin: int = 15000
+    unified_3d_mrope_temporal_modality_margin: int = 15000  # in time, between the prompt and the video
     sound_gen: bool = False
     sound_dim: int = 64
 
     @property
     def query_size(self) -> int:
+        """The width of all query heads together. On Super it differs from `hidden_size`."""
         return self.num_attention_heads * self.head_dim
 
     @property
     def key_size(self) -> int:
+        """The width of all key heads together, and that of all value heads."""
         return self.num_key_value_heads * self.head_dim
 
     @property
     def gated(self) -> bool:
+        """Whether the MLP is a SwiGLU, as in Qwen3-VL. Edge's backbone, Nemotron, has a squared ReLU."""
         return self.hidden_act == "silu"
 
     @property
     def unused_parameters(self) -> int:
-        """Those of the text and sound heads, which a policy never loads."""
-        sound = (2 * self.sound_dim + 2) * self.hidden_size + self.sound_dim
-        return (self.vocab_size + 1) * self.hidden_size + sound * self.sound_gen
+        """The number of parameters in the text and sound heads, which a policy never loads."""
+        count = (self.vocab_size + 1) * self.hidden_size
+        if self.sound_gen:
+            count += (2 * self.sound_dim + 2) * self.hidden_size + self.sound_dim
+        return count
 
     @classmethod
     def read(cls, folder: Path) -> Self:
+        """Read the architecture of a diffusers folder. Raise `InputError` for an unsupported variant."""
         path = folder / CONFIG
         if not path.is_file():
             raise InputError(f"{folder} has no {CONFIG}. Give a Cosmos3 folder in diffusers' layout.")
         config = read_json(path)
         _refuse_variants(path, config)
         axes = config.get("rope_axes_dim") or (config.get("rope_scaling") or {}).get("mrope_section")
-        config["rope_axes_dim"] = axes and tuple(axes)
-        return cls(**{f.name: config[f.name] for f in fields(cls) if config.get(f.name) is not None})
+        config["rope_axes_dim"] = tuple(axes) if axes else axes
+        given = [field.name for field in fields(cls) if config.get(field.name) is not None]
+        return cls(**{name: config[name] for name in given})
 
 
-# So that a job can be planned before its model is downloaded.
+# These are NVIDIA's three sizes, so that a job can be planned before its model is downloaded.
 PUBLISHED = {
     "Edge": Architecture(
         hidden_size=2048,

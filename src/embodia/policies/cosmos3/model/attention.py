@@ -1,4 +1,8 @@
-"""Attention over packed samples: each sees its own prompt and its own tokens, and no padding is computed."""
+"""This module computes attention over packed samples, whose tokens lie end to end in one sequence.
+
+Each token attends to its own sample's prompt and tokens, without a causal mask. Where the device has a flash
+kernel for sequences of varying length, no padding is computed. Elsewhere, samples are padded and masked.
+"""
 
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -8,81 +12,105 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from embodia.arithmetic import ceil_div
 from embodia.platform import devices, torch_compat
 
 # cuDNN builds a graph, and keeps it for good, for each number of keys in all and in the longest sample.
 # Both follow the prompts, so both are rounded up. The kernel still attends by the exact lengths.
-_STEP_OF_ALL_KEYS, _STEP_OF_MOST_KEYS = 512, 128
+_TOTAL_KEYS_MULTIPLE = 512
+_MOST_KEYS_MULTIPLE = 128
 
 
 class Packing(NamedTuple):
-    """Who attends to whom. Keys are numbered through the distinct prompts first, then through the tokens."""
+    """A packing says which queries attend to which keys.
 
-    key_table: Tensor  # [samples, most keys], padded
-    key_mask: Tensor
-    query_table: Tensor  # [samples, most tokens], padded
-    query_places: Tensor  # [tokens]: where each is in the flattened query table
-    ragged: tuple[Tensor, Tensor, Tensor] | None  # all samples' keys end to end; where queries and keys start
+    Keys are numbered through the distinct prompts first, and then through the samples' tokens.
+    """
+
+    key_table: Tensor  # [samples, most keys]: the indices of each sample's keys, padded with 0
+    key_mask: Tensor  # [samples, most keys]: false in the padding
+    query_table: Tensor  # [samples, most tokens]: the indices of each sample's queries, padded with 0
+    query_places: Tensor  # [tokens]: where each query is in the flattened query table
+    # The flash kernel takes the indices of all samples' keys end to end, padded with -1, and then where each
+    # sample's queries and keys start, [samples + 1] each.
+    ragged: tuple[Tensor, Tensor, Tensor] | None
 
 
-def of_any_length(tensor: Tensor, dim: int) -> Tensor:
-    """Tells torch.compile not to specialise on a size that follows the prompts."""
+def mark_dynamic(tensor: Tensor, dim: int) -> Tensor:
+    """Tell torch.compile not to specialise on a size that follows the prompts, and return the tensor."""
     torch._dynamo.maybe_mark_dynamic(tensor, dim)
     return tensor
 
 
 def pack(
-    text: Sequence[range], tokens: Sequence[int], device: torch.device, dtype: torch.dtype, ranks: int = 1
+    prompts: Sequence[range], tokens: Sequence[int], device: torch.device, dtype: torch.dtype, ranks: int = 1
 ) -> Packing:
-    """For samples with so many `tokens` each, whose prompts' keys are at `text`. It is made on the host.
+    """Build the packing of a batch on the host, and upload it.
 
-    Each of `ranks` has an equal piece of every sample as its queries, and all ranks' pieces as its keys.
+    For each sample, `prompts` has the indices of its prompt's keys, and `tokens` has its number of tokens.
+    Under sequence parallelism, each of `ranks` has an equal piece of every sample as its queries, and all
+    ranks' pieces as its keys.
     """
-    totals, lengths = np.array(tokens)[:, None], np.array([len(keys) for keys in text])[:, None]
-    counts = -(-totals // ranks)
-    token_starts, text_starts = (
-        np.cumsum(counts)[:, None] - counts,
-        np.array([k.start for k in text])[:, None],
-    )
-    slot = np.arange((totals + lengths).max())
-    piece, within = np.divmod(slot - lengths, counts)
-    own_keys = max(keys.stop for keys in text) + piece * counts.sum() + token_starts + within
-    key_mask = slot < totals + lengths
-    key_table = np.where(slot < lengths, text_starts + slot, own_keys) * key_mask
-    query_mask = slot[: counts.max()] < counts
+    # These are columns, [samples, 1], which broadcast against the slots of a table's row.
+    prompt_starts = np.array([prompt.start for prompt in prompts])[:, None]
+    prompt_lengths = np.array([len(prompt) for prompt in prompts])[:, None]
+    key_counts = prompt_lengths + np.array(tokens)[:, None]
+    query_counts = np.array([ceil_div(count, ranks) for count in tokens])[:, None]
+    query_starts = np.cumsum(query_counts)[:, None] - query_counts
+
+    # A row of keys has the prompt, and then the sample's piece from each rank in turn.
+    key_slots = np.arange(key_counts.max())
+    rank, place_in_piece = np.divmod(key_slots - prompt_lengths, query_counts)
+    first_token_key = max(prompt.stop for prompt in prompts)
+    token_keys = first_token_key + rank * query_counts.sum() + query_starts + place_in_piece
+    key_mask = key_slots < key_counts
+    key_table = np.where(key_slots < prompt_lengths, prompt_starts + key_slots, token_keys)
+    key_table[~key_mask] = 0
+
+    query_slots = np.arange(query_counts.max())
+    query_mask = query_slots < query_counts
+    query_table = np.where(query_mask, query_starts + query_slots, 0)
 
     def upload(values: np.ndarray) -> Tensor:
         return devices.upload(torch.from_numpy(values), device)
 
     ragged = None
     if devices.has_ragged_attention(device, dtype):
-        query_starts, key_starts = (
-            np.cumsum([0, *n[:, 0]], dtype=np.int32) for n in (counts, totals + lengths)
-        )
-        keys = np.pad(key_table[key_mask], (0, -key_mask.sum() % _STEP_OF_ALL_KEYS), constant_values=-1)
-        ragged = (of_any_length(upload(keys), 0), upload(query_starts), upload(key_starts))
+        spare_keys = -key_mask.sum() % _TOTAL_KEYS_MULTIPLE
+        keys = np.pad(key_table[key_mask], (0, spare_keys), constant_values=-1)
+        ragged = (mark_dynamic(upload(keys), 0), upload(_offsets(query_counts)), upload(_offsets(key_counts)))
     return Packing(
-        key_table=of_any_length(upload(key_table), 1),
-        key_mask=of_any_length(upload(key_mask), 1),
-        query_table=upload((token_starts + slot[: counts.max()]) * query_mask),
+        key_table=mark_dynamic(upload(key_table), 1),
+        key_mask=mark_dynamic(upload(key_mask), 1),
+        query_table=upload(query_table),
         query_places=upload(np.flatnonzero(query_mask)),
         ragged=ragged,
     )
 
 
+def _offsets(counts: np.ndarray) -> np.ndarray:
+    """Turn lengths, [samples, 1], into where each sample starts and where the last ends, [samples + 1]."""
+    return np.cumsum([0, *counts[:, 0]], dtype=np.int32)
+
+
 def attend(q: Tensor, k: Tensor, v: Tensor, packing: Packing) -> Tensor:
-    """Takes and returns [tokens, heads, head_dim]."""
+    """Compute grouped-query attention within each sample.
+
+    `q` and the result are [tokens, heads, head_dim]. `k` and `v` are [keys, key_value_heads, head_dim].
+    """
     samples, most_tokens = packing.query_table.shape
     if packing.ragged is not None:  # the flash kernel takes lengths, and refuses a padding mask
         keys, query_starts, key_starts = packing.ragged
-        most_keys = -(-packing.key_table.shape[1] // _STEP_OF_MOST_KEYS) * _STEP_OF_MOST_KEYS
+        most_keys = ceil_div(packing.key_table.shape[1], _MOST_KEYS_MULTIPLE) * _MOST_KEYS_MULTIPLE
         # The kernel leaves the gradients of spare keys unset. They go to a spare row, and end there.
         k, v = (F.pad(t, (0, 0, 0, 0, 0, 1))[keys] for t in (k, v))
         return torch_compat.varlen_attention(q, k, v, query_starts, key_starts, most_tokens, most_keys)
-    uniform = len(q) == samples * most_tokens
-    q = q.unflatten(0, (samples, most_tokens)) if uniform else q[packing.query_table]
+
+    equally_long = len(q) == samples * most_tokens
+    q = q.unflatten(0, (samples, most_tokens)) if equally_long else q[packing.query_table]
+    # All three become [samples, heads, length, head_dim].
     q, k, v = (t.transpose(1, 2) for t in (q, k[packing.key_table], v[packing.key_table]))
     mask = packing.key_mask[:, None, None] if samples > 1 else None  # one sample has no padding
     out = F.scaled_dot_product_attention(q, k, v, attn_mask=mask, enable_gqa=True)
     out = out.transpose(1, 2).flatten(0, 1)
-    return out if uniform else out[packing.query_places]
+    return out if equally_long else out[packing.query_places]

@@ -1,4 +1,12 @@
-"""The half that trains: it predicts the velocity of noised video latents and action rows."""
+"""This module holds the generator, the half of Cosmos3 that trains.
+
+The generator is a diffusion transformer that predicts the velocity of noised video latents and actions. A
+sample's tokens are its patches of video, followed by its rows: the state, if any, and then one action each.
+In every layer, they attend to one another and to the keys and values that the reasoner gave for the prompt.
+
+Modules have diffusers' names, so that checkpoints need no conversion. There, "gen" and "add" mark the
+generator's weights, and "und" (for understanding) marks the reasoner.
+"""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -9,10 +17,11 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.distributed import ProcessGroup
 
+from embodia.arithmetic import ceil_div
 from embodia.platform.devices import upload
 from embodia.platform.torch_compat import all_gather_with_gradient
 from embodia.policies.cosmos3.model.architecture import Architecture
-from embodia.policies.cosmos3.model.attention import Packing, attend, of_any_length, pack
+from embodia.policies.cosmos3.model.attention import Packing, attend, mark_dynamic, pack
 from embodia.policies.cosmos3.model.layers import (
     MLP,
     DomainLinear,
@@ -24,27 +33,40 @@ from embodia.policies.cosmos3.model.layers import (
     rotate,
     text_rotary,
 )
+from embodia.policies.cosmos3.model.patches import patchify, unpatchify
 
 FRAMES_PER_LATENT = 4
-ACTION_HEADS = ("action_proj_in.", "action_proj_out.", "action_modality_embed")
+ACTION_HEADS = ("action_proj_in.", "action_proj_out.", "action_modality_embed")  # how their names start
 
 
 @dataclass(frozen=True)
 class Clips:
-    """Samples of one embodiment, and so of one shape."""
+    """Clips are a group of samples that have one embodiment and one shape."""
 
-    video: Tensor  # [samples, channels, frames, height, width]
+    video: Tensor  # latents, [samples, channels, frames, height, width]
     rows: Tensor  # [samples, rows, action_dim]: the state, if any, then the actions
-    noised_frames: Tensor  # [samples, frames]
-    noised_rows: Tensor  # [samples, rows]
+    noised_frames: Tensor  # bool [samples, frames]: false for a frame that is given as conditioning
+    noised_rows: Tensor  # bool [samples, rows]
     timestep: Tensor  # [samples], from 0 to 1000
     text: Sequence[Tensor]  # the reasoner's output for each sample; samples with one prompt share a tensor
     fps: float
-    domain: int
-    state_row: bool
+    domain: int  # which action heads to use
+    state_row: bool  # whether the first row is the state
+
+    @property
+    def video_mask(self) -> Tensor:
+        """The noised frames, shaped to broadcast over `video`."""
+        return self.noised_frames[:, None, :, None, None]
+
+    @property
+    def row_mask(self) -> Tensor:
+        """The noised rows, shaped to broadcast over `rows`."""
+        return self.noised_rows[..., None]
 
 
 class JointAttention(nn.Module):
+    """This layer lets the generator's tokens attend to the prompt and to one another, with QK-norm."""
+
     def __init__(self, arch: Architecture, lora_rank: int | None) -> None:
         super().__init__()
 
@@ -52,31 +74,35 @@ class JointAttention(nn.Module):
             return LoraLinear(inputs, outputs, lora_rank) if lora_rank else linear(inputs, outputs)
 
         self.head_dim = arch.head_dim
-        self.sequence: ProcessGroup | None = None
+        self.sequence: ProcessGroup | None = None  # the ranks that split each sample's tokens
         self.add_q_proj = projection(arch.hidden_size, arch.query_size)
         self.add_k_proj = projection(arch.hidden_size, arch.key_size)
         self.add_v_proj = projection(arch.hidden_size, arch.key_size)
         self.to_add_out = projection(arch.query_size, arch.hidden_size)
         self.norm_added_q = norm(arch.head_dim, arch)
         self.norm_added_k = norm(arch.head_dim, arch)
-        norms_text = arch.use_und_k_norm_for_gen and not arch.qk_norm_for_text
-        self.k_norm_und_for_gen = norm(arch.head_dim, arch) if norms_text else nn.Identity()
+        normalises_text_keys = arch.use_und_k_norm_for_gen and not arch.qk_norm_for_text
+        self.k_norm_und_for_gen = norm(arch.head_dim, arch) if normalises_text_keys else nn.Identity()
 
     def forward(
         self, x: Tensor, rotation: Tensor, text: Tensor, text_rotation: Tensor, packing: Packing
     ) -> Tensor:
-        projections = (self.add_q_proj, self.add_k_proj, self.add_v_proj)
-        q, k, v = (proj(x).unflatten(-1, (-1, self.head_dim)) for proj in projections)
-        q, k = rotate(self.norm_added_q(q), rotation), rotate(self.norm_added_k(k), rotation)
+        """Return [tokens, hidden_size]. `GeneratorBlock.forward` describes the arguments."""
+        q = self.add_q_proj(x).unflatten(-1, (-1, self.head_dim))
+        k = self.add_k_proj(x).unflatten(-1, (-1, self.head_dim))
+        v = self.add_v_proj(x).unflatten(-1, (-1, self.head_dim))
+        q = rotate(self.norm_added_q(q), rotation)
+        k = rotate(self.norm_added_k(k), rotation)
         if self.sequence is not None:  # with grouped queries, keys and values are the least that can travel
             k, v = all_gather_with_gradient(torch.stack([k, v], dim=1), self.sequence).unbind(1)
         text_keys = rotate(self.k_norm_und_for_gen(text[0]), text_rotation)
-        return self.to_add_out(
-            attend(q, torch.cat([text_keys, k]), torch.cat([text[1], v]), packing).flatten(1)
-        )
+        attended = attend(q, torch.cat([text_keys, k]), torch.cat([text[1], v]), packing)
+        return self.to_add_out(attended.flatten(1))
 
 
 class GeneratorBlock(nn.Module):
+    """This is one pre-norm transformer block. It has no adaLN: the timestep is added once, at the input."""
+
     def __init__(self, arch: Architecture, lora_rank: int | None) -> None:
         super().__init__()
         self.input_layernorm_moe_gen = norm(arch.hidden_size, arch)
@@ -87,16 +113,31 @@ class GeneratorBlock(nn.Module):
     def forward(
         self, x: Tensor, rotation: Tensor, text: Tensor, text_rotation: Tensor, packing: Packing
     ) -> Tensor:
+        """Transform the packed tokens of all samples.
+
+        Args:
+            x: [tokens, hidden_size], as is the result.
+            rotation: the tokens' rotary embedding, [tokens, 2, head_dim / 2].
+            text: the prompts' unrotated keys and their values, [2, text tokens, key_value_heads, head_dim].
+            text_rotation: the prompts' rotary embedding, [text tokens, 2, head_dim / 2].
+            packing: which tokens and which prompt belong to each sample.
+        """
         x = x + self.self_attn(self.input_layernorm_moe_gen(x), rotation, text, text_rotation, packing)
         return x + self.mlp_moe_gen(self.post_attention_layernorm_moe_gen(x))
 
 
 class Generator(nn.Module):
+    """The generator embeds clips, runs its blocks over them, and reads their velocities out.
+
+    If `lora_rank` is given, only the LoRA factors of the attention projections and the action heads train.
+    """
+
     def __init__(self, arch: Architecture, lora_rank: int | None = None) -> None:
         super().__init__()
         self.arch = arch
-        self.sequence: ProcessGroup | None = None
-        size, patch_size = arch.hidden_size, arch.latent_channel * arch.latent_patch_size**2
+        self.sequence: ProcessGroup | None = None  # the ranks that split each sample's tokens
+        size = arch.hidden_size
+        patch_size = arch.latent_channel * arch.latent_patch_size**2
         self.proj_in = nn.Linear(patch_size, size)
         self.action_proj_in = DomainLinear(arch.action_dim, size, arch.num_embodiment_domains)
         self.action_modality_embed = nn.Parameter(torch.empty(size))
@@ -110,95 +151,105 @@ class Generator(nn.Module):
                 parameter.requires_grad_(".lora_" in name or name.startswith(ACTION_HEADS))
 
     def split_sequences(self, group: ProcessGroup | None) -> None:
-        """From now on, each rank of `group` takes a piece of every sample through the layers."""
+        """Turn on sequence parallelism: each rank of `group` takes a piece of every sample's tokens."""
         for module in self.modules():
             if isinstance(module, Generator | JointAttention):
                 module.sequence = group
 
     def forward(self, batch: Sequence[Clips]) -> list[tuple[Tensor, Tensor]]:
-        """The velocities of each group's video and rows. All groups go through the layers as one sequence."""
+        """Return each group's velocities in fp32: one shaped like its video, and one like its rows.
+
+        Conditioning tokens get zero. All groups go through the layers together, packed into one sequence.
+        """
+        ranks = self.sequence.size() if self.sequence else 1
         embedded = [self._embed(clips) for clips in batch]
-        x = torch.cat([self._own_piece(tokens) for tokens in embedded])
-        rotation = rotary(torch.cat([self._own_piece(self._positions(clips)) for clips in batch]), self.arch)
-        text, text_positions, places = _distinct_prompts([text for clips in batch for text in clips.text])
-        text_rotation = of_any_length(text_rotary(upload(text_positions, x.device), self.arch), 0)
-        shapes, ranks = [tokens.shape for tokens in embedded], self.sequence.size() if self.sequence else 1
-        packing = pack(
-            places, [n for samples, n, _ in shapes for _ in range(samples)], x.device, x.dtype, ranks
-        )
+        group_shapes = [tokens.shape[:2] for tokens in embedded]
+        x = torch.cat([self._local_tokens(tokens) for tokens in embedded])
         del embedded
 
-        for layer, keys_values in zip(self.layers, text, strict=True):
-            x = layer(x, rotation, of_any_length(keys_values, 1), text_rotation, packing)
+        rotation = rotary(
+            torch.cat([self._local_tokens(self._positions(clips)) for clips in batch]), self.arch
+        )
+        text, text_positions, prompts = _distinct_prompts([text for clips in batch for text in clips.text])
+        text_rotation = mark_dynamic(text_rotary(upload(text_positions, x.device), self.arch), 0)
+        lengths = [length for samples, length in group_shapes for _ in range(samples)]
+        packing = pack(prompts, lengths, x.device, x.dtype, ranks)
 
+        for layer, keys_values in zip(self.layers, text, strict=True):
+            x = layer(x, rotation, mark_dynamic(keys_values, 1), text_rotation, packing)
         x = self.norm_moe_gen(x)
+
+        # Every rank reads out the whole of every sample, from [ranks, local tokens, hidden_size].
         x = all_gather_with_gradient(x, self.sequence).view(ranks, *x.shape) if self.sequence else x[None]
-        pieces = x.split([samples * -(-n // ranks) for samples, n, _ in shapes], dim=1)
+        groups = x.split([samples * ceil_div(length, ranks) for samples, length in group_shapes], dim=1)
         return [
-            self._read_out(y.unflatten(1, (samples, -1)).transpose(0, 1).flatten(1, 2)[:, :n], clips)
-            for y, (samples, n, _), clips in zip(pieces, shapes, batch, strict=True)
+            self._read_out(_join_pieces(pieces, *shape), clips)
+            for pieces, shape, clips in zip(groups, group_shapes, batch, strict=True)
         ]
 
-    def _own_piece(self, tokens: Tensor) -> Tensor:
-        """[samples, tokens, ...] to this rank's [tokens, ...]. Nothing attends to the padding."""
+    def _local_tokens(self, tokens: Tensor) -> Tensor:
+        """Pack this rank's piece of each sample, from [samples, tokens, size] to [local tokens, size]."""
         if self.sequence:
             ranks = self.sequence.size()
-            tokens = F.pad(tokens, (0, 0, 0, -tokens.shape[1] % ranks)).chunk(ranks, 1)[self.sequence.rank()]
+            padding = -tokens.shape[1] % ranks  # nothing attends to it
+            tokens = F.pad(tokens, (0, 0, 0, padding)).chunk(ranks, 1)[self.sequence.rank()]
         return tokens.flatten(0, 1)
 
     def _embed(self, clips: Clips) -> Tensor:
+        """Return [samples, tokens, hidden_size]. Only noised tokens get the timestep's embedding."""
         dtype = self.proj_in.weight.dtype
-        video = self.proj_in(_patchify(clips.video.to(dtype), self.arch.latent_patch_size))
+        video = self.proj_in(patchify(clips.video.to(dtype), self.arch.latent_patch_size))
         # A clip without rows still passes the heads, so that every rank has their gradients.
         rows = self.action_proj_in(clips.rows.to(dtype), clips.domain) + self.action_modality_embed
         time = self.time_embedder(clips.timestep * self.arch.timestep_scale).to(dtype)[:, None]
         video = video + (clips.noised_frames[..., None] * time)[:, :, None]
-        return torch.cat([video.flatten(1, 2), rows + clips.noised_rows[..., None] * time], dim=1)
+        return torch.cat([video.flatten(1, 2), rows + clips.row_mask * time], dim=1)
 
     def _positions(self, clips: Clips) -> Tensor:
-        """[samples, tokens, 3]. Time runs at the model's base rate, from a margin after the prompt."""
-        arch, device = self.arch, clips.video.device
+        """Return each token's position in time, y and x, as fp32 [samples, tokens, 3].
+
+        Time counts latent frames at the model's base rate, and starts a margin after the sample's prompt.
+        Rows lie at y = x = 0. The state lies at the first frame, and an action at the frame it leads to.
+        """
+        arch = self.arch
+        device = clips.video.device
         frames, height, width = clips.video.shape[2:]
-        sizes = (frames, -(-height // arch.latent_patch_size), -(-width // arch.latent_patch_size))
-        t, y, x = torch.meshgrid([torch.arange(n, device=device).float() for n in sizes], indexing="ij")
-        steps = torch.arange(clips.rows.shape[1], device=device) + (not clips.state_row)
+        grid = (frames, ceil_div(height, arch.latent_patch_size), ceil_div(width, arch.latent_patch_size))
+        t, y, x = torch.meshgrid([torch.arange(n, device=device).float() for n in grid], indexing="ij")
+        first_step = 0 if clips.state_row else 1
+        steps = torch.arange(clips.rows.shape[1], device=device) + first_step
+
         seconds = torch.cat([t.flatten() / (clips.fps / FRAMES_PER_LATENT), steps / clips.fps])
-        space = F.pad(torch.stack([y.flatten(), x.flatten()], dim=1), (0, 0, 0, len(steps)))
-        starts = torch.tensor(
-            [text.shape[2] + arch.unified_3d_mrope_temporal_modality_margin for text in clips.text]
-        )
+        margin = arch.unified_3d_mrope_temporal_modality_margin
+        starts = torch.tensor([text.shape[2] + margin for text in clips.text])
         time = seconds * (arch.base_fps / FRAMES_PER_LATENT) + upload(starts, device)[:, None]
+        space = F.pad(torch.stack([y.flatten(), x.flatten()], dim=1), (0, 0, 0, len(steps)))
         return torch.cat([time[..., None], space.expand(len(time), -1, -1)], dim=2)
 
-    def _read_out(self, y: Tensor, clips: Clips) -> tuple[Tensor, Tensor]:
-        video, rows = y.split([y.shape[1] - clips.rows.shape[1], clips.rows.shape[1]], dim=1)
-        video = _unpatchify(self.proj_out(video), clips.video.shape, self.arch.latent_patch_size)
+    def _read_out(self, tokens: Tensor, clips: Clips) -> tuple[Tensor, Tensor]:
+        """Project [samples, tokens, hidden_size] to the velocities of the video and of the rows."""
+        row_count = clips.rows.shape[1]
+        video, rows = tokens.split([tokens.shape[1] - row_count, row_count], dim=1)
+        video = unpatchify(self.proj_out(video), clips.video.shape, self.arch.latent_patch_size)
         rows = self.action_proj_out(rows, clips.domain)
-        return video.float() * clips.noised_frames[:, None, :, None, None], rows.float() * clips.noised_rows[
-            ..., None
-        ]
+        return video.float() * clips.video_mask, rows.float() * clips.row_mask
+
+
+def _join_pieces(pieces: Tensor, samples: int, length: int) -> Tensor:
+    """Undo `_local_tokens`, from all ranks' [ranks, local tokens, size] to [samples, length, size]."""
+    by_sample = pieces.unflatten(1, (samples, -1)).transpose(0, 1)
+    return by_sample.flatten(1, 2)[:, :length]
 
 
 def _distinct_prompts(texts: Sequence[Tensor]) -> tuple[Tensor, Tensor, list[range]]:
-    """The distinct ones end to end, each token's position in its prompt, and where each sample's lies."""
+    """Lay the reasoner's outputs for the samples end to end, with each distinct prompt only once.
+
+    Returns their keys and values, [layers, 2, text tokens, key_value_heads, head_dim], each token's position
+    in its prompt, [text tokens], and the tokens of each sample's prompt.
+    """
     distinct = {id(text): text for text in texts}
     lengths = [text.shape[2] for text in distinct.values()]
     ends = accumulate(lengths)
-    places = {key: range(end - length, end) for key, length, end in zip(distinct, lengths, ends, strict=True)}
+    spans = {key: range(end - length, end) for key, length, end in zip(distinct, lengths, ends, strict=True)}
     positions = torch.cat([torch.arange(length) for length in lengths])
-    return torch.cat(list(distinct.values()), dim=2), positions, [places[id(text)] for text in texts]
-
-
-def _patchify(video: Tensor, p: int) -> Tensor:
-    """[samples, channels, frames, height, width] to [samples, frames, patches, p * p * channels]."""
-    video = F.pad(video, (0, -video.shape[4] % p, 0, -video.shape[3] % p))
-    b, c, t, h, w = video.shape
-    return (
-        video.reshape(b, c, t, h // p, p, w // p, p).permute(0, 2, 3, 5, 4, 6, 1).reshape(b, t, -1, p * p * c)
-    )
-
-
-def _unpatchify(patches: Tensor, shape: torch.Size, p: int) -> Tensor:
-    b, c, t, h, w = shape
-    grid = patches.reshape(b, t, -(-h // p), -(-w // p), p, p, c).permute(0, 6, 1, 2, 4, 3, 5)
-    return grid.flatten(5, 6).flatten(3, 4)[..., :h, :w]
+    return torch.cat(list(distinct.values()), dim=2), positions, [spans[id(text)] for text in texts]

@@ -1,4 +1,4 @@
-"""Fills the reasoner and the generator from a diffusers folder, and from the checkpoints that lie over it."""
+"""This module loads the networks' weights from a diffusers folder, and from the checkpoints trained on it."""
 
 import zlib
 from collections.abc import Callable, Iterator, Sequence
@@ -19,9 +19,13 @@ from embodia.policies.cosmos3.model.reasoner import Reasoner
 INDEX = "transformer/diffusion_pytorch_model.safetensors.index.json"
 SINGLE_FILE = "transformer/diffusion_pytorch_model.safetensors"
 
+# A reader returns some rows of the tensor that has a name.
+type ReadRows = Callable[[str, slice], Tensor]
+
 
 def weight_files(folder: Path) -> list[Path]:
-    # Not the index in the folder's root: Edge's leaves out the generator.
+    """Return the transformer's safetensors files."""
+    # The folder's root has an index too, but Edge's leaves out the generator.
     if (folder / INDEX).exists():
         names = sorted(set(read_json(folder / INDEX).get("weight_map", {}).values()))
         return [inside(folder / "transformer", name) for name in names]
@@ -29,15 +33,18 @@ def weight_files(folder: Path) -> list[Path]:
 
 
 class Weights:
+    """This class reads the transformer's tensors from a base model and its fine-tunes, given oldest first."""
+
     def __init__(self, folder: Path, overlays: Sequence[FinetunedWeights] = ()) -> None:
         self.folder = folder
         self._base = TensorFiles(weight_files(folder))
         self._overlays = [_LazyOverlay(overlay) for overlay in reversed(overlays)]
 
     def check(self, module: nn.Module) -> None:
-        """Refuses a folder that lacks one of the module's tensors, or has it in another shape."""
+        """Raise `InputError` if the base model lacks one of the module's tensors, or has another shape."""
         shapes = {name: tuple(parameter.shape) for name, parameter in module.named_parameters()}
-        if missing := [name for name in shapes if name not in self._base]:
+        missing = [name for name in shapes if name not in self._base]
+        if missing:
             more = f" and {len(missing) - 1} more" if len(missing) > 1 else ""
             raise InputError(
                 f"{self.folder / 'transformer'} lacks the tensor {missing[0]}{more}. "
@@ -51,46 +58,51 @@ class Weights:
                 )
 
     def read(self, name: str, rows: slice = slice(None)) -> Tensor:
-        """The newest version of a tensor, with any LoRA since then merged in."""
-        stem, source, updates = name.removesuffix("weight"), self._base, []
-        for overlay in self._overlays:
+        """Return the newest version of a tensor's `rows`, with any later LoRA updates merged in."""
+        prefix = name.removesuffix("weight")
+        source = self._base
+        lora_updates = []
+        for overlay in self._overlays:  # newest first
             if name in overlay.files:
                 source = overlay.files
                 break
             if not overlay.is_lora:
                 break  # it has the whole generator, so this tensor was never trained
-            if stem + "lora_A" in overlay.files:
-                down, up = overlay.files.read(stem + "lora_A"), overlay.files.read(stem + "lora_B", rows)
-                updates.append(LORA_SCALE * up.float() @ down.float())
-        return sum(updates, start=source.read(name, rows))
+            if prefix + "lora_A" in overlay.files:
+                down = overlay.files.read(prefix + "lora_A")
+                up = overlay.files.read(prefix + "lora_B", rows)
+                lora_updates.append(LORA_SCALE * up.float() @ down.float())
+        return sum(lora_updates, start=source.read(name, rows))
 
 
 class _LazyOverlay:
-    """A full fine-tune hides all before it, so those need not exist any more."""
+    """This class opens a fine-tune only when it is read. Those behind a full one need no longer exist."""
 
     def __init__(self, overlay: FinetunedWeights) -> None:
         self._overlay = overlay
 
     @cached_property
     def files(self) -> TensorFiles:
+        """The fine-tune's tensors."""
         return TensorFiles(self._overlay.folder().glob("*.safetensors"))
 
     @cached_property
     def is_lora(self) -> bool:
+        """Whether the fine-tune holds LoRA factors, and not the whole generator."""
         return any(".lora_" in name for name in self.files.names)
 
 
 @torch.no_grad()
-def fill(module: nn.Module, device: torch.device, read: Callable[[str, slice], Tensor]) -> None:
-    """Puts a module on `device`. Of a sharded one, each rank reads only its own rows."""
+def fill(module: nn.Module, device: torch.device, read: ReadRows) -> None:
+    """Load a module's parameters onto `device`. If it is sharded, each rank reads only its own rows."""
     if next(module.parameters()).is_meta:
         module.to_empty(device=device)
     for name, parameter in module.named_parameters():
         local(parameter).copy_(read(name, local_rows(parameter)))
 
 
-def fill_when_used(reasoner: Reasoner, device: torch.device, read: Callable[[str, slice], Tensor]) -> None:
-    """Only the embeddings stay on the device. Each layer is read again for each tour."""
+def fill_when_used(reasoner: Reasoner, device: torch.device, read: ReadRows) -> None:
+    """Load only the reasoner's embeddings, and have `forward_unbatched` read each layer while it runs."""
     names = {module: name for name, module in reasoner.named_modules()}
 
     def fill_part(part: nn.Module) -> None:
@@ -106,14 +118,16 @@ def fill_when_used(reasoner: Reasoner, device: torch.device, read: Callable[[str
     reasoner.loaded = loaded
 
 
-def fresh(name: str, shape: torch.Size, hidden_size: int, seed: int) -> Tensor:
-    """A new action head, as NVIDIA starts it, or a new LoRA factor. It is the same on every rank."""
+def initial_value(name: str, shape: torch.Size, hidden_size: int, seed: int) -> Tensor:
+    """Initialise a tensor of the action heads, as NVIDIA does, or a LoRA factor. All ranks get the same."""
     if name.endswith((".bias.weight", ".lora_B")):
         return torch.zeros(shape)
     if name.endswith(".lora_A"):
-        inputs = shape[1]
+        fan_in = shape[1]
+    elif name.startswith("action_proj_in."):
+        fan_in = shape[1] // hidden_size  # each domain's matrix is stored as one row
     else:
-        inputs = shape[1] // hidden_size if name.startswith("action_proj_in.") else hidden_size
+        fan_in = hidden_size
     generator = torch.Generator().manual_seed(zlib.crc32(f"{seed} {name}".encode()))
-    std = inputs**-0.5
+    std = fan_in**-0.5
     return nn.init.trunc_normal_(torch.empty(shape), std=std, a=-3 * std, b=3 * std, generator=generator)

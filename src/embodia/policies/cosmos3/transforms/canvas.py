@@ -1,4 +1,8 @@
-"""Lays a robot's cameras out on the one canvas that the model sees."""
+"""This module lays a robot's cameras out on the one canvas that the model sees.
+
+Each camera's picture is resized to a view. The views are tiled into a composite, which is shrunk to fit the
+canvas. That content lies at the canvas's top left, and the rest is padding.
+"""
 
 import math
 from collections.abc import Sequence
@@ -8,6 +12,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from embodia.arithmetic import ceil_div
 from embodia.policies.cosmos3.model.vae import PIXELS_PER_LATENT
 
 Size = tuple[int, int]  # height, width
@@ -15,21 +20,30 @@ Size = tuple[int, int]  # height, width
 
 @dataclass(frozen=True)
 class Tier:
-    longest_short_side: float
-    noise_shift: float
+    """A tier is one of the resolutions that NVIDIA trained at, with a canvas for each aspect ratio."""
+
+    longest_short_side: float  # of the pictures that belong to the tier
+    noise_shift: float  # how far training moves its noise levels towards pure noise
     canvases: dict[str, Size]  # by the name of their aspect ratio
 
 
+# NVIDIA calls these tiers 256, 480 and 720.
 TIERS = (
     Tier(
-        256,
-        3,
-        {"1,1": (256, 256), "4,3": (256, 320), "3,4": (320, 256), "16,9": (192, 320), "9,16": (320, 192)},
+        longest_short_side=256,
+        noise_shift=3,
+        canvases={
+            "1,1": (256, 256),
+            "4,3": (256, 320),
+            "3,4": (320, 256),
+            "16,9": (192, 320),
+            "9,16": (320, 192),
+        },
     ),
     Tier(
-        640,
-        5,
-        {
+        longest_short_side=640,
+        noise_shift=5,
+        canvases={
             "1,1": (640, 640),
             "4,3": (544, 736),
             "3,4": (736, 544),
@@ -39,51 +53,67 @@ TIERS = (
         },
     ),
     Tier(
-        math.inf,
-        10,
-        {"1,1": (960, 960), "4,3": (832, 1104), "3,4": (1104, 832), "16,9": (720, 1280), "9,16": (1280, 720)},
+        longest_short_side=math.inf,
+        noise_shift=10,
+        canvases={
+            "1,1": (960, 960),
+            "4,3": (832, 1104),
+            "3,4": (1104, 832),
+            "16,9": (720, 1280),
+            "9,16": (1280, 720),
+        },
     ),
 )
 
 
 def tier_of(size: Size) -> Tier:
+    """Return the tier that a picture of this size belongs to."""
     return next(tier for tier in TIERS if min(size) <= tier.longest_short_side)
 
 
 def nearest_canvas(size: Size) -> Size:
-    return min(
-        tier_of(size).canvases.values(), key=lambda canvas: abs(canvas[0] / canvas[1] - size[0] / size[1])
-    )
+    """Return the canvas of the picture's tier that has the nearest aspect ratio."""
+    ratio = size[0] / size[1]
+    return min(tier_of(size).canvases.values(), key=lambda canvas: abs(canvas[0] / canvas[1] - ratio))
 
 
 def aspect_name(canvas: Size) -> str:
-    named = {size: name for name, size in tier_of(canvas).canvases.items()}
-    divisor = math.gcd(*canvas)
-    return named.get(canvas, f"{canvas[1] // divisor},{canvas[0] // divisor}")
+    """Return the prompt's name for a canvas's aspect ratio: NVIDIA's, or else the reduced "width,height"."""
+    names = {size: name for name, size in tier_of(canvas).canvases.items()}
+    height, width = canvas
+    divisor = math.gcd(height, width)
+    return names.get(canvas, f"{width // divisor},{height // divisor}")
 
 
-def composite_size(views: int, view: Size) -> Size:
+def composite_size(views: int, view_size: Size) -> Size:
+    """Return the size of so many views, tiled. A robot without a camera has one blank view."""
+    height, width = view_size
     if views == 3:
-        return view[0] + view[0] // 2, view[1]
-    across = math.ceil(math.sqrt(max(views, 1)))
-    return view[0] * math.ceil(max(views, 1) / across), view[1] * across
+        return height + height // 2, width
+    cells = max(views, 1)
+    columns = _grid_columns(cells)
+    return height * ceil_div(cells, columns), width * columns
 
 
+# The latent cache hashes this class's `repr`, so another name or other fields would strand what it holds.
 @dataclass(frozen=True)
 class Canvas:
+    """A canvas of `size` shows so many `views`, each of `view_size` before it is shrunk to fit."""
+
     views: int
     view_size: Size
     size: Size
 
     @property
     def content(self) -> Size:
-        """The part that is picture, not padding. Pictures are never enlarged."""
+        """The size of the part that is picture and not padding. Pictures are never enlarged."""
         height, width = composite_size(self.views, self.view_size)
         scale = min(self.size[0] / height, self.size[1] / width, 1)
         return max(int(scale * height + 0.5), 1), max(int(scale * width + 0.5), 1)
 
     @property
     def latent_size(self) -> Size:
+        """The height and the width of the latents that lie wholly inside the content."""
         height, width = (max(side // PIXELS_PER_LATENT, 1) for side in self.content)
         return height, width
 
@@ -99,56 +129,74 @@ class Canvas:
         return self.resized(pictures) / 255
 
     def draw(self, views: Sequence[Tensor]) -> Tensor:
-        """uint8 [frames, 3, *size]. The truncation and the rounding are NVIDIA's."""
+        """Tile, shrink and pad the results of `view`, into uint8 [frames, 3, *size].
+
+        The truncation and the rounding are NVIDIA's.
+        """
         picture = (_compose(views) * 255).clamp(0, 255).floor()
         if picture.shape[-2:] != self.content:
-            picture = (
-                F.interpolate(picture, self.content, mode="bicubic", antialias=True).clamp(0, 255).round()
-            )
+            picture = F.interpolate(picture, self.content, mode="bicubic", antialias=True)
+            picture = picture.clamp(0, 255)
+            picture = picture.round()
         return self.pad(picture)
 
     def pad(self, picture: Tensor) -> Tensor:
-        """[frames, 3, *content] to uint8 [frames, 3, *size]."""
-        bottom, right = (side - used for side, used in zip(self.size, self.content, strict=True))
-        mode = "reflect" if bottom < self.content[0] and right < self.content[1] else "replicate"
+        """Pad [frames, 3, *content] to uint8 [frames, 3, *size], by reflection if there is enough content."""
+        height, width = self.content
+        bottom = self.size[0] - height
+        right = self.size[1] - width
+        mode = "reflect" if bottom < height and right < width else "replicate"
         return F.pad(picture.float(), (0, right, 0, bottom), mode=mode).to(torch.uint8)
 
     def complete(self, decoded: Tensor) -> Tensor:
-        """To [frames, 3, *content]. Latents cover whole cells only, so the last row and column repeat."""
-        decoded = decoded[..., : self.content[0], : self.content[1]]
-        bottom, right = (side - has for side, has in zip(self.content, decoded.shape[-2:], strict=True))
+        """Bring decoded frames to [frames, 3, *content].
+
+        Latents cover only whole cells of the content, so the last row and the last column are repeated.
+        """
+        height, width = self.content
+        decoded = decoded[..., :height, :width]
+        bottom = height - decoded.shape[-2]
+        right = width - decoded.shape[-1]
         return F.pad(decoded, (0, right, 0, bottom), mode="replicate")
 
     def cut(self, picture: Tensor, view: int, size: Size) -> Tensor:
-        """One view of uint8 [frames, 3, *content], as its camera gives it: uint8 [frames, *size, 3]."""
-        whole, box = composite_size(self.views, self.view_size), _box(self.views, self.view_size, view)
+        """Cut one view out of uint8 [frames, 3, *content], and return it as uint8 [frames, *size, 3]."""
+        composite = composite_size(self.views, self.view_size)
+        box = _box(self.views, self.view_size, view)
         rows, columns = (
-            slice(round(start * drawn / side), round(stop * drawn / side))
-            for (start, stop), drawn, side in zip(box, self.content, whole, strict=True)
+            slice(round(start * shrunk / whole), round(stop * shrunk / whole))
+            for (start, stop), shrunk, whole in zip(box, self.content, composite, strict=True)
         )
         piece = F.interpolate(picture[..., rows, columns].float(), size, mode="bicubic", antialias=True)
         return piece.round().clamp(0, 255).to(torch.uint8).permute(0, 2, 3, 1)
 
 
+def _grid_columns(views: int) -> int:
+    return math.ceil(math.sqrt(views))
+
+
 def _box(views: int, size: Size, view: int) -> tuple[tuple[int, int], tuple[int, int]]:
-    """The rows and the columns that `_compose` gives to a view."""
+    """Return the start and the stop of the rows, and of the columns, that `_compose` gives to a view."""
     height, width = size
     if views == 3:
-        below = (height, height + height // 2)
-        return [((0, height), (0, width)), (below, (0, width // 2)), (below, (width // 2, width))][view]
-    row, column = divmod(view, math.ceil(math.sqrt(views)))
+        lower_rows = (height, height + height // 2)
+        top = ((0, height), (0, width))
+        lower_left = (lower_rows, (0, width // 2))
+        lower_right = (lower_rows, (width // 2, width))
+        return (top, lower_left, lower_right)[view]
+    row, column = divmod(view, _grid_columns(views))
     return (row * height, (row + 1) * height), (column * width, (column + 1) * width)
 
 
 def _compose(views: Sequence[Tensor]) -> Tensor:
-    """Three views are one above two halved ones. Any other number fills a grid, row by row."""
+    """Tile views. Of three, the first lies above the other two, halved. Any other number fills a grid."""
     height, width = views[0].shape[-2:]
     if len(views) == 3:
-        sizes = [(height // 2, width // 2), (height // 2, width - width // 2)]
-        halves = [
-            F.interpolate(view, size, mode="bilinear") for view, size in zip(views[1:], sizes, strict=True)
-        ]
-        return torch.cat([views[0], torch.cat(halves, dim=-1)], dim=-2)
-    across = math.ceil(math.sqrt(len(views)))
-    cells = [*views, *(torch.zeros_like(views[0]) for _ in range(-len(views) % across))]
-    return torch.cat([torch.cat(cells[i : i + across], dim=-1) for i in range(0, len(cells), across)], dim=-2)
+        left = F.interpolate(views[1], (height // 2, width // 2), mode="bilinear")
+        right = F.interpolate(views[2], (height // 2, width - width // 2), mode="bilinear")
+        return torch.cat([views[0], torch.cat([left, right], dim=-1)], dim=-2)
+    columns = _grid_columns(len(views))
+    blanks = [torch.zeros_like(views[0]) for _ in range(-len(views) % columns)]
+    cells = [*views, *blanks]
+    rows = [torch.cat(cells[start : start + columns], dim=-1) for start in range(0, len(cells), columns)]
+    return torch.cat(rows, dim=-2)

@@ -1,4 +1,4 @@
-"""The prompt, byte for byte as the model was trained on it, and its tokens."""
+"""This module writes the prompt, byte for byte as the model was trained on it, and tokenizes it."""
 
 import json
 import math
@@ -27,36 +27,49 @@ _ONE_VIEW = {
     "wrist": "This video is captured from a wrist-mounted camera.",
 }
 SEVERAL_VIEWS = "This video contains concatenated views from multiple camera perspectives."
+_LIBERO_LAYOUT = "The left half shows the third-person view; the right half shows the wrist-mounted camera."
+_DROID_LAYOUT = (
+    "The top row is from the wrist-mounted camera. The bottom row contains two horizontally concatenated "
+    "third-person perspective views of the scene from opposite sides, with the robot visible."
+)
 _LAYOUTS: dict[tuple[str, ...], str] = {
-    (
-        "exterior",
-        "wrist",
-    ): "The left half shows the third-person view; the right half shows the wrist-mounted camera.",
-    ("wrist", "exterior", "exterior"): (
-        "The top row is from the wrist-mounted camera. The bottom row contains two horizontally concatenated "
-        "third-person perspective views of the scene from opposite sides, with the robot visible."
-    ),
+    ("exterior", "wrist"): _LIBERO_LAYOUT,
+    ("wrist", "exterior", "exterior"): _DROID_LAYOUT,
 }
 
-# Below these a row is still. All but the gripper's are speeds, per second.
-_JOINT, _POSITION, _ROTATION, _GRIPPER = 0.005, 0.005, math.radians(1.5), 0.01
-_SHORTEST_IDLE_RUN = 3
+# By NVIDIA's rule, a row is still if it stays below all of these. The speeds are per second.
+_STILL_JOINT_SPEED = 0.005
+_STILL_LINEAR_SPEED = 0.005
+_STILL_ANGULAR_SPEED = math.radians(1.5)
+_STILL_GRIPPER_CHANGE = 0.01
+_SHORTEST_IDLE_RUN = 3  # still rows
+
+_CACHED_PROMPTS = 1 << 14
 
 
 def framing(views: Sequence[str]) -> str:
-    if len(views) < 2:
-        return _ONE_VIEW[views[0]] if views else ""
+    """Return the prompt's sentences on the cameras, given each one's kind of view in the canvas's order."""
+    if not views:
+        return ""
+    if len(views) == 1:
+        return _ONE_VIEW[views[0]]
     return f"{SEVERAL_VIEWS} {_LAYOUTS.get(tuple(views), '')}".strip()
 
 
 def captions(task: str) -> list[str]:
-    """The wordings of a task. An unlabelled DROID episode has separators and nothing between them."""
-    return [wording.strip() for wording in task.split(CAPTION_SEPARATOR) if wording.strip(" |\t\n")] or [""]
+    """Split a task into its wordings, or return one empty caption if it has none.
+
+    An unlabelled DROID episode has separators and nothing between them.
+    """
+    wordings = [wording.strip() for wording in task.split(CAPTION_SEPARATOR) if wording.strip(" |\t\n")]
+    return wordings or [""]
 
 
 @dataclass(frozen=True)
 class PromptForm:
-    form: str
+    """A prompt form holds the parts of the prompt that are the same for all of a robot's samples."""
+
+    form: str  # "json" or "plain"
     framing: str
     canvas: Size
     fps: float
@@ -64,23 +77,26 @@ class PromptForm:
     rows: int
 
     def __call__(self, caption: str, idle: int | None) -> str:
+        """Write the prompt for a caption. The JSON form also gives the number of `idle` rows, unless None."""
         if not caption:
             return ""
         description = caption if caption.endswith((".", "!", "?")) else caption + "."
-        seconds, (height, width) = (self.chunk + 1) / self.fps, self.canvas
+        duration = (self.chunk + 1) / self.fps
+        height, width = self.canvas
         if self.form == "plain":
             return (
-                f"{description} {self.framing} The video is {int(seconds):.1f} seconds long and is of "
+                f"{description} {self.framing} The video is {int(duration):.1f} seconds long and is of "
                 f"{self.fps:.0f} FPS. This video is of {height}x{width} resolution."
             )
-        action = {"time": "0:00-{}:{:02d}".format(*divmod(round(seconds), 60)), "description": description}
+        minutes, seconds = divmod(round(duration), 60)
+        action = {"time": f"0:00-{minutes}:{seconds:02d}", "description": description}
         if idle is not None:
             action["idle_frame"] = f"{idle} out of {self.rows}."
         return json.dumps(
             {
                 "cinematography": {"framing": self.framing},
                 "actions": [action],
-                "duration": f"{int(seconds)}s",
+                "duration": f"{int(duration)}s",
                 "fps": float(int(self.fps)),
                 "resolution": {"H": height, "W": width},
                 "aspect_ratio": aspect_name(self.canvas),
@@ -89,32 +105,45 @@ class PromptForm:
 
 
 def idle_rows(rows: np.ndarray, parts: Parts, fps: float) -> int:
-    """How many of some unnormalised action rows lie in runs of stillness."""
-    change = rows - np.concatenate([rows[:1], rows[:-1]])
-    moves, travel = [], []
+    """Count the rows that lie in runs of stillness, among unnormalised actions [steps, action_dim]."""
+    moving = _moving_rows(rows, parts, fps)
+    if not moving:
+        return 0
+    moving_at = np.flatnonzero(np.any(moving, axis=0))
+    still_runs = np.diff([-1, *moving_at, len(rows)]) - 1
+    return int(still_runs[still_runs >= _SHORTEST_IDLE_RUN].sum())
+
+
+def _moving_rows(rows: np.ndarray, parts: Parts, fps: float) -> list[np.ndarray]:
+    """Return, for each kind of motion that the parts describe, which rows move: bool [steps]."""
+    change = rows - np.concatenate([rows[:1], rows[:-1]])  # the first row counts as unchanged
+    moving = []
+    translations = []
     for part, where in columns(parts):
-        is_motion = part.meaning.endswith(("_delta", "_velocity"))
-        motion = (rows if is_motion else change)[:, where]
+        is_difference = part.meaning.endswith(("_delta", "_velocity"))
+        motion = (rows if is_difference else change)[:, where]
         if part.rotation:
             turns = rotations.load(rows[:, where], part.rotation)
-            turns = turns if is_motion else turns[np.maximum(np.arange(len(rows)) - 1, 0)].inv() * turns
-            moves.append(turns.magnitude() >= _ROTATION / fps)
+            if not is_difference:
+                previous = np.maximum(np.arange(len(rows)) - 1, 0)
+                turns = turns[previous].inv() * turns
+            moving.append(turns.magnitude() >= _STILL_ANGULAR_SPEED / fps)
         elif part.meaning.startswith("position"):
-            travel.append(motion)
+            translations.append(motion)
         elif part.meaning != "other":
-            moves.append(
-                (np.abs(motion) >= (_GRIPPER if part.meaning == "gripper" else _JOINT / fps)).any(axis=1)
-            )
-    if travel:
-        moves.append(np.linalg.norm(np.concatenate(travel, axis=1), axis=1) >= _POSITION / fps)
-    if not moves:
-        return 0
-    runs = np.diff([-1, *np.flatnonzero(np.any(moves, axis=0)), len(rows)]) - 1
-    return int(runs[runs >= _SHORTEST_IDLE_RUN].sum())
+            threshold = _STILL_GRIPPER_CHANGE if part.meaning == "gripper" else _STILL_JOINT_SPEED / fps
+            moving.append((np.abs(motion) >= threshold).any(axis=1))
+    if translations:
+        distances = np.linalg.norm(np.concatenate(translations, axis=1), axis=1)
+        moving.append(distances >= _STILL_LINEAR_SPEED / fps)
+    return moving
 
 
 class Tokenizer:
-    """One user turn in the model's own chat template, then the start of generation."""
+    """This tokenizer puts a prompt in the model's own chat template, as one user turn.
+
+    `encode` returns the token ids, which end with the start of generation. Threads may share a tokenizer.
+    """
 
     def __init__(self, folder: Path) -> None:
         from transformers import AutoTokenizer
@@ -130,8 +159,8 @@ class Tokenizer:
             raise InputError(
                 f"{path} lacks {START_OF_GENERATION} or a chat template. Download the model again."
             )
-        self._lock = Lock()  # the loader's threads share it
-        self.encode = lru_cache(maxsize=1 << 14)(self._encode)
+        self._lock = Lock()  # the loader's threads share the tokenizer
+        self.encode = lru_cache(maxsize=_CACHED_PROMPTS)(self._encode)
 
     def _encode(self, prompt: str) -> Prompt:
         with self._lock:
