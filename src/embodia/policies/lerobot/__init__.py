@@ -1,4 +1,4 @@
-"""LeRobot's own policies, with their own processors, behind our protocol."""
+"""This package trains and runs LeRobot's own policies, such as ACT and SmolVLA, with their processors."""
 
 from embodia.policies.lerobot.settings import LeRobotSettings
 

@@ -1,4 +1,7 @@
-"""What training a LeRobot policy costs, from one pass of a blank sample that skips the costly operations."""
+"""This module estimates what training a LeRobot policy costs.
+
+It traces one forward pass of a blank sample, in which the costly operations are counted and not computed.
+"""
 
 from collections import Counter
 from statistics import fmean
@@ -17,55 +20,69 @@ from embodia.policies.lerobot.transform import Transform, batch_of
 from embodia.policies.workload import SampleCost, UnitShapes, Workload
 
 _CPU = torch.device("cpu")
-_TASK = "pick up the red block and put it in the bowl on the left"
+_TYPICAL_TASK = "pick up the red block and put it in the bowl on the left"
+_FP32_BYTES = 4
+_HALF_BYTES = 2
 
 
-def estimate(
-    config: Any, transform: Transform, preprocessor: Any, dtype: torch.dtype, sources: int
-) -> Workload:
-    config.dtype = config.dtype and torch.float32  # as it trains; converting would fill its weights' memory
-    with library.Undrawn():
+def estimate(config: Any, transform: Transform, preprocessor: Any, dtype: torch.dtype) -> Workload:
+    """Return the workload of training on one data set. Raise `InputError` for a policy that cannot train.
+
+    This may change `config`.
+    """
+    if config.dtype:
+        config.dtype = torch.float32  # as it trains; converting would fill its weights' memory
+    with library.SkipInitialisation():
         model = library.create(config)
-    unit, sample = sharding.unit_of(model), transform.on_device(transform.blank(_TASK), _CPU)
+    unit = sharding.unit_of(model)
+    sample = transform.on_device(transform.blank(_TYPICAL_TASK), _CPU)
     sharding.set_training(model, True)
-    versions = {name: buffer._version for name, buffer in model.named_buffers()}
+    buffer_versions = {name: buffer._version for name, buffer in model.named_buffers()}
     fix = "Check policy.config against the data's cameras, state and actions."
-    with library.blamed(f"LeRobot's {config.type} cannot train on this robot", fix):
+    with library.as_input_error(f"LeRobot's {config.type} cannot train on this robot", fix):
         batch = batch_of([sample], preprocessor, _CPU)
-        with _Kept(model, list(unit.blocks)) as kept, _Hollow() as hollow:
+        with _ActivationCounter(model, list(unit.blocks)) as activations, _FlopCounter() as counter:
             unit.root(lambda: model(batch))
-    if changed := [name for name, buffer in model.named_buffers() if buffer._version != versions.get(name)]:
-        raise InputError(
-            f"LeRobot's {config.type} changes {changed[0]} without a gradient, which a checkpoint would not "
-            "hold. Train it with lerobot-train."
-        )
+    _refuse_changed_buffers(model, buffer_versions, config.type)
 
-    size = (4 + dtype.itemsize) / 2  # under autocast, about half of what is kept stays in fp32
-    by_block = [round(kept.values[block] * size) for block in unit.blocks]
+    itemsize = (_FP32_BYTES + dtype.itemsize) / 2  # under autocast, about half of what is kept stays in fp32
+    bytes_by_block = [round(activations.kept[block] * itemsize) for block in unit.blocks]
     cost = SampleCost(
-        flops=hollow.flops,
+        flops=counter.flops,
         other_flops=0,
         loaded=sum(frames.nbytes for frames in sample.pictures.values()),
         encoding=0,
         encoded_together=1,
-        outside_blocks=round(kept.values[None] * size),
+        outside_blocks=round(activations.kept[None] * itemsize),
         shared=0,
-        kept=round(fmean(by_block)),
-        products=round(fmean(by_block)),
-        inputs=round(kept.inputs * size / len(by_block)),
-        scratch=max(by_block),
+        kept=round(fmean(bytes_by_block)),
+        products=round(fmean(bytes_by_block)),
+        inputs=round(activations.block_inputs * itemsize / len(bytes_by_block)),
+        scratch=max(bytes_by_block),
     )
     shapes = UnitShapes.of(unit)
-    whole, rest = shapes.whole.count(), shapes.rest.count()
-    # The plan counts weights and gradients in `dtype`. Here they are gathered in fp32, and autocast's
-    # copies are kept for backward.
-    extra = 4 * whole.all + 2 * rest.trained if dtype.itemsize < 4 else 0
-    buffers = sum(buffer.nbytes for buffer in model.buffers())
-    return Workload(shapes, None, whole.all, (cost,) * sources, resident=buffers + extra)
+    parameters = shapes.whole.count().all
+    resident = sum(buffer.nbytes for buffer in model.buffers())
+    if dtype.itemsize < _FP32_BYTES:
+        # The plan counts weights and gradients in `dtype`. Here they are gathered in fp32, and autocast's
+        # copies are kept for backward.
+        resident += _FP32_BYTES * parameters + _HALF_BYTES * shapes.rest.count().trained
+    return Workload(
+        trained=shapes, frozen=None, total_parameters=parameters, samples=(cost,), resident=resident
+    )
 
 
-class _Hollow(TorchDispatchMode):
-    """Counts products and convolutions, with their backward passes, and gives zeros for them."""
+def _refuse_changed_buffers(model: nn.Module, versions_before: dict[str, int], policy_type: str) -> None:
+    for name, buffer in model.named_buffers():
+        if buffer._version != versions_before.get(name):
+            raise InputError(
+                f"LeRobot's {policy_type} changes {name} without a gradient, which a checkpoint would not "
+                "hold. Train it with lerobot-train."
+            )
+
+
+class _FlopCounter(TorchDispatchMode):
+    """This mode counts products and convolutions, with their backward passes, and returns zeros for them."""
 
     flops = 0.0
 
@@ -73,35 +90,41 @@ class _Hollow(TorchDispatchMode):
         kwargs = kwargs or {}
         if func.overloadpacket not in flop_registry:
             return func(*args, **kwargs)
-        shapes = func(*tree_map_only(Tensor, lambda tensor: tensor.to("meta"), args), **kwargs)
-        gradients = sum(isinstance(one, Tensor) and one.ndim > 1 and one.requires_grad for one in args)
-        once = flop_registry[func.overloadpacket](*args, **kwargs, out_val=shapes)
-        self.flops += once * (1 + min(gradients, 2))
-        return tree_map_only(Tensor, lambda tensor: torch.zeros_like(tensor, device=_CPU), shapes)
+        on_meta = func(*tree_map_only(Tensor, lambda tensor: tensor.to("meta"), args), **kwargs)
+        forward_flops = flop_registry[func.overloadpacket](*args, **kwargs, out_val=on_meta)
+        # Each of the two factors' gradients costs as much as the forward pass. A bias's costs nothing.
+        factors = [arg for arg in args if isinstance(arg, Tensor) and arg.ndim > 1 and arg.requires_grad]
+        self.flops += forward_flops * (1 + min(len(factors), 2))
+        return tree_map_only(Tensor, lambda tensor: torch.zeros_like(tensor, device=_CPU), on_meta)
 
 
-class _Kept(torch.autograd.graph.saved_tensors_hooks):
-    """Counts the values that each block keeps for backward, and keeps none. None stands for no block."""
+class _ActivationCounter(torch.autograd.graph.saved_tensors_hooks):
+    """These hooks count the values that autograd would keep for the backward pass, and keep none."""
 
     def __init__(self, model: nn.Module, blocks: list[nn.Module]) -> None:
         super().__init__(self._count, lambda nothing: nothing)
-        self.values: Counter[nn.Module | None] = Counter()
-        self.inputs = 0
+        self.kept: Counter[nn.Module | None] = Counter()  # by block; None stands for the rest of the model
+        self.block_inputs = 0  # the values in all blocks' inputs
         self._block: nn.Module | None = None
+        # Each storage counts once, and parameters are not activations.
         self._seen = {StorageWeakRef(parameter.untyped_storage()) for parameter in model.parameters()}
         for block in blocks:
-            block.register_forward_pre_hook(self._enter)
-            block.register_forward_hook(lambda *_: setattr(self, "_block", None))
+            block.register_forward_pre_hook(self._enter_block)
+            block.register_forward_hook(self._leave_block)
 
     def __enter__(self) -> Any:
         super().__enter__()
         return self
 
-    def _enter(self, block: nn.Module, inputs: Any) -> None:
+    def _enter_block(self, block: nn.Module, inputs: Any) -> None:
         self._block = block
-        self.inputs += sum(one.numel() for one in tree_leaves(inputs) if isinstance(one, Tensor))
+        self.block_inputs += sum(leaf.numel() for leaf in tree_leaves(inputs) if isinstance(leaf, Tensor))
+
+    def _leave_block(self, *_: Any) -> None:
+        self._block = None
 
     def _count(self, tensor: Tensor) -> None:
-        if (storage := StorageWeakRef(tensor.untyped_storage())) not in self._seen:
+        storage = StorageWeakRef(tensor.untyped_storage())
+        if storage not in self._seen:
             self._seen.add(storage)
-            self.values[self._block] += tensor.untyped_storage().nbytes() // tensor.itemsize
+            self.kept[self._block] += tensor.untyped_storage().nbytes() // tensor.itemsize

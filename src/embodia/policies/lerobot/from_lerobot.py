@@ -1,4 +1,4 @@
-"""A LeRobot folder as a policy: one of our exports, or one that was trained elsewhere."""
+"""This module opens a LeRobot folder as a policy: one of our exports, or one that was trained elsewhere."""
 
 from collections.abc import Mapping
 from pathlib import Path
@@ -30,25 +30,32 @@ def describe(location: Path, embodiment: Embodiment | None, sources: Mapping[str
     check_acting(config, origin)
     if (folder / Exported.FILE).exists():
         robots = read_stored(folder / Exported.FILE, Exported).robots
-        embodiment = robots[0].embodiment if len(robots) == 1 else embodiment
+        if len(robots) == 1:
+            embodiment = robots[0].embodiment
     if embodiment is None:
         raise InputError(
             f"{model} does not say which robot it drives. Add --card with the robot's card, or with the "
             "data set that `embodia ingest` made of its recordings."
         )
     processors = library.load_processors(config, folder, torch.device("cpu"))
-    keys = {IMAGES + camera.name: camera.name for camera in embodiment.cameras} | dict(sources)
-    views, misfits = _views(config, processors.before.steps, keys)
-    if misfits := misfits + _misfit_numbers(config, processors.statistics, embodiment):
+    cameras_by_key = {IMAGES + camera.name: camera.name for camera in embodiment.cameras} | dict(sources)
+    views, misfits = _views(config, processors.before.steps, cameras_by_key)
+    misfits += _misfit_numbers(config, processors.statistics, embodiment)
+    if misfits:
         raise InputError(f"The card does not fit {model}: {'; '.join(misfits)}. Give its own robot's card.")
     used = {view.camera for view in views.values()}
-    seen = embodiment.model_copy(update={"cameras": tuple(c for c in embodiment.cameras if c.name in used)})
-    robot = Robot(name=seen.robot, embodiment=seen, convention=stable_dump(TransformConfig(views=views)))
+    used_cameras = tuple(camera for camera in embodiment.cameras if camera.name in used)
+    robot = Robot(
+        name=embodiment.robot,
+        embodiment=embodiment.model_copy(update={"cameras": used_cameras}),
+        convention=stable_dump(TransformConfig(views=views)),
+    )
     settings = stable_dump(LeRobotConfig(name=name, config=library.values_of(config)))
     return PolicySpec(type=settings["type"], settings=settings, base=base, robots=(robot,))
 
 
 def check_acting(config: Any, origin: str) -> None:
+    """Refuse a configuration that cannot act here. `origin` names it in the message."""
     if getattr(config, "temporal_ensemble_coeff", None) is not None:
         raise InputError(
             f"{origin} asks for temporal ensembling, and here a policy remembers no earlier chunk. "
@@ -57,25 +64,35 @@ def check_acting(config: Any, origin: str) -> None:
 
 
 def _views(config: Any, steps: list[Any], cameras: Mapping[str, str]) -> tuple[dict[str, View], list[str]]:
-    """A policy that renames its cameras keeps the features of its base, and may have seen only some."""
+    """Match the policy's pictures to `cameras`. Return the views, and a complaint for each missing camera.
+
+    A policy that renames its cameras keeps the features of its base, and may have seen only some of them.
+    """
     renamed = {new: old for step in steps for old, new in getattr(step, "rename_map", {}).items()}
     renames_cameras = not renamed.keys().isdisjoint(config.image_features)
-    views, misfits = {}, []
+    views = {}
+    misfits = []
     for key, feature in config.image_features.items():
-        if (source := renamed.get(key, key)) in cameras:
+        source = renamed.get(key, key)
+        may_be_unused = key not in renamed and (renames_cameras or "empty_camera" in key)
+        if source in cameras:
             views[source] = View(camera=cameras[source], size=feature.shape[1:])
-        elif key in renamed or not (renames_cameras or "empty_camera" in key):
+        elif not may_be_unused:
             misfits.append(f"it takes {source}, which is no camera's name or source")
     return views, misfits
 
 
 def _misfit_numbers(config: Any, statistics: Mapping[str, Any], embodiment: Embodiment) -> list[str]:
-    """Its statistics are those of its data, where its features may still be those of its base."""
+    """Return a complaint for each state or action whose width is not the embodiment's.
+
+    Either width will do: a policy's statistics are its data's, but its features may still be its base's.
+    """
     misfits = []
     features = config.input_features | config.output_features
     for key in features.keys() - config.image_features.keys():
         parts = {STATE: embodiment.state, ACTION: embodiment.action}.get(key, ())
-        size = len(statistics.get(key, {}).get("mean", ())) or features[key].shape[0]
-        if width(parts) not in (size, features[key].shape[0]):
+        declared_size = features[key].shape[0]
+        size = len(statistics.get(key, {}).get("mean", ())) or declared_size
+        if width(parts) not in (size, declared_size):
             misfits.append(f"its {key} has {size} values, and the card's {width(parts)}")
     return sorted(misfits)

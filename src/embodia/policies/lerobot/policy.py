@@ -1,4 +1,4 @@
-"""A LeRobot policy behind the policy protocol."""
+"""This module implements the `Policy` protocol around one of LeRobot's policies and its processors."""
 
 import inspect
 from collections.abc import Callable, Sequence
@@ -23,22 +23,28 @@ from embodia.policies.lerobot.transform import Sample, Transform, TransformConfi
 
 
 class LeRobotPolicy:
+    """This policy wraps a LeRobot model, which drives one robot. `Policy` describes its methods."""
+
     def __init__(self, settings: LeRobotConfig, spec: PolicySpec, dtype: torch.dtype) -> None:
         [robot] = spec.robots
-        self.settings, self.base, self.dtype = settings, spec.base, dtype
-        self.config = library.configure(settings.name, settings.config)
-        self.convention = TransformConfig(**robot.convention)
-        self.transform = Transform(self.config, robot.embodiment, self.convention.views)
+        self.settings = settings
+        self.base = spec.base
+        self.dtype = dtype
+        self.config = library.configure(settings.name, settings.config)  # LeRobot's own configuration
+        self.transform_config = TransformConfig(**robot.convention)
+        self.transform = Transform(self.config, robot.embodiment, self.transform_config.views)
         self.window = self.transform.offsets.window
-        self.device, self._trains = torch.device("cpu"), False
+        self.device = torch.device("cpu")
+        self._trains = False
 
     @cached_property
     def model(self) -> Any:
-        """Whole, on the CPU: LeRobot's constructors compute things that no file holds."""
+        """LeRobot's model, built whole on the CPU, because constructors compute what no file holds."""
         return library.load(self.config, self.base)
 
     @cached_property
     def processors(self) -> library.Processors:
+        """LeRobot's processors, for the device that the policy is on when they are first used."""
         return library.load_processors(self.config, self.base.folder(), self.device)
 
     @cached_property
@@ -56,55 +62,65 @@ class LeRobotPolicy:
         compiled: bool,
         sequence: dist.ProcessGroup | None = None,
     ) -> None:
-        """Sharding has taken this rank's rows to the device."""
-        self.device, self.model.config.device, self._trains = device, device.type, True
+        """Note the device. Nothing is left to load, because sharding has taken this rank's rows there."""
+        self._set_device(device)
+        self._trains = True
 
     def load_for_acting(
         self, device: torch.device, trained: Path | None, compiled: bool, tasks: Sequence[str] = ()
     ) -> None:
-        """It computes as it does in LeRobot, whatever the precision of its training."""
+        """Load the model to compute as it does in LeRobot, whatever the precision of its training."""
         self.model.to(device)
-        self.device, self.model.config.device = device, device.type
+        self._set_device(device)
         if trained:
-            library.lay_over(self.model, trained)
+            library.load_trained_tensors(self.model, trained)
+
+    def _set_device(self, device: torch.device) -> None:
+        self.device = device
+        self.model.config.device = device.type
 
     def parameter_groups(self) -> list[tuple[float, dict[str, nn.Parameter]]]:
-        """A group with a rate of its own keeps its ratio to `optimizer_lr`."""
-        wanted, usual = self.model.get_optim_params(), getattr(self.config, "optimizer_lr", None)
-        factors = {
-            parameter: group["lr"] / usual
-            for group in wanted
-            if usual and isinstance(group, dict) and "lr" in group
-            for parameter in group["params"]
-        }
+        factors = self._learning_rate_factors()
         groups: dict[float, dict[str, nn.Parameter]] = {}
         for name, parameter in self.model.named_parameters():
             if parameter.requires_grad:
                 groups.setdefault(factors.get(parameter, 1.0), {})[name] = parameter
         return list(groups.items())
 
+    def _learning_rate_factors(self) -> dict[nn.Parameter, float]:
+        """Return the ratio to `optimizer_lr` of each parameter that LeRobot gives a rate of its own."""
+        base_rate = getattr(self.config, "optimizer_lr", None)
+        factors = {}
+        for group in self.model.get_optim_params():
+            if base_rate and isinstance(group, dict) and "lr" in group:
+                for parameter in group["params"]:
+                    factors[parameter] = group["lr"] / base_rate
+        return factors
+
     def prepare(self, robot: int, window: Window, rng: np.random.Generator) -> Sample:
-        sample, augment = self.transform.of_window(window, int(rng.integers(2**63))), self.settings.augment
-        drawn = Augmentation.draw(augment, len(sample.pictures), rng, compiled=False) if augment else None
-        return replace(sample, augmentation=drawn)
+        sample = self.transform.of_window(window, noise.draw_seed(rng))
+        if not self.settings.augment:
+            return sample
+        augmentation = Augmentation.draw(self.settings.augment, len(sample.pictures), rng, compiled=False)
+        return replace(sample, augmentation=augmentation)
 
     def encode(self, samples: Sequence[Sample]) -> list[Sample]:
         return [self.transform.on_device(sample, self.device) for sample in samples]
 
     def loss(self, encoded: Sequence[Sample]) -> dict[str, Tensor]:
-        """Where LeRobot gives only a batch's mean, each sample gets that, which sums to the same."""
+        """Return each sample's loss. If LeRobot gives only the mean, each gets that, which sums the same."""
         batch = self._batch(encoded, training=torch.is_grad_enabled())
-        by_sample = "reduction" in inspect.signature(self.model.forward).parameters
-        loss, parts = self._run(lambda: self.model(batch, **({"reduction": "none"} if by_sample else {})))
-        curves = {
-            name: loss.new_full((), value)
-            for name, value in (parts or {}).items()
-            if name.endswith("_loss") and isinstance(value, float)
-        }
-        return {name: value.float().expand(len(encoded)) for name, value in ({"loss": loss} | curves).items()}
+        gives_each_sample = "reduction" in inspect.signature(self.model.forward).parameters
+        options = {"reduction": "none"} if gives_each_sample else {}
+        loss, metrics = self._run(lambda: self.model(batch, **options))
+        losses = {"loss": loss}
+        for name, value in (metrics or {}).items():
+            if name.endswith("_loss") and isinstance(value, float):
+                losses[name] = loss.new_full((), value)
+        return {name: value.float().expand(len(encoded)) for name, value in losses.items()}
 
     def flops(self, samples: Sequence[Sample]) -> float:
-        return len(samples) * self.convention.flops
+        return len(samples) * self.transform_config.flops
 
     @torch.no_grad()
     def act(self, robot: int, situations: Sequence[Situation]) -> np.ndarray:
@@ -112,19 +128,20 @@ class LeRobotPolicy:
         batch = self._batch(samples, training=False)
         batch.pop(ACTION, None)
         self.model.reset()
-        with noise.OwnNoise([sample.seed for sample in samples]):
+        with noise.PerSampleNoise([sample.seed for sample in samples]):
             chunks = self._run(lambda: self.model.predict_action_chunk(batch))
         return self._commands(chunks)
 
     def through_adapter(self, robot: int, situation: Situation, actions: np.ndarray) -> np.ndarray:
         sample = self.transform.blank(situation.task, situation.history[-1].state, actions)
-        rows = batch_of(self.encode([sample]), self.processors.before, self.device)[ACTION]
-        return self._commands(rows[:, : len(self.transform.offsets.actions), : actions.shape[1]])[
-            0, : len(actions)
-        ]
+        batch = batch_of(self.encode([sample]), self.processors.before, self.device)
+        chunk_length = len(self.transform.offsets.actions)
+        chunks = batch[ACTION][:, :chunk_length, : actions.shape[1]]  # a processor may have padded them
+        return self._commands(chunks)[0, : len(actions)]
 
     def _batch(self, samples: Sequence[Sample], training: bool) -> dict[str, Any]:
-        noise.seed_all([sample.seed for sample in samples])
+        """Seed LeRobot, set the model and the processors to train or not, and preprocess the samples."""
+        noise.seed_global_generators([sample.seed for sample in samples])
         sharding.set_training(self.model, training)
         for step in self.processors.before.steps:
             if hasattr(step, "training"):
@@ -132,14 +149,16 @@ class LeRobotPolicy:
         return batch_of(samples, self.processors.before, self.device)
 
     def _run(self, call: Callable[[], Any]) -> Any:
+        """Call a function that uses the model. While training, that needs gathered weights and autocast."""
         if not self._trains:
             return call()
         with (
-            torch.compiler.set_stance("force_eager"),  # its blocks were not written to compile whole
+            torch.compiler.set_stance("force_eager"),  # LeRobot's blocks were not written to compile whole
             torch.autocast(self.device.type, self.dtype, enabled=self.dtype != torch.float32),
         ):
             return self._unit.root(call)
 
     def _commands(self, chunks: Tensor) -> np.ndarray:
+        """Turn the model's [samples, chunk, action_dim] into the actions to execute, in the robot's units."""
         executed = getattr(self.config, "n_action_steps", None)
         return self.processors.after(chunks.float())[:, :executed].float().numpy()

@@ -62,7 +62,7 @@ class LeRobotSettings(LeRobotConfig):
 
     @classmethod
     def find_pretrained(cls, folder: Path) -> Mapping[Path, int | None]:
-        return {found: folders.step_of(found) for found in folders.policies_in(folder)}
+        return {policy: folders.step_of(policy) for policy in folders.policies_in(folder)}
 
     @classmethod
     def from_pretrained(cls, folder: Path, embodiment: Embodiment | None) -> PolicySpec | None:

@@ -1,4 +1,4 @@
-"""Which parts of a LeRobot policy are sharded on their own."""
+"""This module divides a LeRobot policy into the blocks that FSDP2 shards one at a time."""
 
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
@@ -7,8 +7,8 @@ from torch import nn
 
 from embodia.policies import Unit
 
-# For the policies that do not say. A block's weights must be used only while it is called, and pi0.5 and
-# SmolVLA reach into their decoder layers from outside.
+# These are the blocks' classes, for the policies that do not name them. A block's weights must be used only
+# while it is called, and pi0.5 and SmolVLA reach into their decoder layers from outside.
 _BLOCKS = {
     "diffusion": ("DiffusionRgbEncoder", "DiffusionConditionalResidualBlock1d"),
     "smolvla": ("SmolVLMEncoderLayer", "LlamaMLP"),
@@ -19,18 +19,22 @@ _BLOCKS = {
 
 
 class _Entry(nn.Module):
-    """FSDP2 gathers weights around `forward`, so every method of the policy is called through this one."""
+    """This wrapper lets any method of a model run inside a `forward`, around which FSDP2 gathers weights."""
 
     def __init__(self, model: nn.Module) -> None:
         super().__init__()
         self.model = model
 
     def forward(self, call: Callable[[], Any]) -> Any:
+        """Call a function that uses the model."""
         return call()
 
 
 def unit_of(model: Any) -> Unit:
-    """Its root takes a function, and calls it. Weights stay in fp32, as LeRobot's autocast expects."""
+    """Return the model as a unit, whose root takes a function and calls it.
+
+    A model without blocks is sharded as a whole. Weights stay in fp32, as LeRobot's autocast expects.
+    """
     entry = _Entry(model)
     classes = model._fsdp_wrap_modules or _BLOCKS.get(model.config.type, ())
     blocks = list(dict.fromkeys(_outermost(model, classes))) or [entry]
@@ -38,12 +42,19 @@ def unit_of(model: Any) -> Unit:
 
 
 def _outermost(module: nn.Module, classes: Sequence[str]) -> Iterator[nn.Module]:
+    """Yield the modules of these classes that lie in no other such module."""
     for child in module.children():
-        yield from [child] if type(child).__name__ in classes else _outermost(child, classes)
+        if type(child).__name__ in classes:
+            yield child
+        else:
+            yield from _outermost(child, classes)
 
 
 def set_training(model: nn.Module, training: bool) -> None:
-    """BatchNorm keeps its statistics, as in ACT: each rank would learn its own, and checkpoints hold none."""
+    """Switch the model between training and evaluation, but keep BatchNorm frozen, as ACT does.
+
+    Each rank would otherwise learn its own statistics, and checkpoints hold none.
+    """
     model.train(training)
     for module in model.modules():
         if isinstance(module, nn.modules.batchnorm._BatchNorm):
