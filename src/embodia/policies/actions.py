@@ -1,8 +1,12 @@
-"""How a robot's states and actions become a model's, and how its actions get back."""
+"""This module converts a robot's states and actions to the form that a model sees, and back again.
+
+States and actions come as rows: arrays [steps, width], whose columns follow the embodiment's parts.
+"""
 
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import pairwise
+from typing import NamedTuple
 
 import numpy as np
 
@@ -19,11 +23,21 @@ from embodia.embodiment import (
 )
 from embodia.schema import Schema
 
+_SMALLEST_RANGE = 1e-6  # a column that varies less counts as constant
 
-def poses(parts: Parts) -> list[tuple[slice, slice, RotationForm]]:
-    """Each absolute position that a rotation follows: the columns of both, and the rotation's form."""
+
+class PoseColumns(NamedTuple):
+    """These columns of a row hold one end effector's absolute pose."""
+
+    position: slice
+    rotation: slice
+    form: RotationForm
+
+
+def poses(parts: Parts) -> list[PoseColumns]:
+    """Return the columns of each pose, which is an absolute position that a rotation follows."""
     return [
-        (position, rotation, second.rotation)
+        PoseColumns(position, rotation, second.rotation)
         for (first, position), (second, rotation) in pairwise(columns(parts))
         if (first.meaning, first.size, second.meaning) == ("position", 3, "rotation") and second.rotation
     ]
@@ -31,16 +45,20 @@ def poses(parts: Parts) -> list[tuple[slice, slice, RotationForm]]:
 
 @dataclass(frozen=True)
 class Recoding:
-    """Rows of a robot's parts as a model sees them, before normalisation."""
+    """A recoding gives rows the gripper and rotation conventions of a model, before any normalisation.
+
+    If `rot6d` is set, rotations become the 6D representation: the first two columns of their matrix.
+    """
 
     source: Parts
     rot6d: bool
 
     @cached_property
     def target(self) -> Parts:
-        return tuple(map(self._seen, self.source))
+        """The parts as the model sees them."""
+        return tuple(map(self._recode_part, self.source))
 
-    def _seen(self, part: Part) -> Part:
+    def _recode_part(self, part: Part) -> Part:
         if part.rotation and self.rot6d:
             return part.model_copy(update={"rotation": "rot6d", "size": 6})
         if part.open is not None and part.unit != "m":  # Cosmos3 knows grippers as 1 open, or as a width
@@ -48,22 +66,21 @@ class Recoding:
         return part
 
     @cached_property
-    def _grippers(self) -> Affine:
+    def _convert_grippers(self) -> Affine:
         return gripper_conversion(self.source, self.target)
 
     def __call__(self, rows: np.ndarray) -> np.ndarray:
-        return (
-            _rotations_as(self._grippers(rows), self.source, self.target)
-            if self.rot6d
-            else self._grippers(rows)
-        )
+        """Convert rows of the source's parts to rows of the target's."""
+        rows = self._convert_grippers(rows)
+        return _convert_rotations(rows, self.source, self.target) if self.rot6d else rows
 
     def inverse(self, rows: np.ndarray) -> np.ndarray:
-        return self._grippers.inverse(_rotations_as(rows, self.target, self.source))
+        """Convert rows of the target's parts back to rows of the source's."""
+        return self._convert_grippers.inverse(_convert_rotations(rows, self.target, self.source))
 
 
-def _rotations_as(rows: np.ndarray, source: Parts, target: Parts) -> np.ndarray:
-    pieces = [rows[:, :0]]
+def _convert_rotations(rows: np.ndarray, source: Parts, target: Parts) -> np.ndarray:
+    pieces = [rows[:, :0]]  # a robot may have no state, and `concatenate` needs one piece
     for (old, where), new in zip(columns(source), target, strict=True):
         if old.rotation and new.rotation and old.rotation != new.rotation:
             pieces.append(rotations.store(rotations.load(rows[:, where], old.rotation), new.rotation))
@@ -75,23 +92,24 @@ def _rotations_as(rows: np.ndarray, source: Parts, target: Parts) -> np.ndarray:
 def reframe(
     rows: np.ndarray, parts: Parts, state: np.ndarray, state_parts: Parts, *, back: bool
 ) -> np.ndarray:
-    """Each hand's poses in the frame that the hand has in `state`, or `back` from there."""
+    """Express each end effector's poses relative to its pose in `state`, or with `back`, undo that."""
     rows = rows.copy()
-    for (position, rotation, form), (at, turn, its_form) in zip(
-        poses(parts), poses(state_parts), strict=True
-    ):
-        origin, frame = state[at], rotations.load(state[None, turn], its_form)[0]
+    for pose, reference in zip(poses(parts), poses(state_parts), strict=True):
+        origin = state[reference.position]
+        frame = rotations.load(state[None, reference.rotation], reference.form)[0]
+        orientations = rotations.load(rows[:, pose.rotation], pose.form)
         if back:
-            rows[:, position] = frame.apply(rows[:, position]) + origin
+            rows[:, pose.position] = frame.apply(rows[:, pose.position]) + origin
+            orientations = frame * orientations
         else:
-            rows[:, position] = frame.inv().apply(rows[:, position] - origin)
-        turned = (frame if back else frame.inv()) * rotations.load(rows[:, rotation], form)
-        rows[:, rotation] = rotations.store(turned, form)
+            rows[:, pose.position] = frame.inv().apply(rows[:, pose.position] - origin)
+            orientations = frame.inv() * orientations
+        rows[:, pose.rotation] = rotations.store(orientations, pose.form)
     return rows
 
 
 class Range(Schema):
-    """The values that become -1 and 1."""
+    """A range holds, for each column, the values that normalisation maps to -1 and 1."""
 
     low: tuple[float, ...]
     high: tuple[float, ...]
@@ -99,19 +117,29 @@ class Range(Schema):
 
     @staticmethod
     def of(rows: np.ndarray) -> "Range":
-        """The 1% and 99% quantiles. A column that hardly ever moves gets its extremes, or is only centred."""
+        """Return the range between the 1% and the 99% quantile of each column.
+
+        A column that hardly ever moves gets its extremes instead, and a constant one is only centred.
+        """
         low, high = np.quantile(rows, [0.01, 0.99], axis=0) if rows.size else np.zeros((2, 0))
-        for wider in ((rows.min(axis=0), rows.max(axis=0)), (low - 1, high + 1)):
-            low, high = np.where(high - low < 1e-6, wider, (low, high))
+        extremes = (rows.min(axis=0), rows.max(axis=0))
+        only_centred = (low - 1, high + 1)
+        for fallback in (extremes, only_centred):
+            low, high = np.where(high - low < _SMALLEST_RANGE, fallback, (low, high))
         return Range(low=low.tolist(), high=high.tolist())
 
     def affine(self) -> Affine:
+        """Return the map that takes `low` to -1 and `high` to 1."""
         scale = 2 / (np.array(self.high) - np.array(self.low))
         return Affine(scale, -1 - scale * np.array(self.low))
 
 
 class ActionSpace:
-    """The one transform that training and inference share."""
+    """An action space converts one robot's states and actions, alike in training and in inference.
+
+    The way to the model has three steps: poses become relative to the present state (if `relative` is set),
+    grippers and rotations are recoded, and `scale_actions` or `scale_state` normalises the result.
+    """
 
     def __init__(
         self,
@@ -122,39 +150,47 @@ class ActionSpace:
         action_range: Range | None = None,
         state_range: Range | None = None,
     ) -> None:
-        self._robot, self._relative = embodiment, relative
-        self._action, self._state = Recoding(embodiment.action, rot6d), Recoding(embodiment.state, rot6d)
-        self.action_parts, self.state_parts = self._action.target, self._state.target
+        self._embodiment = embodiment
+        self._relative = relative
+        self._recode_actions = Recoding(embodiment.action, rot6d)
+        self._recode_states = Recoding(embodiment.state, rot6d)
+        self.action_parts = self._recode_actions.target
+        self.state_parts = self._recode_states.target
         self.scale_actions = _normalisation(action_range, self.action_parts)
         self.scale_state = _normalisation(state_range, self.state_parts)
 
     @cached_property
     def state_is_an_action(self) -> bool:
         """Whether a state can stand as the row before the first action, as DROID's joint positions do."""
-        action, state = (
-            [(p.meaning, p.size, p.unit) for p in ps] for ps in (self.action_parts, self.state_parts)
-        )
-        return action == state
+        return _signature(self.action_parts) == _signature(self.state_parts)
 
     def actions(self, rows: np.ndarray, state: np.ndarray) -> np.ndarray:
-        """Before normalisation."""
+        """Convert the robot's actions to the model's, before normalisation. `state` is the present one."""
         if self._relative:
-            rows = reframe(rows, self._robot.action, state, self._robot.state, back=False)
-        return self._action(rows)
+            rows = reframe(rows, self._embodiment.action, state, self._embodiment.state, back=False)
+        return self._recode_actions(rows)
 
     def states(self, rows: np.ndarray, state: np.ndarray) -> np.ndarray:
-        """Before normalisation."""
+        """Convert the robot's states to the model's, before normalisation. `state` is the present one."""
         if self._relative:
-            rows = reframe(rows, self._robot.state, state, self._robot.state, back=False)
-        return self._state(rows)
+            rows = reframe(rows, self._embodiment.state, state, self._embodiment.state, back=False)
+        return self._recode_states(rows)
 
     def commands(self, predicted: np.ndarray, state: np.ndarray) -> np.ndarray:
-        """The inverse of `actions` and of their normalisation."""
-        rows = self._action.inverse(self.scale_actions.inverse(predicted))
-        return (
-            reframe(rows, self._robot.action, state, self._robot.state, back=True) if self._relative else rows
-        )
+        """Convert the model's normalised actions to the robot's, undoing `scale_actions` and `actions`."""
+        rows = self._recode_actions.inverse(self.scale_actions.inverse(predicted))
+        if self._relative:
+            rows = reframe(rows, self._embodiment.action, state, self._embodiment.state, back=True)
+        return rows
 
 
-def _normalisation(span: Range | None, parts: Parts) -> Affine:
-    return span.affine() if span else Affine(np.ones(width(parts)), np.zeros(width(parts)))
+def _signature(parts: Parts) -> list[tuple[object, ...]]:
+    """Return what the parts measure, whatever their names."""
+    return [(part.meaning, part.size, part.unit) for part in parts]
+
+
+def _normalisation(value_range: Range | None, parts: Parts) -> Affine:
+    """Return the range's map, or the identity if there is no range."""
+    if value_range:
+        return value_range.affine()
+    return Affine(np.ones(width(parts)), np.zeros(width(parts)))

@@ -1,4 +1,4 @@
-"""The key `policy.augment` of a recipe, which every kind of policy can take."""
+"""This module defines the key `policy.augment` of a recipe, which every kind of policy can take."""
 
 from typing import Annotated, Any, Literal
 
@@ -8,6 +8,8 @@ from embodia.schema import Schema
 
 
 class AugmentSettings(Schema):
+    """These settings say how strongly pictures are augmented. The defaults change nothing."""
+
     crop: float = Field(1, gt=0, le=1)  # the share of each side that is kept
     colour: float = Field(0, ge=0, le=2)  # as a multiple of NVIDIA's jitter
     camera_dropout: float = Field(0, ge=0, lt=1)  # the chance that a camera is black
@@ -17,13 +19,14 @@ class AugmentSettings(Schema):
 NVIDIA_DROID = AugmentSettings(crop=0.95, colour=1)
 
 
-def _switch_or_keys(value: Any, _: Any) -> AugmentSettings | Literal[False]:
+def _parse_augment(value: Any, _: Any) -> AugmentSettings | Literal[False]:
+    """Read `true` as NVIDIA's DROID recipe, and settings that change nothing as `false`."""
     if isinstance(value, bool):
-        return value and NVIDIA_DROID
+        return NVIDIA_DROID if value else False
     if not isinstance(value, dict | AugmentSettings):
         raise ValueError(f"give true, false, or some of the keys {', '.join(AugmentSettings.model_fields)}")
     settings = AugmentSettings.model_validate(value)
-    return settings != AugmentSettings() and settings
+    return False if settings == AugmentSettings() else settings
 
 
-Augment = Annotated[AugmentSettings | Literal[False], WrapValidator(_switch_or_keys)]
+Augment = Annotated[AugmentSettings | Literal[False], WrapValidator(_parse_augment)]

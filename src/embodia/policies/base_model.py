@@ -1,4 +1,4 @@
-"""The identity of the model that a policy started from, and where to find it again."""
+"""This module identifies the model that a policy started from, and finds it again."""
 
 import hashlib
 import json
@@ -11,31 +11,36 @@ from embodia.platform.storage import hub
 from embodia.platform.storage.files import existing, local_copy, location
 from embodia.schema import Schema
 
-_BYTES_HASHED = 1 << 16
-_PLACES_HASHED = 16
-_TENSORS = ("*.safetensors",)
+_HEX_DIGITS = 16  # of a digest or a fingerprint
+_SAMPLES_PER_FILE = 16
+_BYTES_PER_SAMPLE = 1 << 16
+_TENSOR_FILES = ("*.safetensors",)
 
 
-def digest(about: Any) -> str:
-    """A short name for JSON values, whatever the order of their keys."""
-    return hashlib.sha256(json.dumps(about, sort_keys=True).encode()).hexdigest()[:16]
+def digest(value: Any) -> str:
+    """Return a short hash of a JSON value, which does not depend on the order of its keys."""
+    return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()[:_HEX_DIGITS]
 
 
 def fingerprint(folder: Path, patterns: Sequence[str]) -> str:
-    """Tells models apart wherever they lie, from a few samples of each file: they can be 128 GB."""
-    hashed = hashlib.sha256()
+    """Return a hash of the files that match `patterns`, which stays the same when the folder moves.
+
+    A model can take 128 GB, so only each file's name, its size and a few samples of its bytes are hashed.
+    """
+    hasher = hashlib.sha256()
     for path in sorted(path for pattern in patterns for path in folder.glob(pattern) if path.is_file()):
         size = path.stat().st_size
-        hashed.update(f"{path.relative_to(folder)} {size}".encode())
+        hasher.update(f"{path.relative_to(folder)} {size}".encode())
+        stride = max(size // _SAMPLES_PER_FILE, _BYTES_PER_SAMPLE)
         with path.open("rb") as file:
-            for start in range(0, size, max(size // _PLACES_HASHED, _BYTES_HASHED)):
+            for start in range(0, size, stride):
                 file.seek(start)
-                hashed.update(file.read(_BYTES_HASHED))
-    return hashed.hexdigest()[:16]
+                hasher.update(file.read(_BYTES_PER_SAMPLE))
+    return hasher.hexdigest()[:_HEX_DIGITS]
 
 
 class FinetunedWeights(Schema):
-    """The trained tensors of an earlier checkpoint, which lie over the base model's."""
+    """This reference names an earlier checkpoint's trained tensors, which replace the base model's."""
 
     location: str
     fingerprint: str
@@ -43,48 +48,60 @@ class FinetunedWeights(Schema):
 
     @classmethod
     def at(cls, folder: Path) -> Self:
-        return cls(location=str(folder), fingerprint=fingerprint(local_copy(folder), _TENSORS))
+        """Return a reference to the safetensors files in `folder`."""
+        return cls(location=str(folder), fingerprint=fingerprint(local_copy(folder), _TENSOR_FILES))
 
     def folder(self) -> Path:
-        if folder := _unchanged(location(self.location), _TENSORS, self.fingerprint):
-            return folder
-        raise InputError(f"This policy started from {self.location}, which is gone or changed. Restore it.")
+        """Return the tensors' folder on this node. Raise `InputError` if they are gone or have changed."""
+        folder = _local_copy_if_unchanged(location(self.location), _TENSOR_FILES, self.fingerprint)
+        if folder is None:
+            raise InputError(
+                f"This policy started from {self.location}, which is gone or changed. Restore it."
+            )
+        return folder
 
 
 class BaseModelRef(Schema):
+    """This reference names the weights that a policy started from, so that checkpoints need not copy them."""
+
     location: str  # a folder, or a name on the Hugging Face hub
     revision: str | None = None  # the hub's commit
-    files: tuple[str, ...]  # patterns of those that the policy reads
+    files: tuple[str, ...]  # patterns of the files that the policy reads
     fingerprint: str
     overlays: tuple[FinetunedWeights, ...] = ()  # oldest first
     ALWAYS_STORED = ("revision", "overlays")
 
     @classmethod
     def find(cls, model: str, files: Sequence[str]) -> Self:
+        """Return a reference to a folder or to a model on the hub, whose `files` are then downloaded."""
         if hub.is_hub_name(model):
             folder = hub.download(model, None, files)
-            where, revision = model, folder.name
+            where = model
+            revision = folder.name
         else:
-            found = existing(model, "a model's folder or a checkpoint, or a name on the hub")
-            folder, where, revision = local_copy(found), str(found), None
+            path = existing(model, "a model's folder or a checkpoint, or a name on the hub")
+            folder = local_copy(path)
+            where = str(path)
+            revision = None
         return cls(
             location=where, revision=revision, files=tuple(files), fingerprint=fingerprint(folder, files)
         )
 
     def lies_in(self, folder: Path) -> bool:
-        return _unchanged(folder, self.files, self.fingerprint) is not None
+        """Tell whether `folder` holds this model."""
+        return _local_copy_if_unchanged(folder, self.files, self.fingerprint) is not None
 
     def folder(self, *, whole: bool = False) -> Path:
-        """The model on this node. Of one on the hub, only `files` are fetched unless `whole` is set."""
+        """Return the model's folder on this node. The hub gives only `files`, unless `whole` is set."""
         if self.revision:
             return hub.download(self.location, self.revision, None if whole else self.files)
-        if folder := _unchanged(location(self.location), self.files, self.fingerprint):
-            return folder
-        raise InputError(f"The policy's base model, {self.location}, is gone or has changed. Restore it.")
+        folder = _local_copy_if_unchanged(location(self.location), self.files, self.fingerprint)
+        if folder is None:
+            raise InputError(f"The policy's base model, {self.location}, is gone or has changed. Restore it.")
+        return folder
 
 
-def _unchanged(folder: Path, patterns: Sequence[str], expected: str) -> Path | None:
-    """The folder on this node, if it has the fingerprint."""
+def _local_copy_if_unchanged(folder: Path, patterns: Sequence[str], expected: str) -> Path | None:
     if not folder.exists():
         return None
     copy = local_copy(folder)

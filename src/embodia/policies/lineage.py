@@ -1,4 +1,7 @@
-"""Where a policy came from. Checkpoints, exports and results each hold a copy, so none needs the others."""
+"""This module defines the records of where a policy came from.
+
+Checkpoints, exports and evaluation results each hold a copy, so none of them needs the others.
+"""
 
 from __future__ import annotations
 
@@ -10,38 +13,47 @@ from embodia.schema import Schema
 
 
 class DataRecord(Schema):
+    """This record identifies a data set that a policy was trained on."""
+
     location: str
     fingerprint: str
     episodes: int
     frames: int
     sources: tuple[str, ...] = ()  # what `ingest` made it from
-    card: dict[str, Any] | None = None  # of one that does not describe itself; it is part of the fingerprint
+    # A data set that does not describe itself has a card, which is part of its fingerprint.
+    card: dict[str, Any] | None = None
 
 
 class Training(Schema):
+    """This record describes the training run that wrote a checkpoint."""
+
     run: str
     recipe_name: str
     recipe: dict[str, Any]  # every key, after overrides
-    code: tuple[str, ...]  # oldest first; a run may be resumed after an upgrade
+    code: tuple[str, ...]  # Embodia's versions, oldest first; a run may be resumed after an upgrade
     data: tuple[DataRecord, ...]
-    parent: PolicyRecord | None = None  # the checkpoint that it started from
+    parent: PolicyRecord | None = None  # the checkpoint that the run started from
 
 
 class PolicyRecord(Schema):
+    """This record identifies a policy, and links to what it was made from."""
+
     kind: Literal["checkpoint", "model", "server", "replay"]
     location: str
     identity: str
     step: int | None = None
-    base: BaseModelRef | None = None  # a model is its own
+    base: BaseModelRef | None = None  # a model is its own base
     training: Training | None = None
     exported_from: PolicyRecord | None = None
-    serves: str | None = None  # the identity of a server's policy, if it gives one
+    serves: str | None = None  # the identity of a server's policy, if the server gives one
 
     def ancestry(self) -> Iterator[PolicyRecord]:
-        """This one, and then all that it was made from."""
+        """Yield this record, and then those of the policies that it was made from, newest first."""
         yield self
-        if earlier := self.exported_from or (self.training and self.training.parent):
-            yield from earlier.ancestry()
+        if self.exported_from:
+            yield from self.exported_from.ancestry()
+        elif self.training and self.training.parent:
+            yield from self.training.parent.ancestry()
 
 
 Training.model_rebuild()

@@ -1,4 +1,7 @@
-"""What training a policy will cost, as far as that follows from its sizes. It needs no weights."""
+"""This module defines how a policy reports the memory and the operations that training it will cost.
+
+A workload follows from the policy's sizes and needs no weights, so a job can be planned before it starts.
+"""
 
 from __future__ import annotations
 
@@ -6,6 +9,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, NamedTuple, Self
 
+from embodia.arithmetic import ceil_div
 from embodia.policies.unit import Unit
 
 if TYPE_CHECKING:
@@ -13,7 +17,7 @@ if TYPE_CHECKING:
 
 
 class Count(NamedTuple):
-    """Of parameters that are gathered together."""
+    """A count gives the number of values in parameters that are gathered together, and how many train."""
 
     all: int
     trained: int
@@ -21,65 +25,77 @@ class Count(NamedTuple):
 
 @dataclass(frozen=True)
 class Shapes:
-    """Each parameter's rows, its values in a row, and whether it trains."""
+    """These shapes give each parameter's number of rows, the values in one row, and whether it trains."""
 
     tensors: tuple[tuple[int, int, bool], ...]
 
     @classmethod
     def of(cls, parameters: Iterable[nn.Parameter]) -> Self:
+        """Describe the parameters, which may be on the meta device."""
         return cls(tuple((len(p), p.numel() // len(p), p.requires_grad) for p in parameters))
 
     def count(self, shards: int = 1) -> Count:
-        """Sharding pads every tensor to a multiple of `shards` rows."""
-        sizes = [(-(-rows // shards) * shards * width, trains) for rows, width, trains in self.tensors]
-        return Count(sum(size for size, _ in sizes), sum(size for size, trains in sizes if trains))
+        """Count the values, including the padding that takes each tensor to a multiple of `shards` rows."""
+        total = trained = 0
+        for rows, width, trains in self.tensors:
+            size = ceil_div(rows, shards) * shards * width
+            total += size
+            if trains:
+                trained += size
+        return Count(total, trained)
 
 
-@dataclass(frozen=True, eq=False)  # a cache's key, so it must be quick to hash
+@dataclass(frozen=True, eq=False)  # it is a cache's key, so it must be quick to hash
 class UnitShapes:
+    """These shapes describe a `Unit`: each of its blocks, and the parameters that are in no block."""
+
     blocks: tuple[Shapes, ...]
     rest: Shapes
 
     @classmethod
     def of(cls, unit: Unit) -> Self:
+        """Describe a unit, which may be on the meta device."""
         in_blocks = {parameter for block in unit.blocks for parameter in block.parameters()}
-        rest = Shapes.of(p for p in unit.root.parameters() if p not in in_blocks)
+        rest = Shapes.of(parameter for parameter in unit.root.parameters() if parameter not in in_blocks)
         return cls(tuple(Shapes.of(block.parameters()) for block in unit.blocks), rest)
 
     @property
     def whole(self) -> Shapes:
+        """The shapes of all the unit's parameters."""
         return Shapes(tuple(tensor for part in (*self.blocks, self.rest) for tensor in part.tensors))
 
 
 @dataclass(frozen=True)
 class SampleCost:
-    """Estimates for one sample of one data set. Sizes are in bytes."""
+    """This cost holds the estimates for one sample of one data set. Sizes are in bytes."""
 
-    flops: float  # of the blocks, forward and backward
-    other_flops: float  # of the frozen parts
-    loaded: int  # what it holds from `encode` until its load is done
+    flops: float  # in the blocks, forward and backward
+    other_flops: float  # in the frozen parts
+    loaded: int  # what the sample holds from `encode` until its load of micro-batches is done
     encoding: int  # what `encode` needs for a moment
-    encoded_together: int  # at most so many samples need that at once
-    outside_blocks: int  # what its pass holds beside the blocks' activations
+    encoded_together: int  # at most so many samples need `encoding` at once
+    outside_blocks: int  # what it holds during its micro-batch, besides the blocks' activations
     shared: int  # what one block gathers from the ranks that split its sequence
-    # What one block keeps for backward:
+    # These are the activations that one block keeps for the backward pass:
     kept: int  # if nothing is recomputed
-    products: int  # if only matrix products and attention are kept
+    products: int  # if only the results of matrix products and attention are kept
     inputs: int  # if the whole block is recomputed
-    scratch: int  # and what its backward pass adds for a moment
-    # What it takes to get from the videos to a sample:
-    recorded_pixels: int = 0  # in one frame of all the cameras that it uses
+    scratch: int  # what the block's backward pass adds for a moment
+    # These describe the way from the videos to a sample:
+    recorded_pixels: int = 0  # in one frame of all the cameras that the policy uses
     caches_pictures: bool = False  # whether each frame is decoded once in a run, and resized on the host
-    cached_flops: float = 0  # of the frozen parts whose output is cached, so that later passes decode nothing
+    cached_flops: float = 0  # in the frozen parts whose output is cached, so that later epochs decode nothing
     cached_bytes: int = 0  # on disk
 
 
 @dataclass(frozen=True)
 class Workload:
+    """A workload is all that the estimates of memory, speed and layout need to know about a policy."""
+
     trained: UnitShapes
-    frozen: UnitShapes | None  # a unit that runs once for each load
+    frozen: UnitShapes | None  # a unit that runs once for each load of micro-batches
     total_parameters: int
-    samples: tuple[SampleCost, ...]  # by data set
-    resident: int = 0  # bytes of caches and of modules that are not sharded
-    splits_sequences: bool = False
+    samples: tuple[SampleCost, ...]  # one for each data set
+    resident: int = 0  # bytes of caches, and of modules that are not sharded
+    splits_sequences: bool = False  # whether the policy supports sequence parallelism
     may_keep_frozen_whole: bool = False  # whether the trained unit's frozen weights also work unsharded
