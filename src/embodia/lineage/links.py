@@ -1,8 +1,10 @@
-"""Whether what a stored link names is still there, and still the same."""
+"""This module follows stored links, to tell whether what each one names is still there and still the same.
+
+A link's target may have moved together with the output that names it, so it is also sought `near` that.
+"""
 
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
-from itertools import product
 from pathlib import Path, PurePosixPath
 from typing import Any
 
@@ -15,14 +17,21 @@ from embodia.platform.storage.files import is_remote, location
 from embodia.policies.base_model import BaseModelRef
 from embodia.policies.lineage import DataRecord
 
-OK, MOVED, GONE, CHANGED, UNCHECKED = "ok", "moved", "gone", "changed", "unchecked"
-_LEVELS = 5  # of folders that may have moved together
+OK = "ok"
+MOVED = "moved"
+GONE = "gone"
+CHANGED = "changed"
+UNCHECKED = "unchecked"
 
-type Link = dict[str, Any]  # its `state`, and where it was `found`
+_MAX_MOVED_LEVELS = 5  # of folders that may have moved together
+
+type Link = dict[str, Any]  # its `state` is one of the above, and `found` is where the target lies, if known
 
 
 def to_checkpoint(name: str, identity: str, near: Path) -> Link:
-    def same(path: Path) -> bool:
+    """Follow a link to a checkpoint, which must be intact and have this identity."""
+
+    def is_same(path: Path) -> bool:
         if not (path / MANIFEST).exists():
             return False
         checkpoint = Checkpoint.open(path)
@@ -30,12 +39,20 @@ def to_checkpoint(name: str, identity: str, near: Path) -> Link:
 
     if not name.startswith(("/", "s3://")):  # a model on the hub
         return {"state": UNCHECKED}
-    link = _follow(name, near, same)
-    is_model = link["state"] == CHANGED and not name.rpartition("/")[2].startswith("step-")
-    return {"state": UNCHECKED} if is_model and not (location(name) / MANIFEST).exists() else link
+    link = _follow(name, near, is_same)
+    if link["state"] == CHANGED and _is_model_folder(name):
+        return {"state": UNCHECKED}
+    return link
+
+
+def _is_model_folder(name: str) -> bool:
+    """Tell whether a folder holds a model in another format, and not a checkpoint of ours that is damaged."""
+    is_named_as_checkpoint = name.rpartition("/")[2].startswith("step-")
+    return not is_named_as_checkpoint and not (location(name) / MANIFEST).exists()
 
 
 def to_model(base: BaseModelRef, near: Path) -> Link:
+    """Follow a link to a base model. Only one on a disk is compared with its fingerprint."""
     if base.revision:  # a commit on the hub
         return {"state": UNCHECKED}
     # In S3, the fingerprint would take a download of the whole model.
@@ -44,52 +61,73 @@ def to_model(base: BaseModelRef, near: Path) -> Link:
 
 
 def to_dataset(record: DataRecord, near: Path) -> Link:
+    """Follow a link to a data set, which must have the recorded fingerprint."""
     return _follow(record.location, near, lambda path: fingerprint(path, record.card) == record.fingerprint)
 
 
 def to_source(name: str, stamps: Mapping[str, str], near: Path) -> Link:
-    """It also lists the files that are `gone` or `changed`. Without `stamps`, it tells only absence."""
+    """Follow a link to recordings. If they differ, the link lists the files that are `gone` or `changed`.
 
-    def differences(path: Path) -> dict[str, list[str]]:
-        source = Source(str(path))
-        present = set(source.names) if source.remote else set(filter(source.exists, stamps))
-        changed = [f for f in stamps if f in present and SourceFiles.stamp(*source.stamp(f)) != stamps[f]]
-        return {GONE: [file for file in stamps if file not in present], CHANGED: changed}
+    `stamps` holds each file's stamp from when it was read. Without any, only a missing source is noticed.
+    """
 
-    link = _follow(name, near, lambda path: bool(stamps) and not any(differences(path).values()))
+    def is_same(path: Path) -> bool:
+        return bool(stamps) and not any(_differing_files(path, stamps).values())
+
+    link = _follow(name, near, is_same)
     if link["state"] != CHANGED:
         return link
-    return link | differences(location(name)) if stamps else {"state": UNCHECKED}
+    if not stamps:
+        return {"state": UNCHECKED}
+    return link | _differing_files(location(name), stamps)
 
 
-def _follow(name: str, near: Path, same: Callable[[Path], bool]) -> Link:
-    """Only disks and S3 are asked: a web address may have needed the signature that was not stored."""
+def _differing_files(path: Path, stamps: Mapping[str, str]) -> dict[str, list[str]]:
+    source = Source(str(path))
+    present = set(source.names) if source.remote else set(filter(source.exists, stamps))
+    gone = []
+    changed = []
+    for file, stamp in stamps.items():
+        if file not in present:
+            gone.append(file)
+        elif SourceFiles.stamp(*source.stamp(file)) != stamp:
+            changed.append(file)
+    return {GONE: gone, CHANGED: changed}
 
-    def holds_it(path: Path) -> bool:
+
+def _follow(name: str, near: Path, is_same: Callable[[Path], bool]) -> Link:
+    """Look for a link's target at its stored location, and then wherever it may have moved.
+
+    Only disks and S3 are asked, because a web address may have needed a signature that was not stored.
+    """
+
+    def holds_target(path: Path) -> bool:
         try:
-            return path.exists() and same(path)
-        except (NewerFormat, PermissionError, ConnectionError):
+            return path.exists() and is_same(path)
+        except (NewerFormat, PermissionError, ConnectionError):  # these say nothing about the target
             raise
         except (InputError, OSError):
             return False
 
     try:
         path = location(name)
-        if holds_it(path):
+        if holds_target(path):
             return {"state": OK, "found": str(path)}
         state = CHANGED if path.exists() else GONE
     except (InputError, OSError):
         state = UNCHECKED
-    for other in _beside(name, near):
+    for candidate in _moved_locations(name, near):
         with suppress(InputError, OSError):
-            if holds_it(other):
-                return {"state": MOVED, "found": str(other)}
+            if holds_target(candidate):
+                return {"state": MOVED, "found": str(candidate)}
     return {"state": state}
 
 
-def _beside(name: str, near: Path) -> Iterator[Path]:
-    """Where it would be now, had it moved together with `near`."""
-    if not is_remote(near):
-        parts = PurePosixPath(name).parts[1:]
-        for folder, depth in product([near, *near.parents][:_LEVELS], range(1, min(_LEVELS, len(parts)) + 1)):
+def _moved_locations(name: str, near: Path) -> Iterator[Path]:
+    """Yield the paths that `name` would have now, had it moved together with `near`."""
+    if is_remote(near):
+        return
+    parts = PurePosixPath(name).parts[1:]
+    for folder in [near, *near.parents][:_MAX_MOVED_LEVELS]:
+        for depth in range(1, min(_MAX_MOVED_LEVELS, len(parts)) + 1):
             yield folder.joinpath(*parts[-depth:])

@@ -1,4 +1,4 @@
-"""What the stages write down about their inputs, in their outputs and in MLflow."""
+"""This module builds the records that stages keep of their inputs, in their outputs and in MLflow."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
@@ -19,10 +19,11 @@ if TYPE_CHECKING:
     from embodia.eval.eval_policy import EvalPolicy
     from embodia.training.recipe import Recipe
 
-_SECONDS_BETWEEN_LOOKS = 30
+_POLL_SECONDS = 30  # between two looks for new checkpoints
 
 
 def of_dataset(dataset: Dataset) -> DataRecord:
+    """Return the record of a data set, with the sources that it was ingested from."""
     return DataRecord(
         location=str(dataset.root),
         fingerprint=dataset.fingerprint,
@@ -36,87 +37,105 @@ def of_dataset(dataset: Dataset) -> DataRecord:
 def of_training(
     name: str, recipe: "Recipe", datasets: Sequence[Dataset], run: Path, so_far: Training | None
 ) -> Training:
-    """`so_far` is that of the checkpoint which the run goes on from."""
+    """Return the record of a training run. `so_far` is that of the checkpoint which it resumes from."""
+    earlier_code = so_far.code if so_far else ()
     return Training(
         run=str(run),
         recipe_name=name,
         recipe=redacted(recipe.model_dump(mode="json")),
-        code=tuple(dict.fromkeys([*(so_far.code if so_far else ()), code_version()])),
+        code=tuple(dict.fromkeys([*earlier_code, code_version()])),
         data=tuple(map(of_dataset, datasets)),
         parent=so_far.parent if so_far else _parent(recipe),
     )
 
 
 def _parent(recipe: "Recipe") -> PolicyRecord | None:
+    """Return the record of the checkpoint that a recipe starts from, if its model is one."""
     return None if recipe.model in recipe.policy.BUILT_IN_MODELS else checkpoint_behind(recipe.model)
 
 
-def of_policy(entrant: "EvalPolicy") -> PolicyRecord:
+def of_policy(evaluated: "EvalPolicy") -> PolicyRecord:
+    """Return the record of an evaluated policy: a checkpoint, another model, a server or a replay."""
     from embodia.checkpoints.policy_ref import StoredPolicy
 
-    policy, common = entrant.policy, {"identity": entrant.identity, "step": entrant.step}
-    if not isinstance(policy, StoredPolicy):
-        kind, serves = "server" if policy else "replay", getattr(policy, "serves", None)
-        return PolicyRecord.model_validate(
-            common | {"kind": kind, "location": entrant.name, "serves": serves}
-        )
-    if policy.checkpoint:
+    policy = evaluated.policy
+    if isinstance(policy, StoredPolicy) and policy.checkpoint:
         return policy.checkpoint.record
-    about = {"base": policy.spec.base, "exported_from": checkpoint_behind(entrant.name)}
-    return PolicyRecord.model_validate(common | about | {"kind": "model", "location": entrant.name})
+    fields: dict[str, Any] = {
+        "location": evaluated.name,
+        "identity": evaluated.identity,
+        "step": evaluated.step,
+    }
+    if isinstance(policy, StoredPolicy):
+        fields["kind"] = "model"
+        fields["base"] = policy.spec.base
+        fields["exported_from"] = checkpoint_behind(evaluated.name)
+    else:
+        fields["kind"] = "server" if policy else "replay"
+        fields["serves"] = getattr(policy, "serves", None)
+    return PolicyRecord.model_validate(fields)
+
+
+def trainings_behind(policy: PolicyRecord) -> list[Training]:
+    """Return the training of a policy and those of all that it was made from, newest first."""
+    return [ancestor.training for ancestor in policy.ancestry() if ancestor.training]
 
 
 def log_data(run: tracking.Run, data: Sequence[DataRecord], context: str) -> None:
-    for record in {(one.location, one.fingerprint): one for one in data}.values():
+    """Log each distinct data set as an input of an MLflow run. `context` says what it was used for."""
+    distinct = {(record.location, record.fingerprint): record for record in data}
+    for record in distinct.values():
         run.log_dataset(record.model_dump(mode="json", exclude={"card"}), context)
 
 
 def version_tags(policy: PolicyRecord) -> dict[str, Any]:
-    """What a model version says of its policy."""
+    """Return the tags that describe a policy as a model version in MLflow's registry."""
     tags: dict[str, Any] = {"identity": policy.identity, "location": policy.location, "step": policy.step}
-    if training := next((one.training for one in policy.ancestry() if one.training), None):
-        tags |= {
-            "recipe": training.recipe_name,
-            "code": ", ".join(training.code),
-            "datasets": ", ".join(f"{one.location} ({one.fingerprint})" for one in training.data),
-            "sources": ", ".join(source for one in training.data for source in one.sources),
-            "parent": training.parent and f"{training.parent.location} ({training.parent.identity})",
-        }
+    trainings = trainings_behind(policy)
+    if trainings:
+        training = trainings[0]
+        tags["recipe"] = training.recipe_name
+        tags["code"] = ", ".join(training.code)
+        tags["datasets"] = ", ".join(f"{data.location} ({data.fingerprint})" for data in training.data)
+        tags["sources"] = ", ".join(source for data in training.data for source in data.sources)
+        if training.parent:
+            tags["parent"] = f"{training.parent.location} ({training.parent.identity})"
     return {key: value for key, value in tags.items() if value not in (None, "")}
 
 
 def register(
-    run: tracking.Run, policy: PolicyRecord, more: Mapping[str, Any] | None = None, headline: str = ""
+    run: tracking.Run, policy: PolicyRecord, extra_tags: Mapping[str, Any] | None = None, headline: str = ""
 ) -> None:
-    """A checkpoint is a version of the model that has its recipe's name."""
+    """Register a checkpoint as a version of the model that has its recipe's name. Other policies are not."""
     if policy.training:
-        run.register(
-            Path(policy.training.recipe_name).stem, version_tags(policy) | dict(more or {}), headline=headline
-        )
+        model_name = Path(policy.training.recipe_name).stem
+        run.register(model_name, version_tags(policy) | dict(extra_tags or {}), headline=headline)
 
 
 @contextmanager
 def registering(run: tracking.Run, folder: Path) -> Iterator[None]:
-    """Registers a training run's checkpoints as they appear, and those that an earlier start left."""
+    """Register a training run's checkpoints as they appear, and also those that an earlier start left."""
     from embodia.checkpoints import resuming
 
-    known, ended = set[str](), Event()
+    registered: set[str] = set()
+    ended = Event()
 
-    def look() -> None:
-        with suppress(OSError, InputError):  # training tells of those itself
+    def register_new() -> None:
+        with suppress(OSError, InputError):  # training reports those itself
             for checkpoint in resuming.readable(folder):
-                if checkpoint.identity not in known:
+                if checkpoint.identity not in registered:
                     register(run, checkpoint.record)
-                    known.add(checkpoint.identity)
+                    registered.add(checkpoint.identity)
 
-    def keep_looking() -> None:
-        while not ended.wait(_SECONDS_BETWEEN_LOOKS):
-            look()
+    def poll() -> None:
+        while not ended.wait(_POLL_SECONDS):
+            register_new()
 
-    (thread := Thread(target=keep_looking, daemon=True)).start()
+    thread = Thread(target=poll, daemon=True)
+    thread.start()
     try:
         yield
     finally:
         ended.set()
         thread.join()
-        look()
+        register_new()

@@ -1,7 +1,10 @@
-"""From results, a run, a checkpoint, an export or a data set back to the source files, by the files alone."""
+"""This module traces results, a run, a checkpoint, an export or a data set back to the source files.
+
+Only the stored files are read, so tracing needs no MLflow.
+"""
 
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -21,41 +24,36 @@ from embodia.platform.storage.output import BOOKKEEPING, StageRequest
 from embodia.policies import Exported
 from embodia.policies.lineage import DataRecord, PolicyRecord
 
+type _Key = tuple[str, str | None]  # a location, and the identity or fingerprint of what lay there
+
 _BROKEN = (links.GONE, links.CHANGED)
 
 
 def trace(name: str | Path) -> dict[str, Any] | None:
-    """None for anything else, such as recordings."""
+    """Trace results, an export, a checkpoint or a run. Anything else, such as recordings, gives None."""
     if "://" in str(name).removeprefix("file://").removeprefix("s3://"):
         return None
     path = location(name)
-    if _is_results(file := path if path.is_file() else path / results.SUMMARY):
-        verdict = read_stored(file, Verdict)
-        versions = (setup.versions.get("embodia") for some in verdict.setups.values() for setup in some)
-        about = verdict.model_dump(mode="json", include={"suite_name", "suite", "best", "ranking"})
-        about["code"] = list(dict.fromkeys(filter(None, versions)))
-        return _traced("results", file.parent, verdict.policies.values()) | about
-    if path.is_file():
-        path = path.parent if path.name == checkpoints.MANIFEST else path
+    results_file = path if path.is_file() else path / results.SUMMARY
+    if _is_results(results_file):
+        return _trace_results(results_file)
+    if path.is_file() and path.name == checkpoints.MANIFEST:
+        path = path.parent
+    # A data set's meta/ has a file of the same name as an export's.
     if (path / Exported.FILE).is_file() and path.name != "meta":
-        exported = read_stored(path / Exported.FILE, Exported)
-        about = {"code": [exported.code] if exported.code else []}
-        return _traced("export", path, filter(None, [exported.checkpoint])) | about
+        return _trace_export(path)
     if (path / checkpoints.MANIFEST).is_file():
-        return _traced("checkpoint", path, [checkpoints.Checkpoint.open(path).record])
-    if found := checkpoints.of_run(run := path.parent if path.name == checkpoints.FOLDER else path):
-        return _traced("run", run, [checkpoint.record for checkpoint in found])
-    if (job := path / BOOKKEEPING / "job.json").is_file():
-        if (stage := read_stored(job, StageRequest).stage) == "run":
-            stages = ", ".join(sorted(entry.name for entry in path.iterdir() if entry.name != BOOKKEEPING))
-            raise InputError(f"{path} holds a whole job. Give the folder of one of its stages: {stages}.")
-        if stage in ("train", "eval", "export"):
-            raise InputError(f"{path} holds nothing finished yet. Wait for `embodia {stage}`, or repeat it.")
+        return _trace_policies("checkpoint", path, [checkpoints.Checkpoint.open(path).record])
+    run = path.parent if path.name == checkpoints.FOLDER else path
+    saved = checkpoints.of_run(run)
+    if saved:
+        return _trace_policies("run", run, [checkpoint.record for checkpoint in saved])
+    _refuse_untraceable_output(path)
     return None
 
 
 def _is_results(file: Path) -> bool:
-    """Recordings may come with a results.json of their own."""
+    """Tell whether a file is an evaluation's summary. Recordings may have a results.json of their own."""
     if not (file.suffix == ".json" and file.is_file()):
         return False
     if file.name == results.SUMMARY and (file.parent / results.ROWS).exists():
@@ -65,72 +63,151 @@ def _is_results(file: Path) -> bool:
     return False
 
 
-def _traced(kind: str, path: Path, records: Iterable[PolicyRecord]) -> dict[str, Any]:
-    """Each policy, base model and data set is listed once. Policies name each other by identity."""
-    records = list(records)
-    policies = {(one.location, one.identity): one for record in records for one in record.ancestry()}.values()
-    bases = {(one.base.location, one.base.fingerprint): one.base for one in policies if one.base}
-    used = {(d.location, d.fingerprint): d for one in policies if one.training for d in one.training.data}
-    models = {
-        key: base.model_dump(include={"location", "revision", "fingerprint"}) | links.to_model(base, path)
-        for key, base in bases.items()
+def _refuse_untraceable_output(path: Path) -> None:
+    """Refuse a pipeline's output or an unfinished one, which would otherwise be taken for recordings."""
+    request_file = path / BOOKKEEPING / "job.json"
+    if not request_file.is_file():
+        return
+    stage = read_stored(request_file, StageRequest).stage
+    if stage == "run":
+        stages = ", ".join(sorted(entry.name for entry in path.iterdir() if entry.name != BOOKKEEPING))
+        raise InputError(f"{path} holds a whole job. Give the folder of one of its stages: {stages}.")
+    if stage in ("train", "eval", "export"):
+        raise InputError(f"{path} holds nothing finished yet. Wait for `embodia {stage}`, or repeat it.")
+
+
+def _trace_results(file: Path) -> dict[str, Any]:
+    verdict = read_stored(file, Verdict)
+    versions = [setup.versions.get("embodia") for setups in verdict.setups.values() for setup in setups]
+    traced = _trace_policies("results", file.parent, verdict.policies.values())
+    traced |= verdict.model_dump(mode="json", include={"suite_name", "suite", "best", "ranking"})
+    traced["code"] = [version for version in dict.fromkeys(versions) if version]
+    return traced
+
+
+def _trace_export(path: Path) -> dict[str, Any]:
+    exported = read_stored(path / Exported.FILE, Exported)
+    traced = _trace_policies("export", path, [exported.checkpoint] if exported.checkpoint else [])
+    traced["code"] = [exported.code] if exported.code else []
+    return traced
+
+
+def _trace_policies(kind: str, path: Path, records: Iterable[PolicyRecord]) -> dict[str, Any]:
+    """Describe policies and all that they were made from, with the state of each link.
+
+    Each policy, base model and data set is listed once. Policies name each other by identity.
+    """
+    policies = _with_ancestors(records)
+    base_models = _describe_base_models(policies, path)
+    described_policies = [_describe_policy(policy, base_models, path) for policy in policies]
+    described_datasets = [_describe_dataset(record, path) for record in _training_data(policies)]
+
+    all_links = [*described_policies, *base_models.values(), *described_datasets]
+    for described in described_datasets:
+        all_links += described["sources"] + described["generated"]
+    broken = [link["location"] for link in all_links if link["state"] in _BROKEN]
+    return {
+        "kind": kind,
+        "location": str(path),
+        "policies": described_policies,
+        "datasets": described_datasets,
+        "broken": list(dict.fromkeys(broken)),
     }
 
-    def described(policy: PolicyRecord) -> dict[str, Any]:
-        about = policy.model_dump(mode="json", exclude={"base", "exported_from", "training"})
-        base = models[policy.base.location, policy.base.fingerprint] if policy.base else None
-        if policy.kind == "checkpoint":
-            about |= links.to_checkpoint(policy.location, policy.identity, path)
-        else:
-            about["state"] = base["state"] if base else links.UNCHECKED
-        earlier = [one.identity for one in policy.ancestry()][1:]
-        about |= {"base": base, "made_from": next(iter(earlier), None), "training": None}
-        if training := policy.training:
-            data = [one.model_dump(include={"location", "fingerprint"}) for one in training.data]
-            about["training"] = training.model_dump(mode="json", exclude={"parent"}) | {"data": data}
-        return about
 
-    found: dict[str, Any] = {
-        "policies": list(map(described, policies)),
-        "datasets": [_dataset(record, path) for record in used.values()],
+def _with_ancestors(records: Iterable[PolicyRecord]) -> list[PolicyRecord]:
+    distinct = {}
+    for record in records:
+        for policy in record.ancestry():
+            distinct[policy.location, policy.identity] = policy
+    return list(distinct.values())
+
+
+def _training_data(policies: Iterable[PolicyRecord]) -> list[DataRecord]:
+    distinct = {}
+    for policy in policies:
+        if policy.training:
+            distinct |= {(data.location, data.fingerprint): data for data in policy.training.data}
+    return list(distinct.values())
+
+
+def _describe_base_models(policies: Iterable[PolicyRecord], near: Path) -> dict[_Key, dict[str, Any]]:
+    bases = [policy.base for policy in policies if policy.base]
+    distinct = {(base.location, base.fingerprint): base for base in bases}
+    return {
+        key: base.model_dump(include={"location", "revision", "fingerprint"}) | links.to_model(base, near)
+        for key, base in distinct.items()
     }
-    every = [*found["policies"], *models.values(), *found["datasets"]]
-    every += [link for one in found["datasets"] for link in one["sources"] + one["generated"]]
-    return {"kind": kind, "location": str(path), **found, "broken": _broken(every)}
 
 
-def _broken(every: Iterable[dict[str, Any]]) -> list[str]:
-    return list(dict.fromkeys(link["location"] for link in every if link["state"] in _BROKEN))
+def _describe_policy(
+    policy: PolicyRecord, base_models: Mapping[_Key, dict[str, Any]], near: Path
+) -> dict[str, Any]:
+    described = policy.model_dump(mode="json", exclude={"base", "exported_from", "training"})
+    base = base_models[policy.base.location, policy.base.fingerprint] if policy.base else None
+    if policy.kind == "checkpoint":
+        described |= links.to_checkpoint(policy.location, policy.identity, near)
+    else:  # a model is its own base, and a server or a replay has none
+        described["state"] = base["state"] if base else links.UNCHECKED
+    _, *ancestors = policy.ancestry()
+    described["base"] = base
+    described["made_from"] = ancestors[0].identity if ancestors else None
+    described["training"] = None
+    if policy.training:
+        data = [record.model_dump(include={"location", "fingerprint"}) for record in policy.training.data]
+        described["training"] = policy.training.model_dump(mode="json", exclude={"parent"}) | {"data": data}
+    return described
 
 
-def _dataset(record: DataRecord, near: Path) -> dict[str, Any]:
-    about = record.model_dump(mode="json", exclude={"card"}) | links.to_dataset(record, near)
-    if "found" in about:
-        return about | of_dataset(location(about["found"]), record.sources)
-    sources = [{"location": name, "files": []} | links.to_source(name, {}, near) for name in record.sources]
-    return about | {"code": [], "sources": sources, "generated": []}
+def _describe_dataset(record: DataRecord, near: Path) -> dict[str, Any]:
+    """Describe a data set and its sources. If it is lost, the record still says where they were."""
+    described = record.model_dump(mode="json", exclude={"card"}) | links.to_dataset(record, near)
+    if "found" in described:
+        return described | of_dataset(location(described["found"]), record.sources)
+    sources = [_describe_source(name, {}, near) for name in record.sources]
+    return described | {"code": [], "sources": sources, "generated": []}
 
 
-def of_dataset(root: Path, known: Iterable[str] = ()) -> dict[str, Any]:
-    """`known` are sources that something else remembers, for a copy that lacks the hidden files."""
-    read = SourceFiles.read(root)
-    sources = [
-        {"location": name, "files": list(stamps)} | links.to_source(name, stamps, root)
-        for name, stamps in ({name: dict[str, str]() for name in known} | read.sources).items()
-    ]
-    return {"code": list(read.code), "sources": sources, "generated": _generated(root)}
+def _describe_source(name: str, stamps: Mapping[str, str], near: Path) -> dict[str, Any]:
+    return {"location": name, "files": list(stamps)} | links.to_source(name, stamps, near)
 
 
-def _generated(root: Path) -> list[dict[str, Any]]:
-    """How many episodes each checkpoint imagined, by mode and by the data that it went on from."""
+def of_dataset(root: Path, known_sources: Iterable[str] = ()) -> dict[str, Any]:
+    """Return the code, the source files and the world models that a data set was made by or from.
+
+    `known_sources` are those that another record names, for a copy of the data set without its hidden files.
+    """
+    source_files = SourceFiles.read(root)
+    stamps_by_source: dict[str, dict[str, str]] = {name: {} for name in known_sources}
+    stamps_by_source |= source_files.sources
+    return {
+        "code": list(source_files.code),
+        "sources": [_describe_source(name, stamps, root) for name, stamps in stamps_by_source.items()],
+        "generated": _describe_generated(root),
+    }
+
+
+def _describe_generated(root: Path) -> list[dict[str, Any]]:
+    """Count the episodes that each checkpoint generated, by mode and by the data that it started from."""
     counts: Counter[tuple[Any, ...]] = Counter()
-    keys = ("location", "identity", "mode", "data", "fingerprint")
     for file in dataset.episode_files(root):
         with open_seekable(file) as stream, pq.ParquetFile(stream) as table:
-            if "generated" in table.schema_arrow.names:
-                origins = layout.generated(table.read(["generated"], use_threads=False))
-                counts.update((o.checkpoint, o.identity, o.mode, o.data, o.fingerprint) for o in origins if o)
-    return [
-        dict(zip(keys, origin, strict=True), episodes=count) | links.to_checkpoint(origin[0], origin[1], root)
-        for origin, count in counts.items()
-    ]
+            if "generated" not in table.schema_arrow.names:
+                continue
+            for origin in layout.generated(table.read(["generated"], use_threads=False)):
+                if origin:
+                    counts[
+                        origin.checkpoint, origin.identity, origin.mode, origin.data, origin.fingerprint
+                    ] += 1
+    described = []
+    for (checkpoint, identity, mode, data, fingerprint), episodes in counts.items():
+        group = {
+            "location": checkpoint,
+            "identity": identity,
+            "mode": mode,
+            "data": data,
+            "fingerprint": fingerprint,
+            "episodes": episodes,
+        }
+        described.append(group | links.to_checkpoint(checkpoint, identity, root))
+    return described

@@ -18,25 +18,27 @@ from embodia.stages.record.collecting import seeds_within_reach
 from embodia.stages.train import Train
 from embodia.training.estimate import layouts, memory, speed, summary
 from embodia.training.layout import Cluster
+from embodia.training.recipe import Recipe
 
 _GIB = 2**30
+_TOO_SMALL = "This machine is too small: set RAY_ADDRESS, and name the `cluster`. "
 
 
 def open_evaluations(variant: Variant) -> dict[str, Evaluate]:
     """Return an eval stage without policies for each suite, by the suite's short name."""
     keys = variant.keys
-    wanted = variant.pipeline.eval
+    section = variant.pipeline.eval
     stages: dict[str, Evaluate] = {}
-    if wanted is None:
+    if section is None:
         return stages
-    for name in wanted.suite:
+    for name in section.suite:
         title = Path(name).stem
         with keys.blaming("eval.suite"):
             if title in stages:
                 raise InputError(f"two suites are called {title}. Remove or rename one.")
             settings.locate("suite", name)
         stage = Evaluate(
-            [], name, workers=wanted.workers, select=wanted.select, overrides=keys.under("eval.set")
+            [], name, workers=section.workers, select=section.select, overrides=keys.under("eval.set")
         )
         stage.inputs()  # a mistake in the suite's file already names its place
         with keys.blaming("eval"):
@@ -52,23 +54,23 @@ def later_stages(variant: Variant, train: Train, evaluations: Mapping[str, Evalu
         with variant.keys.blaming("eval.suite"):
             stage.with_policies([policy]).check()
         _check_seeds(variant, stage.suite)
-    wanted = variant.pipeline.export
-    if wanted:
+    export = variant.pipeline.export
+    if export:
         with variant.keys.blaming("export"):
-            Export(policy, wanted.to, wanted.embodiment).check()
+            Export(policy, export.to, export.embodiment).check()
 
 
 def _check_seeds(variant: Variant, suite: Suite) -> None:
-    """Refuse to evaluate in scenes that the demonstrations may have shown."""
+    """Refuse to evaluate in scenes that the demonstrations may have recorded."""
     for name, data in variant.pipeline.data.items():
         if not data.episodes or data.replay:
             continue
-        shown = seeds_within_reach(data.episodes, data.seed)
-        if shown.start < suite.seeds.stop and suite.seeds.start < shown.stop:
+        recorded = seeds_within_reach(data.episodes, data.seed)
+        if recorded.start < suite.seeds.stop and suite.seeds.start < recorded.stop:
             with variant.keys.blaming("eval.set.seed"):
                 raise InputError(
                     f"{name} would be evaluated on seeds that its demonstrations may use. "
-                    f"Move the suite's to {shown.stop} or above."
+                    f"Move the suite's to {recorded.stop} or above."
                 )
 
 
@@ -85,9 +87,7 @@ def training(variant: Variant, train: Train, *, ranks_by_error: bool, here: bool
         train.check()
     remark = "name a `cluster` to have its memory planned"
     for key, machines in _clusters(variant, here).items():
-        advice = (
-            "This machine is too small: set RAY_ADDRESS, and name the `cluster`. " if key == "train" else ""
-        )
+        advice = _TOO_SMALL if key == "train" else ""
         with variant.keys.blaming(key):
             layouts.check(train.recipe, workload, machines.ranks)
             layout = layouts.choose_fitting(train.recipe, workload, machines, advice)
@@ -103,11 +103,11 @@ def training(variant: Variant, train: Train, *, ranks_by_error: bool, here: bool
 
 def _require_held_out(train: Train) -> None:
     recipe = train.recipe
-    has_some = (
+    has_held_out = (
         dataset in train.placeholders or len(split(dataset, recipe.data, recipe.policy.window)[1])
         for dataset in train.datasets
     )
-    if not (recipe.data.held_out and any(has_some)):
+    if not (recipe.data.held_out and any(has_held_out)):
         raise InputError(
             "without a suite, a sweep is ranked on held-out episodes, and there are none. "
             "Raise train.set.data.held_out."
@@ -118,17 +118,23 @@ def _clusters(variant: Variant, here: bool) -> dict[str, Cluster]:
     """Return the machines to plan for, by the key to blame. A cluster at RAY_ADDRESS is not asked."""
     recipe = variant.recipe
     named = variant.pipeline.cluster
-    wanted = named.nodes * named.gpus_per_node if named else variant.pipeline.train.workers
-    found = {}
-    if named and wanted:
-        found["cluster"] = Cluster(
-            wanted, named.gpus_per_node, layouts.usable(recipe, named.gpu_memory * _GIB)
-        )
+    wanted_ranks = named.nodes * named.gpus_per_node if named else variant.pipeline.train.workers
+    clusters = {}
+    if named and wanted_ranks:
+        usable = layouts.usable(recipe, named.gpu_memory * _GIB)
+        clusters["cluster"] = Cluster(wanted_ranks, named.gpus_per_node, usable)
     if cluster.is_private() and (here or not named):
         if here:
             drivers.refuse_unusable_gpu()
-        gpus = devices.accelerator_sizes()
-        ranks = min(wanted or len(gpus), len(gpus)) or wanted or 1
-        each = min(gpus) if gpus else devices.memory(devices.kind()) / ranks
-        found["train"] = Cluster(ranks, ranks, layouts.usable(recipe, each))
-    return found
+        clusters["train"] = _this_machine(recipe, wanted_ranks)
+    return clusters
+
+
+def _this_machine(recipe: Recipe, wanted_ranks: int | None) -> Cluster:
+    """Describe this machine: a rank for each GPU at most, or ranks that share the CPU's memory."""
+    gpu_sizes = devices.accelerator_sizes()
+    if gpu_sizes:
+        ranks = min(wanted_ranks or len(gpu_sizes), len(gpu_sizes))
+        return Cluster(ranks, ranks, layouts.usable(recipe, min(gpu_sizes)))
+    ranks = wanted_ranks or 1
+    return Cluster(ranks, ranks, layouts.usable(recipe, devices.memory(devices.kind()) / ranks))

@@ -1,4 +1,4 @@
-"""A job's data sets: found where they lie, or recorded and ingested."""
+"""This module prepares a job's data sets. Each is opened where it lies, or ingested, or first recorded."""
 
 from collections.abc import Mapping, Sequence
 from contextlib import closing
@@ -16,9 +16,9 @@ from embodia.datasets.dataset import Dataset
 from embodia.datasets.episode import CRASHED
 from embodia.embodiment import Embodiment
 from embodia.errors import InputError
-from embodia.pipeline import carry, fingerprints, placeholder
+from embodia.pipeline import fingerprints, placeholder, reuse
 from embodia.pipeline.folders import Folder
-from embodia.pipeline.stages import Stages
+from embodia.pipeline.stages import StageRunner
 from embodia.pipeline.sweep import Variant, stage_name
 from embodia.platform import progress
 from embodia.platform.storage.output import BOOKKEEPING
@@ -28,139 +28,177 @@ from embodia.stages.protocol import Stage
 from embodia.stages.record import RecordExpert, RecordReplays
 
 _FORMAT = layout.SideFile.model_fields["version"].default
-_TRIES = 3
+_MAX_INGEST_ATTEMPTS = 3  # for a source with episodes that crash their worker
 
 
 @dataclass(frozen=True)
-class Prepared:
+class PreparedDataset:
+    """A prepared data set is ready for the train stage, or for its checks if it is still to be made."""
+
     dataset: Dataset
     fingerprint: str
-    exists: bool = True  # or else a stand-in shows its shape
+    exists: bool = True  # otherwise `dataset` is a placeholder of the same shape
 
 
-def prepare(stages: Stages, variants: Sequence[Variant]) -> list[list[Prepared]]:
-    """Each variant's data sets. One that several share is looked at once."""
-    known: dict[str, Prepared] = {}
-    found: list[dict[str, Prepared]] = [{} for _ in variants]
-    for variant, its in zip(variants, found, strict=True):
+def prepare(runner: StageRunner, variants: Sequence[Variant]) -> list[list[PreparedDataset]]:
+    """Return each variant's data sets. A data set that several variants share is prepared once."""
+    cache: dict[str, PreparedDataset] = {}
+    by_variant = []
+    for variant in variants:
+        by_name: dict[str, PreparedDataset] = {}
         for name, data in variant.pipeline.data.items():
-            replayed = its[data.replay] if data.replay else None
-            key = repr((name, data.model_dump(exclude={"weight"}), replayed and replayed.fingerprint))
-            if key not in known:
+            replayed = by_name[data.replay] if data.replay else None
+            replayed_fingerprint = replayed.fingerprint if replayed else None
+            key = repr((name, data.model_dump(exclude={"weight"}), replayed_fingerprint))
+            if key not in cache:
                 with variant.keys.blaming(f"data.{name}"):
-                    known[key] = _Preparation(stages, variant, name).run(replayed)
-            its[name] = known[key]
-    return [list(its.values()) for its in found]
+                    cache[key] = _Preparation(runner, variant, name).run(replayed)
+            by_name[name] = cache[key]
+        by_variant.append(list(by_name.values()))
+    return by_variant
 
 
 class _Preparation:
-    def __init__(self, stages: Stages, variant: Variant, name: str) -> None:
-        self.stages, self.variant, self.name, self.data = stages, variant, name, variant.pipeline.data[name]
-        self.overrides = variant.keys.under(f"data.{name}.set")
+    """A preparation takes one entry of a pipeline's `data` through the stages that it needs."""
 
-    def run(self, replayed: Prepared | None) -> Prepared:
-        data = self.data
+    def __init__(self, runner: StageRunner, variant: Variant, name: str) -> None:
+        self._runner = runner
+        self._variant = variant
+        self._name = name
+        self._data = variant.pipeline.data[name]
+        self._card_overrides = variant.keys.under(f"data.{name}.set")
+
+    def run(self, replayed: PreparedDataset | None) -> PreparedDataset:
+        """Prepare the data set. `replayed` is the one that its key `replay` names, if any."""
+        data = self._data
         if data.dataset:
-            card = load_card(data.card).overridden(self.overrides) if data.card else None
-            return _opened(Dataset(data.dataset, card, self.name))
+            card = load_card(data.card).overridden(self._card_overrides) if data.card else None
+            return _existing(Dataset(data.dataset, card, self._name))
         if data.record:
-            return self._recorded(data.record, replayed)
+            return self._record_and_ingest(data.record, replayed)
         assert data.source
-        return self._ingested(data.source)
+        return self._ingest(data.source)
 
-    def _stage(self, stage: str, *keys: str) -> str:
-        """Its name tells what sets it apart from the job's other stages of its kind."""
-        label = self.variant.label(*(f"data.{self.name}.{key}" for key in keys))
-        return stage_name(stage, self.name * (len(self.variant.pipeline.data) > 1), label)
-
-    def _recorded(self, task: str, replayed: Prepared | None) -> Prepared:
-        episodes, seed, keys = self.data.episodes, self.data.seed, ("record", "episodes", "seed", "replay")
-        inputs = {
-            "task": task,
-            "episodes": episodes,
-            "seed": seed,
-            "replay": replayed and replayed.fingerprint,
-        }
-        folder = self.stages.folders.take(name := self._stage("record", *keys), "record", inputs)
-        done = folder.has_finished() and any(entry.name != BOOKKEEPING for entry in folder.path.iterdir())
-        stage: Stage
-        if replayed:
-            stage = RecordReplays(task, replayed.dataset.root if replayed.exists else None, episodes, seed)
-        else:
-            stage = RecordExpert(task, episodes or 0, seed)
-        if not done:
-            stage.check()
-        if self.stages.run(name, folder, done, lambda: stage.run(folder.path)):
-            return self._ingested(folder.path)
-        inputs = {"files": folder.path.name, "limit": self.data.limit}
-        to_come = self.stages.folders.take(self._ingest_name, "ingest", inputs)
-        to_come.reason = ""
-        self.stages.run(self._ingest_name, to_come, False, lambda: None)
-        with closing(simulators.create(task)) as simulator:
-            return self._to_come(to_come, simulator.embodiment, {})
+    def _stage_name(self, stage: str, *keys: str) -> str:
+        """Name a stage after what sets it apart from others of its kind: its data set, and swept `keys`."""
+        dataset_name = self._name if len(self._variant.pipeline.data) > 1 else ""
+        label = self._variant.label(*(f"data.{self._name}.{key}" for key in keys))
+        return stage_name(stage, dataset_name, label)
 
     @property
     def _ingest_name(self) -> str:
-        return self._stage("ingest", *(key for key in type(self.data).model_fields if key != "weight"))
+        keys = [key for key in type(self._data).model_fields if key != "weight"]
+        return self._stage_name("ingest", *keys)
 
-    def _ingested(self, location: str | Path) -> Prepared:
-        data = self.data
-        folders = self.stages.folders
-        stage = Ingest(location, card=data.card, task=data.task, limit=data.limit, overrides=self.overrides)
-        stage.check_output(self.stages.out)
+    def _record_and_ingest(self, task: str, replayed: PreparedDataset | None) -> PreparedDataset:
+        data = self._data
+        inputs = {
+            "task": task,
+            "episodes": data.episodes,
+            "seed": data.seed,
+            "replay": replayed.fingerprint if replayed else None,
+        }
+        name = self._stage_name("record", "record", "episodes", "seed", "replay")
+        folder = self._runner.folders.find_or_add(name, "record", inputs)
+        done = folder.has_finished() and any(entry.name != BOOKKEEPING for entry in folder.path.iterdir())
+        stage: Stage
+        if replayed:
+            source = replayed.dataset.root if replayed.exists else None
+            stage = RecordReplays(task, source, data.episodes, data.seed)
+        else:
+            stage = RecordExpert(task, data.episodes or 0, data.seed)
+        if not done:
+            stage.check()
+        if self._runner.run(name, folder, done, lambda: stage.run(folder.path)):
+            return self._ingest(folder.path)
+        return self._plan_ingest(task, folder)
+
+    def _plan_ingest(self, task: str, record_folder: Folder) -> PreparedDataset:
+        """List the ingest of recordings that do not exist yet, and take the robot from their simulator."""
+        inputs = {"files": record_folder.path.name, "limit": self._data.limit}
+        folder = self._runner.folders.find_or_add(self._ingest_name, "ingest", inputs)
+        folder.reason = ""  # these inputs are provisional, so how they differ from stored ones means nothing
+        self._runner.run(self._ingest_name, folder, False, lambda: None)
+        with closing(simulators.create(task)) as simulator:
+            return self._placeholder(folder, simulator.embodiment, {})
+
+    def _ingest(self, source: str | Path) -> PreparedDataset:
+        data = self._data
+        stage = Ingest(
+            source, card=data.card, task=data.task, limit=data.limit, overrides=self._card_overrides
+        )
+        stage.check_output(self._runner.out)
         try:
             stage.check()
         except NeedsCard as error:
             raise self._ask_for_card(stage.recordings, error) from None
-        recordings, jobs, card = stage.recordings, stage.episodes, stage.resolved_card
-        inputs = {
-            "format": _FORMAT,
-            "files": fingerprints.of_recordings(recordings, jobs),
-            "card": stable_json(card, exclude=INCIDENTAL_CARD_KEYS),
-            "task": data.task,
-        }
-        folder = folders.take(self._ingest_name, "ingest", inputs)
-        for attempt in range(2, _TRIES + 1):  # in a new folder, as a run may have trained on the old one
-            if folder.has_finished(layout.INFO) and _lost_episodes_to_a_crash(folder):
-                folder = folders.take(self._ingest_name, "ingest", inputs | {"attempt": attempt})
+        folder = self._ingest_folder(stage)
 
         def make() -> None:
-            earlier = folders.earlier(folder, "format", "card")
-            carry.episodes(earlier, {job.version for job in jobs}, folder.path)
-            _tell(self.name, stage.run(folder.path).summary)
+            earlier = self._runner.folders.earlier(folder, "format", "card")
+            reuse.converted_episodes(earlier, {episode.version for episode in stage.episodes}, folder.path)
+            _print_ingest_summary(self._name, stage.run(folder.path).summary)
 
-        if self.stages.run(self._ingest_name, folder, folder.has_finished(layout.INFO), make):
-            return _opened(Dataset(folder.path, None, self.name))
-        return self._to_come(folder, card.embodiment, placeholder.picture_sizes(recordings, jobs))
+        if self._runner.run(self._ingest_name, folder, folder.has_finished(layout.INFO), make):
+            return _existing(Dataset(folder.path, None, self._name))
+        embodiment = stage.resolved_card.embodiment
+        sizes = placeholder.picture_sizes(stage.recordings, stage.episodes)
+        return self._placeholder(folder, embodiment, sizes)
+
+    def _ingest_folder(self, stage: Ingest) -> Folder:
+        """Return the folder of an ingest stage, or that of its next attempt if it lost episodes to a crash.
+
+        The machine may have been at fault. Each attempt has its own folder, as a run may have
+        trained on the one before.
+        """
+        folders = self._runner.folders
+        inputs = {
+            "format": _FORMAT,
+            "files": fingerprints.of_recordings(stage.recordings, stage.episodes),
+            "card": stable_json(stage.resolved_card, exclude=INCIDENTAL_CARD_KEYS),
+            "task": self._data.task,
+        }
+        folder = folders.find_or_add(self._ingest_name, "ingest", inputs)
+        for attempt in range(2, _MAX_INGEST_ATTEMPTS + 1):
+            if folder.has_finished(layout.INFO) and _lost_episodes_to_a_crash(folder):
+                folder = folders.find_or_add(self._ingest_name, "ingest", inputs | {"attempt": attempt})
+        return folder
 
     def _ask_for_card(self, recordings: Recordings, error: NeedsCard) -> InputError:
-        if self.stages.dry_run:
+        """Return the error for a missing card. Unless this is a dry run, write a draft of one too."""
+        if self._runner.dry_run:
             return InputError(f"{error} Give it a `card`. Without --dry-run, a draft of one is written.")
-        asking = draft.ask_for_card(recordings, self.variant.keys.folder / f"{self.name}.card.yaml", None)
-        return InputError(str(asking).replace("--card", "card:"))
+        draft_path = self._variant.keys.folder / f"{self._name}.card.yaml"
+        message = str(draft.ask_for_card(recordings, draft_path, None))
+        return InputError(message.replace("--card", "card:"))
 
-    def _to_come(self, folder: Folder, robot: Embodiment, sizes: Mapping[str, placeholder.Size]) -> Prepared:
-        assert self.stages.scratch
-        if not (root := self.stages.scratch / folder.path.name).exists():
-            placeholder.write(root, robot, sizes)
-        return Prepared(Dataset(root, None, self.name), f"to come in {root.name}", exists=False)
+    def _placeholder(
+        self, folder: Folder, embodiment: Embodiment, sizes: Mapping[str, placeholder.Size]
+    ) -> PreparedDataset:
+        """Return a placeholder for the data set that `folder` will hold."""
+        assert self._runner.scratch
+        root = self._runner.scratch / folder.path.name
+        if not root.exists():
+            placeholder.write(root, embodiment, sizes)
+        return PreparedDataset(Dataset(root, None, self._name), f"to come in {root.name}", exists=False)
 
 
 def _lost_episodes_to_a_crash(folder: Folder) -> bool:
-    """The machine may have been at fault."""
     return any(refusal.reason == CRASHED for refusal in Ledger.read(folder.path).rejected.values())
 
 
-def _opened(dataset: Dataset) -> Prepared:
-    return Prepared(dataset, fingerprints.of_dataset(dataset))
+def _existing(dataset: Dataset) -> PreparedDataset:
+    return PreparedDataset(dataset, fingerprints.of_dataset(dataset))
 
 
-def _tell(name: str, ingested: Mapping[str, Any]) -> None:
-    for note in ingested["notes"]:
+def _print_ingest_summary(name: str, summary: Mapping[str, Any]) -> None:
+    for note in summary["notes"]:
         progress.say(f"{name}: {note}")
-    progress.say(f"{name}: {ingested['episodes']} episodes and {ingested['frames']} frames.")
-    if rejected := ingested["rejected"]:
+    progress.say(f"{name}: {summary['episodes']} episodes and {summary['frames']} frames.")
+    rejected = summary["rejected"]
+    if rejected:
+        first = rejected[0]
         progress.say(
             f"{name}: {len(rejected)} more were set aside, which {layout.SIDE_FILE} lists. "
-            "The first is {source}: {reason}".format(**rejected[0])
+            f"The first is {first['source']}: {first['reason']}"
         )

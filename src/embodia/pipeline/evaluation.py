@@ -7,8 +7,8 @@ from embodia.checkpoints import Checkpoint
 from embodia.checkpoints.policy_ref import StoredPolicy
 from embodia.eval import results
 from embodia.eval.verdict import Verdict
-from embodia.pipeline import carry
-from embodia.pipeline.stages import Stages
+from embodia.pipeline import reuse
+from embodia.pipeline.stages import StageRunner
 from embodia.pipeline.training import Run
 from embodia.platform.storage.files import read_stored
 from embodia.platform.storage.output import claim
@@ -19,38 +19,40 @@ from embodia.stages.evaluate import Evaluate
 _FORMAT = results.Row.model_fields["version"].default
 
 
-def evaluate(stages: Stages, name: str, stage: Evaluate, runs: Sequence[Run]) -> Verdict | None:
+def evaluate(runner: StageRunner, name: str, stage: Evaluate, runs: Sequence[Run]) -> Verdict | None:
     """Run one suite's eval stage on every checkpoint. Returns None while the results are still to come."""
     policies = [_policy(run, checkpoint, stage, runs) for run in runs for checkpoint in run.checkpoints]
-    to_come = [run.path.name for run in runs if not (stages.acts or run.checkpoints)]
+    names_and_identities = sorted((within_job(policy.name), policy.identity) for policy in policies)
+    runs_to_come = [] if runner.executes else [run.path.name for run in runs if not run.checkpoints]
     inputs = stable_dump(stage.suite, exclude={"timeout", "simulator"}) | {
         "format": _FORMAT,
         "simulator": sorted(stage.suite.simulator.items()),
         "select": stage.select,
-        "checkpoints": [*sorted((within_job(policy.name), policy.identity) for policy in policies), *to_come],
+        "checkpoints": [*names_and_identities, *runs_to_come],
     }
-    folder = stages.folders.take(name, "eval", inputs)
+    folder = runner.folders.find_or_add(name, "eval", inputs)
 
     def make() -> None:
-        earlier = stages.folders.earlier(folder, "format", "seed", "simulator")
+        earlier = runner.folders.earlier(folder, "format", "seed", "simulator")
+        identities = {policy.identity for policy in policies}
         with claim(folder.path, "eval", stage.inputs()):
-            carry.played(earlier, {policy.identity for policy in policies}, stage.resolved_suite, folder.path)
+            reuse.evaluated_episodes(earlier, identities, stage.resolved_suite, folder.path)
         stage.with_policies(policies).run(folder.path)
 
-    if stages.run(name, folder, folder.has_finished(results.SUMMARY), make):
+    if runner.run(name, folder, folder.has_finished(results.SUMMARY), make):
         return read_stored(folder.path / results.SUMMARY, Verdict)
     return None
 
 
 def policy_name(run: Run, checkpoint: Checkpoint, runs: Sequence[Run]) -> str:
     """Return a checkpoint's name in the results: its path, and its variant if several variants share it."""
-    is_shared = sum(other.path == run.path for other in runs) > 1
+    is_shared = [other.path for other in runs].count(run.path) > 1
     return f"{checkpoint.path} ({run.variant.label()})" if is_shared else str(checkpoint.path)
 
 
 def within_job(name: str) -> str:
     """Shorten a policy's name to its path under the job's output, which may have been moved."""
-    return "/".join(name.split("/")[-3:])
+    return "/".join(name.split("/")[-3:])  # RUN/checkpoints/STEP
 
 
 def _policy(run: Run, checkpoint: Checkpoint, stage: Evaluate, runs: Sequence[Run]) -> StoredPolicy:

@@ -1,4 +1,7 @@
-"""What tells one state of a stage's input from another. None of it makes a pass over videos or weights."""
+"""This module fingerprints the inputs of stages, to tell whether they have changed since a stage ran.
+
+No fingerprint reads a whole video or a whole file of weights.
+"""
 
 import hashlib
 from collections.abc import Sequence
@@ -17,33 +20,39 @@ from embodia.policies import base_model
 _MODEL_FILES = (".safetensors", ".json")
 
 
-def of_recordings(recordings: Recordings, jobs: Sequence[IngestTask]) -> str:
-    """By the size and time, or the ETag, of the files that episodes are read from. A move changes nothing."""
-    folder = PurePosixPath(recordings.reader.source.location).name  # it may be its episodes' task
-    return base_model.digest(
-        [folder, [(repr(job.entry), job.stamps) for job in jobs], recordings.labels_version]
-    )
+def of_recordings(recordings: Recordings, episodes: Sequence[IngestTask]) -> str:
+    """Fingerprint recordings by the size and time, or the ETag, of the files that episodes are read from.
+
+    Moving the recordings changes nothing, but renaming their folder does: its name may be the episodes' task.
+    """
+    folder_name = PurePosixPath(recordings.reader.source.location).name
+    stamps = [(repr(episode.entry), episode.stamps) for episode in episodes]
+    return base_model.digest([folder_name, stamps, recordings.labels_version])
 
 
 def of_dataset(dataset: Dataset) -> str:
-    """By what it holds, so that a file that was only touched, and converted again, costs no training."""
-    numbers = hashlib.sha256()
+    """Fingerprint a data set by its contents.
+
+    A recording that was only touched is converted again, but to the same contents, so it costs no training.
+    """
+    rows_hash = hashlib.sha256()
     for key in sorted(dataset.rows):
-        numbers.update(np.ascontiguousarray(dataset.rows[key]).data)
+        rows_hash.update(np.ascontiguousarray(dataset.rows[key]).data)
     source = Source(str(dataset.root))
     videos = [
-        source.stamp(name) if source.remote else _ends(dataset.root / name) for name in source.ending(".mp4")
+        source.stamp(name) if source.remote else _size_and_hash_of_ends(dataset.root / name)
+        for name in source.ending(".mp4")
     ]
-    return base_model.digest([dataset.fingerprint, numbers.hexdigest(), videos])
+    return base_model.digest([dataset.fingerprint, rows_hash.hexdigest(), videos])
 
 
-def _ends(file: Path) -> tuple[int, str]:
+def _size_and_hash_of_ends(file: Path) -> tuple[int, str]:
     size = file.stat().st_size if file.exists() else 0  # a link may lead nowhere
     return size, hash_of_ends(file, size)
 
 
 def of_model(name: str) -> str | None:
-    """Fingerprint a recipe's `model`. One on the hub has none, as a run pins its first commit."""
+    """Fingerprint a recipe's `model`. A model on the hub gets None, as a run pins its first commit."""
     if not ("://" in name or Path(name).is_absolute()):
         return None
     path = location(name)

@@ -1,8 +1,10 @@
-"""The stages' folders under a pipeline's output. Each is bound to its inputs, so others get a new one."""
+"""This module assigns each stage of a pipeline a folder under the pipeline's output.
+
+A folder is bound to the inputs that it was made from. A stage with other inputs gets a new folder.
+"""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
-from itertools import count
 from pathlib import Path
 from typing import Any
 
@@ -14,89 +16,118 @@ from embodia.platform.storage.files import each, natural_order, read_stored, wri
 from embodia.platform.storage.output import BOOKKEEPING
 from embodia.schema import Schema
 
-_NOTE = f"{BOOKKEEPING}/inputs.json"
-_DIFFERENCES_NAMED = 3
+_RECORD_FILE = f"{BOOKKEEPING}/inputs.json"
+_MAX_DIFFERENCES_NAMED = 3
 
 
-class Note(Schema):
-    """It lies in the folder that it is about, which can therefore be renamed or deleted."""
+class FolderRecord(Schema):
+    """A record says which stage wrote a folder, and from what.
+
+    The record lies inside its folder, so a user may rename or delete the folder.
+    """
 
     version: int = 1
     stage: str
     inputs: dict[str, Any]  # all that decides what the stage makes
     finished: bool = False
-    recipe: dict[str, Any] = Field(default_factory=dict)  # of a training run's last start, flat
+    recipe: dict[str, Any] = Field(default_factory=dict)  # that a training run last started with, flat
     reached: tuple[int, ...] = ()  # each `steps` that a training run was taken to
 
 
 @dataclass
 class Folder:
+    """A folder holds one stage's output, or will once the stage has run."""
+
     path: Path
-    note: Note
-    reason: str = ""  # why none of the earlier ones would do
+    record: FolderRecord
+    reason: str = ""  # tells the user why no finished folder would do
 
-    def change(self, **values: Any) -> None:
-        self.note = self.note.model_copy(update=values)
+    def update_record(self, **values: Any) -> None:
+        """Change fields of the record, in memory only."""
+        self.record = self.record.model_copy(update=values)
 
-    def save(self) -> None:
-        write_json(self.path / _NOTE, self.note)
+    def save_record(self) -> None:
+        """Write the record into the folder."""
+        write_json(self.path / _RECORD_FILE, self.record)
 
-    def has_finished(self, proof: str = "") -> bool:
-        """`proof` is a file that the user may have deleted since."""
-        return self.note.finished and (self.path / proof).exists()
+    def has_finished(self, required_file: str = "") -> bool:
+        """Tell whether the stage has finished, and the user has not deleted `required_file` since."""
+        return self.record.finished and (self.path / required_file).exists()
 
 
 class Folders:
+    """This class lists the stage folders of one output: those that are stored, and those that are planned."""
+
     def __init__(self, out: Path) -> None:
         self._out = out
         paths = sorted(out.iterdir(), key=natural_order) if out.is_dir() else []
-        self._names = {path.name.casefold() for path in paths}
-        self._stored = list(filter(None, each(_read, paths, out)))
+        self._taken_names = {path.name.casefold() for path in paths}  # some file systems ignore case
+        self._stored = [folder for folder in each(_read_folder, paths, out) if folder]
         self._all = list(self._stored)
 
-    def earlier(self, folder: Folder, *shared: str) -> list[Path]:
-        """The other folders of its stage that agree with it in some inputs."""
-        wanted = [folder.note.inputs.get(key) for key in shared]
+    def earlier(self, folder: Folder, *shared_keys: str) -> list[Path]:
+        """Return the other folders of this folder's stage whose inputs agree with it in `shared_keys`."""
+        inputs = folder.record.inputs
         return [
             other.path
-            for other in self._all
-            if other is not folder and other.note.stage == folder.note.stage
-            if [other.note.inputs.get(key) for key in shared] == wanted
+            for other in self._of_stage(folder.record.stage)
+            if other is not folder
+            and all(other.record.inputs.get(key) == inputs.get(key) for key in shared_keys)
         ]
 
-    def holding(self, stage: str, inputs: Mapping[str, Any]) -> list[Folder]:
-        of_stage = [folder for folder in self._all if folder.note.stage == stage]
-        return [folder for folder in of_stage if not differences(folder.note.inputs, inputs)]
+    def find(self, stage: str, inputs: Mapping[str, Any]) -> list[Folder]:
+        """Return the folders of a stage that are bound to these inputs."""
+        return [folder for folder in self._of_stage(stage) if not differences(folder.record.inputs, inputs)]
 
-    def take(self, name: str, stage: str, inputs: Mapping[str, Any]) -> Folder:
-        return next(iter(self.holding(stage, inputs)), None) or self.new(name, stage, inputs)
+    def find_or_add(self, name: str, stage: str, inputs: Mapping[str, Any]) -> Folder:
+        """Return the first folder that is bound to these inputs, or else plan a new one."""
+        matching = self.find(stage, inputs)
+        return matching[0] if matching else self.add(name, stage, inputs)
 
-    def new(self, name: str, stage: str, inputs: Mapping[str, Any]) -> Folder:
-        """It is not written yet."""
-        names = (f"{name}-{number}" if number > 1 else name for number in count(1))
-        name = next(name for name in names if name.casefold() not in self._names)
-        self._names.add(name.casefold())
-        note = Note(stage=stage, inputs=stored_form(inputs))
-        self._all.append(Folder(self._out / name, note, self._difference(stage, inputs)))
-        return self._all[-1]
+    def add(self, name: str, stage: str, inputs: Mapping[str, Any]) -> Folder:
+        """Plan a new folder, called `name` or else `name-2` and so on. Nothing is written yet."""
+        path = self._out / self._take_name(name)
+        record = FolderRecord(stage=stage, inputs=stored_form(inputs))
+        folder = Folder(path, record, self._describe_difference(stage, inputs))
+        self._all.append(folder)
+        return folder
 
-    def _difference(self, stage: str, inputs: Mapping[str, Any]) -> str:
-        differing = {
-            folder.path.name: [one.key for one in differences(folder.note.inputs, inputs)]
-            for folder in reversed(self._stored)
-            if folder.note.stage == stage
+    def _of_stage(self, stage: str) -> list[Folder]:
+        return [folder for folder in self._all if folder.record.stage == stage]
+
+    def _take_name(self, base_name: str) -> str:
+        name = base_name
+        number = 1
+        while name.casefold() in self._taken_names:
+            number += 1
+            name = f"{base_name}-{number}"
+        self._taken_names.add(name.casefold())
+        return name
+
+    def _describe_difference(self, stage: str, inputs: Mapping[str, Any]) -> str:
+        """Say in which keys `inputs` differ from those of the stage's most similar stored folder."""
+        differing_keys = {
+            folder.path.name: [difference.key for difference in differences(folder.record.inputs, inputs)]
+            for folder in reversed(self._stored)  # so that the last folder wins a tie
+            if folder.record.stage == stage
         }
-        nearest = min(differing, key=lambda name: len(differing[name]), default=None)
-        if nearest is None or not (keys := differing[nearest]):
+        if not differing_keys:
             return ""
-        more = ", and more" * (len(keys) > _DIFFERENCES_NAMED)
-        return f"unlike {nearest} in {', '.join(keys[:_DIFFERENCES_NAMED])}{more}"
+        nearest = min(differing_keys, key=lambda name: len(differing_keys[name]))
+        keys = differing_keys[nearest]
+        if not keys:
+            return ""
+        description = f"unlike {nearest} in {', '.join(keys[:_MAX_DIFFERENCES_NAMED])}"
+        if len(keys) > _MAX_DIFFERENCES_NAMED:
+            description += ", and more"
+        return description
 
 
 def stored_form(values: Mapping[str, Any]) -> dict[str, Any]:
-    """Flat, as it comes back from JSON, and without secrets."""
+    """Return values as a record holds them: under dotted keys, as they come back from JSON, and redacted."""
     return as_stored(flatten(values))
 
 
-def _read(path: Path) -> Folder | None:
-    return Folder(path, read_stored(path / _NOTE, Note)) if (path / _NOTE).exists() else None
+def _read_folder(path: Path) -> Folder | None:
+    file = path / _RECORD_FILE
+    return Folder(path, read_stored(file, FolderRecord)) if file.exists() else None

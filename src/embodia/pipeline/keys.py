@@ -1,8 +1,11 @@
-"""A pipeline's file as dotted keys, each with the place where it was written."""
+"""This module reads a pipeline's file as dotted keys, and remembers where each key was written.
+
+That place goes into error messages, and decides which folder a relative path starts from.
+"""
 
 import copy
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -14,8 +17,10 @@ from embodia.platform.config import settings
 from embodia.platform.config.settings import Placed
 from embodia.platform.storage.hub import is_hub_name
 
-_OF_ANOTHER_FILE = re.compile(r"((?:data\.[^.]+|train|eval)\.set)\.(.+)")
-_PATHS = {
+# A key under a `set` belongs to a card, a recipe or a suite.
+_KEY_UNDER_SET = re.compile(r"(?P<section>(?:data\.[^.]+|train|eval)\.set)\.(?P<key>.+)")
+# These keys may hold paths. They are listed by the kind of thing that they name.
+_PATH_KEYS = {
     "source": r"data\.[^.]+\.(source|set\.droid_labels)",
     "dataset": r"data\.[^.]+\.dataset",
     "card": r"data\.[^.]+\.card",
@@ -26,91 +31,129 @@ _PATHS = {
 
 
 class Keys(Placed):
-    """`optimizer: {lr: 1}` and `optimizer.lr: 1` are the same key."""
+    """This mapping holds a pipeline's values by dotted key, after the overrides.
+
+    Nesting makes no difference: `optimizer: {lr: 1}` and `optimizer.lr: 1` are the same key.
+    """
 
     def __init__(self, name: str | Path, overrides: Mapping[str, Any]) -> None:
         path = settings.locate("pipeline", name)
         super().__init__({}, {"": str(path)})
-        self.title, self._command = path.stem, f"pipeline {name}, as overridden"
-        # Nobody keeps their recordings beside a built-in file.
+        self.title = path.stem
+        self._place_of_overrides = f"pipeline {name}, as overridden"
+        # Relative paths start from this folder. Nobody keeps their recordings beside a built-in file.
         self.folder = Path.cwd() if str(name) in settings.builtins("pipeline") else path.absolute().parent
+        self._read_file(path)
+        for key, value in overrides.items():
+            self._override(key, value)
+
+    def _read_file(self, path: Path) -> None:
         values, tree = settings.read(path)
-        for words, value in _parts(values):
-            key, place = ".".join(map(str, words)), f"{path}, line {settings.line_of(tree, words)}"
+        for words, value in _walk(values):
+            key = _dotted(words)
+            place = f"{path}, line {settings.line_of(tree, words)}"
             if key in self:
                 raise InputError(f"{place}: '{key}' is given twice. Remove one.")
-            self._note(key, value, place)
-        for key, value in overrides.items():
-            for old in [old for old in self if old.startswith(f"{key}.") or key.startswith(f"{old}.")]:
-                del self[old]
-            self._put(key, value, self._command)
+            self._store(key, value, place)
 
-    def _put(self, key: str, value: Any, place: str) -> None:
+    def _override(self, key: str, value: Any) -> None:
+        """Set a key from the command line, in place of all values that lie under or above it."""
+        replaced = [old for old in self if old.startswith(f"{key}.") or key.startswith(f"{old}.")]
+        for old in replaced:
+            del self[old]
+        self._store_nested(key, value, self._place_of_overrides)
+
+    def _store_nested(self, key: str, value: Any, place: str) -> None:
+        """Store a value, or each value within it if it is a mapping."""
         if isinstance(value, Mapping):
             self.pop(key, None)
-        for words, part in _parts({key: value}):
-            self._note(".".join(map(str, words)), part, place)
+        for words, nested in _walk({key: value}):
+            self._store(_dotted(words), nested, place)
 
-    def _note(self, key: str, value: Any, place: str) -> None:
+    def _store(self, key: str, value: Any, place: str) -> None:
+        """Record the place of a key and of the sections above it. A section with keys has no value itself."""
         self.places[key] = place
-        if not (isinstance(value, Mapping) and value):
+        is_section = isinstance(value, Mapping) and len(value) > 0
+        if not is_section:
             self[key] = value
-        while key := key.rpartition(".")[0]:
-            self.places.setdefault(key, place)
+        section = key
+        while section := section.rpartition(".")[0]:
+            self.places.setdefault(section, place)
 
-    def chosen(self, values: Mapping[str, Any]) -> "Keys":
-        """With one value for each key of a sweep, and with absolute paths."""
+    def for_variant(self, chosen: Mapping[str, Any]) -> "Keys":
+        """Return a copy that has the `chosen` value for each key of a sweep, and absolute paths."""
         keys = copy.deepcopy(self)
-        for key, value in values.items():
-            keys._put(key, value, self.place(key))
+        for key, value in chosen.items():
+            keys._store_nested(key, value, self.place(key))
         for key, value in keys.items():
-            if kind := next((kind for kind in _PATHS if re.fullmatch(_PATHS[kind], key)), None):
-                folder = Path.cwd() if keys.place(key) == self._command else self.folder
-                several = isinstance(value, list | tuple)
-                found = [anchored(kind, one, folder) for one in (value if several else [value])]
-                keys[key] = found if several else found[0]
+            kind = _kind_of_path(key)
+            if kind is None:
+                continue
+            folder = Path.cwd() if keys.place(key) == self._place_of_overrides else self.folder
+            if isinstance(value, list | tuple):
+                keys[key] = [make_absolute(kind, name, folder) for name in value]
+            else:
+                keys[key] = make_absolute(kind, value, folder)
         return keys
 
     def pipeline(self) -> Pipeline:
-        own, sets = Placed({}, self.places), dict[str, dict[str, Any]]()
+        """Validate the keys as a pipeline. Those under a `set` stay dotted, for their own file to check."""
+        values = Placed({}, self.places)
+        set_sections: dict[str, dict[str, Any]] = {}
         for key, value in self.items():
-            if theirs := _OF_ANOTHER_FILE.fullmatch(key):
-                sets.setdefault(theirs[1], {})[theirs[2]] = value
-                own[theirs[1]] = sets[theirs[1]]
+            under_set = _KEY_UNDER_SET.fullmatch(key)
+            if under_set:
+                section = under_set["section"]
+                set_sections.setdefault(section, {})[under_set["key"]] = value
+                values[section] = set_sections[section]
             elif value is not None:
-                own[key] = value
-        return settings.checked({}, own, Pipeline, lambda words: self.place(".".join(map(str, words))))
+                values[key] = value
+        return settings.checked({}, values, Pipeline, lambda words: self.place(_dotted(words)))
 
     def under(self, section: str) -> Placed:
-        """The keys that a `set` gives a card, recipe or suite."""
+        """Return the keys that a `set` section gives to its card, recipe or suite, with their places."""
+        prefix = f"{section}."
 
-        def below(items: Mapping[str, Any]) -> dict[str, Any]:
-            return {k.removeprefix(f"{section}."): v for k, v in items.items() if k.startswith(f"{section}.")}
+        def within_section(items: Mapping[str, Any]) -> dict[str, Any]:
+            return {key.removeprefix(prefix): value for key, value in items.items() if key.startswith(prefix)}
 
-        return Placed(copy.deepcopy(below(self)), below(self.places) | {"": self.place(section)})
+        places = within_section(self.places) | {"": self.place(section)}
+        return Placed(copy.deepcopy(within_section(self)), places)
 
     @contextmanager
     def blaming(self, key: str) -> Iterator[None]:
-        """Tells which key a refusal is about."""
+        """Prefix an `InputError` with `key` and its place, unless it already names such a place."""
         try:
             yield
         except InputError as error:
-            if str(error).startswith((self.place(""), self._command)):
+            if str(error).startswith((self.place(""), self._place_of_overrides)):
                 raise
             raise InputError(f"{self.place(key)}: {key}: {error}") from error
 
 
-def _parts(values: Mapping[Any, Any], *above: Any) -> Iterator[tuple[tuple[Any, ...], Any]]:
-    """Each section, and then what it holds."""
+def _dotted(words: Iterable[Any]) -> str:
+    return ".".join(map(str, words))
+
+
+def _walk(values: Mapping[Any, Any], *parents: Any) -> Iterator[tuple[tuple[Any, ...], Any]]:
+    """Yield every nested value with the keys that lead to it. A section comes before what it holds."""
     for key, value in values.items():
-        yield (*above, key), value
+        yield (*parents, key), value
         if isinstance(value, Mapping):
-            yield from _parts(value, *above, key)
+            yield from _walk(value, *parents, key)
 
 
-def anchored(kind: str, name: Any, folder: Path) -> Any:
-    """A path starts from `folder`. An address, a built-in name and a name on the hub stay as they are."""
-    name = str(name) if isinstance(name, Path) else name
+def _kind_of_path(key: str) -> str | None:
+    for kind, pattern in _PATH_KEYS.items():
+        if re.fullmatch(pattern, key):
+            return kind
+    return None
+
+
+def make_absolute(kind: str, name: Any, folder: Path) -> Any:
+    """Resolve a path from `folder`. An address, a built-in name and a name on the hub stay as they are."""
+    if isinstance(name, Path):
+        name = str(name)
     if not isinstance(name, str) or not name or "://" in name:
         return name
     if _is_a_name(kind, name, folder):

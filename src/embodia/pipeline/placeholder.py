@@ -1,4 +1,7 @@
-"""A few blank frames in the shape of a data set that is still to be made, for the checks that need one."""
+"""This module writes a placeholder: a few blank frames in the shape of a data set that is still to be made.
+
+The checks of later stages need a data set, and a placeholder lets them run before any work.
+"""
 
 from collections.abc import Mapping, Sequence
 from functools import partial
@@ -6,6 +9,7 @@ from pathlib import Path
 
 import numpy as np
 
+from embodia.arithmetic import ceil_div
 from embodia.datasets.convert import mapping, staging, writer
 from embodia.datasets.convert.ledger import IngestTask
 from embodia.datasets.convert.sources import Recordings, none_usable
@@ -14,52 +18,56 @@ from embodia.datasets.layout import SideFile
 from embodia.embodiment import Embodiment, width
 from embodia.platform.cluster import forking
 
-type Size = tuple[int, int]
+type Size = tuple[int, int]  # height and width, in pixels
 
 _FRAMES = 4
-_EPISODES_TRIED = 20
-_UNSEEN_PICTURE = (128, 128)  # small, so that no job is refused for what is not known yet
+_MAX_EPISODES_TRIED = 20
+_UNKNOWN_SIZE = (128, 128)  # small, so that no job is refused for what is not known yet
 
 
-def picture_sizes(recordings: Recordings, jobs: Sequence[IngestTask]) -> dict[str, Size]:
-    """From the first episode that the card fits, of some from all over the source."""
-    some, failures = jobs[:: -(-len(jobs) // _EPISODES_TRIED)], []
-    for found in forking.map_apart(partial(_look, recordings), some, crashed=lambda _: CRASHED):
-        if not isinstance(found, str):
-            return found
-        failures.append(found)
-    raise none_usable(recordings.reader.source, f"{some[0].name}: {failures[0]}")
+def picture_sizes(recordings: Recordings, episodes: Sequence[IngestTask]) -> dict[str, Size]:
+    """Return each camera's size in the first episode that the card fits, of a few from across the source."""
+    candidates = episodes[:: ceil_div(len(episodes), _MAX_EPISODES_TRIED)]
+    read_sizes = partial(_sizes_or_failure, recordings)
+    failures = []
+    for outcome in forking.map_apart(read_sizes, candidates, crashed=lambda _: CRASHED):
+        if not isinstance(outcome, str):
+            return outcome
+        failures.append(outcome)
+    raise none_usable(recordings.reader.source, f"{candidates[0].name}: {failures[0]}")
 
 
-def _look(recordings: Recordings, job: IngestTask) -> dict[str, Size] | str:
+def _sizes_or_failure(recordings: Recordings, episode: IngestTask) -> dict[str, Size] | str:
+    """Return the size of each camera's first picture, or the reason why the episode cannot be used."""
     assert recordings.card
     try:
-        with recordings.open(job.entry) as recording, reading():
+        with recordings.open(episode.entry) as recording, reading():
             cameras = mapping.to_episode(recording, recordings.card).cameras
-            return {name: _size(next(iter(footage))) for name, footage in cameras.items()}
+            return {name: _size_of(next(iter(footage))) for name, footage in cameras.items()}
     except BadEpisode as error:
         return str(error)
 
 
-def _size(picture: Picture) -> Size:
+def _size_of(picture: Picture) -> Size:
     return picture.shape[:2] if isinstance(picture, np.ndarray) else (picture.height, picture.width)
 
 
 def write(root: Path, embodiment: Embodiment, sizes: Mapping[str, Size]) -> Path:
-    rng, vectors = np.random.default_rng(0), {ACTION: embodiment.action, STATE: embodiment.state}
-    columns = {
-        key: rng.random((_FRAMES, width(parts)), np.float32) for key, parts in vectors.items() if parts
-    }
-    episode = Episode(
-        "A task of some six words",
-        columns,
-        {
-            camera.name: [np.zeros((*sizes.get(camera.name, _UNSEEN_PICTURE), 3), np.uint8)] * _FRAMES
-            for camera in embodiment.cameras
-        },
-    )
-    staging.stage(episode, "stand-in", embodiment.fps, folder := root / ".staged")
-    summary = staging.staged(folder)
-    assert summary
-    writer.assemble(root, [(folder, summary)], SideFile(embodiment=embodiment))
+    """Write a data set of one episode, with black pictures and random actions and states, into `root`."""
+    rng = np.random.default_rng(0)
+    columns = {}
+    for key, parts in ((ACTION, embodiment.action), (STATE, embodiment.state)):
+        if parts:
+            columns[key] = rng.random((_FRAMES, width(parts)), np.float32)
+    cameras = {}
+    for camera in embodiment.cameras:
+        black = np.zeros((*sizes.get(camera.name, _UNKNOWN_SIZE), 3), np.uint8)
+        cameras[camera.name] = [black] * _FRAMES
+    episode = Episode("A task of some six words", columns, cameras)
+
+    folder = root / ".staged"
+    staging.stage(episode, "placeholder", embodiment.fps, folder)
+    staged = staging.staged(folder)
+    assert staged
+    writer.assemble(root, [(folder, staged)], SideFile(embodiment=embodiment))
     return root

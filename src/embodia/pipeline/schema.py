@@ -1,4 +1,4 @@
-"""The keys of a pipeline: the files in pipelines/."""
+"""This module defines the keys of a pipeline's YAML file. The built-in ones are in pipelines/."""
 
 import re
 from typing import Any, Self
@@ -9,14 +9,18 @@ from embodia.errors import suggestion
 from embodia.platform import gpu_models
 from embodia.schema import Schema
 
+# One of these three keys says where a data set comes from, and decides which other keys it may have.
 _KEYS_OF_EACH_KIND = {
     "source": {"card", "set", "task", "limit"},
     "dataset": {"card", "set"},
     "record": {"episodes", "seed", "replay", "limit"},
 }
+_DATASET_NAME = re.compile(r"\w[\w-]{0,39}")
 
 
 class Data(Schema):
+    """An entry under `data` says where one data set comes from, and how much it weighs in the mix."""
+
     source: str | None = None  # recordings to ingest
     dataset: str | None = None  # LeRobot v3, which trains where it lies
     record: str | None = None  # SIMULATOR:TASK
@@ -33,11 +37,14 @@ class Data(Schema):
 
     @model_validator(mode="after")
     def _check(self) -> Self:
-        if len(kinds := [kind for kind in _KEYS_OF_EACH_KIND if getattr(self, kind)]) != 1:
+        kinds = [kind for kind in _KEYS_OF_EACH_KIND if getattr(self, kind)]
+        if len(kinds) != 1:
             raise ValueError("give one of `source` (recordings), `dataset` (LeRobot v3) and `record`")
-        given = self.model_dump(exclude_defaults=True, exclude={"weight", *kinds})
-        if stray := sorted(given.keys() - _KEYS_OF_EACH_KIND[kinds[0]]):
-            raise ValueError(f"`{stray[0]}` does not go with `{kinds[0]}`. Remove it")
+        kind = kinds[0]
+        given = self.model_dump(exclude_defaults=True, exclude={"weight", kind})
+        stray = sorted(given.keys() - _KEYS_OF_EACH_KIND[kind])
+        if stray:
+            raise ValueError(f"`{stray[0]}` does not go with `{kind}`. Remove it")
         if self.record and not (self.episodes or self.replay):
             raise ValueError("say how many `episodes` to record")
         if self.dataset and self.set and not self.card:
@@ -46,36 +53,46 @@ class Data(Schema):
 
 
 class Train(Schema):
+    """The section `train` names the recipe, and changes keys of it."""
+
     recipe: str
     set: dict[str, Any] = Field(default_factory=dict)  # keys of the recipe
     workers: PositiveInt | None = None
 
 
 class Eval(Schema):
-    suite: tuple[str, ...] = Field(min_length=1)  # the first ranks
+    """The section `eval` names the suites that every checkpoint is scored on."""
+
+    suite: tuple[str, ...] = Field(min_length=1)  # the first decides the ranking
     set: dict[str, Any] = Field(default_factory=dict)  # keys of every suite
     select: bool = False
     workers: PositiveInt | None = None
 
     @field_validator("suite", mode="before")
     @classmethod
-    def _one_or_several(cls, names: Any) -> Any:
+    def _accept_a_single_name(cls, names: Any) -> Any:
         return names if isinstance(names, list | tuple) else [names]
 
 
 class Export(Schema):
+    """The section `export` asks for the best checkpoint in another library's format."""
+
     to: str | None = None  # one of the policy's `LIBRARIES`; by default, the first
     embodiment: str | None = None
     ALWAYS_STORED = ("to", "embodiment")
 
 
 class Cluster(Schema):
+    """The section `cluster` describes the machines that train."""
+
     nodes: PositiveInt
     gpus_per_node: PositiveInt
     gpu_memory: PositiveFloat = gpu_models.H100.memory  # GiB, for the plan
 
 
 class Pipeline(Schema):
+    """A pipeline describes a whole job, from its data sets to an evaluated and exported policy."""
+
     data: dict[str, Data]
     train: Train
     eval: Eval | None = None
@@ -84,25 +101,30 @@ class Pipeline(Schema):
 
     @field_validator("data", mode="before")
     @classmethod
-    def _by_name(cls, sets: Any) -> Any:
-        if not isinstance(sets, dict) or not all(isinstance(one, dict) for one in sets.values()) or not sets:
+    def _check_names(cls, datasets: Any) -> Any:
+        is_by_name = isinstance(datasets, dict) and all(isinstance(data, dict) for data in datasets.values())
+        if not is_by_name or not datasets:
             raise ValueError("give each data set under a name, as in `towels: {source: ./recordings}`")
-        if odd := [name for name in sets if not re.fullmatch(r"\w[\w-]{0,39}", name)]:
+        unusable = [name for name in datasets if not _DATASET_NAME.fullmatch(name)]
+        if unusable:
             raise ValueError(
-                f"'{odd[0]}' becomes part of a folder's name. Use up to 40 letters, digits and -"
+                f"'{unusable[0]}' becomes part of a folder's name. Use up to 40 letters, digits and -"
             )
-        return sets
+        return datasets
 
     @field_validator("data")
     @classmethod
-    def _fit_together(cls, sets: dict[str, Data]) -> dict[str, Data]:
-        if 0 < len(without := [name for name in sets if sets[name].weight is None]) < len(sets):
-            raise ValueError(f"{without[0]} has no `weight`. Give one to every data set, or to none")
-        for number, (name, data) in enumerate(sets.items()):
-            if data.replay and data.replay not in (above := list(sets)[:number]):
-                hint = suggestion(data.replay, above)
+    def _check_weights_and_replays(cls, datasets: dict[str, Data]) -> dict[str, Data]:
+        unweighted = [name for name, data in datasets.items() if data.weight is None]
+        if 0 < len(unweighted) < len(datasets):
+            raise ValueError(f"{unweighted[0]} has no `weight`. Give one to every data set, or to none")
+        names_above: list[str] = []
+        for name, data in datasets.items():
+            if data.replay and data.replay not in names_above:
+                hint = suggestion(data.replay, names_above)
                 raise ValueError(f"{name} replays '{data.replay}', which is no data set above it. {hint}")
-        return sets
+            names_above.append(name)
+        return datasets
 
     @model_validator(mode="after")
     def _check(self) -> Self:
