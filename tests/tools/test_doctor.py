@@ -8,7 +8,7 @@ import psutil
 import pytest
 
 from embodia.tools.doctor import checks as doctor
-from embodia.tools.doctor import probes
+from embodia.tools.doctor import simulation
 from embodia.tools.doctor.probes import outcome
 from tests import support
 
@@ -51,7 +51,7 @@ def test_a_failed_all_reduce_gets_its_fix(monkeypatch):
 
 
 def test_what_is_optional_is_absent_and_no_failure(monkeypatch):
-    monkeypatch.setattr(probes, "find_spec", lambda name: None)
+    monkeypatch.setattr(simulation, "find_spec", lambda name: None)
     monkeypatch.setenv("CXX", "no-such-compiler"), monkeypatch.setenv("PATH", "")
     assert [outcome(name)[0] for name in ("vulkan", "robotwin", "compiler")] == ["absent"] * 3
     assert "'.[sim]'" in outcome("vulkan")[1]

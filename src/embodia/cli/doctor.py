@@ -13,8 +13,7 @@ def command(
         str | None,
         Option(
             help="Check this model's weights in place of the machine: a folder, a name on the Hugging "
-            "Face hub, "
-            "or a checkpoint for its base model. Our code is compared with the original on them."
+            "Face hub, or a checkpoint for its base model. Our code is compared with the original on them."
         ),
     ] = None,
     as_json: shared.Json = False,

@@ -1,12 +1,17 @@
 """This module holds the command `embodia eval`."""
 
 from pathlib import Path
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Argument, Option
 
 from embodia import api
-from embodia.cli import shared
+from embodia.cli import shared, tables
+
+if TYPE_CHECKING:
+    from rich.table import Table
+
+    from embodia.eval.verdict import Verdict
 
 
 def command(
@@ -19,8 +24,7 @@ def command(
         Argument(
             metavar="POLICY...",
             help="What to score: checkpoints, training runs (for all their checkpoints), model folders, "
-            "names on "
-            "the Hugging Face hub, or ws:// addresses of policy servers.",
+            "names on the Hugging Face hub, or ws:// addresses of policy servers.",
         ),
     ] = None,
     episodes: Annotated[
@@ -99,49 +103,63 @@ def command(
 
 
 def show_scores(summary: dict[str, Any], out: Path, as_json: bool) -> None:
-    """The tables are the command's result, so they go to stdout unless JSON does."""
-    from rich import box
-    from rich.console import Console
-    from rich.table import Column, Table
-
+    """Print an evaluation's ranking, the best policy's score in each task, and where the report is."""
     from embodia.eval.report import REPORT
     from embodia.eval.verdict import Verdict, short_names
 
-    verdict, console = Verdict(**summary), Console(stderr=as_json, markup=False, highlight=False, emoji=False)
-    names = short_names(one.checkpoint for one in verdict.ranking)
-
-    def table(first: str, *numbers: str) -> Table:
-        columns = (Column(title, justify="right") for title in numbers)
-        return Table(Column(first, overflow="fold"), *columns, box=box.SIMPLE_HEAD)
-
-    ranking = table("checkpoint", "solved", "rate", "95% interval", "at the end", "verdict")
-    for one in verdict.ranking:
-        ranking.add_row(
-            names[one.checkpoint] + " (untrained)" * (one.step == 0),
-            f"{one.successes}/{one.episodes}",
-            f"{one.rate:.0%}",
-            "{:.0%} to {:.0%}".format(*one.ci95),
-            "" if one.successes_at_end is None else f"{one.successes_at_end / one.episodes:.0%}",
-            one.verdict,
-        )
-    console.print(ranking)
-    cells = {
-        (s.task, s.variation): f"{s.successes}/{s.episodes}"
-        for s in verdict.scores
-        if s.checkpoint == verdict.best
-    }
-    if len(cells) > 1:
-        tasks, variations = (list(dict.fromkeys(side)) for side in zip(*cells, strict=True))
-        grid = table(names[verdict.best], *variations)
-        for task in tasks:
-            grid.add_row(task.partition(":")[2], *(cells.get((task, name), "") for name in variations))
-        console.print(grid)
-    changed = verdict.overrides.get(verdict.best, {})
-    if changed:
-        console.print(f"The best acted with {', '.join(f'{key}={value}' for key, value in changed.items())}.")
+    verdict = Verdict(**summary)
+    names = short_names(standing.checkpoint for standing in verdict.ranking)
+    console = tables.result_console(as_json)
+    console.print(_ranking_table(verdict, names))
+    breakdown = _breakdown_of_best(verdict, names)
+    if breakdown is not None:
+        console.print(breakdown)
+    overrides = verdict.overrides.get(verdict.best, {})
+    if overrides:
+        assignments = ", ".join(f"{key}={value}" for key, value in overrides.items())
+        console.print(f"The best acted with {assignments}.")
     if verdict.selected:
         console.print("The best's score is from fresh seeds, which had no part in choosing it.")
     for part, count in verdict.faults.items():
         if count:
             console.print(f"Faults of the {part}, which were retried and are in no score: {count}")
     console.print(f"Report: {out / REPORT}", soft_wrap=True)
+
+
+def _ranking_table(verdict: "Verdict", names: dict[str, str]) -> "Table":
+    table = tables.new_table("checkpoint", "solved", "rate", "95% interval", "at the end", "verdict")
+    for standing in verdict.ranking:
+        name = names[standing.checkpoint]
+        if standing.step == 0:
+            name += " (untrained)"
+        low, high = standing.ci95
+        rate_at_end = ""
+        if standing.successes_at_end is not None:
+            rate_at_end = f"{standing.successes_at_end / standing.episodes:.0%}"
+        table.add_row(
+            name,
+            f"{standing.successes}/{standing.episodes}",
+            f"{standing.rate:.0%}",
+            f"{low:.0%} to {high:.0%}",
+            rate_at_end,
+            standing.verdict,
+        )
+    return table
+
+
+def _breakdown_of_best(verdict: "Verdict", names: dict[str, str]) -> "Table | None":
+    """Return the best policy's scores by task and variation, or None if it has only one."""
+    solved = {
+        (score.task, score.variation): f"{score.successes}/{score.episodes}"
+        for score in verdict.scores
+        if score.checkpoint == verdict.best
+    }
+    if len(solved) <= 1:
+        return None
+    tasks = dict.fromkeys(task for task, _ in solved)
+    variations = dict.fromkeys(variation for _, variation in solved)
+    table = tables.new_table(names[verdict.best], *variations)
+    for task in tasks:
+        without_simulator = task.partition(":")[2]
+        table.add_row(without_simulator, *(solved.get((task, variation), "") for variation in variations))
+    return table

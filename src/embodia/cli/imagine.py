@@ -72,14 +72,12 @@ def command(
     for note in summary["notes"]:
         say(note)
     for row in summary["scores"]:
-        if not row["of"].startswith("action."):
+        if not row["of"].startswith("action."):  # the action's parts are left to the report
             say(
                 f"The {row['of']} error is {row['error']:.3g}, against {row['baseline_error']:.3g} for "
                 f"{BASELINES[row['baseline']]}. It is lower in {row['wins']} of {row['episodes']} episodes."
             )
-    say(
-        f"{summary['episodes']} episodes ({summary['mode']}) are in {shared.absolute(out)}. See "
-        f"{summary['report']}"
-    )
+    folder = shared.absolute(out)
+    say(f"{summary['episodes']} episodes ({summary['mode']}) are in {folder}. See {summary['report']}")
     if as_json:
         shared.print_json(summary)

@@ -13,8 +13,7 @@ def command(
         str,
         Argument(
             help="The recordings: a folder or file, a URL such as s3://BUCKET/FOLDER, or a data set's "
-            "name on "
-            "the Hugging Face hub."
+            "name on the Hugging Face hub."
         ),
     ],
     out: Annotated[str, Argument(help="Where the data set goes: a new folder, or s3://BUCKET/FOLDER.")],

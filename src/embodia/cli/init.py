@@ -22,7 +22,9 @@ def command(
     from embodia.platform.progress import say
 
     files = api.init(folder)
-    pipeline, recipe = (folder.expanduser() / Path(files[kind]).name for kind in ("pipeline", "recipe"))
+    # The paths are printed as the user gave the folder, which may be relative.
+    pipeline = folder.expanduser() / Path(files["pipeline"]).name
+    recipe = folder.expanduser() / Path(files["recipe"]).name
     say(f"{pipeline} names the job, and {recipe} says how to train.")
     say("Set `source` in the first, then check it with:")
     say(f"  embodia run {shlex.quote(str(pipeline))} --dry-run")

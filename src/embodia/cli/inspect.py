@@ -9,7 +9,8 @@ from typer import Argument, Option
 from embodia import api
 from embodia.cli import inspect_lineage, shared
 
-_SHOWN = 10  # unusable episodes
+_REJECTIONS_SHOWN = 10
+_TASK_CHARACTERS_SHOWN = 100
 
 
 def command(
@@ -41,47 +42,69 @@ def command(
     from embodia.platform.progress import say
 
     summary = api.inspect(path, card=card, limit=limit, out=out, overrides=shared.overrides(assignments))
-    lines = _lines(summary) if summary["kind"] == "data" else inspect_lineage.lines(summary)
+    lines = _data_lines(summary) if summary["kind"] == "data" else inspect_lineage.lines(summary)
     for line in lines:
         say(line)
     if as_json:
         shared.print_json(summary)
 
 
-def _lines(summary: dict[str, Any]) -> Iterator[str]:
-    from embodia.embodiment import Embodiment
-
+def _data_lines(summary: dict[str, Any]) -> Iterator[str]:
+    """Yield the lines for recordings or a data set."""
     yield f"{summary['source']} ({summary['format']}): {summary['episodes']} episodes"
     if summary["embodiment"]:
-        robot = Embodiment(**summary["embodiment"])
-        yield f"  frames   {summary['frames']} at {robot.fps:g} Hz"
-        yield f"  robot    {robot.robot}"
-        yield f"  cameras  {', '.join(f'{c.name} ({c.view})' for c in robot.cameras) or 'none'}"
-        yield f"  state    {', '.join(f'{part.name}: {part}' for part in robot.state) or 'none'}"
-        yield f"  action   {', '.join(f'{part.name}: {part}' for part in robot.action)}"
-        yield f"  tasks    {len(summary['tasks'])}" + "".join(
-            f', such as "{t[:100]}"' for t in [*summary["tasks"]][:1]
-        )
+        yield from _robot_lines(summary)
     else:
-        yield from (f"  {name}: {about}" for name, about in summary["streams"].items())
+        for name, description in summary["streams"].items():
+            yield f"  {name}: {description}"
     if summary["successes"] or summary["failures"]:
         yield f"  success  {summary['successes']} yes, {summary['failures']} no"
     if summary["worst_skew"] is not None:
         yield f"  skew     {summary['worst_skew'] * 1000:.1f} ms at worst"
     if summary["messages"]:
         yield f"{sum(summary['messages'].values())} messages:"
-        yield from (f"  {topic}: {count}" for topic, count in summary["messages"].items())
-    if lineage := summary["lineage"]:
+        for topic, count in summary["messages"].items():
+            yield f"  {topic}: {count}"
+    lineage = summary["lineage"]
+    if lineage:
         yield f"The data set has the fingerprint {lineage['fingerprint']}."
         yield from inspect_lineage.of_dataset(lineage)
     yield from summary["notes"]
     yield from summary["problems"]
-    found = defaultdict(list)
-    for finding in summary["findings"]:
-        found[finding["name"]].append(finding)
-    for name, rows in found.items():
-        yield f"{name} in {len(rows)} episodes, first in episode {rows[0]['episode']}: {rows[0]['detail']}"
-    yield from (f"Unusable: {row['source']}: {row['reason']}" for row in summary["rejected"][:_SHOWN])
-    if len(summary["rejected"]) > _SHOWN:
-        yield f"{len(summary['rejected'])} episodes are unusable in all; --json lists them."
+    yield from _finding_lines(summary["findings"])
+    yield from _rejection_lines(summary["rejected"])
     yield f"Pictures and plots: {summary['page']}"
+
+
+def _robot_lines(summary: dict[str, Any]) -> Iterator[str]:
+    """Yield the facts that are known only with a card."""
+    from embodia.embodiment import Embodiment
+
+    robot = Embodiment(**summary["embodiment"])
+    cameras = ", ".join(f"{camera.name} ({camera.view})" for camera in robot.cameras)
+    state = ", ".join(f"{part.name}: {part}" for part in robot.state)
+    action = ", ".join(f"{part.name}: {part}" for part in robot.action)
+    tasks = list(summary["tasks"])
+    example = f', such as "{tasks[0][:_TASK_CHARACTERS_SHOWN]}"' if tasks else ""
+    yield f"  frames   {summary['frames']} at {robot.fps:g} Hz"
+    yield f"  robot    {robot.robot}"
+    yield f"  cameras  {cameras or 'none'}"
+    yield f"  state    {state or 'none'}"
+    yield f"  action   {action}"
+    yield f"  tasks    {len(tasks)}{example}"
+
+
+def _finding_lines(findings: list[dict[str, Any]]) -> Iterator[str]:
+    by_name = defaultdict(list)
+    for finding in findings:
+        by_name[finding["name"]].append(finding)
+    for name, cases in by_name.items():
+        first = cases[0]
+        yield f"{name} in {len(cases)} episodes, first in episode {first['episode']}: {first['detail']}"
+
+
+def _rejection_lines(rejected: list[dict[str, str]]) -> Iterator[str]:
+    for rejection in rejected[:_REJECTIONS_SHOWN]:
+        yield f"Unusable: {rejection['source']}: {rejection['reason']}"
+    if len(rejected) > _REJECTIONS_SHOWN:
+        yield f"{len(rejected)} episodes are unusable in all; --json lists them."

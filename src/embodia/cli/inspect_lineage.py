@@ -1,39 +1,27 @@
-"""What `inspect` prints of where something came from."""
+"""This module formats what `inspect` prints about where an output came from."""
 
 from collections import defaultdict
 from collections.abc import Iterator
 from typing import Any
 
 _FILES_SHOWN = 3
-_STATES = {"ok": "", "gone": "GONE", "changed": "CHANGED", "unchecked": "not checked"}
+_STATE_LABELS = {"ok": "", "gone": "GONE", "changed": "CHANGED", "unchecked": "not checked"}
+_FILE_LIST_SUFFIXES = {"files": "", "gone": " GONE", "changed": " CHANGED"}
 
 
 def lines(traced: dict[str, Any]) -> Iterator[str]:
+    """Yield the lines for traced results, or for a run, a checkpoint or an export."""
     yield f"{traced['location']} ({traced['kind']})"
     if traced.get("suite_name"):
         yield _row("suite", f"{traced['suite_name']}: {', '.join(traced['suite']['tasks'])}")
-    yield from (_row("code", code) for code in traced.get("code", ()))
-    scores = {one["checkpoint"]: one for one in traced.get("ranking", ())}
-    names = {policy["identity"]: policy["location"] for policy in reversed(traced["policies"])}
-    alike = defaultdict(list)
-    for policy in traced["policies"]:
-        alike[repr([policy[key] for key in ("training", "base", "made_from")])].append(policy)
-    for policies in alike.values():
-        yield ""
-        for policy in policies:
-            facts = [
-                f"identity {policy['identity']}",
-                *[f"serves {policy['serves']}"] * bool(policy["serves"]),
-            ]
-            if score := scores.get(policy["location"]):
-                facts.insert(0, f"solved {score['successes']}/{score['episodes']} ({score['verdict']})")
-            yield from (_row(policy["kind"], _link(policy)), _row("", ", ".join(facts)))
-        yield from _origin(policies[0], names)
+    for code in traced.get("code", ()):
+        yield _row("code", code)
+    yield from _policy_lines(traced)
     for data in traced["datasets"]:
-        yield from ("", _row("data set", _link(data)))
-        yield _row(
-            "", f"{data['episodes']} episodes, {data['frames']} frames, fingerprint {data['fingerprint']}"
-        )
+        yield ""
+        yield _row("data set", _link_text(data))
+        sizes = f"{data['episodes']} episodes, {data['frames']} frames"
+        yield _row("", f"{sizes}, fingerprint {data['fingerprint']}")
         yield from of_dataset(data)
     yield ""
     if not traced["policies"]:
@@ -44,39 +32,80 @@ def lines(traced: dict[str, Any]) -> Iterator[str]:
         yield "No link is gone or has changed."
 
 
-def _origin(policy: dict[str, Any], names: dict[str, str]) -> Iterator[str]:
-    if training := policy["training"]:
+def _policy_lines(traced: dict[str, Any]) -> Iterator[str]:
+    """Yield the policies in groups that share an origin, as a run's checkpoints do, and that origin once."""
+    scores = {standing["checkpoint"]: standing for standing in traced.get("ranking", ())}
+    # Reversed, so that of several policies with one identity the first gives the location.
+    locations = {policy["identity"]: policy["location"] for policy in reversed(traced["policies"])}
+    by_origin = defaultdict(list)
+    for policy in traced["policies"]:
+        origin = repr([policy["training"], policy["base"], policy["made_from"]])
+        by_origin[origin].append(policy)
+    for policies in by_origin.values():
+        yield ""
+        for policy in policies:
+            yield _row(policy["kind"], _link_text(policy))
+            yield _row("", _policy_facts(policy, scores.get(policy["location"])))
+        yield from _origin_lines(policies[0], locations)
+
+
+def _policy_facts(policy: dict[str, Any], score: dict[str, Any] | None) -> str:
+    facts = []
+    if score:
+        facts.append(f"solved {score['successes']}/{score['episodes']} ({score['verdict']})")
+    facts.append(f"identity {policy['identity']}")
+    if policy["serves"]:
+        facts.append(f"serves {policy['serves']}")
+    return ", ".join(facts)
+
+
+def _origin_lines(policy: dict[str, Any], locations: dict[str, str]) -> Iterator[str]:
+    """Yield how a policy was trained and from what. `locations` holds each policy's, by identity."""
+    training = policy["training"]
+    if training:
         recipe = training["recipe"]
         sizes = f"{recipe['steps']} steps of {recipe['batch']} windows, seed {recipe['seed']}"
         yield _row("run", training["run"])
         yield _row("recipe", f"{training['recipe_name']}: {sizes} (--json has every key)")
-        yield from (_row("code", code) for code in training["code"])
-        yield from (_row("data", data["location"]) for data in training["data"])
+        for code in training["code"]:
+            yield _row("code", code)
+        for data in training["data"]:
+            yield _row("data", data["location"])
     if policy["made_from"]:
-        yield _row("made from", names[policy["made_from"]])
-    if (base := policy["base"]) and policy["kind"] == "checkpoint":
-        yield _row("base", f"{base['location']} at {base['revision']}" if base["revision"] else _link(base))
+        yield _row("made from", locations[policy["made_from"]])
+    base = policy["base"]
+    if base and policy["kind"] == "checkpoint":
+        text = f"{base['location']} at {base['revision']}" if base["revision"] else _link_text(base)
+        yield _row("base", text)
 
 
 def of_dataset(data: dict[str, Any]) -> Iterator[str]:
-    yield from (_row("code", code) for code in data["code"])
+    """Yield the lines for a data set's code, its source files and its generated episodes."""
+    for code in data["code"]:
+        yield _row("code", code)
     for source in data["sources"]:
-        yield _row("source", _link(source))
-        for key, word in {"files": "", "gone": " GONE", "changed": " CHANGED"}.items():
-            if files := source.get(key):
-                some = ", ".join(files[:_FILES_SHOWN]) + ", ..." * (len(files) > _FILES_SHOWN)
-                yield _row("", f"{len(files)} file{'s' * (len(files) > 1)}{word}: {some}")
-    for made in data["generated"]:
-        by = _link(made)
-        yield _row(
-            "generated", f"{made['episodes']} episodes by {by} in mode {made['mode']} from {made['data']}"
-        )
+        yield _row("source", _link_text(source))
+        for key, suffix in _FILE_LIST_SUFFIXES.items():
+            if source.get(key):
+                yield _row("", _file_list(source[key], suffix))
+    for group in data["generated"]:
+        origin = f"by {_link_text(group)} in mode {group['mode']} from {group['data']}"
+        yield _row("generated", f"{group['episodes']} episodes {origin}")
+
+
+def _file_list(files: list[str], suffix: str) -> str:
+    noun = "files" if len(files) > 1 else "file"
+    names = ", ".join(files[:_FILES_SHOWN])
+    if len(files) > _FILES_SHOWN:
+        names += ", ..."
+    return f"{len(files)} {noun}{suffix}: {names}"
 
 
 def _row(label: str, text: str) -> str:
     return f"  {label:<11}{text}"
 
 
-def _link(link: dict[str, Any]) -> str:
-    state = f"now at {link['found']}" if link["state"] == "moved" else _STATES[link["state"]]
+def _link_text(link: dict[str, Any]) -> str:
+    """Return a link's location, and its state unless all is well."""
+    state = f"now at {link['found']}" if link["state"] == "moved" else _STATE_LABELS[link["state"]]
     return f"{link['location']}  [{state}]" if state else link["location"]

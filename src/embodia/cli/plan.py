@@ -1,5 +1,6 @@
 """This module holds the command `embodia plan`."""
 
+from collections.abc import Iterator
 from typing import Annotated, Any
 
 from typer import Argument, Option
@@ -7,6 +8,12 @@ from typer import Argument, Option
 from embodia import api
 from embodia.cli import shared
 from embodia.errors import InputError
+
+type _Row = tuple[str, str]  # a label and its text
+
+_MIB = 2**20
+_GIB = 2**30
+_RECOMPUTE_LEVELS = {"all": "whole", "cheap": "in their cheap operations"}
 
 
 def command(
@@ -66,7 +73,7 @@ def command(
     It needs no GPU and loads no weights. It shows how `embodia train` would shard the job, and exits with
     status 2 if the job does not fit.
     """
-    found = api.plan(
+    plan = api.plan(
         recipe,
         data or (),
         card=card,
@@ -82,74 +89,84 @@ def command(
         overrides=shared.overrides(assignments),
     )
     if as_json:
-        shared.print_json(found)
+        shared.print_json(plan)
     else:
-        print("\n".join(f"{label:<22}{text}".rstrip() for label, text in _lines(found)))
-    if not found["fits"]:
-        raise InputError(found["refusal"])
+        print("\n".join(f"{label:<22}{text}".rstrip() for label, text in _rows(plan)))
+    if not plan["fits"]:
+        raise InputError(plan["refusal"])
 
 
-def _lines(found: dict[str, Any]) -> list[tuple[str, str]]:
-    layout, saved = found["layout"], found["checkpoint_bytes"]
-    trained, total = found["trainable_parameters"], found["total_parameters"]
-    levels = {"all": "whole", "cheap": "in their cheap operations"}
+def _rows(plan: dict[str, Any]) -> Iterator[_Row]:
+    """Yield the whole plan: the job and its layout, and then the estimates."""
+    parameters = f"{plan['trainable_parameters']:,} of {plan['total_parameters']:,}"
+    yield "Parameters", f"{parameters} train, in {plan['trainable_tensors']} tensors"
+    if plan["assumed_card"]:
+        yield "Data", f"none given, so the card {plan['assumed_card']} and prompts that are not cached"
+    yield "Cluster", f"--nodes {plan['nodes']} --gpus-per-node {plan['gpus_per_node']}"
+    yield from _layout_rows(plan["layout"])
+    yield "", ""
+    yield "Estimates", ""
+    yield from _size_rows(plan)
+    yield from _time_rows(plan)
+    yield "Fits", "yes" if plan["fits"] else "no"
+
+
+def _layout_rows(layout: dict[str, Any]) -> Iterator[_Row]:
+    yield "Passes", f"{layout['accumulation']} in a step, of {layout['micro_batch']} windows on each GPU"
+    yield "Sharding", f"{layout['replicas']} x {layout['shard']} (replicas x shards)"
+    holders = {"gathered weights": layout["weights_held_by"], "gradient sums": layout["gradients_held_by"]}
+    held = [f"{tensors} on each {holder}" for tensors, holder in holders.items() if holder != "nobody"]
+    yield "Held through a step", ", ".join(held) or "only shards"
+    if layout["whole_frozen_weights"]:
+        yield "Frozen weights", "whole on each GPU"
     recomputed = [
-        f"{n} blocks {levels[level]}" for level, n in layout["recompute"].items() if level in levels
+        f"{blocks} blocks {_RECOMPUTE_LEVELS[level]}"
+        for level, blocks in layout["recompute"].items()
+        if level in _RECOMPUTE_LEVELS
     ]
-    held = [
-        f"{what} on each {holder}"
-        for what, holder in (
-            ("gathered weights", layout["weights_held_by"]),
-            ("gradient sums", layout["gradients_held_by"]),
-        )
-        if holder != "nobody"
-    ]
-    unseen = f"none given, so the card {found['assumed_card']} and prompts that are not cached"
-    return [
-        ("Parameters", f"{trained:,} of {total:,} train, in {found['trainable_tensors']} tensors"),
-        *([("Data", unseen)] if found["assumed_card"] else []),
-        ("Cluster", f"--nodes {found['nodes']} --gpus-per-node {found['gpus_per_node']}"),
-        ("Passes", f"{layout['accumulation']} in a step, of {layout['micro_batch']} windows on each GPU"),
-        ("Sharding", f"{layout['replicas']} x {layout['shard']} (replicas x shards)"),
-        ("Held through a step", ", ".join(held) or "only shards"),
-        *([("Frozen weights", "whole on each GPU")] if layout["whole_frozen_weights"] else []),
-        ("Recomputed", ", ".join(recomputed) or "nothing"),
-        ("", ""),
-        ("Estimates", ""),
-        (
-            "Peak memory per GPU",
-            f"{_size(found['peak_bytes_per_gpu'])} of {_size(found['usable_bytes_per_gpu'])} usable",
-        ),
-        *((f"  {part}", _size(size)) for part, size in found["peak_bytes_by_part"].items()),
-        ("Between nodes", f"{_size(found['bytes_between_nodes'])} into each node in a step"),
-        ("Operations", f"{found['flops_per_step']:.3g} FLOPs in a step"),
-        ("Checkpoint", f"{_size(saved['policy'])}, and {_size(saved['resume'])} to resume from"),
-        *([("Caches", f"{_size(found['cache_bytes'])} on disk")] if found["cache_bytes"] else []),
-        *_time_lines(found),
-        ("Fits", "yes" if found["fits"] else "no"),
-    ]
+    yield "Recomputed", ", ".join(recomputed) or "nothing"
 
 
-def _time_lines(found: dict[str, Any]) -> list[tuple[str, str]]:
-    def step(figures: dict[str, Any]) -> str:
-        seconds, decoding = figures["seconds_per_step"], figures["decoding_seconds_per_step"]
-        if decoding >= seconds:
-            return f"{seconds:,.2f} s a step, held up by decoding"
-        return f"{seconds:,.2f} s a step" + f", beside {decoding:,.2f} s of decoding" * (decoding > 0)
+def _size_rows(plan: dict[str, Any]) -> Iterator[_Row]:
+    peak = _format_bytes(plan["peak_bytes_per_gpu"])
+    yield "Peak memory per GPU", f"{peak} of {_format_bytes(plan['usable_bytes_per_gpu'])} usable"
+    for part, size in plan["peak_bytes_by_part"].items():
+        yield f"  {part}", _format_bytes(size)
+    yield "Between nodes", f"{_format_bytes(plan['bytes_between_nodes'])} into each node in a step"
+    yield "Operations", f"{plan['flops_per_step']:.3g} FLOPs in a step"
+    policy_size = _format_bytes(plan["checkpoint_bytes"]["policy"])
+    resume_size = _format_bytes(plan["checkpoint_bytes"]["resume"])
+    yield "Checkpoint", f"{policy_size}, and {resume_size} to resume from"
+    if plan["cache_bytes"]:
+        yield "Caches", f"{_format_bytes(plan['cache_bytes'])} on disk"
 
-    first, hardware = found["first_pass"], found["hardware"]
-    lines = [("Time", f"{found['hours']:,.1f} hours in all")]
-    if step(first) == step(found):
-        lines += [("  each step", step(found))]
+
+def _time_rows(plan: dict[str, Any]) -> Iterator[_Row]:
+    yield "Time", f"{plan['hours']:,.1f} hours in all"
+    while_caching = _describe_step(plan["first_pass"])
+    once_cached = _describe_step(plan)
+    if while_caching == once_cached:
+        yield "  each step", once_cached
     else:
-        lines += [("  filling the caches", f"{step(first)}, for {first['steps']:,} steps")]
-        lines += [("  once they are full", step(found))]
+        yield "  filling the caches", f"{while_caching}, for {plan['first_pass']['steps']:,} steps"
+        yield "  once they are full", once_cached
     rates = "an MFU of {mfu:g} of {tflops:g} TFLOP/s, {cores} cores a GPU, and {bandwidth:g} Gbit/s a node"
-    lines += [("  assuming", rates.format(**hardware))]
-    if not found["gpu"]:
-        lines += [("", "The default rate is an H100's. For another GPU, give --gpu or --tflops.")]
-    return lines
+    yield "  assuming", rates.format(**plan["hardware"])
+    if not plan["gpu"]:
+        yield "", "The default rate is an H100's. For another GPU, give --gpu or --tflops."
 
 
-def _size(count: float) -> str:
-    return f"{count / 2**30:,.1f} GiB" if count >= 2**30 else f"{count / 2**20:,.1f} MiB"
+def _describe_step(figures: dict[str, Any]) -> str:
+    """Say how long a step takes, and whether decoding video is what limits it."""
+    seconds = figures["seconds_per_step"]
+    decoding_seconds = figures["decoding_seconds_per_step"]
+    text = f"{seconds:,.2f} s a step"
+    if decoding_seconds >= seconds:
+        return f"{text}, held up by decoding"
+    if decoding_seconds > 0:
+        return f"{text}, beside {decoding_seconds:,.2f} s of decoding"
+    return text
+
+
+def _format_bytes(count: float) -> str:
+    return f"{count / _GIB:,.1f} GiB" if count >= _GIB else f"{count / _MIB:,.1f} MiB"

@@ -20,8 +20,7 @@ def command(
         Option(
             min=1,
             help="How many successful episodes to keep. By default 100. With --from, the default is to "
-            "try each "
-            "demonstration once under each variation.",
+            "try each demonstration once under each variation.",
         ),
     ] = None,
     seed: Annotated[

@@ -6,7 +6,7 @@ from typing import Annotated, Any
 from typer import Argument, Option
 
 from embodia import api
-from embodia.cli import evaluate, shared
+from embodia.cli import evaluate, shared, tables
 from embodia.errors import Unfinished
 
 
@@ -37,8 +37,8 @@ def command(
     summary = api.run(pipeline, out, dry_run=dry_run, overrides=shared.overrides(assignments))
     ranking = [] if dry_run else summary["ranking"]
     if ranking:
-        evaluations = [stage["out"] for stage in summary["stages"] if stage["name"].startswith("eval")]
-        _show_results(ranking, list(map(shared.absolute, evaluations)), as_json)
+        eval_stages = [stage for stage in summary["stages"] if stage["name"].startswith("eval")]
+        _show_results(ranking, [shared.absolute(stage["out"]) for stage in eval_stages], as_json)
     if as_json:
         shared.print_json(summary)
     failed = [row for row in ranking if row["failure"]]
@@ -46,44 +46,50 @@ def command(
         raise Unfinished(f"{len(failed)} of {len(ranking)} runs failed. {failed[0]['failure']}")
 
 
-def _show_results(ranking: list[dict[str, Any]], evaluations: list[Path], as_json: bool) -> None:
+def _show_results(ranking: list[dict[str, Any]], eval_folders: list[Path], as_json: bool) -> None:
     """Show a single run's checkpoints as `eval` does, and a sweep as one row for each run."""
     from embodia.eval import report, results
     from embodia.platform.progress import say
     from embodia.platform.storage.files import read_json
 
-    if len(ranking) == 1 and evaluations:
-        for folder in evaluations:
+    if len(ranking) == 1 and eval_folders:
+        for folder in eval_folders:
             evaluate.show_scores(read_json(folder / results.SUMMARY), folder, as_json)
         return
     _show_ranking(ranking, as_json)
-    for folder in evaluations:
+    for folder in eval_folders:
         say(f"Report: {folder / report.REPORT}")
 
 
 def _show_ranking(ranking: list[dict[str, Any]], as_json: bool) -> None:
-    from rich import box
-    from rich.console import Console
-    from rich.table import Column, Table
-
-    def score(one: dict[str, Any] | None) -> str:
-        return "{successes}/{episodes} ({:.0%} to {:.0%})".format(*one["ci95"], **one) if one else ""
-
+    """Print a row for each run, with its best checkpoint's scores. The verdict is that of the first suite."""
     suites = list(ranking[0]["scores"])
-    titles = ["step", *suites, *["verdict"] * bool(suites), "held-out error"]
-    columns = (Column(title, justify="right") for title in titles)
-    table = Table(Column("run", overflow="fold"), *columns, box=box.SIMPLE_HEAD)
+    titles = ["step", *suites]
+    if suites:
+        titles.append("verdict")
+    table = tables.new_table("run", *titles, "held-out error")
     for row in ranking:
-        scores, error = [row["scores"].get(suite) for suite in suites], row["action_error"]
-        table.add_row(
-            row["name"],
-            str(int(row["checkpoint"].rpartition("-")[2])) if row["checkpoint"] else "failed",
-            *map(score, scores),
-            *(first["verdict"] if first else "" for first in scores[:1]),
-            "" if error is None else f"{error:.4g}",
-        )
-    console = Console(stderr=as_json, markup=False, highlight=False, emoji=False)
+        table.add_row(*_cells(row, suites))
+    console = tables.result_console(as_json)
     console.print(table)
     if all(row["action_error"] is None for row in ranking):
         console.print("No episode was held out. To get that error, raise the recipe's data.held_out.")
     console.print(f"Checkpoint: {ranking[0]['checkpoint']}", soft_wrap=True)
+
+
+def _cells(row: dict[str, Any], suites: list[str]) -> list[str]:
+    step = str(int(row["checkpoint"].rpartition("-")[2])) if row["checkpoint"] else "failed"
+    scores = [row["scores"].get(suite) for suite in suites]
+    cells = [row["name"], step, *map(_format_score, scores)]
+    if scores:
+        cells.append(scores[0]["verdict"] if scores[0] else "")
+    error = row["action_error"]
+    cells.append("" if error is None else f"{error:.4g}")
+    return cells
+
+
+def _format_score(score: dict[str, Any] | None) -> str:
+    if not score:
+        return ""
+    low, high = score["ci95"]
+    return f"{score['successes']}/{score['episodes']} ({low:.0%} to {high:.0%})"

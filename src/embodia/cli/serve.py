@@ -14,8 +14,7 @@ def command(
         str,
         Option(
             help="The address to listen on. For other machines to connect, give 0.0.0.0, and set a key "
-            "in the "
-            "environment variable EMBODIA_API_KEY."
+            "in the environment variable EMBODIA_API_KEY."
         ),
     ] = "127.0.0.1",
     port: Annotated[

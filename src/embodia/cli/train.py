@@ -23,8 +23,7 @@ def command(
         str | None,
         Option(
             help="The card that describes LeRobot v3 data sets which `embodia ingest` did not make: a "
-            "built-in "
-            "one, such as droid-lerobot, or a YAML file."
+            "built-in one, such as droid-lerobot, or a YAML file."
         ),
     ] = None,
     model: shared.Model = None,
@@ -71,7 +70,7 @@ def command(
         gpus_per_node=gpus_per_node,
         overrides=shared.overrides(assignments),
     )
-    if not summary:  # under torchrun, the first rank speaks for all
+    if not summary:  # under torchrun, only the first rank gets a summary to print
         return
     say(f"The checkpoint of step {summary['step']} is {summary['checkpoints'][-1]}")
     if as_json:

@@ -31,7 +31,7 @@ def command(
         say(f"MLflow shows {mlflow_store.database()} until Ctrl-C: {summary['url']}")
         if as_json:
             shared.print_json(summary)
-        elif sys.stderr.isatty() and {"DISPLAY", "WAYLAND_DISPLAY"} & os.environ.keys():
+        elif sys.stderr.isatty() and _has_display():
             webbrowser.open(summary["url"])
 
     summary = api.ui(port=port, ready=ready)
@@ -39,3 +39,7 @@ def command(
         say(f"The records are at {summary['url']}. Unset MLFLOW_TRACKING_URI to see this machine's.")
         if as_json:
             shared.print_json(summary)
+
+
+def _has_display() -> bool:
+    return "DISPLAY" in os.environ or "WAYLAND_DISPLAY" in os.environ

@@ -1,4 +1,4 @@
-"""What a training job needs and costs, before any GPU is rented. It loads no weights."""
+"""This module estimates what a training job needs and costs. It takes no GPU, and loads no weights."""
 
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -14,7 +14,8 @@ from embodia.training.estimate import layouts, speed, summary
 from embodia.training.layout import Cluster
 from embodia.training.recipe import Recipe
 
-_GPUS_PER_NODE = 8
+_DEFAULT_GPUS_PER_NODE = 8
+_GIB = 2**30
 
 
 def plan(
@@ -33,32 +34,38 @@ def plan(
 
     `gpu_memory`, in GiB, and the fields of `speed.Hardware` in `hardware` override what is known of `gpu`.
     """
-    model = gpu_models.named(gpu) if gpu else gpu_models.H100
-    machine = speed.Hardware(**{"tflops": model.tflops, **(hardware or {})})
+    gpu_model = gpu_models.named(gpu) if gpu else gpu_models.H100
+    machine = speed.Hardware(**{"tflops": gpu_model.tflops, **(hardware or {})})
     recipe = settings.load("recipe", recipe_name, Recipe, overrides)
     start = starting_point(recipe.model, recipe.policy)
     if data:
+        assumed_card = None
         datasets = [Dataset(path, load_card(card) if card else None) for path in data]
-        training = training_windows(recipe, datasets)
-        work, windows = recipe.workload(start, training), list(map(len, training))
+        windows_by_dataset = training_windows(recipe, datasets)
+        workload = recipe.workload(start, windows_by_dataset)
+        window_counts = [len(windows) for windows in windows_by_dataset]
     else:
-        work = recipe.workload(start, load_card(card or recipe.plan_card).embodiment)
-        windows = []
-    per_node = gpus_per_node or _GPUS_PER_NODE
-    usable = layouts.usable(recipe, (gpu_memory or model.memory) * 2**30)
-    cluster = Cluster((nodes or 1) * per_node, per_node, usable)
-    if nodes is None and (enough := layouts.smallest(recipe, work, per_node, usable)):
-        cluster = enough if gpus_per_node is None or enough.nodes > 1 else cluster
-    layouts.check(recipe, work, cluster.ranks)
-    layout = layouts.choose(recipe, work, cluster)
-    fits = layouts.fits(recipe, work, layout)
-    return (
-        summary.sizes(recipe, work, layout)
-        | summary.times(recipe, work, layout, machine, windows)
-        | {
-            "gpu": model.name if gpu else None,
-            "assumed_card": None if data else card or recipe.plan_card,
-            "fits": fits,
-            "refusal": None if fits else str(layouts.refusal(recipe, work, layout)),
-        }
-    )
+        assumed_card = card or recipe.plan_card
+        workload = recipe.workload(start, load_card(assumed_card).embodiment)
+        window_counts = []
+
+    per_node = gpus_per_node or _DEFAULT_GPUS_PER_NODE
+    usable_bytes = layouts.usable(recipe, (gpu_memory or gpu_model.memory) * _GIB)
+    cluster = Cluster((nodes or 1) * per_node, per_node, usable_bytes)
+    if nodes is None:
+        smallest = layouts.smallest(recipe, workload, per_node, usable_bytes)
+        # Whoever says how many GPUs a node has gets a plan for all of them, even if fewer would do.
+        if smallest and (gpus_per_node is None or smallest.nodes > 1):
+            cluster = smallest
+
+    layouts.check(recipe, workload, cluster.ranks)
+    layout = layouts.choose(recipe, workload, cluster)
+    fits = layouts.fits(recipe, workload, layout)
+    return {
+        **summary.sizes(recipe, workload, layout),
+        **summary.times(recipe, workload, layout, machine, window_counts),
+        "gpu": gpu_model.name if gpu else None,
+        "assumed_card": assumed_card,
+        "fits": fits,
+        "refusal": None if fits else str(layouts.refusal(recipe, workload, layout)),
+    }

@@ -1,33 +1,30 @@
-"""Checks every episode of a source or a data set, and writes a page. Other outputs are traced instead."""
+"""This module checks every episode of recordings or of a data set, and sums up what it found.
+
+Any other output, such as a checkpoint, is traced to its sources instead.
+"""
 
 import hashlib
 from collections import Counter
-from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, field
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 from embodia.datasets import dataset, findings, layout
-from embodia.datasets.convert import mapping
 from embodia.datasets.convert.ledger import IngestTask, finished_source, list_jobs
 from embodia.datasets.convert.sources import Recordings, open_source
-from embodia.datasets.episode import ACTION, CRASHED, STATE, BadEpisode
-from embodia.datasets.recording import Recording
 from embodia.datasets.video.preview import Preview
-from embodia.datasets.video.sampling import Sample
-from embodia.embodiment import columns
 from embodia.errors import InputError
 from embodia.lineage import tracing
 from embodia.platform import progress
 from embodia.platform.cluster import forking, stream
-from embodia.platform.redaction import redacted
+from embodia.platform.storage import Source
 from embodia.platform.storage.files import home, location
 from embodia.tools.inspect import web_page
+from embodia.tools.inspect.episode_check import EpisodeChecker, EpisodeReport, report_of_crash
 
-_SHOWN = 4  # the first episodes, which go on the page
-_SHOWN_PER_FINDING = 2
-_FEW_BYTES = 256 << 20  # are read here before Ray would have started
-_RATE_WITHOUT_CARD = 30  # only spaces the frames of a preview
+_FIRST_EPISODES_SHOWN = 4
+_EPISODES_SHOWN_PER_FINDING = 2
+_MAX_BYTES_WITHOUT_RAY = 256 << 20  # so few are read here before Ray would have started
 
 
 def inspect(
@@ -38,169 +35,134 @@ def inspect(
     out: str | Path | None = None,
     overrides: Mapping[str, Any] | None = None,
 ) -> dict[str, Any]:
-    if traced := tracing.trace(path):
+    """Check the episodes at `path` and write their page to `out`, or trace an output that holds none."""
+    traced = tracing.trace(path)
+    if traced:
         if card or limit or out or overrides:
             raise InputError(
                 f"{traced['location']} holds no episodes. Leave out --card, --limit, --out and --set."
             )
         return traced
     source = finished_source(path)
-    page = location(out or home() / f"inspect/{hashlib.sha256(str(source).encode()).hexdigest()[:12]}.html")
-    if out and source.holds(page):
-        raise InputError(f"{page} lies inside {source}, which is never written. Choose another path.")
+    page = _page_path(source, out)
     web_page.check_free(page)
     recordings = open_source(source, card, overrides)
-    jobs = list_jobs(recordings, limit)
-    exams = _examine_all(recordings, jobs)
-    summary = _summary(recordings, exams) | {"kind": "data", "lineage": None}
-    if source.may_be_ours and source.exists(layout.SIDE_FILE):
-        root = location(source.location)
-        summary["lineage"] = {"fingerprint": dataset.fingerprint(root)} | tracing.of_dataset(root)
-    shown = [
-        exams[n] if n < _SHOWN else Examiner(recordings, len(jobs))((n, jobs[n])) for n in _to_show(exams)
-    ]
-    previews = [(exams[exam.number], exam.preview) for exam in shown if exam.preview]
-    web_page.write(page, summary, previews)
+    episodes = list_jobs(recordings, limit)
+    reports = _check_all(recordings, episodes)
+    summary = _summary(recordings, reports) | {"kind": "data", "lineage": _lineage(source)}
+    web_page.write(page, summary, _previews(recordings, episodes, reports))
     return summary | {"page": str(page)}
 
 
-@dataclass
-class Exam:
-    """What one episode showed."""
-
-    number: int
-    source: str
-    frames: int = 0
-    task: str = ""
-    success: bool | None = None
-    digest: str | None = None
-    skew: float | None = None
-    findings: dict[str, str] = field(default_factory=dict)
-    notes: tuple[str, ...] = ()
-    streams: dict[str, str] = field(default_factory=dict)
-    messages: dict[str, int] = field(default_factory=dict)
-    rejection: str | None = None
-    preview: Preview | None = None
+def _page_path(source: Source, out: str | Path | None) -> Path:
+    """Return where the page goes. By default, each source has a file of its own under EMBODIA_HOME."""
+    if not out:
+        name = hashlib.sha256(str(source).encode()).hexdigest()[:12]
+        return location(home() / f"inspect/{name}.html")
+    page = location(out)
+    if source.holds(page):
+        raise InputError(f"{page} lies inside {source}, which is never written. Choose another path.")
+    return page
 
 
-@dataclass(frozen=True)
-class Examiner:
-    """What a worker runs. It decodes every picture, so it also finds damage that a copy carries along."""
-
-    recordings: Recordings
-    shown: int  # episodes below this number get a preview
-
-    def __call__(self, numbered: tuple[int, IngestTask]) -> Exam:
-        number, job = numbered
-        exam = Exam(number, job.name, preview=Preview() if number < self.shown else None)
-        try:
-            with self.recordings.open(job.entry) as recording:
-                exam.messages = recording.messages
-                exam.streams = recording.describe() if exam.preview else {}
-                try:
-                    self._check(exam, recording)
-                except BadEpisode as error:
-                    exam.rejection = redacted(str(error))
-                if exam.preview and exam.digest is None:
-                    _show_streams(exam.preview, recording)
-        except BadEpisode as error:
-            exam.rejection = exam.rejection or redacted(str(error))
-        return exam
-
-    def _check(self, exam: Exam, recording: Recording) -> None:
-        if (card := self.recordings.card) is None:
-            return
-        episode = mapping.to_episode(recording, card)
-        samples = {
-            name: Sample(name, len(episode), card.fps, previews=bool(exam.preview))
-            for name in episode.cameras
-        }
-        for name, sample in samples.items():
-            sample.take(episode.cameras[name])
-        exam.findings = findings.find(episode, {name: s.thumbnails for name, s in samples.items()}, card.fps)
-        exam.frames, exam.task, exam.success = len(episode), episode.task, episode.success
-        exam.digest, exam.skew, exam.notes = findings.digest(episode), episode.skew, episode.notes
-        if exam.preview:
-            for name, sample in samples.items():
-                exam.preview.add_strip(name, sample.previews)
-            for key, parts in ((ACTION, card.action), (STATE, card.state)):
-                for part, where in columns(parts):
-                    title = f"{key.split('.')[-1]} {part.name}: {part}"
-                    exam.preview.add_plot(title, episode.columns[key][:, where], getattr(part, "names", ()))
+def _lineage(source: Source) -> dict[str, Any] | None:
+    """Return where a data set came from, if Embodia made it."""
+    if not (source.may_be_ours and source.exists(layout.SIDE_FILE)):
+        return None
+    root = location(source.location)
+    return {"fingerprint": dataset.fingerprint(root)} | tracing.of_dataset(root)
 
 
-def _show_streams(preview: Preview, recording: Recording) -> None:
-    """As they are stored, where no card applies."""
-    for name, values in recording.numbers.items():
-        if len(values) > 1:
-            preview.add_plot(name, values, recording.labels.get(name, ()))
-    for name, footage in recording.pictures.items():
-        if len(footage):
-            sample = Sample(name, len(footage), _RATE_WITHOUT_CARD, previews=True)
-            sample.take(footage)
-            preview.add_strip(name, sample.previews)
+def _check_all(recordings: Recordings, episodes: Sequence[IngestTask]) -> list[EpisodeReport]:
+    """Return a report for each episode, in their order. Only a large source is spread over Ray."""
+    checker = EpisodeChecker(recordings, _FIRST_EPISODES_SHOWN)
+    is_small = sum(episode.size for episode in episodes) <= _MAX_BYTES_WITHOUT_RAY or len(episodes) == 1
+    parallel_map = forking.map_apart if is_small else stream.map_stream
+    reports = []
+    with progress.bar("inspect", len(episodes)) as show_progress:
+        for report in parallel_map(checker, list(enumerate(episodes)), crashed=report_of_crash):
+            reports.append(report)
+            show_progress(len(reports))
+    reports.sort(key=lambda report: report.number)
+    _mark_duplicates(reports)
+    return reports
 
 
-def _examine_all(recordings: Recordings, jobs: list[IngestTask]) -> list[Exam]:
-    examiner, numbered = Examiner(recordings, _SHOWN), list(enumerate(jobs))
-    here = sum(job.size for job in jobs) <= _FEW_BYTES or len(jobs) == 1
-    spread, exams = forking.map_apart if here else stream.map_stream, []
-    with progress.bar("inspect", len(jobs)) as report:
-        for exam in spread(examiner, numbered, crashed=_crashed):
-            exams.append(exam)
-            report(len(exams))
-    exams.sort(key=lambda exam: exam.number)
-    originals: dict[str, int] = {}
-    for exam in exams:
-        if exam.digest and originals.setdefault(exam.digest, exam.number) != exam.number:
-            exam.findings["duplicate"] = f"of episode {originals[exam.digest]}"
-    return exams
+def _mark_duplicates(reports: Sequence[EpisodeReport]) -> None:
+    first_with_digest: dict[str, int] = {}
+    for report in reports:
+        if not report.digest:
+            continue
+        original = first_with_digest.setdefault(report.digest, report.number)
+        if original != report.number:
+            report.findings["duplicate"] = f"of episode {original}"
 
 
-def _crashed(numbered: tuple[int, IngestTask]) -> Exam:
-    return Exam(numbered[0], numbered[1].name, rejection=CRASHED)
+def _previews(
+    recordings: Recordings, episodes: Sequence[IngestTask], reports: Sequence[EpisodeReport]
+) -> list[tuple[EpisodeReport, Preview]]:
+    """Return the episodes that the page shows. All but the first few are read again for their previews."""
+    always_previewing = EpisodeChecker(recordings, len(episodes))
+    previews = []
+    for number in _numbers_to_show(reports):
+        if number < _FIRST_EPISODES_SHOWN:
+            preview = reports[number].preview
+        else:
+            preview = always_previewing((number, episodes[number])).preview
+        if preview:
+            previews.append((reports[number], preview))
+    return previews
 
 
-def _to_show(exams: list[Exam]) -> list[int]:
-    numbers = {exam.number for exam in exams[:_SHOWN]}
+def _numbers_to_show(reports: Sequence[EpisodeReport]) -> list[int]:
+    """Choose the first episodes, and a few examples of each finding."""
+    numbers = {report.number for report in reports[:_FIRST_EPISODES_SHOWN]}
     for name in findings.FINDINGS:
-        numbers.update([exam.number for exam in exams if name in exam.findings][:_SHOWN_PER_FINDING])
+        examples = [report.number for report in reports if name in report.findings]
+        numbers.update(examples[:_EPISODES_SHOWN_PER_FINDING])
     return sorted(numbers)
 
 
-def _counted(values: Iterable[Any]) -> dict[Any, int]:
-    return dict(Counter(values).most_common())
-
-
-def _summary(recordings: Recordings, exams: list[Exam]) -> dict[str, Any]:
-    card, usable = recordings.card, [exam for exam in exams if exam.rejection is None]
+def _summary(recordings: Recordings, reports: Sequence[EpisodeReport]) -> dict[str, Any]:
+    card = recordings.card
+    usable = [report for report in reports if report.rejection is None]
     messages: Counter[str] = Counter()
-    for exam in exams:
-        messages.update(exam.messages)
-    notes = (
-        card.doubts()
-        if card
-        else ["Without a card, only the streams are listed. `embodia ingest` drafts one."]
-    )
-    said = _counted(note for exam in usable for note in exam.notes)
+    for report in reports:
+        messages.update(report.messages)
     return {
         "source": str(recordings.reader.source),
         "format": recordings.format,
         "episodes": len(usable),
-        "frames": sum(exam.frames for exam in usable) if card else None,
-        "successes": sum(exam.success is True for exam in usable),
-        "failures": sum(exam.success is False for exam in usable),
+        "frames": sum(report.frames for report in usable) if card else None,
+        "successes": len([report for report in usable if report.success is True]),
+        "failures": len([report for report in usable if report.success is False]),
         "embodiment": card.embodiment.model_dump(mode="json", exclude_none=True) if card else None,
-        "tasks": _counted(exam.task for exam in usable if exam.task),
-        "streams": next((exam.streams for exam in exams if exam.streams), {}),
+        "tasks": _most_common_first(report.task for report in usable if report.task),
+        "streams": next((report.streams for report in reports if report.streams), {}),
         "messages": dict(sorted(messages.items())),
-        "worst_skew": max((exam.skew for exam in usable if exam.skew is not None), default=None),
+        "worst_skew": max((report.skew for report in usable if report.skew is not None), default=None),
         "findings": [
-            {"episode": exam.number, "source": exam.source, "name": name, "detail": detail}
-            for exam in usable
-            for name, detail in exam.findings.items()
+            {"episode": report.number, "source": report.source, "name": name, "detail": detail}
+            for report in usable
+            for name, detail in report.findings.items()
         ],
-        "rejected": [{"source": exam.source, "reason": exam.rejection} for exam in exams if exam.rejection],
+        "rejected": [
+            {"source": report.source, "reason": report.rejection} for report in reports if report.rejection
+        ],
         "problems": recordings.problems(),
-        "notes": notes + [f"In {count} of {len(usable)} episodes: {note}" for note, count in said.items()],
+        "notes": _notes(recordings, usable),
     }
+
+
+def _notes(recordings: Recordings, usable: Sequence[EpisodeReport]) -> list[str]:
+    """Return the card's doubts, and then each note of the episodes with how many have it."""
+    if recordings.card:
+        card_notes = recordings.card.doubts()
+    else:
+        card_notes = ["Without a card, only the streams are listed. `embodia ingest` drafts one."]
+    counts = _most_common_first(note for report in usable for note in report.notes)
+    return card_notes + [f"In {count} of {len(usable)} episodes: {note}" for note, count in counts.items()]
+
+
+def _most_common_first(values: Iterable[str]) -> dict[str, int]:
+    return dict(Counter(values).most_common())

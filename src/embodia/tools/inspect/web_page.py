@@ -1,4 +1,4 @@
-"""The page that `inspect` writes: one file, with no script and nothing to fetch."""
+"""This module writes the page of `inspect`: a single HTML file, with no script and nothing to fetch."""
 
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -8,21 +8,25 @@ from embodia.datasets.video.preview import Preview
 from embodia.errors import InputError
 from embodia.platform import pages
 from embodia.platform.storage.blocks import open_seekable
+from embodia.tools.inspect.episode_check import EpisodeReport
 
 _TEMPLATE = Path(__file__).with_suffix(".html")
-_MARK = b'<meta name="generator" content="embodia inspect">'
+_GENERATOR_TAG = b'<meta name="generator" content="embodia inspect">'
+_HEAD_BYTES = 200  # the template has the tag within these
 
 
 def check_free(page: Path) -> None:
+    """Refuse to overwrite anything but a page that `inspect` wrote."""
     if page.is_file():
         with open_seekable(page) as file:
-            if _MARK in file.read(200):
+            if _GENERATOR_TAG in file.read(_HEAD_BYTES):
                 return
     if page.exists():
         raise InputError(f"{page} exists, and `embodia inspect` did not make it. Choose another path.")
 
 
-def write(page: Path, summary: Mapping[str, Any], previews: Sequence[tuple[Any, Preview]]) -> None:
+def write(page: Path, summary: Mapping[str, Any], previews: Sequence[tuple[EpisodeReport, Preview]]) -> None:
+    """Write the summary, and then a section for each previewed episode."""
     try:
         pages.write(page, _TEMPLATE, **summary, previews=previews)
     except OSError as error:
