@@ -237,8 +237,8 @@ def test_watching_opens_each_checkpoint_once(made, tmp_path, monkeypatch):
         eval_policies, "resolve", lambda name, **more: opened.append(name) or resolve(name, **more)
     )
     monkeypatch.setattr(eval_policies, "time", SimpleNamespace(sleep=sleep, monotonic=lambda: 0))
-    fields = eval_policies.PolicyFinder(ResolvedSuite.open(Suite(tasks=("toy:line",)))).watch([str(run)])
-    assert [[entrant.step for entrant in field] for field in fields] == [[1], [1, 2]]
+    rounds = eval_policies.PolicyFinder(ResolvedSuite.open(Suite(tasks=("toy:line",)))).watch([str(run)])
+    assert [[policy.step for policy in policies] for policies in rounds] == [[1], [1, 2]]
     assert opened == [str(checkpoints.place(run, step)) for step in (1, 2)]
 
 

@@ -123,8 +123,8 @@ def test_a_source_that_is_relabelled_is_ingested_again(job):
 
 
 def test_an_episode_that_crashed_its_worker_is_tried_again(job, monkeypatch):
-    def crashing(converter, jobs, workers):
-        return [converting._crashed(jobs[0]), *map(converter, jobs[1:])]
+    def crashing(converter, tasks, workers):
+        return [converting._crashed(tasks[0]), *map(converter, tasks[1:])]
 
     with monkeypatch.context() as patch:
         patch.setattr(converting, "spread", crashing)

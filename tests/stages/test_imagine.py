@@ -16,8 +16,8 @@ from embodia.errors import InputError
 from embodia.platform.storage import Source
 from embodia.platform.tracking import mlflow_store
 from embodia.stages.imagine import Imagine, worker
-from embodia.stages.imagine.planning import unseen
-from embodia.stages.imagine.sources import by_episode
+from embodia.stages.imagine.planning import unseen_episodes
+from embodia.stages.imagine.sources import videos_by_episode
 from embodia.stages.ingest import Ingest
 from tests import robots, support
 
@@ -248,15 +248,17 @@ def test_videos_are_told_apart_by_their_names(cameras, expected, tmp_path):
     for files in expected.values():
         for name in files.values():
             (tmp_path / name).touch()
-    assert by_episode(Source(tmp_path), cameras) == expected
+    assert videos_by_episode(Source(tmp_path), cameras) == expected
 
 
 def test_what_a_parent_saw_is_not_held_out(run, real):
     """The parent held out two episodes, and its child holds out four."""
     parent = checkpoints.find(run)[-1].record
     more = parent.training.model_copy(update={"recipe": {"data": {"held_out": 0.67}}, "parent": parent})
-    assert unseen(parent.model_copy(update={"training": more}), real) == unseen(parent, real)
-    assert unseen(parent.model_copy(update={"training": None}), real) == ("unknown", list(range(6)))
+    assert unseen_episodes(parent.model_copy(update={"training": more}), real) == unseen_episodes(
+        parent, real
+    )
+    assert unseen_episodes(parent.model_copy(update={"training": None}), real) == ("unknown", list(range(6)))
 
 
 def test_bad_requests_are_refused_before_any_work(run, trained, forward, real, libero, tmp_path):

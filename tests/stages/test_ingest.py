@@ -197,8 +197,8 @@ def test_the_order_is_the_sources_however_workers_finish(tmp_path, monkeypatch):
         write_aloha(tmp_path / f"aloha/episode_{number}.hdf5", steps=1, action=np.full((1, 14), number))
     stage_all = converting._stage_all
 
-    def shuffled(converter, jobs, *rest):
-        return stage_all(pickle.loads(pickle.dumps(converter)), random.Random(0).sample(jobs, 12), *rest)
+    def shuffled(converter, tasks, *rest):
+        return stage_all(pickle.loads(pickle.dumps(converter)), random.Random(0).sample(tasks, 12), *rest)
 
     monkeypatch.setattr(converting, "_stage_all", shuffled)
     assert column(convert(tmp_path / "aloha", tmp_path / "out").out, "action")[:, 0].tolist() == [*range(12)]
@@ -208,10 +208,10 @@ def test_the_order_is_the_sources_however_workers_finish(tmp_path, monkeypatch):
 def test_a_worker_that_does_not_see_a_folder_sets_nothing_aside(tmp_path, source, out, monkeypatch, unseen):
     from embodia.stages.ingest import converting
 
-    def elsewhere(converter, jobs, workers):
+    def elsewhere(converter, tasks, workers):
         (tmp_path / unseen).rename(tmp_path / "away")
         try:
-            yield from map(converter, jobs)
+            yield from map(converter, tasks)
         finally:
             (tmp_path / "away").rename(tmp_path / unseen)
 

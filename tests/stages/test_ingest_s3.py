@@ -99,10 +99,10 @@ def test_a_window_downloads_only_its_part_of_a_video(s3_path, tmp_path, monkeypa
 
 def test_on_ray_a_file_that_crashes_its_reader_is_set_aside(source, s3_path, monkeypatch):
     class Crashing(converting.Converter):
-        def __call__(self, job):
-            if job.name.endswith("episode_1.hdf5"):
+        def __call__(self, task):
+            if task.name.endswith("episode_1.hdf5"):
                 os.kill(os.getpid(), signal.SIGKILL)  # as a segfault does, without its core dump
-            return super().__call__(job)
+            return super().__call__(task)
 
     def refuse(item):
         raise InputError(f"no {item}")

@@ -21,8 +21,8 @@ from embodia.datasets.episode import ACTION
 from embodia.errors import InputError
 from embodia.platform.storage import Source
 from embodia.stages.record import RecordKeyboard, replaying
-from embodia.stages.record.collecting import Tally
-from embodia.stages.record.keyboard import Session
+from embodia.stages.record.collecting import BlockLog
+from embodia.stages.record.keyboard import KeyboardSession
 from embodia.stages.record.page import Page
 from tests import support
 from tests.browser import Tab, chromium
@@ -61,7 +61,7 @@ def page():
 
 
 def start(page, out, episodes):
-    session = Session(rail := Rail(), page, out, Tally(out), episodes)
+    session = KeyboardSession(rail := Rail(), page, out, BlockLog(out), episodes)
     threading.Thread(target=session.run, args=[10], daemon=True).start()
     return rail
 
@@ -247,5 +247,5 @@ def test_keys_in_a_browser_solve_pushcube_and_the_episodes_ingest(tmp_path):
     assert data.episodes["episode_id"].to_pylist() == [f"{TASK}/nominal/0", f"{TASK}/nominal/2"]
     assert data.lengths.tolist() == steps and max(steps) <= 50
     assert (~data.rows[ACTION][:, :3].any(axis=1)).sum() == 2 * 3  # it stood still only to close its hand
-    takes = replaying.takes_of(TASK, Source(data.root), seed=0)
-    assert replaying.recorder(TASK, takes, tmp_path / "replayed")((0,)) == (0, 1)
+    schedule = replaying.make_schedule(TASK, Source(data.root), seed=0)
+    assert replaying.recorder(TASK, schedule, tmp_path / "replayed")((0,)) == (0, 1)

@@ -28,8 +28,8 @@ def recorded(tmp_path_factory):
 
 
 def replayed(source, out, numbers, task=TASK):
-    takes = replaying.takes_of(task, Source(source), seed=0)
-    return replaying.recorder(task, takes, out)(numbers)[1]
+    schedule = replaying.make_schedule(task, Source(source), seed=0)
+    return replaying.recorder(task, schedule, out)(numbers)[1]
 
 
 def ids(folder):
@@ -57,12 +57,12 @@ def test_a_replay_moves_as_its_source_and_looks_like_no_evaluation(recorded, tmp
 
 
 def test_all_demonstrations_come_before_any_comes_again_and_no_try_repeats(recorded):
-    takes = replaying.takes_of("maniskill:PushCube", Source(recorded), seed=7)
-    tries = [(o.seed, o.variation, o.draw) for o in (takes[n].origin for n in range(12))]
+    schedule = replaying.make_schedule("maniskill:PushCube", Source(recorded), seed=7)
+    tries = [(o.seed, o.variation, o.draw) for o in (schedule[n].origin for n in range(12))]
     assert [seed for seed, *_ in tries] == [4, 5] * 6
     every = {(s, v, d) for s in (4, 5) for v in ("camera", "light", "colour") for d in (7, 8)}
     assert set(tries) == every
-    assert Origin.parse(str(takes[0].origin)) == Origin(TASK, "camera", 4, 7)
+    assert Origin.parse(str(schedule[0].origin)) == Origin(TASK, "camera", 4, 7)
 
 
 def test_the_stored_scene_goes_before_the_seed_and_a_failed_replay_is_dropped(recorded, tmp_path):

@@ -8,12 +8,13 @@ from typing import Any
 
 from embodia.eval import report, results
 from embodia.eval.eval_policy import EvalPolicy
-from embodia.eval.verdict import Verdict, short_names
+from embodia.eval.verdict import Standing, Verdict, short_names
 from embodia.lineage import records
 from embodia.platform import progress, tracking
 from embodia.platform.redaction import redacted
 from embodia.platform.storage.files import read_stored, write_json
 from embodia.platform.tracking import registry
+from embodia.policies.lineage import DataRecord
 from embodia.stages.evaluate.runner import Runner
 from embodia.stages.evaluate.scheduling import Scored
 
@@ -27,12 +28,13 @@ class Publisher(ExitStack):
         self._suite_name = suite_name
         self._parameters = parameters
         self._run: tracking.Run | None = None
-        self._tracked: set[str] = set()  # the policies whose scores MLflow has
+        self._logged: set[str] = set()  # the policies whose scores MLflow has
         summary = out / results.SUMMARY
-        self._earlier = read_stored(summary, Verdict) if summary.exists() else None
+        self._earlier_verdict = read_stored(summary, Verdict) if summary.exists() else None
 
     @property
     def has_tracked(self) -> bool:
+        """Whether an MLflow run was started, which means that this evaluation did something new."""
         return self._run is not None
 
     def tracked_run(self) -> tracking.Run:
@@ -62,57 +64,91 @@ class Publisher(ExitStack):
         )
         ledger.tidy()
         write_json(self._out / results.SUMMARY, verdict)
-        filmed = report.worth_a_film(verdict, scored, suite.videos)
-        runner.film(filmed)
+        video_rows = report.worth_a_film(verdict, scored, suite.videos)
+        runner.film(video_rows)
         runs = {policy.name: policy.run for policy in policies if policy.run}
-        report.write(self._out, verdict, scored, ledger.entries, filmed, runs)
-        if verdict != self._earlier or self.has_tracked:
-            _track(self.tracked_run(), policies, verdict, self._out, self._tracked)
+        report.write(self._out, verdict, scored, ledger.entries, video_rows, runs)
+        if verdict != self._earlier_verdict or self.has_tracked:
+            _log_to_mlflow(self.tracked_run(), policies, verdict, self._out, self._logged)
         return verdict
 
 
-def _track(
-    run: tracking.Run, field: Sequence[EvalPolicy], verdict: Verdict, out: Path, done: set[str]
+def _log_to_mlflow(
+    run: tracking.Run, policies: Sequence[EvalPolicy], verdict: Verdict, out: Path, logged: set[str]
 ) -> None:
-    """A curve over training steps for each task and variation, and for each source if there are several."""
-    sources = {entrant.name: str(entrant.run or entrant.name) for entrant in field}
-    labels = short_names(sources.values())
-    varied = len({score.variation for score in verdict.scores}) > 1
-    points = []
-    for score in (score for score in verdict.scores if score.checkpoint not in done):
-        parts = [labels[sources[score.checkpoint]]] * (len(labels) > 1) + [
-            score.task,
-            *[score.variation] * varied,
-        ]
-        name = "/".join(part.replace("/", "-") for part in parts)
-        at_end = None if score.successes_at_end is None else score.successes_at_end / score.episodes
-        points.append((score.step or 0, {f"success/{name}": score.rate, f"success_at_end/{name}": at_end}))
-    _link(run, verdict, out, done)
-    done.update(sources)
-    best = {"best/success": verdict.ranking[0].rate} | {
-        f"faults/{part}": n for part, n in verdict.faults.items()
-    }
-    run.log_metrics([*points, (0, best)])
+    """Log the verdict. `logged` names the policies whose scores MLflow has, and gains the others."""
+    points = _score_curves(policies, verdict, logged)
+    _log_training_data(run, verdict, logged)
+    for standing in verdict.ranking:
+        is_best = standing.verdict == "best"
+        if is_best or standing.checkpoint not in logged:
+            _tag_model_version(run, verdict, standing, out)
+        if is_best and verdict.selected and not verdict.missing_episodes:
+            _register_winner(run, verdict, standing, out)
+    logged.update(policy.name for policy in policies)
+    totals = {"best/success": verdict.ranking[0].rate}
+    totals |= {f"faults/{part}": count for part, count in verdict.faults.items()}
+    run.log_metrics([*points, (0, totals)])
     for name in (results.SUMMARY, report.REPORT):
         run.log_file(out / name)
 
 
-def _link(run: tracking.Run, verdict: Verdict, out: Path, done: set[str]) -> None:
-    """From the scores to the model versions and their data, and from each version to its score."""
-    title, new = verdict.suite_name, [policy for name, policy in verdict.policies.items() if name not in done]
-    trainings = [one.training for policy in new for one in policy.ancestry() if one.training]
-    records.log_data(run, [data for training in trainings for data in training.data], "training")
-    for standing in verdict.ranking:
-        policy = verdict.policies[standing.checkpoint]
-        score = {"success": f"{standing.rate:.3f}", "ci95": "{:.3f} to {:.3f}".format(*standing.ci95)}
-        best = standing.verdict == "best"
-        overrides = verdict.overrides.get(standing.checkpoint, {})
-        # A score under other inference settings must not replace the checkpoint's own.
-        label = ".".join([title, *(f"{key.rpartition('.')[2]}_{value}" for key, value in overrides.items())])
-        if best or standing.checkpoint not in done:
-            tags = {f"success.{label}": score["success"], f"results.{label}": out}
-            records.register(run, policy, tags, f"The best solves {standing.rate:.0%}" if best else "")
-        if best and verdict.selected and not verdict.missing_episodes:
-            tags = records.version_tags(policy) | score | overrides | {"results": out}
-            run.register(title, tags, alias=registry.BEST)
-            progress.say(f"In MLflow's registry, {registry.model_name(title)}@{registry.BEST} is the winner.")
+def _score_curves(
+    policies: Sequence[EvalPolicy], verdict: Verdict, logged: set[str]
+) -> list[tuple[int, dict[str, Any]]]:
+    """Return the scores that are not logged yet, as points of curves over training steps.
+
+    There is a curve for each task and variation, and for each run or lone policy if there are several.
+    """
+    origins = {policy.name: str(policy.run or policy.name) for policy in policies}
+    labels = short_names(origins.values())
+    has_variations = len({score.variation for score in verdict.scores}) > 1
+    points = []
+    for score in verdict.scores:
+        if score.checkpoint in logged:
+            continue
+        parts = [score.task]
+        if len(labels) > 1:
+            parts.insert(0, labels[origins[score.checkpoint]])
+        if has_variations:
+            parts.append(score.variation)
+        curve = "/".join(part.replace("/", "-") for part in parts)
+        at_end = None if score.successes_at_end is None else score.successes_at_end / score.episodes
+        points.append((score.step or 0, {f"success/{curve}": score.rate, f"success_at_end/{curve}": at_end}))
+    return points
+
+
+def _log_training_data(run: tracking.Run, verdict: Verdict, logged: set[str]) -> None:
+    """Link the MLflow run to the data sets that its new policies were trained on."""
+    data: list[DataRecord] = []
+    for name, policy in verdict.policies.items():
+        if name not in logged:
+            for training in records.trainings_behind(policy):
+                data += training.data
+    records.log_data(run, data, "training")
+
+
+def _tag_model_version(run: tracking.Run, verdict: Verdict, standing: Standing, out: Path) -> None:
+    """Link the MLflow run to a checkpoint's model version, and tag that version with its score."""
+    overrides = verdict.overrides.get(standing.checkpoint, {})
+    # A score under other inference settings must not replace the checkpoint's own.
+    settings = [f"{key.rpartition('.')[2]}_{value}" for key, value in overrides.items()]
+    label = ".".join([verdict.suite_name, *settings])
+    tags = {f"success.{label}": f"{standing.rate:.3f}", f"results.{label}": out}
+    headline = f"The best solves {standing.rate:.0%}" if standing.verdict == "best" else ""
+    records.register(run, verdict.policies[standing.checkpoint], tags, headline)
+
+
+def _register_winner(run: tracking.Run, verdict: Verdict, standing: Standing, out: Path) -> None:
+    """Register the winner of --select as the best version of a model that has the suite's name."""
+    low, high = standing.ci95
+    tags = {
+        **records.version_tags(verdict.policies[standing.checkpoint]),
+        "success": f"{standing.rate:.3f}",
+        "ci95": f"{low:.3f} to {high:.3f}",
+        **verdict.overrides.get(standing.checkpoint, {}),
+        "results": out,
+    }
+    run.register(verdict.suite_name, tags, alias=registry.BEST)
+    model_name = registry.model_name(verdict.suite_name)
+    progress.say(f"In MLflow's registry, {model_name}@{registry.BEST} is the winner.")

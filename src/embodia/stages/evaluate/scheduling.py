@@ -13,43 +13,65 @@ from embodia.stages.evaluate.runner import Runner, counting
 Scored = dict[str, list[Row]]  # by checkpoint: the rows that its scores come from
 
 
-def equal_shares(runner: Runner, field: Sequence[EvalPolicy]) -> tuple[Verdict, Scored]:
-    rows = runner.play([(entrant, runner.arena.suite.seeds) for entrant in field])
+def equal_shares(runner: Runner, policies: Sequence[EvalPolicy]) -> tuple[Verdict, Scored]:
+    """Run every policy on all of the suite's seeds, and rank them."""
+    seeds = runner.arena.suite.seeds
+    rows_by_policy = runner.play([(policy, seeds) for policy in policies])
     scored = {
-        one.name: its for one, its in zip(field, rows, strict=True) if one.identity not in runner.dropped
+        policy.name: rows
+        for policy, rows in zip(policies, rows_by_policy, strict=True)
+        if policy.identity not in runner.dropped
     }
-    return judge(_some(scored)), scored
+    _require_rows(scored)
+    return judge(scored), scored
 
 
-def select(runner: Runner, field: Sequence[EvalPolicy]) -> tuple[Verdict, Scored]:
-    suite, played = runner.arena.suite, {entrant.name: list[Row]() for entrant in field}
-    size = selection.seeds_per_turn(suite.episodes, runner.block_size)
-    total = selection.turns(len(field), suite.episodes, size) * size * len(runner.arena.cells)
-    with progress.bar("select", total) as bar:
+def select(runner: Runner, policies: Sequence[EvalPolicy]) -> tuple[Verdict, Scored]:
+    """Find the best policy on part of the episodes, and score it again on seeds that had no part in that."""
+    best_first, rows_by_name = _race(runner, policies)
+    scored = {
+        policy.name: rows_by_name[policy.name] for policy in policies if policy.identity not in runner.dropped
+    }
+    _require_rows(scored)
+    winner = next(policy for policy in best_first if scored.get(policy.name))
+    (fresh_rows,) = runner.play([(winner, runner.arena.suite.fresh_seeds)])
+    verdict = judge(scored, [policy.name for policy in best_first], fresh_rows)
+    if fresh_rows:
+        return verdict, scored | {winner.name: fresh_rows}
+    return verdict, scored
+
+
+def _race(runner: Runner, policies: Sequence[EvalPolicy]) -> tuple[list[EvalPolicy], Scored]:
+    """Run the policies a few seeds at a time, and return them best first, with each one's rows."""
+    suite = runner.arena.suite
+    rows_by_name: Scored = {policy.name: [] for policy in policies}
+    seeds_per_turn = selection.seeds_per_turn(suite.episodes, runner.block_size)
+    turn_count = selection.turns(len(policies), suite.episodes, seeds_per_turn)
+
+    def seeds_of(turn_index: int) -> range:
+        first = suite.seed + turn_index * seeds_per_turn
+        return range(first, first + seeds_per_turn)
+
+    with progress.bar("select", turn_count * seeds_per_turn * len(runner.arena.cells)) as bar:
         advance = counting(bar)
 
-        def play(turns: Sequence[selection.Turn]) -> list[list[bool]]:
-            requests = [
-                (field[i], range(suite.seed + n * size, suite.seed + (n + 1) * size)) for i, n in turns
-            ]
-            found = runner.play(requests, report=lambda _: None)
-            for (entrant, _), rows in zip(requests, found, strict=True):
-                played[entrant.name] += rows
-            advance(sum(map(len, found)))
-            return [
-                [False] * size if entrant.identity in runner.dropped else [row.success for row in rows]
-                for (entrant, _), rows in zip(requests, found, strict=True)
-            ]
+        def run_turns(turns: Sequence[selection.Turn]) -> list[list[bool]]:
+            requests = [(policies[policy_index], seeds_of(turn_index)) for policy_index, turn_index in turns]
+            rows_by_turn = runner.play(requests, report=lambda _: None)
+            successes = []
+            for (policy, _), rows in zip(requests, rows_by_turn, strict=True):
+                rows_by_name[policy.name] += rows
+                if policy.identity in runner.dropped:  # it kept failing, so it must lose
+                    successes.append([False] * seeds_per_turn)
+                else:
+                    successes.append([row.success for row in rows])
+            advance(sum(len(rows) for rows in rows_by_turn))
+            return successes
 
-        order = [field[i] for i in selection.race(len(field), suite.episodes, size, play)]
-    played = _some({one.name: played[one.name] for one in field if one.identity not in runner.dropped})
-    winner = next(entrant for entrant in order if played.get(entrant.name))
-    (fresh,) = runner.play([(winner, suite.fresh_seeds)])
-    verdict = judge(played, [entrant.name for entrant in order], fresh)
-    return verdict, played | ({winner.name: fresh} if fresh else {})
+        ranking = selection.race(len(policies), suite.episodes, seeds_per_turn, run_turns)
+    return [policies[index] for index in ranking], rows_by_name
 
 
-def _some(scored: Scored) -> Scored:
+def _require_rows(scored: Scored) -> None:
     if not any(scored.values()):
         raise Unfinished("Faults left no policy to score. Repeat the command to try again.")
-    return scored

@@ -1,24 +1,26 @@
-"""Settles what `imagine` is to do. Whatever can be refused is refused here, before any work."""
+"""This module decides what `imagine` is to do. Whatever can be refused is refused here, before any work."""
 
 from collections.abc import Mapping
 
 from embodia.checkpoints.policy_ref import StoredPolicy
 from embodia.datasets.dataset import Dataset
 from embodia.datasets.mix import DataSettings, held_out_episodes
+from embodia.embodiment import Embodiment
 from embodia.errors import InputError, unknown_name
 from embodia.eval.eval_policy import EvalPolicy, fitting
 from embodia.lineage import records
 from embodia.platform.storage import Source
 from embodia.policies import PredictionMode, WorldModel
 from embodia.policies.lineage import PolicyRecord
-from embodia.stages.imagine.episodes import state_column, stops_after_one_chunk
-from embodia.stages.imagine.sources import Recorded, Videos, open_data
-from embodia.stages.imagine.worker import ImagineTask, Order, world_model_of
+from embodia.stages.imagine.episodes import StateSource, state_source, stops_after_one_chunk
+from embodia.stages.imagine.sources import EpisodeSource, Recorded, episode_source, open_data
+from embodia.stages.imagine.worker import ImaginePlan, ImagineTask, world_model_of
 
 MODES: tuple[PredictionMode, ...] = ("forward_dynamics", "policy", "inverse_dynamics")
 
-_HELD_OUT_SHOWN, _WRITTEN_SHOWN = 8, 3
-_SCORED_ON = {
+_SCORED_EPISODES_SHOWN = 8
+_WRITTEN_EPISODES_SHOWN = 3
+_NOTES_ON_SCORING = {
     "held_out": "The errors are of episodes that training held out, which the new data set lacks.",
     "other_data": "The checkpoint was not trained on this data set, so any episode can be scored.",
     "unknown": "Training may have seen the episodes that are scored: the checkpoint does not name "
@@ -28,7 +30,7 @@ _SCORED_ON = {
 }
 
 
-def settle(
+def make_plan(
     policy: StoredPolicy,
     data: str,
     *,
@@ -36,117 +38,154 @@ def settle(
     seed: int,
     task: str | None,
     card: str | None,
-) -> tuple[Order, Recorded | Videos]:
+) -> tuple[ImaginePlan, EpisodeSource]:
+    """Open the data, check that the policy can predict it, and return the plan and the real episodes."""
     models = {index: world_model_of(policy, index) for index in policy.embodiments}
     opened = open_data(data, card)
-    chosen = _mode(mode, policy.name, next(iter(models.values())), opened)
-    number = _robot(policy, models, opened)
-    robot = policy.spec.robots[number]
-    is_recorded = isinstance(opened, Dataset)
-    if isinstance(opened, Dataset):
-        source: Recorded | Videos = Recorded(opened, task)
-    else:
-        source = Videos(opened, robot.embodiment, models[number], task)
-    made, state = source.embodiment, state_column(chosen, robot.embodiment, is_recorded)
+    chosen_mode = _choose_mode(mode, policy.name, next(iter(models.values())), opened)
+    robot_index = _choose_robot(policy, models, opened)
+    robot = policy.spec.robots[robot_index].embodiment
+    model = models[robot_index]
+    source = episode_source(opened, robot, model, task)
+    state = state_source(chosen_mode, robot, isinstance(opened, Dataset))
+    plan = ImaginePlan(
+        policy=policy,
+        robot_index=robot_index,
+        mode=chosen_mode,
+        seed=seed,
+        data=source.location,
+        card=card,
+        task=task,
+        state=state,
+        output_embodiment=_output_embodiment(source.embodiment, chosen_mode, state, model),
+    )
+    return plan, source
+
+
+def _output_embodiment(
+    embodiment: Embodiment, mode: PredictionMode, state: StateSource, model: WorldModel
+) -> Embodiment:
+    """Return the source's embodiment, less the state and the cameras that generated episodes lack."""
     if state == "absent":
-        made = made.model_copy(update={"state": ()})
-    if chosen != "inverse_dynamics":
-        drawn = models[number].cameras
-        made = made.model_copy(update={"cameras": tuple(c for c in made.cameras if c.name in drawn)})
-    return Order(policy, number, chosen, seed, source.location, card, task, state, made), source
+        embodiment = embodiment.model_copy(update={"state": ()})
+    if mode != "inverse_dynamics":
+        predicted_cameras = tuple(camera for camera in embodiment.cameras if camera.name in model.cameras)
+        embodiment = embodiment.model_copy(update={"cameras": predicted_cameras})
+    return embodiment
 
 
-def _mode(asked: str | None, name: str, model: WorldModel, data: Dataset | Source) -> PredictionMode:
-    if asked and asked not in MODES:
-        raise unknown_name("mode", asked, MODES)
+def _choose_mode(
+    requested: str | None, policy_name: str, model: WorldModel, data: Dataset | Source
+) -> PredictionMode:
+    """Return the requested mode, or else the first that suits the data and that the model was trained in."""
+    if requested and requested not in MODES:
+        raise unknown_name("mode", requested, MODES)
     possible = MODES if isinstance(data, Dataset) else ("inverse_dynamics",)
-    if asked and asked not in possible:
+    if requested and requested not in possible:
         raise InputError(
             f"{data} holds only videos, which can only be labelled. Use --mode inverse_dynamics."
         )
-    wanted = [mode for mode in possible if asked in (mode, None)]
-    trained = model.modes
-    if mode := next((mode for mode in wanted if mode in trained), None):
-        return mode
+    candidates = [mode for mode in possible if requested in (mode, None)]
+    for mode in candidates:
+        if mode in model.modes:
+            return mode
     raise InputError(
-        f"{name} was trained in the mode {' and '.join(trained)}, and not in {wanted[0]}. "
-        f"Train on from it with --model, and --set 'policy.modes={{policy: 1, {wanted[0]}: 1}}'."
+        f"{policy_name} was trained in the mode {' and '.join(model.modes)}, and not in {candidates[0]}. "
+        f"Train on from it with --model, and --set 'policy.modes={{policy: 1, {candidates[0]}: 1}}'."
     )
 
 
-def _robot(policy: StoredPolicy, models: Mapping[int, WorldModel], data: Dataset | Source) -> int:
-    """Which of the policy's embodiments the data shows."""
+def _choose_robot(policy: StoredPolicy, models: Mapping[int, WorldModel], data: Dataset | Source) -> int:
+    """Return the index of the policy's robot that the data shows."""
     robots = policy.spec.robots
     if isinstance(data, Dataset):
         fix = "Give a data set of its robot, or train on this one first."
-        number, _ = fitting(policy.name, policy.embodiments, str(data.root), data.embodiment, fix)
+        index, _ = fitting(policy.name, policy.embodiments, str(data.root), data.embodiment, fix)
     else:
-        number, *others = models
-        if any(robots[other].convention != robots[number].convention for other in others):
+        index, *others = models
+        if any(robots[other].convention != robots[index].convention for other in others):
             names = ", ".join(robot.name for robot in robots)
             raise InputError(f"{policy.name} knows {names}. Say which the videos show, with --embodiment.")
-        if models[number].reads_state:
+        if models[index].reads_state:
             raise InputError(
                 f"{policy.name} reads the robot's state, and the videos in {data} have none. Train a "
                 "model with --set policy.robot.state_row=false --set policy.robot.relative_poses=false."
             )
-    if not models[number].cameras:
+    if not models[index].cameras:
         raise InputError(
             f"{policy.name} was trained without a camera, so it knows no video. Train it with one."
         )
-    return number
+    return index
 
 
-def list_jobs(
-    policy: StoredPolicy, source: Recorded | Videos, limit: int | None
+def list_tasks(
+    policy: StoredPolicy, source: EpisodeSource, limit: int | None
 ) -> tuple[str | None, list[ImagineTask]]:
-    """What kind of episodes are scored, and the work. Held-out episodes are scored and never written."""
+    """Return what kind of episodes are scored, if any, and a task for each episode to roll out.
+
+    Held-out episodes are scored and never written, so that training on the output leaves them unseen.
+    """
     record = records.of_policy(EvalPolicy(policy.name, policy.identity, policy.step, {}, policy))
-    scored_on, scored = unseen(record, source.dataset) if isinstance(source, Recorded) else (None, [])
-    held_out = set(scored if scored_on == "held_out" else ())
-    written, scored = (
-        [episode for episode in range(len(source)) if episode not in held_out][:limit],
-        scored[:limit],
-    )
-    shown = {*scored[:_HELD_OUT_SHOWN], *written[:_WRITTEN_SHOWN]}
-    episodes = dict.fromkeys([*scored, *written])
-    scoring = set(scored)
-    jobs = [
-        ImagineTask(episode, episode not in held_out, episode in scoring, episode in shown)
-        for episode in episodes
+    scored_on: str | None = None
+    scorable: list[int] = []
+    if isinstance(source, Recorded):
+        scored_on, scorable = unseen_episodes(record, source.dataset)
+    held_out = set(scorable) if scored_on == "held_out" else set()
+    written = [episode for episode in range(len(source)) if episode not in held_out][:limit]
+    scored = scorable[:limit]
+    shown = {*scored[:_SCORED_EPISODES_SHOWN], *written[:_WRITTEN_EPISODES_SHOWN]}
+    scored_set = set(scored)
+    tasks = [
+        ImagineTask(
+            episode, written=episode not in held_out, scored=episode in scored_set, shown=episode in shown
+        )
+        for episode in dict.fromkeys([*scored, *written])
     ]
-    return scored_on if scored else None, jobs
+    if not scored:
+        return None, tasks
+    return scored_on, tasks
 
 
-def unseen(policy: PolicyRecord, dataset: Dataset) -> tuple[str, list[int]]:
-    """The episodes that neither its training saw, nor that of a checkpoint which it started from."""
-    trainings = [one.training for one in policy.ancestry() if one.training]
-    uses = [(data, training.recipe["data"]) for training in trainings for data in training.data]
-    held = [
-        set(held_out_episodes(dataset, DataSettings(**settings)).tolist())
-        for data, settings in uses
-        if data.fingerprint == dataset.fingerprint
-    ]
-    changed = any(d.location == str(dataset.root) and d.fingerprint != dataset.fingerprint for d, _ in uses)
-    if held and not changed:
-        return "held_out", sorted(set.intersection(*held))
-    return "other_data" if trainings and not changed else "unknown", list(range(len(dataset.lengths)))
+def unseen_episodes(policy: PolicyRecord, dataset: Dataset) -> tuple[str, list[int]]:
+    """Return the episodes that no training behind the policy saw, after a word for how that is known.
+
+    The word is `held_out` or `other_data`. If it is `unknown`, all episodes are returned all the same.
+    """
+    trainings = records.trainings_behind(policy)
+    held_out_by_training = []
+    has_changed = False
+    for training in trainings:
+        for data in training.data:
+            if data.fingerprint == dataset.fingerprint:
+                settings = DataSettings(**training.recipe["data"])
+                held_out_by_training.append(set(held_out_episodes(dataset, settings).tolist()))
+            elif data.location == str(dataset.root):
+                has_changed = True
+    all_episodes = list(range(len(dataset.lengths)))
+    if has_changed or not trainings:
+        return "unknown", all_episodes
+    if held_out_by_training:
+        return "held_out", sorted(set.intersection(*held_out_by_training))
+    return "other_data", all_episodes
 
 
-def notes(order: Order, scored_on: str | None) -> list[str]:
-    """What a reader of the scores, or a user of the episodes, could otherwise get wrong."""
-    robot, model, said = order.policy.embodiments[order.robot], order.world_model(), []
-    if order.state == "recorded" and model.reads_state:
-        said.append(
+def notes(plan: ImaginePlan, scored_on: str | None) -> list[str]:
+    """Return what a reader of the scores, or a user of the episodes, could otherwise get wrong."""
+    robot = plan.robot
+    model = plan.world_model()
+    lines = []
+    if plan.state == "recorded" and model.reads_state:
+        lines.append(
             f"The model was told the recorded state at the start of each chunk of {model.chunk} steps."
         )
-    if order.state == "commanded":
-        said.append("After the first frame, the state is where the previous action told the robot to go.")
-    if stops_after_one_chunk(order.mode, robot, model):
-        said.append(
+    if plan.state == "commanded":
+        lines.append("After the first frame, the state is where the previous action told the robot to go.")
+    if stops_after_one_chunk(plan.mode, robot, model):
+        lines.append(
             f"Episodes end after one chunk of {model.chunk} steps, as the next needs a state that nothing "
             "predicts. A policy trained with policy.robot.state_row=false goes on."
         )
-    if order.state == "absent" and robot.state:
-        said.append("The episodes have no state, as the model predicts none.")
-    return [*said, _SCORED_ON[scored_on]]
+    if plan.state == "absent" and robot.state:
+        lines.append("The episodes have no state, as the model predicts none.")
+    lines.append(_NOTES_ON_SCORING[scored_on])
+    return lines

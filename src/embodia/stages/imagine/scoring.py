@@ -1,4 +1,7 @@
-"""How far a prediction lies from what really happened, beside guesses that need no model."""
+"""This module measures how far predictions lie from what happened, beside baselines that need no model.
+
+It also draws both into the previews that the report shows.
+"""
 
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
@@ -11,64 +14,89 @@ from embodia.datasets.video.preview import Preview
 from embodia.embodiment import Parts, columns
 from embodia.eval.baselines import BASELINES
 
-MODEL = "model"
-_FRAMES_SHOWN, _WIDEST_SHOWN = 8, 320
+MODEL = "model"  # the predictor that is no baseline
 
-type Errors = dict[str, dict[str, float]]  # mean squares, by what is predicted and by who predicts it
+_PREVIEW_FRAMES = 8
+_MAX_PREVIEW_PIXELS = 320  # on either side
+
+type Errors = dict[str, dict[str, float]]  # mean squared errors, by what is predicted and then by predictor
 
 
 def video_errors(predicted: np.ndarray, real: Iterator[Any]) -> Errors:
-    """Over the frames after the first, which is given. The baseline has it as it is, untouched by the VAE."""
-    first, sums = np.asarray(next(real), np.float32), np.zeros(2)
-    for picture, truth in zip(predicted[1:], real, strict=False):
-        sums += [np.square(guess - np.asarray(truth, np.float32)).mean() for guess in (picture, first)]
-    return {"video": dict(zip((MODEL, "first_frame"), (sums / (len(predicted) - 1)).tolist(), strict=True))}
+    """Return the errors of a video, uint8 [frames, 3, height, width], over the frames after the given first.
+
+    The baseline repeats the real first frame as it is, untouched by the VAE.
+    """
+    first_frame = np.asarray(next(real), np.float32)
+    sums = np.zeros(2)
+    for picture, real_picture in zip(predicted[1:], real, strict=False):
+        truth = np.asarray(real_picture, np.float32)
+        sums += [np.square(picture - truth).mean(), np.square(first_frame - truth).mean()]
+    model_error, baseline_error = (sums / (len(predicted) - 1)).tolist()
+    return {"video": {MODEL: model_error, "first_frame": baseline_error}}
 
 
-def action_errors(guesses: dict[str, np.ndarray], real: np.ndarray, parts: Parts) -> Errors:
-    """Of the whole, and of each part, as their units differ."""
-    pieces = {f"action.{part.name}": where for part, where in columns(parts) if len(parts) > 1}
-    return {
-        name: {who: float(np.square(guess - real)[:, where].mean()) for who, guess in guesses.items()}
-        for name, where in ({"action": slice(None)} | pieces).items()
-    }
+def action_errors(predictions: dict[str, np.ndarray], real: np.ndarray, parts: Parts) -> Errors:
+    """Return each predictor's error on actions [steps, action_dim]: in all, and by part, as units differ."""
+    subjects = {"action": slice(None)}
+    if len(parts) > 1:
+        subjects |= {f"action.{part.name}": part_columns for part, part_columns in columns(parts)}
+    errors = {}
+    for subject, subject_columns in subjects.items():
+        errors[subject] = {
+            predictor: float(np.square(actions - real)[:, subject_columns].mean())
+            for predictor, actions in predictions.items()
+        }
+    return errors
 
 
 def scores(episodes: Iterable[tuple[int, Errors]]) -> list[dict[str, Any]]:
-    """Root mean squares over all steps, from each episode's number of steps and its errors."""
-    pairs = defaultdict(list)
+    """Compare the model with each baseline, given each episode's number of steps and its errors.
+
+    A row has the root mean squared errors over all steps, and counts the episodes in which the model wins.
+    """
+    comparisons = defaultdict(list)
     for steps, errors in episodes:
-        for subject, by_whom in errors.items():
-            for baseline in (name for name in BASELINES if name in by_whom):
-                pairs[subject, baseline].append((steps, by_whom[MODEL], by_whom[baseline]))
+        for subject, by_predictor in errors.items():
+            for baseline in BASELINES:
+                if baseline in by_predictor:
+                    comparisons[subject, baseline].append(
+                        (steps, by_predictor[MODEL], by_predictor[baseline])
+                    )
     rows = []
-    for (subject, baseline), values in pairs.items():
-        weights, model, trivial = np.array(values).T
+    for (subject, baseline), by_episode in comparisons.items():
+        step_counts, model_errors, baseline_errors = np.array(by_episode).T
         rows.append(
             {
                 "of": subject,
-                "error": float(np.sqrt(np.average(model, weights=weights))),
+                "error": float(np.sqrt(np.average(model_errors, weights=step_counts))),
                 "baseline": baseline,
-                "baseline_error": float(np.sqrt(np.average(trivial, weights=weights))),
-                "episodes": len(values),
-                "wins": int((model < trivial).sum()),
+                "baseline_error": float(np.sqrt(np.average(baseline_errors, weights=step_counts))),
+                "episodes": len(by_episode),
+                "wins": int(np.count_nonzero(model_errors < baseline_errors)),
             }
         )
     return rows
 
 
 def add_frames(preview: Preview, name: str, frames: Iterable[Any], count: int) -> None:
-    """Of the first `count` canvases, a few that are evenly spaced."""
-    steps, images = set(np.linspace(0, count - 1, _FRAMES_SHOWN).round().astype(int).tolist()), {}
+    """Add a strip of a few evenly spaced frames, uint8 [3, height, width], from among the first `count`."""
+    steps = set(np.linspace(0, count - 1, _PREVIEW_FRAMES).round().astype(int).tolist())
+    images = {}
     for step, frame in zip(range(count), frames, strict=False):
         if step in steps:
-            images[step] = Image.fromarray(np.asarray(frame).transpose(1, 2, 0))
-            images[step].thumbnail((_WIDEST_SHOWN, _WIDEST_SHOWN))
+            image = Image.fromarray(np.asarray(frame).transpose(1, 2, 0))
+            image.thumbnail((_MAX_PREVIEW_PIXELS, _MAX_PREVIEW_PIXELS))
+            images[step] = image
     preview.add_strip(name, images)
 
 
 def add_actions(preview: Preview, actions: dict[str, np.ndarray], parts: Parts) -> None:
-    """A plot for each column, with a line for each of `actions`."""
-    names = [f"{part.name} {i}" if part.size > 1 else part.name for part in parts for i in range(part.size)]
-    for name, values in zip(names, np.stack(list(actions.values()), axis=2).swapaxes(0, 1), strict=True):
-        preview.add_plot(name, values, list(actions))
+    """Add a plot for each column of the action, with a line for each array [steps, action_dim] given."""
+    titles = []
+    for part in parts:
+        for index in range(part.size):
+            titles.append(f"{part.name} {index}" if part.size > 1 else part.name)
+    by_column = np.stack(list(actions.values()), axis=2).swapaxes(0, 1)  # [action_dim, steps, lines]
+    for title, values in zip(titles, by_column, strict=True):
+        preview.add_plot(title, values, list(actions))

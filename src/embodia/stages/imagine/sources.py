@@ -1,9 +1,9 @@
-"""What `imagine` starts from: a data set, or videos that have no actions."""
+"""This module reads the real episodes that `imagine` starts from: a data set, or videos without actions."""
 
 import hashlib
 import re
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from functools import partial
 from typing import Any
 
@@ -26,21 +26,24 @@ from embodia.platform.storage.files import existing
 from embodia.policies import WorldModel
 from embodia.stages.imagine.episodes import Real
 
-_FRAMES_AT_ONCE = 32
-_SLOWEST = 0.9  # of the policy's rate; below it, repeated frames would pass for a robot that stands still
-_SEPARATORS = "_-. /"
+_FRAMES_DECODED_AT_ONCE = 32
+# Below this fraction of the policy's frame rate, repeated frames would pass for a robot that stands still.
+_MIN_RELATIVE_FPS = 0.9
+_SEPARATORS = "_-. /"  # between an episode's name and a camera's, in the path of a video
 
 
 def open_data(data: str, card: str | None) -> Dataset | Source:
-    """A data set, or else files among which there are videos."""
+    """Open --data as a data set, or else as files among which there are videos."""
     path = existing(data, "a data set, or a folder of videos")
     if (path / "meta").is_dir():
-        is_foreign = not (path / layout.SIDE_FILE).exists()  # or else a card is about the model
+        # Our data sets describe themselves, so beside one of them a card is meant for the model.
+        is_foreign = not (path / layout.SIDE_FILE).exists()
         dataset = Dataset(path, load_card(card) if card and is_foreign else None)
         if any(layout.generated(dataset.episodes)):
             raise InputError(f"{path} holds generated episodes. Give the real data that they came from.")
         return dataset
-    if not (source := Source(path)).ending(*VIDEOS):
+    source = Source(path)
+    if not source.ending(*VIDEOS):
         raise InputError(
             f"{path} is neither a LeRobot v3 data set nor a folder of videos. "
             "Make a data set from recordings with `embodia ingest`."
@@ -49,110 +52,164 @@ def open_data(data: str, card: str | None) -> Dataset | Source:
 
 
 class Recorded:
+    """This source reads the episodes of a data set. `task` is the instruction for those that have none."""
+
     def __init__(self, dataset: Dataset, task: str | None) -> None:
-        self.dataset, self.embodiment, self._task = dataset, dataset.embodiment, task
-        self.location, self.fingerprint = str(dataset.root), dataset.fingerprint
+        self.dataset = dataset
+        self.embodiment = dataset.embodiment
+        self.location = str(dataset.root)
+        self.fingerprint = dataset.fingerprint
+        self._task = task
 
     def __len__(self) -> int:
         return len(self.dataset.lengths)
 
     def name(self, episode: int) -> str:
+        """Return an episode's name, for messages and records."""
         return f"{self.location} episode {episode}"
 
     def picture_size(self, camera: str) -> tuple[int, int]:
+        """Return the height and width of a camera's pictures, which generated ones get too."""
         return self.dataset.picture_size(camera)
 
     def label(self, episode: int, column: str) -> Any:
+        """Return an episode's value in a column such as `success`, or None if there is no such column."""
         episodes = self.dataset.episodes
         return episodes[column][episode].as_py() if column in episodes.column_names else None
 
     def open(self, episode: int, seed: int) -> Real:
+        """Return an episode. Its pictures are decoded only as they are read."""
         dataset = self.dataset
-        first, frames = int(dataset.first_rows[episode]), int(dataset.lengths[episode])
-        rows = {key: values[first : first + frames] for key, values in dataset.rows.items()}
+        first_row = int(dataset.first_rows[episode])
+        frames = int(dataset.lengths[episode])
+        rows = {key: values[first_row : first_row + frames] for key, values in dataset.rows.items()}
 
-        def footage(camera: str) -> Iterator[np.ndarray]:
-            for start in range(0, frames, _FRAMES_AT_ONCE):
-                last = min(start + _FRAMES_AT_ONCE, frames) - 1
+        def decode(camera: str) -> Iterator[np.ndarray]:
+            for start in range(0, frames, _FRAMES_DECODED_AT_ONCE):
+                last = min(start + _FRAMES_DECODED_AT_ONCE, frames) - 1
                 yield from Span(dataset, episode, start, last).pictures(camera)
 
         task = dataset.tasks[int(rows["task_index"][0])] or self._task or ""
-        cameras = {camera.name: partial(footage, camera.name) for camera in self.embodiment.cameras}
-        return Real(task, (seed, episode), frames, cameras, rows[STATE], rows[ACTION])
+        footage = {camera.name: partial(decode, camera.name) for camera in self.embodiment.cameras}
+        return Real(task, (seed, episode), frames, footage, rows[STATE], rows[ACTION])
 
 
-class Videos:
-    """They are taken to show `robot`, and are brought to its rate and to the size of its views."""
+class VideoSource:
+    """This source reads plain videos, which are taken to show `robot`.
+
+    They are brought to the robot's frame rate, and to the size of the model's views.
+    """
 
     def __init__(self, source: Source, robot: Embodiment, model: WorldModel, task: str | None) -> None:
         self._source = source
         self._task = task
         self._cameras = model.cameras
         self._view_size = model.view_size
-        cameras = tuple(c for c in robot.cameras if c.name in self._cameras)
+        cameras = tuple(camera for camera in robot.cameras if camera.name in self._cameras)
         self.embodiment = robot.model_copy(update={"cameras": cameras, "state": ()})
-        self._episodes = list(by_episode(source, self._cameras).items())
-        files = [(name, source.stamp(name)) for name in source.ending(*VIDEOS, ".txt")]
+        self._episodes = list(videos_by_episode(source, self._cameras).items())
+        stamps = [(name, source.stamp(name)) for name in source.ending(*VIDEOS, ".txt")]
         self.location = str(source)
-        self.fingerprint = hashlib.sha256(repr(files).encode(errors="replace")).hexdigest()[:16]
-        for stem, _ in () if task else self._episodes:
-            if not self._instruction(stem):
-                raise InputError(
-                    f"{source.locate(stem)} has no instruction. Give --task, or write it in {stem}.txt."
-                )
+        self.fingerprint = hashlib.sha256(repr(stamps).encode(errors="replace")).hexdigest()[:16]
+        if not task:
+            self._require_instructions()
 
     def __len__(self) -> int:
         return len(self._episodes)
 
     def name(self, episode: int) -> str:
-        return self._source.locate(next(iter(self._episodes[episode][1].values())))
+        """Return the location of an episode's first video."""
+        _, files = self._episodes[episode]
+        return self._source.locate(next(iter(files.values())))
 
     def picture_size(self, camera: str) -> tuple[int, int]:
+        """Return the height and width to which every camera's pictures are resized."""
         return self._view_size
 
     def label(self, episode: int, column: str) -> Any:
+        """Return None, as videos have no labels."""
         return None
 
     def open(self, episode: int, seed: int) -> Real:
-        (stem, files), fps = self._episodes[episode], self.embodiment.fps
-        if missing := [camera for camera in self._cameras if camera not in files]:
-            raise BadEpisode(f"it has no video from camera {missing[0]}.")
+        """Return an episode without states or actions, or raise `BadEpisode` if its videos will not do."""
+        stem, files = self._episodes[episode]
+        clips = self._open_clips(files)
+        times = {camera: clip.times for camera, clip in clips.items()}
+        ticks = alignment.timeline(times, {}, self.embodiment.fps)
+        limits.check_length(len(ticks))
+        task = self._instruction(stem)
+        footage = {camera: partial(self._resample, clip, ticks) for camera, clip in clips.items()}
+        no_columns = np.zeros((len(ticks), 0), np.float32)
+        return Real(task, (seed, episode), len(ticks), footage, no_columns, no_columns)
+
+    def _open_clips(self, files: Mapping[str, str]) -> dict[str, Clip]:
+        """Open each camera's video, and refuse one that is missing or too slow."""
+        for camera in self._cameras:
+            if camera not in files:
+                raise BadEpisode(f"it has no video from camera {camera}.")
+        fps = self.embodiment.fps
         clips = {camera: Clip(file, partial(self._source.open, file)) for camera, file in files.items()}
         for camera, clip in clips.items():
-            if len(clip) - 1 <= _SLOWEST * fps * clip.times[-1]:
+            if len(clip) - 1 <= _MIN_RELATIVE_FPS * fps * clip.times[-1]:
                 raise BadEpisode(f"{files[camera]} has under the {fps:g} frames a second of the policy.")
-        ticks = alignment.timeline({camera: clip.times for camera, clip in clips.items()}, {}, fps)
-        limits.check_length(len(ticks))
+        return clips
 
-        def footage(clip: Clip) -> Iterator[np.ndarray]:
-            size = self._view_size[::-1]
-            for picture in pictures.pick(clip, alignment.nearest(clip.times, ticks).tolist()):
-                yield np.asarray(
-                    Image.fromarray(pictures.rgb(picture)).resize(size, Image.Resampling.BILINEAR)
+    def _resample(self, clip: Clip, ticks: np.ndarray) -> Iterator[np.ndarray]:
+        """Yield the picture that is nearest to each of `ticks`, in seconds, at the size of a view."""
+        height, width = self._view_size
+        for picture in pictures.pick(clip, alignment.nearest(clip.times, ticks).tolist()):
+            image = Image.fromarray(pictures.rgb(picture))
+            yield np.asarray(image.resize((width, height), Image.Resampling.BILINEAR))
+
+    def _require_instructions(self) -> None:
+        for stem, _ in self._episodes:
+            if not self._instruction_file(stem):
+                raise InputError(
+                    f"{self._source.locate(stem)} has no instruction. Give --task, or write it in {stem}.txt."
                 )
 
-        text = self._instruction(stem)
-        task = (text and csv_table.decode(self._source.read(text)).strip()) or self._task or ""
-        nothing = np.zeros((len(ticks), 0), np.float32)
-        cameras = {camera: partial(footage, clip) for camera, clip in clips.items()}
-        return Real(task, (seed, episode), len(ticks), cameras, nothing, nothing)
+    def _instruction(self, stem: str) -> str:
+        file = self._instruction_file(stem)
+        text = csv_table.decode(self._source.read(file)).strip() if file else ""
+        return text or self._task or ""
 
-    def _instruction(self, stem: str) -> str | None:
+    def _instruction_file(self, stem: str) -> str | None:
+        """Find the text file beside an episode's videos, or in its folder."""
         names = (f"{stem}.txt", f"{stem}/task.txt".lstrip("/"))
         return next(filter(self._source.exists, names), None)
 
 
-def by_episode(source: Source, cameras: Sequence[str]) -> dict[str, dict[str, str]]:
-    """Each camera's file, by the episode's stem. With several cameras, a file's name ends in its camera's."""
-    ending = re.compile(rf"(.*?)(?:^|[{re.escape(_SEPARATORS)}])({'|'.join(map(re.escape, cameras))})")
+type EpisodeSource = Recorded | VideoSource
+
+
+def episode_source(
+    data: Dataset | Source, robot: Embodiment, model: WorldModel, task: str | None
+) -> EpisodeSource:
+    """Return the source of episodes for what `open_data` gave."""
+    if isinstance(data, Dataset):
+        return Recorded(data, task)
+    return VideoSource(data, robot, model, task)
+
+
+def videos_by_episode(source: Source, cameras: Sequence[str]) -> dict[str, dict[str, str]]:
+    """Group video files by their episode's stem, and then by camera.
+
+    A file's name must end in its camera's, unless there is only one camera.
+    """
+    any_camera = "|".join(map(re.escape, cameras))
+    pattern = re.compile(rf"(?P<stem>.*?)(?:^|[{re.escape(_SEPARATORS)}])(?P<camera>{any_camera})")
     episodes: dict[str, dict[str, str]] = defaultdict(dict)
     for file in source.ending(*VIDEOS):
-        stem = file.rpartition(".")[0]
-        if named := ending.fullmatch(stem):
-            episodes[named[1]][named[2]] = file
-    if not episodes and len(cameras) == 1:
-        return {file.rpartition(".")[0]: {cameras[0]: file} for file in source.ending(*VIDEOS)}
-    if not episodes:
-        wanted = ", ".join(f"EPISODE/{camera}.mp4" for camera in cameras)
-        raise InputError(f"No video in {source} says which camera it is from. Name them {wanted}.")
-    return episodes
+        match = pattern.fullmatch(_without_suffix(file))
+        if match:
+            episodes[match["stem"]][match["camera"]] = file
+    if episodes:
+        return episodes
+    if len(cameras) == 1:
+        return {_without_suffix(file): {cameras[0]: file} for file in source.ending(*VIDEOS)}
+    expected = ", ".join(f"EPISODE/{camera}.mp4" for camera in cameras)
+    raise InputError(f"No video in {source} says which camera it is from. Name them {expected}.")
+
+
+def _without_suffix(file: str) -> str:
+    return file.rpartition(".")[0]

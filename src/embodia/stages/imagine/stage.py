@@ -1,4 +1,4 @@
-"""The imagine stage: Cosmos3 as a world model makes episodes, and is scored on those that it never saw."""
+"""This module holds the imagine stage, in which a world model generates episodes and is scored."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import closing
@@ -22,14 +22,14 @@ from embodia.platform.storage.files import each, location, read_stored, remove, 
 from embodia.platform.storage.output import claim, scratch
 from embodia.schema import Schema
 from embodia.stages.imagine import planning, scoring
-from embodia.stages.imagine.episodes import State
-from embodia.stages.imagine.sources import Recorded, Videos
+from embodia.stages.imagine.episodes import StateSource
+from embodia.stages.imagine.sources import EpisodeSource, Recorded
 from embodia.stages.imagine.worker import (
     OUTCOMES,
-    SECONDS_PER_PASS,
-    Imaginer,
+    PREDICTION_TIMEOUT_SECONDS,
+    ImaginePlan,
     ImagineTask,
-    Order,
+    ImagineWorker,
     Outcome,
     outcome_file,
     staged_folder,
@@ -40,15 +40,17 @@ SUMMARY = "imagined.json"  # written last
 REPORT = "report.html"
 
 _TEMPLATE = Path(__file__).with_name("report.html")
-_EPISODES_PER_PASS = 16  # at most
+_MAX_BATCH_SIZE = 16  # episodes
 
 
 class Summary(Schema):
+    """A summary says what was generated, and how the model scored. It marks the output as finished."""
+
     version: int = 1
     checkpoint: str
     mode: str
     data: str
-    state: State
+    state: StateSource
     episodes: int
     frames: int
     rejected: list[Rejection]
@@ -76,12 +78,12 @@ class Imagine:
     overrides: Mapping[str, Any] = field(default_factory=dict)
 
     def inputs(self) -> dict[str, Any]:
-        order, source = self._settled
+        plan, source = self._plan_and_source
         return {
-            "checkpoint": order.policy.identity,
-            "embodiment": order.robot,
+            "checkpoint": plan.policy.identity,
+            "embodiment": plan.robot_index,
             "data fingerprint": source.fingerprint,
-            "mode": order.mode,
+            "mode": plan.mode,
             "seed": self.seed,
             "task": self.task,
         }
@@ -91,112 +93,140 @@ class Imagine:
 
     def run(self, out: str | Path) -> StageResult:
         out = location(out)
-        order, source = self._settled
+        plan, source = self._plan_and_source
         if f"{out}/".startswith(f"{source.location}/"):
             raise InputError(f"{out} lies inside --data, which is never written. Choose a folder outside it.")
-        scored_on, jobs = planning.list_jobs(order.policy, source, self.limit)
+        scored_on, tasks = planning.list_tasks(plan.policy, source, self.limit)
         with claim(out, "imagine", self.inputs()):
             done = {int(file.stem) for file in (out / OUTCOMES).glob("*.json")}
-            if done - {job.episode for job in jobs}:
+            if done - {task.episode for task in tasks}:
                 raise InputError(
                     f"{out} holds {len(done)} episodes already. Choose another folder for fewer."
                 )
-            missing = [job for job in jobs if job.episode not in done]
+            missing = [task for task in tasks if task.episode not in done]
             reused = not missing and (out / SUMMARY).exists()
             if not reused:
-                self._generate(out, jobs, missing, scored_on)
+                self._generate(out, tasks, missing, scored_on)
             summary = read_stored(out / SUMMARY, Summary).model_dump(exclude={"version"})
             return StageResult(out, reused, summary | {"report": str(out / REPORT)})
 
     @cached_property
-    def _settled(self) -> tuple[Order, Recorded | Videos]:
+    def _plan_and_source(self) -> tuple[ImaginePlan, EpisodeSource]:
         policy = resolve_stored(
             str(self.policy), card=self.card, embodiment=self.embodiment, overrides=self.overrides
         )
-        return planning.settle(
+        return planning.make_plan(
             policy, str(self.data), mode=self.mode, seed=self.seed, task=self.task, card=self.card
         )
 
     def _generate(
-        self, out: Path, jobs: Sequence[ImagineTask], missing: Sequence[ImagineTask], scored_on: str | None
+        self, out: Path, tasks: Sequence[ImagineTask], missing: Sequence[ImagineTask], scored_on: str | None
     ) -> None:
-        order, source = self._settled
-        names = {"policy": order.policy.name, "data": source.location, "out": out, "limit": self.limit}
-        with tracking.run("imagine", self.inputs() | names | order.policy.overrides) as run:
+        """Run the `missing` tasks, and then write the outputs of all `tasks`."""
+        plan, source = self._plan_and_source
+        parameters = {"policy": plan.policy.name, "data": source.location, "out": out, "limit": self.limit}
+        with tracking.run("imagine", self.inputs() | parameters | plan.policy.overrides) as run:
             if isinstance(source, Recorded):
                 records.log_data(run, [records.of_dataset(source.dataset)], "generation")
             write_json(scratch(out) / "begun.json", {})  # from now on the folder is bound to these inputs
             (out / SUMMARY).unlink(missing_ok=True)
-            with progress.bar("imagine", len(jobs)) as report:
-                for count in accumulate(_spread(order, out, source, missing, self.workers)):
-                    report(len(jobs) - len(missing) + count)
-            run.log_metrics([(0, _metrics(_finish(order, out, source, jobs, scored_on)))])
+            done_before = len(tasks) - len(missing)
+            with progress.bar("imagine", len(tasks)) as show_progress:
+                for done_now in accumulate(_run_tasks(plan, out, source, missing, self.workers)):
+                    show_progress(done_before + done_now)
+            summary = _write_outputs(plan, out, source, tasks, scored_on)
+            run.log_metrics([(0, _metrics(summary))])
             run.log_file(out / REPORT)
 
 
-def _spread(
-    order: Order, out: Path, source: Recorded | Videos, jobs: Sequence[ImagineTask], workers: int | None
+def _run_tasks(
+    plan: ImaginePlan, out: Path, source: EpisodeSource, tasks: Sequence[ImagineTask], workers: int | None
 ) -> Iterator[int]:
-    """Yields the size of each block that is finished."""
-    if not (blocks := list(batched(jobs, min(order.world_model().batch_size, _EPISODES_PER_PASS)))):
+    """Run the tasks in batches, and yield the size of each batch as it finishes.
+
+    Where only one copy of the model would be busy, it runs in this process, and no cluster is started.
+    """
+    batch_size = min(plan.world_model().batch_size, _MAX_BATCH_SIZE)
+    batches = list(batched(tasks, batch_size))
+    if not batches:
         return
-    if workers is None and cluster.is_private() and min(len(blocks), torch.accelerator.device_count()) <= 1:
-        yield from map(Imaginer(order, out, source), blocks)
+    if workers is None and cluster.is_private() and min(len(batches), torch.accelerator.device_count()) <= 1:
+        yield from map(ImagineWorker(plan, out, source), batches)
         return
+
+    def describe_failure(batch: Sequence[ImagineTask]) -> str:
+        return f"A worker failed at {source.name(batch[0].episode)}"
+
+    build_worker = partial(ImagineWorker, plan, out)
+    pool = worker_pool.WorkerPool(build_worker, _pool_size(workers), patience=PREDICTION_TIMEOUT_SECONDS)
+    with closing(pool):
+        yield from pool.results(batches, describe_failure)
+
+
+def _pool_size(workers: int | None) -> int:
     gpus = cluster.count("GPU")
-    size = min(workers or gpus, gpus) if gpus else workers or cluster.count("CPU")
-    with closing(
-        worker_pool.WorkerPool(partial(Imaginer, order, out), size, patience=SECONDS_PER_PASS)
-    ) as team:
-        yield from team.results(blocks, lambda block: f"A worker failed at {source.name(block[0].episode)}")
+    if gpus:
+        return min(workers or gpus, gpus)
+    return workers or cluster.count("CPU")
 
 
-def _finish(
-    order: Order, out: Path, source: Recorded | Videos, jobs: Sequence[ImagineTask], scored_on: str | None
+def _write_outputs(
+    plan: ImaginePlan, out: Path, source: EpisodeSource, tasks: Sequence[ImagineTask], scored_on: str | None
 ) -> Summary:
-    """Writes the data set, the page and the summary from what the workers left."""
-    found = each(lambda job: read_stored(outcome_file(out, job.episode), Outcome), jobs, out)
-    outcomes = {job: outcome for job, outcome in zip(jobs, found, strict=True) if not outcome.refusal}
-    rejected = [
-        Rejection(source=source.name(job.episode), reason=outcome.refusal)
-        for job, outcome in zip(jobs, found, strict=True)
-        if outcome.refusal
-    ]
-    if not (folders := [staged_folder(out, job.episode) for job in outcomes if job.written]):
+    """Write the data set, the report and the summary from what the workers stored."""
+    outcomes, rejected = _read_outcomes(out, source, tasks)
+    folders = [staged_folder(out, task.episode) for task in outcomes if task.written]
+    if not folders:
         remove(out / OUTCOMES)  # nothing was made, so the folder is free for another attempt
         remove(scratch(out))
         raise InputError(
             f"No episode of {source.location} can be used. {rejected[0].source}: {rejected[0].reason}"
         )
     episodes = cast(list[staging.Staged], each(staging.staged, folders, out))
-    side_file = SideFile(embodiment=order.made, rejected=tuple(rejected))
+    side_file = SideFile(embodiment=plan.output_embodiment, rejected=tuple(rejected))
     writer.assemble(out, list(zip(folders, episodes, strict=True)), side_file)
     summary = Summary(
-        checkpoint=order.policy.name,
-        mode=order.mode,
+        checkpoint=plan.policy.name,
+        mode=plan.mode,
         data=source.location,
-        state=order.state,
+        state=plan.state,
         episodes=len(episodes),
         frames=sum(episode.length for episode in episodes),
         rejected=rejected,
         scored_on=scored_on,
         scores=scoring.scores((outcome.steps, outcome.errors) for outcome in outcomes.values()),
-        notes=planning.notes(order, scored_on),
+        notes=planning.notes(plan, scored_on),
     )
     shown = [
-        (job, source.name(job.episode), one) for job, one in outcomes.items() if job.shown and one.preview
+        (task, source.name(task.episode), outcome)
+        for task, outcome in outcomes.items()
+        if task.shown and outcome.preview
     ]
     pages.write(out / REPORT, _TEMPLATE, **summary.model_dump(), shown=shown, baselines=BASELINES)
     write_json(out / SUMMARY, summary)
     return summary
 
 
+def _read_outcomes(
+    out: Path, source: EpisodeSource, tasks: Sequence[ImagineTask]
+) -> tuple[dict[ImagineTask, Outcome], list[Rejection]]:
+    """Return the outcomes of the episodes that were rolled out, and why the others were set aside."""
+    stored = each(lambda task: read_stored(outcome_file(out, task.episode), Outcome), tasks, out)
+    outcomes = {}
+    rejected = []
+    for task, outcome in zip(tasks, stored, strict=True):
+        if outcome.refusal:
+            rejected.append(Rejection(source=source.name(task.episode), reason=outcome.refusal))
+        else:
+            outcomes[task] = outcome
+    return outcomes, rejected
+
+
 def _metrics(summary: Summary) -> dict[str, float]:
+    """Return the summary's numbers under their names in MLflow."""
     metrics: dict[str, float] = {"episodes": summary.episodes, "frames": summary.frames}
     for row in summary.scores:
         name = row["of"].replace(".", "/")
-        metrics |= {
-            f"{name}_error": row["error"],
-            f"{name}_error_of_{row['baseline']}": row["baseline_error"],
-        }
+        metrics[f"{name}_error"] = row["error"]
+        metrics[f"{name}_error_of_{row['baseline']}"] = row["baseline_error"]
     return metrics

@@ -1,4 +1,4 @@
-"""What a worker of `imagine` runs: it rolls episodes out, and stages or scores each."""
+"""This module holds the worker of `imagine`, which rolls episodes out, and stages or scores each."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -11,7 +11,6 @@ from pydantic import Field
 from embodia.checkpoints.loading import PolicyCache
 from embodia.checkpoints.policy_ref import StoredPolicy
 from embodia.datasets.convert import staging
-from embodia.datasets.dataset import Dataset
 from embodia.datasets.episode import ACTION, STATE, BadEpisode, Episode, Generated
 from embodia.datasets.video.preview import Preview
 from embodia.embodiment import Embodiment, gripper_conversion
@@ -22,36 +21,42 @@ from embodia.platform.storage.output import BOOKKEEPING
 from embodia.policies import ChunkPrediction, ChunkRequest, PredictionMode, WorldModel
 from embodia.schema import Schema
 from embodia.stages.imagine import episodes, scoring
-from embodia.stages.imagine.episodes import Imagined, Real
+from embodia.stages.imagine.episodes import PredictedEpisode, Real, StateSource
 from embodia.stages.imagine.scoring import MODEL, Errors
-from embodia.stages.imagine.sources import Recorded, Videos, open_data
+from embodia.stages.imagine.sources import EpisodeSource, Recorded, episode_source, open_data
 
 OUTCOMES = f"{BOOKKEEPING}/outcomes"
-SECONDS_PER_PASS = 3600  # after which a worker counts as hung; the first also loads and compiles the model
+# A worker counts as hung after this long in one prediction. The first also loads and compiles the model.
+PREDICTION_TIMEOUT_SECONDS = 3600
 
 
 @dataclass(frozen=True)
-class Order:
-    """What all workers are told."""
+class ImaginePlan:
+    """A plan holds the settings that all workers share."""
 
     policy: StoredPolicy
-    robot: int
+    robot_index: int  # among the policy's robots
     mode: PredictionMode
     seed: int
     data: str
     card: str | None
-    task: str | None
-    state: episodes.State
-    made: Embodiment  # the output's
+    task: str | None  # the instruction for episodes that have none
+    state: StateSource
+    output_embodiment: Embodiment
+
+    @property
+    def robot(self) -> Embodiment:
+        """The embodiment that the policy was trained on."""
+        return self.policy.embodiments[self.robot_index]
 
     def world_model(self) -> WorldModel:
         """Build the world model, which reads no weights."""
-        return world_model_of(self.policy, self.robot)
+        return world_model_of(self.policy, self.robot_index)
 
 
-def world_model_of(policy: StoredPolicy, robot: int) -> WorldModel:
+def world_model_of(policy: StoredPolicy, robot_index: int) -> WorldModel:
     """Return a policy as a world model of one of its robots, or refuse a policy that predicts no video."""
-    model = policy.spec.kind.world_model(policy.spec, robot)
+    model = policy.spec.kind.world_model(policy.spec, robot_index)
     if model is None:
         raise InputError(
             f"{policy.name} is a {policy.spec.type} policy, which predicts no video. "
@@ -62,154 +67,181 @@ def world_model_of(policy: StoredPolicy, robot: int) -> WorldModel:
 
 @dataclass(frozen=True)
 class ImagineTask:
+    """A task names a real episode to roll out, and says what becomes of the prediction."""
+
     episode: int
-    written: bool
+    written: bool  # into the new data set
     scored: bool
-    shown: bool
+    shown: bool  # in the report
 
 
 class Outcome(Schema):
+    """An outcome is what a worker stores about one episode. An episode that has one is not done again."""
+
     version: int = 1
-    refusal: str | None = None
-    task: str = ""
+    refusal: str | None = None  # why the episode was set aside
+    task: str = ""  # the instruction, if the episode is shown
     steps: int = 0
     errors: Errors = Field(default_factory=dict)
     preview: Preview | None = None
 
 
 def outcome_file(out: Path, episode: int) -> Path:
+    """Return the file that holds an episode's `Outcome`."""
     return out / OUTCOMES / f"{episode}.json"
 
 
 def staged_folder(out: Path, episode: int) -> Path:
+    """Return the folder in which a generated episode waits until the data set is assembled."""
     return out / BOOKKEEPING / f"episodes/{episode}"
 
 
-class Imaginer:
-    def __init__(self, order: Order, out: Path, source: Recorded | Videos | None = None) -> None:
+class ImagineWorker:
+    """A worker holds a copy of the model, and works through batches of episodes.
+
+    Without a `source`, as in another process, it opens the plan's data itself.
+    """
+
+    def __init__(self, plan: ImaginePlan, out: Path, source: EpisodeSource | None = None) -> None:
         check_shared(out)
         self._out = out
-        worker_pool.expect(worker_pool.WORKER, SECONDS_PER_PASS)
-        self._order = order
-        self._robot = order.policy.embodiments[order.robot]
-        self._model = order.world_model()
+        worker_pool.expect(worker_pool.WORKER, PREDICTION_TIMEOUT_SECONDS)
+        self._plan = plan
+        self._robot = plan.robot
+        self._model = plan.world_model()
         if source is None:
-            data = open_data(order.data, order.card)
-            if isinstance(data, Dataset):
-                source = Recorded(data, order.task)
-            else:
-                source = Videos(data, self._robot, self._model, order.task)
+            source = episode_source(open_data(plan.data, plan.card), self._robot, self._model, plan.task)
         self._source = source
-        self._policy = PolicyCache().load(order.policy)
-        its = source.embodiment
-        self._actions = gripper_conversion(its.action, self._robot.action)
-        self._states = gripper_conversion(its.state, self._robot.state if its.state else ())
+        self._policy = PolicyCache().load(plan.policy)
+        # The source's grippers may be scaled otherwise than the policy's. These convert to the policy's.
+        recorded = source.embodiment
+        self._convert_actions = gripper_conversion(recorded.action, self._robot.action)
+        self._convert_states = gripper_conversion(recorded.state, self._robot.state if recorded.state else ())
         if isinstance(source, Recorded):
             self._mean_action = source.dataset.rows[ACTION].mean(axis=0, dtype=np.float64)
 
-    def __call__(self, jobs: Sequence[ImagineTask]) -> int:
+    def __call__(self, tasks: Sequence[ImagineTask]) -> int:
+        """Store an outcome for each task, and return how many there were."""
         try:
-            outcomes = self._imagine(jobs)
+            outcomes = self._run_batch(tasks)
         except BadEpisode as error:
-            if len(jobs) > 1:
-                return sum(self([job]) for job in jobs)
+            if len(tasks) > 1:  # one at a time, so that only the bad episode is set aside
+                return sum(self([task]) for task in tasks)
             outcomes = [Outcome(refusal=str(error))]
-        for job, outcome in zip(jobs, outcomes, strict=True):
-            write_json(outcome_file(self._out, job.episode), outcome)
-        return len(jobs)
+        for task, outcome in zip(tasks, outcomes, strict=True):
+            write_json(outcome_file(self._out, task.episode), outcome)
+        return len(tasks)
 
-    def _imagine(self, jobs: Sequence[ImagineTask]) -> list[Outcome]:
-        reals = [self._source.open(job.episode, self._order.seed) for job in jobs]
-        if min(real.frames for real in reals) < 2:
+    def _run_batch(self, tasks: Sequence[ImagineTask]) -> list[Outcome]:
+        real_episodes = [self._source.open(task.episode, self._plan.seed) for task in tasks]
+        if min(real.frames for real in real_episodes) < 2:
             raise BadEpisode("it has only one frame.")
-        asked = [
-            replace(real, states=self._states(real.states), actions=self._actions(real.actions))
-            if isinstance(self._source, Recorded)
-            else real
-            for real in reals
+        converted = [self._in_policy_units(real) for real in real_episodes]
+        predictions = episodes.roll(self._predict, self._plan.mode, self._robot, self._model, converted)
+        return [
+            self._finish(task, real, predicted)
+            for task, real, predicted in zip(tasks, real_episodes, predictions, strict=True)
         ]
-        rolled = episodes.roll(self._predict, self._order.mode, self._robot, self._model, asked)
-        return [self._settle(*each) for each in zip(jobs, reals, rolled, strict=True)]
 
-    def _predict(self, questions: Sequence[ChunkRequest]) -> list[ChunkPrediction]:
-        worker_pool.expect(worker_pool.WORKER, SECONDS_PER_PASS)
-        return self._model.predict(self._policy, self._order.mode, questions)
-
-    def _settle(self, job: ImagineTask, real: Real, imagined: Imagined) -> Outcome:
-        if self._order.mode == "forward_dynamics":
-            imagined = replace(imagined, actions=real.actions)
-        else:
-            imagined = replace(imagined, actions=self._actions.inverse(imagined.actions))
-        if job.written:
-            episode, folder = self._episode(job, real, imagined), staged_folder(self._out, job.episode)
-            staging.stage(episode, self._source.name(job.episode), self._order.made.fps, folder)
-        return Outcome(
-            task=real.task if job.shown else "",
-            steps=len(imagined.actions),
-            errors=self._errors(real, imagined) if job.scored else {},
-            preview=self._preview(real, imagined) if job.shown else None,
+    def _in_policy_units(self, real: Real) -> Real:
+        if not isinstance(self._source, Recorded):
+            return real
+        return replace(
+            real, states=self._convert_states(real.states), actions=self._convert_actions(real.actions)
         )
 
-    def _episode(self, job: ImagineTask, real: Real, imagined: Imagined) -> Episode:
-        order, source, frames = self._order, self._source, len(imagined.actions)
-        columns = {ACTION: imagined.actions}
-        if order.state == "recorded":
+    def _predict(self, requests: Sequence[ChunkRequest]) -> list[ChunkPrediction]:
+        worker_pool.expect(worker_pool.WORKER, PREDICTION_TIMEOUT_SECONDS)
+        return self._model.predict(self._policy, self._plan.mode, requests)
+
+    def _finish(self, task: ImagineTask, real: Real, predicted: PredictedEpisode) -> Outcome:
+        """Bring the actions back to the source's units, and stage, score and preview as the task asks."""
+        if self._plan.mode == "forward_dynamics":
+            predicted = replace(predicted, actions=real.actions)
+        else:
+            predicted = replace(predicted, actions=self._convert_actions.inverse(predicted.actions))
+        if task.written:
+            episode = self._generated_episode(task.episode, real, predicted)
+            folder = staged_folder(self._out, task.episode)
+            staging.stage(episode, self._source.name(task.episode), self._plan.output_embodiment.fps, folder)
+        return Outcome(
+            task=real.task if task.shown else "",
+            steps=len(predicted.actions),
+            errors=self._errors(real, predicted) if task.scored else {},
+            preview=self._preview(real, predicted) if task.shown else None,
+        )
+
+    def _generated_episode(self, index: int, real: Real, predicted: PredictedEpisode) -> Episode:
+        """Return the episode for the new data set, with those labels of the real one that still hold."""
+        plan = self._plan
+        frames = len(predicted.actions)
+        columns = {ACTION: predicted.actions}
+        if plan.state == "recorded":
             columns[STATE] = real.states[:frames]
-        elif order.state == "commanded" and imagined.states is not None:
-            columns[STATE] = self._states.inverse(imagined.states)
-        ranges = None if order.mode == "policy" else source.label(job.episode, "keep_ranges")
+        elif plan.state == "commanded" and predicted.states is not None:
+            columns[STATE] = self._convert_states.inverse(predicted.states)
+        keep_ranges = None if plan.mode == "policy" else self._source.label(index, "keep_ranges")
+        if keep_ranges:
+            keep_ranges = [(start, min(end, frames)) for start, end in keep_ranges if start < frames]
+        cameras = plan.output_embodiment.cameras
+        has_real_video = predicted.pictures is None
         return Episode(
             task=real.task,
             columns=columns,
-            cameras={
-                camera.name: self._footage(camera.name, real, imagined) for camera in order.made.cameras
-            },
-            success=source.label(job.episode, "success") if imagined.pictures is None else None,
-            embodiment=order.made,
-            keep_ranges=ranges and [(start, min(end, frames)) for start, end in ranges if start < frames],
-            generated=Generated(
-                mode=order.mode,
-                checkpoint=order.policy.name,
-                identity=order.policy.checkpoint.identity
-                if order.policy.checkpoint
-                else order.policy.identity,
-                data=source.location,
-                fingerprint=source.fingerprint,
-                episode=job.episode,
-                state=order.state,
-            ),
+            cameras={camera.name: self._footage(camera.name, real, predicted) for camera in cameras},
+            success=self._source.label(index, "success") if has_real_video else None,
+            embodiment=plan.output_embodiment,
+            keep_ranges=keep_ranges,
+            generated=self._provenance(index),
         )
 
-    def _footage(self, camera: str, real: Real, imagined: Imagined) -> Iterator[np.ndarray]:
-        recorded = real.footage[camera]()
-        if imagined.pictures is None:
-            yield from (next(recorded) for _ in imagined.actions)
+    def _provenance(self, index: int) -> Generated:
+        policy = self._plan.policy
+        return Generated(
+            mode=self._plan.mode,
+            checkpoint=policy.name,
+            identity=policy.checkpoint.identity if policy.checkpoint else policy.identity,
+            data=self._source.location,
+            fingerprint=self._source.fingerprint,
+            episode=index,
+            state=self._plan.state,
+        )
+
+    def _footage(self, camera: str, real: Real, predicted: PredictedEpisode) -> Iterator[np.ndarray]:
+        """Yield a camera's picture for each action, at the source's size. The first is always real."""
+        real_pictures = real.footage[camera]()
+        if predicted.pictures is None:
+            for _ in predicted.actions:
+                yield next(real_pictures)
             return
-        yield next(recorded)
+        yield next(real_pictures)
         size = self._source.picture_size(camera)
-        for frame in imagined.pictures[1:]:
+        for frame in predicted.pictures[1:]:
             yield self._model.crop(frame, camera, size)
 
-    def _errors(self, real: Real, imagined: Imagined) -> Errors:
-        its = self._source.embodiment
+    def _errors(self, real: Real, predicted: PredictedEpisode) -> Errors:
+        """Return the errors of the model and of the baselines, in whatever the mode predicts."""
+        robot = self._source.embodiment
         errors: Errors = {}
-        if imagined.pictures is not None:
-            errors |= scoring.video_errors(imagined.pictures, real.seen(self._model))
-        if self._order.mode != "forward_dynamics":
-            guesses: dict[str, Any] = {MODEL: imagined.actions, "mean_action": self._mean_action}
-            if self._model.reads_state and episodes.commands_its_state(its):
-                guesses["standing_still"] = episodes.recode(real.states[imagined.told], its.state, its.action)
-            errors |= scoring.action_errors(guesses, real.actions[: len(imagined.actions)], its.action)
+        if predicted.pictures is not None:
+            errors |= scoring.video_errors(predicted.pictures, real.seen(self._model))
+        if self._plan.mode != "forward_dynamics":
+            actions: dict[str, Any] = {MODEL: predicted.actions, "mean_action": self._mean_action}
+            if self._model.reads_state and episodes.commands_its_state(robot):
+                known_states = real.states[predicted.told]
+                actions["standing_still"] = episodes.recode(known_states, robot.state, robot.action)
+            errors |= scoring.action_errors(actions, real.actions[: len(predicted.actions)], robot.action)
         return errors
 
-    def _preview(self, real: Real, imagined: Imagined) -> Preview:
-        preview, frames = Preview(), len(imagined.actions)
+    def _preview(self, real: Real, predicted: PredictedEpisode) -> Preview:
+        preview = Preview()
+        frames = len(predicted.actions)
         scoring.add_frames(preview, "Real", real.seen(self._model), frames)
-        if imagined.pictures is not None:
-            scoring.add_frames(preview, "Predicted", imagined.pictures, frames)
-        if self._order.mode != "forward_dynamics":
-            actions = {"predicted": imagined.actions} | (
-                {"real": real.actions[:frames]} if real.actions.size else {}
-            )
-            scoring.add_actions(preview, actions, self._order.made.action)
+        if predicted.pictures is not None:
+            scoring.add_frames(preview, "Predicted", predicted.pictures, frames)
+        if self._plan.mode != "forward_dynamics":
+            actions = {"predicted": predicted.actions}
+            if real.actions.size:
+                actions["real"] = real.actions[:frames]
+            scoring.add_actions(preview, actions, self._plan.output_embodiment.action)
         return preview

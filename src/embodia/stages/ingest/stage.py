@@ -64,14 +64,11 @@ class Ingest:
             except NeedsCard:
                 raise draft.ask_for_card(self.recordings, _draft_path(out), self.fps) from None
             with claim(out, "ingest", self.inputs()) as out:
-                ledger = self._continued(Ledger.read(out), out)
+                ledger = self._add_source(Ledger.read(out), out)
                 missing = [episode for episode in self.episodes if not ledger.settles(episode)]
                 reused = not missing and (out / layout.INFO).exists()
                 if self.strict:
-                    settled = {episode.name for episode in self.episodes if ledger.settles(episode)}
-                    converting.refuse_any(
-                        {name: why for name, why in ledger.rejected.items() if name in settled}
-                    )
+                    self._refuse_earlier_rejections(ledger)
                 if not reused:
                     self._convert(missing, ledger, out)
                 return StageResult(out, reused, _summary(out))
@@ -85,11 +82,13 @@ class Ingest:
 
     @cached_property
     def recordings(self) -> Recordings:
+        """The source, opened with its reader and its card."""
         overrides = {**self.overrides, "fps": self.fps} if self.fps else self.overrides
         return open_source(self._source, self.card, overrides, self.task)
 
     @cached_property
     def episodes(self) -> list[IngestTask]:
+        """The source's episodes, up to `limit`."""
         return list_jobs(self.recordings, self.limit)
 
     @property
@@ -103,7 +102,14 @@ class Ingest:
     def _source(self) -> Source:
         return finished_source(self.source)
 
+    def _refuse_earlier_rejections(self, ledger: Ledger) -> None:
+        """Fail, for --strict, at an episode that an earlier run set aside and that has not changed since."""
+        unchanged = {episode.name for episode in self.episodes if ledger.settles(episode)}
+        refusals = {name: refusal for name, refusal in ledger.rejected.items() if name in unchanged}
+        converting.refuse_any(refusals)
+
     def _convert(self, missing: list[IngestTask], ledger: Ledger, out: Path) -> None:
+        """Convert the missing episodes and assemble the data set, as one run in MLflow."""
         parameters = self.inputs() | {"source": str(self._source), "task": self.task, "out": out}
         with tracking.run("ingest", parameters) as run:
             converter = converting.Converter(self.recordings, self.resolved_card, out)
@@ -111,11 +117,11 @@ class Ingest:
             converting.convert(converter, missing, ledger, spread, self.strict)
             summary = _summary(out)
             counts = {key: summary[key] for key in ("episodes", "frames")}
-            about = {"location": str(out), "fingerprint": fingerprint(out), "sources": [*ledger.sources]}
-            run.log_dataset(about | counts, "output")
+            record = {"location": str(out), "fingerprint": fingerprint(out), "sources": [*ledger.sources]}
+            run.log_dataset(record | counts, "output")
             run.log_metrics([(0, counts | {"rejected": len(summary["rejected"])})])
 
-    def _continued(self, ledger: Ledger, out: Path) -> Ledger:
+    def _add_source(self, ledger: Ledger, out: Path) -> Ledger:
         """Return the folder's ledger with this source in it, or refuse if the folder holds other work."""
         source = str(self.recordings.reader.source)
         if ledger.sources and source not in ledger.sources and not self.append:
@@ -142,17 +148,19 @@ def _draft_path(out: Path) -> Path:
 
 
 def _summary(out: Path) -> dict[str, Any]:
-    info, side_file = read_json(out / layout.INFO), read_stored(out / layout.SIDE_FILE, SideFile)
+    """Sum up a finished data set from its files, so that a repeat reports the same as the first run."""
+    info = read_json(out / layout.INFO)
+    side_file = read_stored(out / layout.SIDE_FILE, SideFile)
     with open_seekable(out / layout.EPISODES.format(chunk_index=0, file_index=0)) as file:
         episodes = pq.ParquetFile(file).read(["findings", "skew"], use_threads=False)
     total = info["total_episodes"]
-    notes = side_file.card.doubts() if side_file.card else []
+    card_notes = side_file.card.doubts() if side_file.card else []
+    episode_notes = [f"In {count} of {total} episodes: {note}" for note, count in side_file.notes.items()]
     return {
         "episodes": total,
         "frames": info["total_frames"],
         "rejected": [rejection.model_dump() for rejection in side_file.rejected],
         "findings": dict(Counter(name for names in episodes["findings"].to_pylist() for name in names)),
         "worst_skew": max(episodes["skew"].drop_null().to_pylist(), default=None),
-        "notes": notes
-        + [f"In {count} of {total} episodes: {note}" for note, count in side_file.notes.items()],
+        "notes": card_notes + episode_notes,
     }

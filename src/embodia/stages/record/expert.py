@@ -29,8 +29,8 @@ class RecordExpert:
     def run(self, out: str | Path) -> StageResult:
         self.check()
         seeds = collecting.seeds_within_reach(self.episodes, self.seed)
-        build = partial(recorder, self.task)
-        result = collecting.collect(self.task, out, self.inputs(), build, seeds, self.episodes)
+        build_worker = partial(recorder, self.task)
+        result = collecting.collect(self.task, out, self.inputs(), build_worker, seeds, self.episodes)
         if result.summary["episodes"] < self.episodes:
             raise Unfinished(f"The expert of {self.task} fails on most seeds. Check the simulator's version.")
         return result
@@ -38,7 +38,7 @@ class RecordExpert:
 
 def recorder(task: str, out: Path) -> collecting.Worker:
     """Build a worker that records the expert into `out`."""
-    return collecting.writing(_demonstrator(task).record, out)
+    return collecting.make_worker(_demonstrator(task).record, out)
 
 
 def _demonstrator(task: str) -> Demonstrator:

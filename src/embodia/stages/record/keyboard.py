@@ -1,4 +1,7 @@
-"""`record --keyboard`: a person drives the arm from a web page. Time passes only while they press a key."""
+"""This module holds `record --keyboard`, in which a person drives the arm from a web page.
+
+The simulator's time passes only while they press a key.
+"""
 
 from contextlib import closing
 from dataclasses import dataclass
@@ -14,11 +17,12 @@ from embodia.platform.storage.folders import adding
 from embodia.platform.storage.output import claim
 from embodia.simulators import Arm, Drivable, Simulator
 from embodia.stages.protocol import StageResult
-from embodia.stages.record.collecting import Tally, file_name
+from embodia.stages.record.collecting import BlockLog, file_name
 from embodia.stages.record.page import Command, Page
 
 _STEPS_TO_GRIP = 3
-_MOST_STEPS = 1000  # an episode's pictures are held in memory, and a key can get stuck
+_MAX_STEPS = 1000  # an episode's pictures are held in memory, and a key can get stuck
+_NOTES_AFTER_DECISION = {"keep": "Kept.", "discard": "Discarded.", "redo": "The same scene again."}
 
 
 @dataclass
@@ -37,18 +41,18 @@ class RecordKeyboard:
 
     def run(self, out: str | Path) -> StageResult:
         with closing(self._simulator()) as simulator, claim(out, "record", self.inputs()) as out:
-            tally = Tally(out)
-            if tally.episodes >= self.episodes:
-                return StageResult(out, True, {"episodes": tally.episodes})
+            log = BlockLog(out)
+            if log.episodes >= self.episodes:
+                return StageResult(out, True, {"episodes": log.episodes})
             with closing(Page()) as page, tracking.run("record", self.inputs() | {"out": out}) as run:
                 try:
-                    Session(cast(Drivable, simulator), page, out, tally, self.episodes).run(self.seed)
+                    KeyboardSession(cast(Drivable, simulator), page, out, log, self.episodes).run(self.seed)
                 except KeyboardInterrupt:
-                    progress.say(f"{tally.episodes} episodes are in {out}. Repeat the command to go on.")
+                    progress.say(f"{log.episodes} episodes are in {out}. Repeat the command to go on.")
                     raise
                 finally:
-                    run.log_metrics([(0, {"episodes": tally.episodes})])
-            return StageResult(out, False, {"episodes": tally.episodes})
+                    run.log_metrics([(0, {"episodes": log.episodes})])
+            return StageResult(out, False, {"episodes": log.episodes})
 
     def _simulator(self) -> Simulator:
         simulator = simulators.create(self.task)
@@ -59,66 +63,88 @@ class RecordKeyboard:
         return simulator
 
 
-class Session:
-    def __init__(self, simulator: Drivable, page: Page, out: Path, tally: Tally, episodes: int) -> None:
-        self._simulator, self._page, self._out, self._tally, self._wanted = (
-            simulator,
-            page,
-            out,
-            tally,
-            episodes,
-        )
+class KeyboardSession:
+    """A session offers the person one scene after another, until they have kept `episodes` demonstrations."""
+
+    def __init__(self, simulator: Drivable, page: Page, out: Path, log: BlockLog, episodes: int) -> None:
+        self._simulator = simulator
+        self._page = page
+        self._out = out
+        self._log = log
+        self._wanted = episodes
         self._announced = False
 
     def run(self, first_seed: int) -> None:
+        """Record from `first_seed` on, or from after the last scene that was kept or discarded."""
         progress.say("Starting the simulator.")
-        seed, note = max(self._tally.blocks, default=first_seed - 1) + 1, ""
-        while self._tally.episodes < self._wanted:
+        finished_seeds = self._log.episodes_by_first_seed
+        seed = max(finished_seeds) + 1 if finished_seeds else first_seed
+        note = ""
+        while self._log.episodes < self._wanted:
             with adding(self._out) as folder, self._simulator.drive(seed, folder, file_name(seed)) as arm:
-                if (verdict := self._attempt(arm, seed, note)) == "keep":
+                decision = self._drive(arm, seed, note)
+                if decision == "keep":
                     arm.save()
-            if verdict != "redo":
-                self._tally.add(seed, int(verdict == "keep"))
+            if decision == "keep":
+                self._log.add(seed, 1)
                 seed += 1
-            if verdict == "keep":
-                progress.say(f"Kept {self._tally.episodes} of {self._wanted}.")
-            note = {"keep": "Kept.", "discard": "Discarded.", "redo": "The same scene again."}[verdict]
-        self._page.show({"phase": "finished", "kept": self._tally.episodes}, {}, {})
+                progress.say(f"Kept {self._log.episodes} of {self._wanted}.")
+            elif decision == "discard":
+                self._log.add(seed, 0)
+                seed += 1
+            note = _NOTES_AFTER_DECISION[decision]
+        self._page.show({"phase": "finished", "kept": self._log.episodes}, {}, {})
 
-    def _attempt(self, arm: Arm, seed: int, note: str) -> str:
-        """Returns the person's verdict."""
-        steps, grip, phase, views = 0, False, "driving", arm.views()
+    def _drive(self, arm: Arm, seed: int, note: str) -> str:
+        """Let the person drive one episode, and return their decision: keep, discard or redo."""
+        steps = 0
+        grip = False
+        phase = "driving"
+        views = arm.views()
         self._announce()
         while True:
-            state = {"phase": phase, "note": note, "seed": seed, "steps": steps, "grip": grip}
-            state |= {"instruction": arm.instruction, "limit": arm.step_limit}
-            self._page.show(
-                state | {"kept": self._tally.episodes, "wanted": self._wanted}, views, arm.cameras()
-            )
-            command, note = self._page.next_command(), ""
+            state = {
+                "phase": phase,
+                "note": note,
+                "seed": seed,
+                "steps": steps,
+                "grip": grip,
+                "instruction": arm.instruction,
+                "limit": arm.step_limit,
+                "kept": self._log.episodes,
+                "wanted": self._wanted,
+            }
+            self._page.show(state, views, arm.cameras())
+            note = ""
+            command = self._page.next_command()
             if command.do in ("discard", "redo") or (command.do == "keep" and phase == "solved"):
                 return command.do
             if command.do == "keep":
                 note = "Only a solved episode can be kept."
             elif command.do != "look" and phase == "driving":
-                grip ^= command.do == "grip"
+                if command.do == "grip":
+                    grip = not grip
                 for move in _moves(command):
                     steps += 1
                     if arm.step(move, grip):
                         phase = "solved"
                         break
-                if phase == "driving" and steps >= _MOST_STEPS:
+                if phase == "driving" and steps >= _MAX_STEPS:
                     phase = "too-long"
                 views = arm.views()
 
     def _announce(self) -> None:
-        if not self._announced:
-            self._announced, port = True, self._page.port
-            progress.say(f"Open http://127.0.0.1:{port} to drive the arm. Ctrl-C loses no kept episode.")
-            progress.say(
-                f"From another machine, first run there: ssh -N -L {port}:127.0.0.1:{port} THIS_HOST"
-            )
+        """Print the page's address, once, when there is a first scene to show."""
+        if self._announced:
+            return
+        self._announced = True
+        port = self._page.port
+        progress.say(f"Open http://127.0.0.1:{port} to drive the arm. Ctrl-C loses no kept episode.")
+        progress.say(f"From another machine, first run there: ssh -N -L {port}:127.0.0.1:{port} THIS_HOST")
 
 
 def _moves(command: Command) -> list[np.ndarray]:
-    return [np.zeros(3)] * _STEPS_TO_GRIP if command.do == "grip" else [np.array(command.move)]
+    """Return a move for each step that a command takes. The arm stands still while its gripper moves."""
+    if command.do == "grip":
+        return [np.zeros(3)] * _STEPS_TO_GRIP
+    return [np.array(command.move)]

@@ -1,4 +1,4 @@
-"""`record --from`: demonstrations are played again under the simulator's variations."""
+"""This module holds `record --from`, which replays demonstrations under the simulator's variations."""
 
 import hashlib
 from collections.abc import Iterator, Mapping, Sequence
@@ -25,27 +25,35 @@ from embodia.simulators import Replayer, Take
 from embodia.stages.protocol import StageResult
 from embodia.stages.record import collecting
 
-type Found = tuple[str | None, np.ndarray, Mapping[str, np.ndarray]]  # an id, actions and first rows
+# An episode's id, its actions [steps, action_dim], and the first row of each of its streams.
+type _SourceEpisode = tuple[str | None, np.ndarray, Mapping[str, np.ndarray]]
 
 
 @dataclass(frozen=True)
-class Takes:
-    """An endless order of tries. All demonstrations come before any comes again, in its next variation."""
+class ReplaySchedule:
+    """A schedule is an endless sequence of replays to try.
+
+    All demonstrations come before any comes again, in its next variation. Once each has had every variation,
+    the variations are drawn anew.
+    """
 
     demonstrations: Sequence[Take]
     variations: Sequence[str]
-    first_draw: int
+    first_draw: int  # the seed that the first variations are drawn from
     options: Mapping[str, Any]  # of the simulator
 
     def __getitem__(self, number: int) -> Take:
-        turn, which = divmod(number, len(self.demonstrations))
-        take, variation = self.demonstrations[which], self.variations[(which + turn) % len(self.variations)]
-        draw = self.first_draw + turn // len(self.variations)
+        repetition, index = divmod(number, len(self.demonstrations))
+        take = self.demonstrations[index]
+        variation = self.variations[(index + repetition) % len(self.variations)]
+        draw = self.first_draw + repetition // len(self.variations)
         return replace(take, origin=replace(take.origin, variation=variation, draw=draw))
 
 
 def replayer(task: str, options: Mapping[str, Any] | None = None) -> Replayer:
-    if not hasattr(simulator := simulators.create(task, options), "replay"):
+    """Return the task's simulator, or refuse one that cannot replay."""
+    simulator = simulators.create(task, options)
+    if not hasattr(simulator, "replay"):
         raise InputError(f"The simulator of {task} cannot record replays. Record its expert instead.")
     return cast(Replayer, simulator)
 
@@ -63,12 +71,11 @@ class RecordReplays:
     seed: int = 0
 
     def inputs(self) -> dict[str, Any]:
-        demonstrations = _hash(*self._takes.demonstrations)
         return {
             "task": self.task,
             "episodes": self.episodes,
             "seed": self.seed,
-            "demonstrations": demonstrations,
+            "demonstrations": _digest(*self._schedule.demonstrations),
         }
 
     def check(self) -> None:
@@ -80,17 +87,17 @@ class RecordReplays:
         replayer(self.task)
         if self._source.holds(location(out)):
             raise InputError(f"{out} lies in {self._source}, which it is made from. Choose another folder.")
-        takes = self._takes
-        wanted = self.episodes or len(takes.demonstrations) * len(takes.variations)
+        schedule = self._schedule
+        wanted = self.episodes or len(schedule.demonstrations) * len(schedule.variations)
+        # The numbers of the schedule's replays take the place of seeds.
         tries = collecting.seeds_within_reach(self.episodes, 0) if self.episodes else range(wanted)
-        build = partial(recorder, self.task, takes)
-        result = collecting.collect(self.task, out, self.inputs(), build, tries, wanted)
+        build_worker = partial(recorder, self.task, schedule)
+        result = collecting.collect(self.task, out, self.inputs(), build_worker, tries, wanted)
         kept = result.summary["episodes"]
         if kept < (self.episodes or 1):
             raise InputError(
                 f"Only {kept} of {result.summary['tried']} replays of {self._source} succeeded in "
-                f"{self.task}. "
-                "Check that it was recorded in this version of the simulator."
+                f"{self.task}. Check that it was recorded in this version of the simulator."
             )
         return result
 
@@ -100,81 +107,102 @@ class RecordReplays:
         return finished_source(self.source)
 
     @cached_property
-    def _takes(self) -> Takes:
-        return takes_of(self.task, self._source, self.seed)
+    def _schedule(self) -> ReplaySchedule:
+        return make_schedule(self.task, self._source, self.seed)
 
 
-def takes_of(task: str, source: Source, seed: int) -> Takes:
-    recorded, found = _demonstrations(source, task)
-    options = replayer(task).options_for(recorded)
+def make_schedule(task: str, source: Source, seed: int) -> ReplaySchedule:
+    """Read the demonstrations in `source`, and convert their actions to those of the simulator's robot."""
+    recorded_robot, demonstrations = _read_demonstrations(source, task)
+    options = replayer(task).options_for(recorded_robot)
     with closing(simulators.create(task, options)) as simulator:
-        robot, variations = simulator.embodiment, simulator.variations[1:]
-    if misfits := recorded.model_copy(update={"cameras": (), "state": robot.state}).misfits(robot):
+        robot = simulator.embodiment
+        variations = simulator.variations[1:]  # the first is the unvaried scene
+    # Only the actions are replayed, so the cameras and the state need not fit.
+    misfits = recorded_robot.model_copy(update={"cameras": (), "state": robot.state}).misfits(robot)
+    if misfits:
         raise InputError(
             f"{source} cannot be replayed in {task}: {'; '.join(misfits)}. Give other recordings."
         )
-    convert = gripper_conversion(recorded.action, robot.action)
-    return Takes([replace(one, actions=convert(one.actions)) for one in found], variations, seed, options)
+    convert = gripper_conversion(recorded_robot.action, robot.action)
+    converted = [replace(take, actions=convert(take.actions)) for take in demonstrations]
+    return ReplaySchedule(converted, variations, seed, options)
 
 
-def recorder(task: str, takes: Takes, out: Path) -> collecting.Worker:
-    simulator = replayer(task, takes.options)
-    return collecting.writing(lambda block, *where: simulator.replay([takes[n] for n in block], *where), out)
+def recorder(task: str, schedule: ReplaySchedule, out: Path) -> collecting.Worker:
+    """Build a worker that records blocks of the schedule's replays into `out`."""
+    simulator = replayer(task, schedule.options)
+
+    def replay(numbers: collecting.Block, folder: Path, name: str) -> int:
+        return simulator.replay([schedule[number] for number in numbers], folder, name)
+
+    return collecting.make_worker(replay, out)
 
 
-def _demonstrations(source: Source, task: str) -> tuple[Embodiment, list[Take]]:
-    """The task's episodes that did not fail. Replays of one count as one."""
-    is_ours = source.may_be_ours and source.exists(layout.SIDE_FILE)
-    embodiment, found = _ingested(source) if is_ours else _recorded(source)
-    takes, others = dict[str, Take](), set[str]()
-    for episode_id, actions, first_rows in found:
-        if not (origin := Origin.parse(episode_id)):
+def _read_demonstrations(source: Source, task: str) -> tuple[Embodiment, list[Take]]:
+    """Return the source's robot, and its episodes of `task` that did not fail. Replays of one count once."""
+    is_dataset = source.may_be_ours and source.exists(layout.SIDE_FILE)
+    embodiment, episodes = _read_dataset(source) if is_dataset else _read_recordings(source)
+    distinct: dict[str, Take] = {}
+    other_tasks = set()
+    for episode_id, actions, first_rows in episodes:
+        origin = Origin.parse(episode_id)
+        if not origin:
             continue
         if origin.task not in (task, f"{task}-v1"):
-            others.add(origin.task)
+            other_tasks.add(origin.task)
         elif len(actions) and np.isfinite(actions).all():
-            takes.setdefault(_hash(take := Take(origin, actions, first_rows)), take)
-    if others and not takes:
-        raise InputError(f"{source} was recorded in {', '.join(sorted(others))}, not {task}. Name its task.")
-    if not takes or not embodiment:
+            take = Take(origin, actions, first_rows)
+            distinct.setdefault(_digest(take), take)
+    if other_tasks and not distinct:
+        names = ", ".join(sorted(other_tasks))
+        raise InputError(f"{source} was recorded in {names}, not {task}. Name its task.")
+    if not distinct or not embodiment:
         raise InputError(
             f"{source} holds no successful episode from a simulator, so there is nothing to replay. "
             "Give recordings from `embodia record` or ManiSkill, or a data set ingested from them."
         )
-    return embodiment, list(takes.values())
+    return embodiment, list(distinct.values())
 
 
-def _ingested(source: Source) -> tuple[Embodiment | None, Iterator[Found]]:
+def _read_dataset(source: Source) -> tuple[Embodiment | None, Iterator[_SourceEpisode]]:
+    """Return the robot of a data set that `ingest` made, and its episodes that did not fail."""
     from embodia.datasets.dataset import Dataset
 
     dataset = Dataset(source.location)
-    episodes = zip(dataset.episodes.to_pylist(), dataset.first_rows, dataset.lengths, strict=True)
-    return dataset.embodiment, (
-        (about.get("episode_id"), dataset.rows[ACTION][first : first + length], {})
-        for about, first, length in episodes
-        if about.get("success") is not False
-    )
+
+    def read() -> Iterator[_SourceEpisode]:
+        episodes = zip(dataset.episodes.to_pylist(), dataset.first_rows, dataset.lengths, strict=True)
+        for labels, first_row, length in episodes:
+            if labels.get("success") is not False:
+                yield labels.get("episode_id"), dataset.rows[ACTION][first_row : first_row + length], {}
+
+    return dataset.embodiment, read()
 
 
-def _recorded(source: Source) -> tuple[Embodiment | None, Iterator[Found]]:
+def _read_recordings(source: Source) -> tuple[Embodiment | None, Iterator[_SourceEpisode]]:
+    """Return the robot of raw recordings, if they say, and their simulated episodes that did not fail."""
     recordings = open_source(source)
-    if not (card := recordings.card):
+    card = recordings.card
+    if not card:
         return None, iter(())
 
-    def read() -> Iterator[Found]:
+    def read() -> Iterator[_SourceEpisode]:
         for entry in recordings.episodes():
             try:
-                with recordings.open(entry) as one:
-                    if one.success is not False and Origin.parse(one.episode_id):
-                        first_rows = {name: rows[0].copy() for name, rows in one.numbers.items() if len(rows)}
-                        yield one.episode_id, card.columns(one.numbers)[ACTION], first_rows
+                with recordings.open(entry) as recording:
+                    if recording.success is not False and Origin.parse(recording.episode_id):
+                        streams = recording.numbers
+                        first_rows = {name: rows[0].copy() for name, rows in streams.items() if len(rows)}
+                        yield recording.episode_id, card.columns(streams)[ACTION], first_rows
             except BadEpisode as error:
                 progress.say(f"Left out {recordings.name(entry)}: {error}")
 
     return card.embodiment, read()
 
 
-def _hash(*takes: Take) -> str:
+def _digest(*takes: Take) -> str:
+    """Hash demonstrations by their scenes and actions, which a replay shares with its original."""
     digest = hashlib.sha256()
     for take in takes:
         digest.update(f"{take.origin.seed}:".encode() + take.actions.tobytes())
