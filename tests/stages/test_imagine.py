@@ -255,9 +255,8 @@ def test_what_a_parent_saw_is_not_held_out(run, real):
     """The parent held out two episodes, and its child holds out four."""
     parent = checkpoints.find(run)[-1].record
     more = parent.training.model_copy(update={"recipe": {"data": {"held_out": 0.67}}, "parent": parent})
-    assert unseen_episodes(parent.model_copy(update={"training": more}), real) == unseen_episodes(
-        parent, real
-    )
+    trained_on = parent.model_copy(update={"training": more})
+    assert unseen_episodes(trained_on, real) == unseen_episodes(parent, real)
     assert unseen_episodes(parent.model_copy(update={"training": None}), real) == ("unknown", list(range(6)))
 
 

@@ -124,7 +124,7 @@ def _with_ancestors(records: Iterable[PolicyRecord]) -> list[PolicyRecord]:
 
 
 def _training_data(policies: Iterable[PolicyRecord]) -> list[DataRecord]:
-    distinct = {}
+    distinct: dict[_Key, DataRecord] = {}
     for policy in policies:
         if policy.training:
             distinct |= {(data.location, data.fingerprint): data for data in policy.training.data}

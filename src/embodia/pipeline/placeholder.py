@@ -3,7 +3,7 @@
 The checks of later stages need a data set, and a placeholder lets them run before any work.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from functools import partial
 from pathlib import Path
 
@@ -59,7 +59,7 @@ def write(root: Path, embodiment: Embodiment, sizes: Mapping[str, Size]) -> Path
     for key, parts in ((ACTION, embodiment.action), (STATE, embodiment.state)):
         if parts:
             columns[key] = rng.random((_FRAMES, width(parts)), np.float32)
-    cameras = {}
+    cameras: dict[str, Iterable[Picture]] = {}
     for camera in embodiment.cameras:
         black = np.zeros((*sizes.get(camera.name, _UNKNOWN_SIZE), 3), np.uint8)
         cameras[camera.name] = [black] * _FRAMES
