@@ -24,4 +24,4 @@ def check_record(what: str, size: int) -> None:
 def check_length(frames: int, most: int = MOST_FRAMES) -> None:
     """Raise `BadEpisode` if an episode, or one of its streams, has more than `most` steps."""
     if frames > most:
-        raise BadEpisode(f"it has {frames:,} steps, over the limit of {MOST_FRAMES:,} frames. Split it.")
+        raise BadEpisode(f"it has {frames:,} steps, over the limit of {most:,}. Split it.")

@@ -12,7 +12,20 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 from torch.distributed import _functional_collectives as functional
+from torch.distributed.fsdp._fully_shard import _fsdp_api
 from torch.nn.attention import varlen
+from torch.utils import _python_dispatch, _pytree
+
+# Torch has no public names for these.
+AllGather = _fsdp_api.AllGather
+ReduceScatter = _fsdp_api.ReduceScatter
+Comm = _fsdp_api.Comm
+BatchNorm = nn.modules.batchnorm._BatchNorm
+TorchDispatchMode = _python_dispatch.TorchDispatchMode
+tree_leaves = _pytree.tree_leaves
+tree_map_only = _pytree.tree_map_only
+foreach_add_ = torch._foreach_add_
+foreach_lerp_ = torch._foreach_lerp_
 
 # One function may be compiled this many times. Embodiments, modes, batch sizes and recomputation together
 # need more than torch's eight graphs, past which it fails or runs eagerly.
@@ -40,6 +53,11 @@ _COMPILE_TAKES_LIMIT = _takes(torch.compile, "recompile_limit")
 def local_shard(dtensor: Any) -> Tensor:
     """Return a DTensor's own storage on this rank, without the autograd node that `to_local` adds."""
     return dtensor._local_tensor
+
+
+def maybe_mark_dynamic(tensor: Tensor, dim: int) -> None:
+    """Ask torch.compile not to specialise on one size of a tensor."""
+    torch._dynamo.maybe_mark_dynamic(tensor, dim)
 
 
 def use_expandable_segments() -> None:

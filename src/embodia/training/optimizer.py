@@ -6,6 +6,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
+from embodia.platform import torch_compat
 from embodia.platform.tensors import TensorFiles, local, local_rows
 from embodia.training.recipe import OptimizerSettings
 
@@ -100,7 +101,7 @@ class Optimizer:
         self._step_adam(weights, norm)
         if self.settings.ema and weights:
             averages = [self.state["ema"][name] for name in self._local_names]
-            torch._foreach_lerp_(averages, weights, 1 - ema_decay(self.done))
+            torch_compat.foreach_lerp_(averages, weights, 1 - ema_decay(self.done))
         for tensor in (*weights, *self.parameters.values()):
             tensor.grad = None
         self.done += 1
@@ -124,7 +125,7 @@ class Optimizer:
         if weights:
             # Adam is made to count a skipped step too, so that `done` alone restores its counters.
             counters = [self._adam.state[rows]["step"] for rows in weights]
-            torch._foreach_add_(counters, [skipped] * len(weights))
+            torch_compat.foreach_add_(counters, [skipped] * len(weights))
 
     @torch.no_grad()
     def restore(self, files: TensorFiles, done: int) -> None:

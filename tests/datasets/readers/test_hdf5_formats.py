@@ -195,7 +195,7 @@ def test_hdf5_cannot_lead_to_another_file(tmp_path, convert, kind):
 @pytest.mark.parametrize(
     ("name", "shape", "message"),
     [
-        ("action", (10**9, 14), "over the limit of 500,000 frames"),
+        ("action", (10**9, 14), "over the limit of 10,000,000"),
         ("observations/images/cam_high", (6, 50_000, 50_000, 3), "over the limit of 8192"),
     ],
 )

@@ -168,7 +168,27 @@ def test_an_output_of_lerobot_train_acts_once_its_robot_is_described(foreign, ex
         resolve(str(foreign), card="bridge")
 
 
-def test_a_name_on_the_hub_acts_and_its_plan_fetches_no_weights(exported, monkeypatch):
+def test_training_starts_from_the_last_checkpoint_of_lerobot_train(foreign, exported, data, tmp_path):
+    job = act_job(tmp_path / "run", data, model=str(tmp_path / "output"))
+    started_from, saved = (
+        load_file(folder / "model.safetensors") for folder in (job.spec.base.folder(), exported)
+    )
+    torch.testing.assert_close(started_from, saved, rtol=0, atol=0)
+    with pytest.raises(InputError, match="is a lerobot policy, and the recipe trains cosmos3"):
+        plan("tiny", overrides={"model": str(tmp_path / "output")})
+
+
+def test_inference_settings_reach_lerobots_configuration(run):
+    whole = acts(run)
+    assert whole.shape[1] > 1
+    assert np.array_equal(acts(run, overrides={"policy.config.n_action_steps": 1}), whole[:, :1])
+    with pytest.raises(InputError, match="has no key 'num_steps'"):
+        acts(run, overrides={"policy.config.num_steps": 4})
+
+
+def test_a_name_on_the_hub_acts_and_its_plan_fetches_no_weights(exported, tmp_path, monkeypatch):
+    (tmp_path / "acme").mkdir()  # a folder with the owner's name hides nothing
+    monkeypatch.chdir(tmp_path)
     asked = []
 
     def download(name, revision, allow_patterns):

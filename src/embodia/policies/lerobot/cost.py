@@ -10,11 +10,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.multiprocessing.reductions import StorageWeakRef
-from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves, tree_map_only
 from torch.utils.flop_counter import flop_registry
 
 from embodia.errors import InputError
+from embodia.platform.torch_compat import TorchDispatchMode, tree_leaves, tree_map_only
 from embodia.policies.lerobot import library, sharding
 from embodia.policies.lerobot.transform import Transform, batch_of
 from embodia.policies.workload import SampleCost, UnitShapes, Workload

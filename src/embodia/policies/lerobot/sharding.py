@@ -5,6 +5,7 @@ from typing import Any
 
 from torch import nn
 
+from embodia.platform import torch_compat
 from embodia.policies import Unit
 
 # These are the blocks' classes, for the policies that do not name them. A block's weights must be used only
@@ -57,5 +58,5 @@ def set_training(model: nn.Module, training: bool) -> None:
     """
     model.train(training)
     for module in model.modules():
-        if isinstance(module, nn.modules.batchnorm._BatchNorm):
+        if isinstance(module, torch_compat.BatchNorm):
             module.eval()

@@ -10,9 +10,9 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch import Tensor
-from torch.distributed.fsdp._fully_shard._fsdp_api import AllGather, Comm, ReduceScatter
 
 from embodia.platform import torch_compat
+from embodia.platform.torch_compat import AllGather, Comm, ReduceScatter
 from embodia.training.distributed import compression
 from embodia.training.distributed.groups import Groups
 from embodia.training.layout import Layout

@@ -38,7 +38,7 @@ class Packing(NamedTuple):
 
 def mark_dynamic(tensor: Tensor, dim: int) -> Tensor:
     """Tell torch.compile not to specialise on a size that follows the prompts, and return the tensor."""
-    torch._dynamo.maybe_mark_dynamic(tensor, dim)
+    torch_compat.maybe_mark_dynamic(tensor, dim)
     return tensor
 
 
