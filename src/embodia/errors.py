@@ -1,4 +1,4 @@
-"""The errors that users can mend themselves."""
+"""This module holds the errors that users can mend themselves, and helps to word them."""
 
 import difflib
 from collections.abc import Iterable
@@ -7,7 +7,7 @@ from typing import Literal
 
 
 class InputError(Exception):
-    """Bad input. The message names the file, the cause and the fix, and the command exits 2."""
+    """The input is bad. The message names the file, the cause and the fix, and the command exits 2."""
 
 
 class NewerFormat(InputError):
@@ -28,18 +28,22 @@ class Check:
 
     @property
     def ok(self) -> bool:
+        """Whether the check did not fail."""
         return self.status != "failed"
 
 
 def suggestion(name: str, known: Iterable[str]) -> str:
-    """A sentence that offers the nearest known name, or else all of them."""
+    """Return a sentence that offers the nearest known name, or else all of them."""
     names = sorted(known)
-    if len(parts := [one for one in names if one.startswith(f"{name}.")]) > 1:  # a guess could mislead
-        return f"Choose from: {', '.join(parts)}."
-    if close := difflib.get_close_matches(name, names, n=1):
+    nested = [known_name for known_name in names if known_name.startswith(f"{name}.")]
+    if len(nested) > 1:  # `name` is a group of keys, and a guess at one of them could mislead
+        return f"Choose from: {', '.join(nested)}."
+    close = difflib.get_close_matches(name, names, n=1)
+    if close:
         return f"Did you mean '{close[0]}'?"
     return f"Choose from: {', '.join(names)}." if names else "There is none to choose from."
 
 
 def unknown_name(kind: str, name: str, known: Iterable[str]) -> InputError:
+    """Return the error for a name that is not among the `known` ones of its kind, with a suggestion."""
     return InputError(f"There is no {kind} '{name}'. {suggestion(name, known)}")

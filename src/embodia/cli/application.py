@@ -40,6 +40,7 @@ def _print_version(asked: bool) -> None:
 
 @app.callback()
 def _before_any_command(
+    context: typer.Context,
     version: Annotated[
         bool,
         typer.Option("--version", callback=_print_version, is_eager=True, help="Print the version and exit."),
@@ -50,6 +51,10 @@ def _before_any_command(
     To see it work, try `embodia run demo`. To start on your own recordings, try `embodia init`. A command
     that was interrupted goes on where it stopped when you give it again.
     """
+    from embodia.platform import processes
+
+    if context.invoked_subcommand != "ui":  # it may start the user's browser, which must outlive it
+        context.with_resource(processes.ending_with_this_process())
 
 
 app.command("init")(init.command)

@@ -1,73 +1,100 @@
-"""A function over a few items, in a child process: a crash costs one item, and no cluster has to start."""
+"""This module maps a function over a few items in a forked process.
+
+A crash there costs only one item, and no cluster has to start.
+"""
 
 import ctypes
+import multiprocessing
 import os
 import pickle
 import signal
 import traceback
 import warnings
+from collections import deque
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import closing
-from multiprocessing import Pipe
-from multiprocessing.connection import Connection
-from typing import Any, NoReturn
+from concurrent.futures import ProcessPoolExecutor
+from concurrent.futures.process import BrokenProcessPool
+from contextlib import contextmanager
+from functools import cache
+from typing import Any
 
-_PR_SET_PDEATHSIG = 1
+import psutil
+
+from embodia.platform import processes
+from embodia.platform.storage import locks
+
+_PR_SET_PDEATHSIG = 1  # Linux's request for a signal when the parent dies
+
+_inherited: tuple[Callable[[Any], Any], locks.Permit | None]  # set in the child only
 
 
 def map_apart[Item, Result](
     function: Callable[[Item], Result], items: Sequence[Item], *, crashed: Callable[[Item], Result]
 ) -> Iterator[Result]:
-    """Yields results in order. An item that kills its process gets `crashed(item)`."""
-    done = 0
-    while done < len(items):
-        with closing(_until_a_crash(function, items[done:])) as results:  # type: ignore[type-var]
-            for result in results:
-                done += 1
-                yield result
-        if done < len(items):
-            yield crashed(items[done])
-            done += 1
+    """Yield `function(item)` for each item in order, or `crashed(item)` for one that kills its process.
 
-
-def _until_a_crash(function: Callable[[Any], Any], items: Sequence[Any]) -> Iterator[Any]:
-    ours, theirs = Pipe(duplex=False)
-    # A new interpreter would import everything again, which takes longer than the work.
-    with warnings.catch_warnings(action="ignore", category=DeprecationWarning):
-        child = os.fork()
-    if not child:
-        ours.close()
-        _work(function, items, theirs)
-    theirs.close()
-    try:
-        for _ in items:
-            try:
-                result, error = ours.recv()
-            except (EOFError, OSError):
-                return
-            if error:
-                raise error
-            yield result
-    finally:
-        ours.close()
-        os.kill(child, signal.SIGKILL)
-        os.waitpid(child, 0)
-
-
-def _work(function: Callable[[Any], Any], items: Sequence[Any], parent: Connection) -> NoReturn:
-    try:
-        if prctl := getattr(ctypes.CDLL(None), "prctl", None):  # or it would outlive a kill, with our locks
-            prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
-        for interruption in (signal.SIGINT, signal.SIGTERM):  # the parent ends it
-            signal.signal(interruption, signal.SIG_IGN)
-        own = pickle.loads(pickle.dumps(function))  # as a worker gets it, without the parent's connections
-        for item in items:
-            parent.send((own(item), None))
-    except BaseException as error:
-        error.add_note(trace := traceback.format_exc())
+    An item is worked on only when its result is asked for.
+    """
+    waiting = deque(items)
+    while waiting:
         try:
-            parent.send((None, pickle.loads(pickle.dumps(error))))
-        except Exception:
-            parent.send((None, RuntimeError(f"A worker failed:\n{trace}")))
-    finally:
-        os._exit(0)
+            with _child(function) as executor:
+                while waiting:
+                    yield executor.submit(_apply, waiting[0]).result()
+                    waiting.popleft()
+        except BrokenProcessPool:
+            yield crashed(waiting.popleft())
+
+
+@contextmanager
+def _child(function: Callable[[Any], Any]) -> Iterator[ProcessPoolExecutor]:
+    """Fork a process that applies `function`, and kill it after the block, even in the middle of an item."""
+    # A new interpreter would import everything again, which takes longer than the work.
+    fork = multiprocessing.get_context("fork")
+    arguments = (os.getpid(), function, locks.current_permit())
+    with ProcessPoolExecutor(1, fork, _set_up_child, arguments) as executor:
+        with warnings.catch_warnings(action="ignore", category=DeprecationWarning):  # of forking with threads
+            pid = executor.submit(os.getpid)
+        child = psutil.Process(pid.result())
+        try:
+            yield executor
+        finally:
+            processes.kill_trees([child])
+
+
+def _set_up_child(parent: int, function: Callable[[Any], Any], permit: locks.Permit | None) -> None:
+    global _inherited
+    _inherited = (function, permit)
+    prctl = getattr(ctypes.CDLL(None), "prctl", None)
+    if prctl:  # or the child would outlive a kill of its parent
+        prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+    if os.getppid() != parent:  # the parent died before that request
+        os._exit(1)
+    for interruption in (signal.SIGINT, signal.SIGTERM):  # the parent ends the child
+        signal.signal(interruption, signal.SIG_IGN)
+
+
+@cache
+def _own_copies() -> tuple[Callable[[Any], Any], locks.Permit | None]:
+    """Return the function and the permit as a Ray worker gets them: without the parent's connections."""
+    return pickle.loads(pickle.dumps(_inherited))
+
+
+def _apply(item: Any) -> Any:
+    try:
+        function, permit = _own_copies()
+        with locks.writing_under(permit):
+            return function(item)
+    except Exception as error:
+        if _survives_pickling(error):
+            raise
+        # The executor would take an error that it cannot unpickle for a crash.
+        raise RuntimeError(f"A worker failed:\n{traceback.format_exc()}") from None
+
+
+def _survives_pickling(error: Exception) -> bool:
+    try:
+        pickle.loads(pickle.dumps(error))
+    except Exception:
+        return False
+    return True

@@ -1,4 +1,4 @@
-"""SIGTERM as a request to save and end."""
+"""This module treats SIGTERM as a request to save and then end."""
 
 import signal
 import threading
@@ -6,24 +6,28 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
 _asked = threading.Event()
-asked = _asked.is_set
+
+
+def asked() -> bool:
+    """Tell whether SIGTERM has come while this process was listening for it."""
+    return _asked.is_set()
 
 
 def listen(at_once: Callable[[], bool] = lambda: False) -> None:
-    """From now on, SIGTERM only makes `asked` true. While `at_once()` is true, it also acts as Ctrl-C."""
+    """Let SIGTERM only make `asked` true from now on. While `at_once()` is true, it also acts as Ctrl-C."""
 
-    def heed(*_: object) -> None:
+    def on_sigterm(*_: object) -> None:
         _asked.set()
         if at_once():
             raise KeyboardInterrupt
 
     if threading.current_thread() is threading.main_thread():
-        signal.signal(signal.SIGTERM, heed)
+        signal.signal(signal.SIGTERM, on_sigterm)
 
 
 @contextmanager
 def deferred(unless: Callable[[], bool] = lambda: False) -> Iterator[None]:
-    """A SIGTERM during the block takes effect after it, as Ctrl-C would, or at once if `unless()` is true."""
+    """Hold a SIGTERM back until the block ends, unless `unless()` is true, and then act as on Ctrl-C."""
     before = signal.getsignal(signal.SIGTERM)
     listen(unless)
     try:

@@ -1,4 +1,7 @@
-"""A stage's output folder. Repeating a command resumes it or finds it done, and overwrites nothing."""
+"""This module guards a stage's output folder.
+
+Repeating a command resumes its work or finds it done, and overwrites nothing.
+"""
 
 import errno
 from collections.abc import Iterator, Mapping
@@ -12,10 +15,14 @@ from embodia.platform.storage import locks
 from embodia.platform.storage.files import location, read_stored, write_json
 from embodia.schema import Schema
 
-BOOKKEEPING = ".embodia"
+BOOKKEEPING = ".embodia"  # the folder within an output that holds its request, its lock and unfinished work
+
+_OUT_OF_SPACE = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 
 
 class StageRequest(Schema):
+    """A stage request is stored in an output folder, and says what the folder was made for."""
+
     version: int = 1
     stage: str
     request: dict[str, Any]  # all that decides what the stage makes
@@ -23,17 +30,68 @@ class StageRequest(Schema):
 
 @contextmanager
 def claim(out: str | Path, stage: str, request: Mapping[str, Any], work: str | None = None) -> Iterator[Path]:
-    """Holds `out` for one request, and yields its absolute path.
+    """Hold the folder `out` for one request, and yield its absolute path.
 
-    `work` names the only entry worth keeping, if the stage also leaves logs.
+    A folder is refused if another command writes to it, or if it holds the work of another request. If the
+    stage also leaves logs, `work` names the only entry that is worth keeping.
     """
     out = location(out)
-    job = StageRequest(stage=stage, request=as_stored(request))
-    job_file = out / BOOKKEEPING / "job.json"
+    new = StageRequest(stage=stage, request=as_stored(request))
+    request_file = _request_file(out)
     refuse_foreign(out, stage)
-    with ExitStack() as held:
+    with _locked(out):
+        # An attempt that was refused before it made anything does not bind the folder.
+        if request_file.exists() and (_holds_work(out) or scratch(out).exists()):
+            old = read_stored(request_file, StageRequest)
+            if not work or old.stage != stage or (out / work).exists():
+                _refuse_other_work(out, old, stage, request)
         try:
-            held.enter_context(locks.hold(job_file.with_name("lock")))
+            write_json(request_file, new)
+            yield out
+        except OSError as error:
+            if error.errno in _OUT_OF_SPACE:
+                raise _cannot_write(out, error) from error
+            raise
+
+
+@contextmanager
+def writing(out: Path) -> Iterator[None]:
+    """Report any OSError in the block as a failure to write to `out`.
+
+    Use it where faults in reading have already been turned into other errors.
+    """
+    try:
+        yield
+    except OSError as error:
+        raise _cannot_write(out, error) from error
+
+
+def refuse_foreign(out: Path, stage: str) -> None:
+    """Refuse a folder with files that `stage` did not make. This writes nothing, so a dry run can call it."""
+    if not out.exists() or (out.is_dir() and not _holds_work(out)):
+        return
+    if not _request_file(out).exists():
+        raise InputError(
+            f"{out} exists, and `embodia {stage}` did not make it. Choose a new or empty folder."
+        )
+    _refuse_other_stage(out, read_stored(_request_file(out), StageRequest), stage)
+
+
+def scratch(out: Path) -> Path:
+    """Return the folder in which a stage keeps unfinished pieces."""
+    return out / BOOKKEEPING / "scratch"
+
+
+@contextmanager
+def _locked(out: Path) -> Iterator[None]:
+    with ExitStack() as stack:
+        try:
+            stack.enter_context(locks.hold(out / BOOKKEEPING / "lock"))
+        except locks.WorkersSurvive as error:
+            raise InputError(
+                f"Workers of a command that was killed still write to {out}. Give this command again when "
+                "they have ended, or choose another folder."
+            ) from error
         except locks.Taken as error:
             raise InputError(
                 f"Another command is writing to {out}. Wait for it, or choose another folder."
@@ -41,18 +99,11 @@ def claim(out: str | Path, stage: str, request: Mapping[str, Any], work: str | N
         except OSError as error:
             cause = error.strerror or error
             raise InputError(f"{out} cannot be written ({cause}). Choose another folder.") from error
-        # An attempt that was refused before it made anything does not bind the folder.
-        if job_file.exists() and (_holds_work(out) or scratch(out).exists()):
-            old = read_stored(job_file, StageRequest)
-            if not work or old.stage != stage or (out / work).exists():
-                _refuse_other_work(out, old, stage, request)
-        try:
-            write_json(job_file, job)
-            yield out
-        except OSError as error:
-            if error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
-                raise _cannot_write(out, error) from error
-            raise
+        yield
+
+
+def _request_file(out: Path) -> Path:
+    return out / BOOKKEEPING / "job.json"
 
 
 def _cannot_write(out: Path, error: OSError) -> InputError:
@@ -62,40 +113,18 @@ def _cannot_write(out: Path, error: OSError) -> InputError:
     )
 
 
-@contextmanager
-def writing(out: Path) -> Iterator[None]:
-    """Faults in reading have been named by now, so what is left is the output's disk."""
-    try:
-        yield
-    except OSError as error:
-        raise _cannot_write(out, error) from error
-
-
-def refuse_foreign(out: Path, stage: str) -> None:
-    """It writes nothing, so a dry run can ask."""
-    job_file = out / BOOKKEEPING / "job.json"
-    if not out.exists() or (out.is_dir() and not _holds_work(out)):
-        return
-    if not job_file.exists():
-        raise InputError(
-            f"{out} exists, and `embodia {stage}` did not make it. Choose a new or empty folder."
-        )
-    if (maker := read_stored(job_file, StageRequest).stage) != stage:
-        raise InputError(f"{out} holds the output of `embodia {maker}`. Choose another folder.")
-
-
-def scratch(out: Path) -> Path:
-    """Where a stage keeps unfinished pieces."""
-    return out / BOOKKEEPING / "scratch"
-
-
 def _holds_work(out: Path) -> bool:
     return any(entry.name != BOOKKEEPING for entry in out.iterdir())
 
 
-def _refuse_other_work(out: Path, old: StageRequest, stage: str, inputs: Mapping[str, Any]) -> None:
+def _refuse_other_stage(out: Path, old: StageRequest, stage: str) -> None:
     if old.stage != stage:
         raise InputError(f"{out} holds the output of `embodia {old.stage}`. Choose another folder.")
+
+
+def _refuse_other_work(out: Path, old: StageRequest, stage: str, inputs: Mapping[str, Any]) -> None:
+    """Refuse a folder that was made for another request, naming the first input that differs."""
+    _refuse_other_stage(out, old, stage)
     for key, before, now in differences(old.request, inputs):
         raise InputError(
             f"{out} holds other work: its {key} was {before}, and is now {now}. "

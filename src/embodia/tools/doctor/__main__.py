@@ -1,4 +1,4 @@
-"""Runs one probe, and writes its outcome to a file."""
+"""This script runs the probe that its first argument names, and writes the outcome to the second."""
 
 import sys
 from pathlib import Path
@@ -6,4 +6,5 @@ from pathlib import Path
 from embodia.platform.storage.files import write_json
 from embodia.tools.doctor.probes import outcome
 
-write_json(Path(sys.argv[2]), outcome(sys.argv[1]))
+name, outcome_file = sys.argv[1:]
+write_json(Path(outcome_file), outcome(name))

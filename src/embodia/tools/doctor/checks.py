@@ -1,4 +1,4 @@
-"""Checks of this machine, and of a model's weights, each with the fix for its failure."""
+"""This module checks this machine, or a model's weights, and gives the fix for each failure."""
 
 import contextlib
 import json
@@ -11,19 +11,22 @@ from pathlib import Path
 import psutil
 
 from embodia.errors import Check
+from embodia.platform import processes
 from embodia.platform.redaction import redacted
 from embodia.tools.doctor.probes import PROBES
 
 _PATIENCE = 180  # seconds for one check
 _SECONDS_TO_CLEAN_UP = 5
+_LONGEST_MESSAGE = 300  # characters
 
 
 def check_machine() -> Iterator[Check]:
+    """Run every probe of this machine, one after the other."""
     return map(check, PROBES)
 
 
 def check(name: str, patience: float = _PATIENCE) -> Check:
-    """In a process of its own, because a bad driver crashes or hangs whatever touches it."""
+    """Run one probe in a process of its own, because a bad driver crashes or hangs whatever touches it."""
     with tempfile.TemporaryDirectory() as folder, Path(folder, "log").open("w+", errors="replace") as log:
         answer = Path(folder, "answer.json")
         command = [sys.executable, "-P", "-m", __package__, name, str(answer)]
@@ -31,11 +34,11 @@ def check(name: str, patience: float = _PATIENCE) -> Check:
         try:
             probe.wait(patience)
             log.seek(0)
-            last_words = log.read().strip().rpartition("\n")[2][:300]
-            cause = f"The check ended with status {probe.returncode} ({last_words or 'no message'})."
+            last_line = log.read().strip().rpartition("\n")[2][:_LONGEST_MESSAGE]
+            cause = f"The check ended with status {probe.returncode} ({last_line or 'no message'})."
         except subprocess.TimeoutExpired:
             cause = f"There was no answer in {patience:g} s."
-        except KeyboardInterrupt:  # it got that too
+        except KeyboardInterrupt:  # the probe got the same Ctrl-C, and may have a cluster to stop
             with contextlib.suppress(subprocess.TimeoutExpired):
                 probe.wait(_SECONDS_TO_CLEAN_UP)
             raise
@@ -48,11 +51,8 @@ def check(name: str, patience: float = _PATIENCE) -> Check:
 
 def _end(probe: subprocess.Popen) -> None:
     if probe.poll() is None:
-        for process in [*psutil.Process(probe.pid).children(recursive=True), probe]:
-            with contextlib.suppress(psutil.Error):
-                process.kill()
-        with contextlib.suppress(subprocess.TimeoutExpired):  # a hung driver or mount outlasts a kill
-            probe.wait(_SECONDS_TO_CLEAN_UP)
+        processes.kill_trees([psutil.Process(probe.pid)])
+        probe.poll()  # collect its exit status
 
 
 def check_model(model: str) -> Iterator[Check]:
