@@ -90,7 +90,8 @@ def without_ray(monkeypatch):
                 if isinstance(job, Block) and state.broken(job):
                     yield job, worker_pool.Fault(state.part, "<script>", final=True)
                     continue
-                state.blocks += [job] * isinstance(job, Block)
+                if isinstance(job, Block):
+                    state.blocks.append(job)
                 yield job, self.worker(job)
 
     monkeypatch.setattr(workers, "WorkerPool", InProcess)

@@ -1,9 +1,9 @@
-"""Runs the blocks of an evaluation that are not stored yet. It starts a cluster only if there is one."""
+"""This module runs the blocks of episodes that an evaluation has not stored yet."""
 
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from functools import partial
-from itertools import batched
+from itertools import batched, chain
 from pathlib import Path
 from typing import Any
 
@@ -16,6 +16,7 @@ from embodia.eval.results import Entry, Ledger, Place, Row
 from embodia.eval.workers import Block, BlockResult, Describe, EvalWorker, RenderVideos
 from embodia.platform import cluster, progress
 from embodia.platform.cluster import worker_pool
+from embodia.platform.cluster.faults import Tracebacks
 from embodia.platform.cluster.worker_pool import Fault, WorkerPool
 from embodia.platform.code import code_version
 from embodia.platform.redaction import redacted
@@ -26,9 +27,14 @@ _MOST_GIVEN_UP_IN_A_ROW = 2
 
 
 class Runner:
+    """A runner gives blocks to a worker pool, and stores their results in the ledger of `out`.
+
+    The pool, and with it the cluster, starts only when there is work. `before_work` is called just before.
+    """
+
     def __init__(
         self,
-        arena: ResolvedSuite,
+        resolved_suite: ResolvedSuite,
         out: Path,
         workers: int | None,
         policy_workers: int | None,
@@ -36,184 +42,232 @@ class Runner:
         beside_training: bool,
         compile: bool | None = None,
     ) -> None:
-        self.arena, self.out, self.ledger = arena, out, Ledger(out)
-        self.given_up: dict[Place, int] = {}  # how many episodes
-        self.dropped: dict[str, str] = {}  # why, by the identity of each policy that kept failing
-        self._counts, self._before_work = (workers, policy_workers), before_work
-        self._beside_training, self._compile = beside_training, compile
+        self.arena = resolved_suite
+        self.out = out
+        self.ledger = Ledger(out)
+        self.given_up: dict[Place, int] = {}  # how many episodes each such block has
+        self.dropped: dict[str, str] = {}  # the reason, by the identity of each policy that kept failing
+        self._workers = workers
+        self._policy_workers = policy_workers
+        self._before_work = before_work
+        self._beside_training = beside_training
+        self._compile = compile
         self._warned: set[str] = set()
-        self._setups = {name: setups[0] for name, setups in self.ledger.setups().items()}
+        self._tracebacks = Tracebacks()
+        self._setups = {name: setups[0] for name, setups in self.ledger.setups().items()}  # by simulator
         self._pool: WorkerPool | None = None
         self._holds_models = False
 
     def close(self) -> None:
+        """End the workers. Later work starts new ones."""
         if self._pool:
             self._pool.close()
         self._pool = None
 
     def rest(self) -> None:
-        """Frees what a training run that restarts might be waiting for."""
+        """Free the resources that a training run might be waiting for when it restarts."""
         if self._pool and (cluster.count("GPU") or not cluster.is_private()):
             self.close()
 
-    def admit(self, entrants: Sequence[EvalPolicy]) -> None:
-        """Before their first episodes. The block size is the simulator's to say, on the workers' machines."""
-        self._holds_models |= any(isinstance(entrant.policy, StoredPolicy) for entrant in entrants)
+    def admit(self, policies: Sequence[EvalPolicy]) -> None:
+        """Prepare for the first episodes of `policies`, by learning each simulator's block size.
+
+        Only the simulator can say that size, on the workers' machines.
+        """
+        if any(isinstance(policy.policy, StoredPolicy) for policy in policies):
+            self._holds_models = True
+        episodes = len(policies) * len(self.arena.cells) * self.arena.suite.episodes
         for task in self.arena.suite.tasks:
-            if _simulator(task) in self._setups:
-                continue
-            # All that will have work are asked, so that they warm up together.
-            busy = min(
-                self._started().size, len(entrants) * len(self.arena.cells) * self.arena.suite.episodes
-            )
-            for _, answer in self._started().run([Describe(task)] * busy):
-                if not isinstance(answer, Fault):
-                    self._setups[_simulator(task)] = answer
-                elif answer.final:
-                    raise Unfinished(f"{task} does not start: {answer.reason}. {_where_to_look()}")
+            if _simulator(task) not in self._setups:
+                # All workers that will have work are asked, so that they warm up together.
+                self._learn_setup(task, workers=min(self._started_pool().size, episodes))
 
     @property
     def block_size(self) -> int:
+        """The largest number of episodes that a simulator of the suite runs at once."""
         return max(setup.block_size for setup in self._setups.values())
 
     def play(
         self, requests: Sequence[tuple[EvalPolicy, range]], report: Callable[[int], None] | None = None
     ) -> list[list[Row]]:
-        """Each entrant's rows on its seeds. `report` is told of each block's episodes as they are stored."""
-        wanted = [self._blocks(entrant, seeds) for entrant, seeds in requests]
-        missing = {
-            block.place: block
-            for blocks in wanted
-            for block in blocks
-            if not self._stored(block) and block.place not in self.given_up and self._is_wanted(block)
-        }
+        """Return each policy's rows on its seeds, after running the blocks that are missing.
+
+        `report` is told the number of episodes in each block as it is stored. By default, a bar shows them.
+        """
+        blocks_by_request = [self._blocks(policy, seeds) for policy, seeds in requests]
+        all_blocks = list(chain.from_iterable(blocks_by_request))
+        missing = {block.place: block for block in all_blocks if self._is_missing(block)}
         if missing and report:
             self._run(list(missing.values()), report)
         elif missing:
             with progress.bar("eval", sum(len(block.seeds) for block in missing.values())) as bar:
                 self._run(list(missing.values()), counting(bar))
-        for block in (
-            b for blocks in wanted for b in blocks if not self._is_wanted(b) and not self._stored(b)
-        ):
-            self.given_up[block.place] = len(block.seeds)
-        return [
-            [row.model_copy(update={"checkpoint": b.name}) for b in blocks for row in self._stored(b)]
-            for blocks in wanted
-        ]
+        for block in all_blocks:
+            if not self._is_wanted(block) and not self._stored(block):
+                self.given_up[block.place] = len(block.seeds)
+        return [self._named_rows(blocks) for blocks in blocks_by_request]
 
     def film(self, rows: Sequence[Row]) -> None:
-        """A film that cannot be made is left out."""
-        seeds: dict[tuple[Place, int], list[int]] = defaultdict(list)
+        """Render the videos of `rows` that do not exist yet. A video that cannot be made is left out."""
+        seeds_by_block: dict[tuple[Place, int], list[int]] = defaultdict(list)
         for row in sorted(rows, key=lambda row: row.task):
             if not results.video_file(self.out, row).exists():
-                seeds[row.place, row.block[1]].append(row.seed)
-        if jobs := [RenderVideos(self.ledger.rows(*block), some) for block, some in seeds.items()]:
-            with progress.bar("videos", len(jobs)) as bar:
-                report = counting(bar)
-                for _, answer in self._started().run(jobs):
-                    report(int(not isinstance(answer, Fault) or answer.final))
+                seeds_by_block[row.place, row.block[1]].append(row.seed)
+        jobs = [RenderVideos(self.ledger.rows(*block), seeds) for block, seeds in seeds_by_block.items()]
+        if not jobs:
+            return
+        with progress.bar("videos", len(jobs)) as bar:
+            report = counting(bar)
+            for job, answer in self._started_pool().run(jobs):
+                if isinstance(answer, Fault):
+                    self._tracebacks.show(answer)
+                    then = "It is left out" if answer.final else "Trying again"
+                    progress.say(f"A video of {job.block[0].task} failed: {answer.summary}. {then}.")
+                if not isinstance(answer, Fault) or answer.final:
+                    report(1)
 
-    def _blocks(self, entrant: EvalPolicy, seeds: range) -> list[Block]:
-        block = partial(Block, name=entrant.name, identity=entrant.identity, step=entrant.step)
-        if entrant.policy is None:
+    def _learn_setup(self, task: str, workers: int) -> None:
+        for _, answer in self._started_pool().run([Describe(task)] * workers):
+            if not isinstance(answer, Fault):
+                self._setups[_simulator(task)] = answer
+                continue
+            self._tracebacks.show(answer)
+            if answer.final:
+                raise Unfinished(f"{task} does not start: {answer.summary}. {_where_to_look()}")
+            progress.say(f"{task} did not start: {answer.summary}. Trying again.")
+
+    def _blocks(self, policy: EvalPolicy, seeds: range) -> list[Block]:
+        """Split a policy's episodes into blocks. A replay has one block for each recorded episode."""
+        block = partial(Block, name=policy.name, identity=policy.identity, step=policy.step)
+        if policy.policy is None:
             return [
-                block(task, variation, (seed,), entrant.robots[task], None, actions)
-                for (task, variation), episodes in entrant.recorded.items()
+                block(task, variation, (seed,), policy.robots[task], None, actions)
+                for (task, variation), episodes in policy.recorded.items()
                 for seed, actions in episodes.items()
             ]
         return [
-            block(task, variation, some, entrant.robots[task], entrant.policy)
+            block(task, variation, block_seeds, policy.robots[task], policy.policy)
             for task, variation in self.arena.cells
-            for some in batched(seeds, self._setups[_simulator(task)].block_size)
+            for block_seeds in batched(seeds, self._setups[_simulator(task)].block_size)
         ]
 
     def _stored(self, block: Block) -> list[Row]:
         return self.ledger.rows(block.place, len(block.seeds))
 
+    def _named_rows(self, blocks: Sequence[Block]) -> list[Row]:
+        """Return the blocks' stored rows, under the name that their policy has in this evaluation."""
+        rows = []
+        for block in blocks:
+            rows += [row.model_copy(update={"checkpoint": block.name}) for row in self._stored(block)]
+        return rows
+
     def _is_wanted(self, block: Block) -> bool:
         return block.identity not in self.dropped
 
+    def _is_missing(self, block: Block) -> bool:
+        return not self._stored(block) and block.place not in self.given_up and self._is_wanted(block)
+
     def _run(self, blocks: Sequence[Block], report: Callable[[int], None]) -> None:
-        in_a_row = 0
-        for block, answer in self._started().run(blocks, _checkpoint_held, self._is_wanted):
-            entry = partial(
-                Entry,
-                identity=block.identity,
-                task=block.task,
-                variation=block.variation,
-                first_seed=block.seeds[0],
-            )
+        given_up_in_a_row = 0
+        for block, answer in self._started_pool().run(blocks, _checkpoint_needed, self._is_wanted):
             if isinstance(answer, BlockResult):
-                self._check(block.task, answer.setup)
-                for warning in answer.warnings - self._warned:
-                    progress.say(warning)
-                self._warned |= answer.warnings
-                versions = answer.setup.versions | {"embodia": code_version()}
-                setup = answer.setup.model_copy(update={"versions": versions})
-                self.ledger.add(entry(setup=setup, latencies=answer.latencies), answer.rows)
+                self._store(block, answer)
                 report(len(block.seeds))
-                in_a_row = 0
+                given_up_in_a_row = 0
                 continue
-            part = "policy" if answer.part == worker_pool.SERVICE else "simulator"
-            self.ledger.add(entry(fault=part, reason=redacted(answer.reason)))
-            then = "Giving up its episodes" if answer.final else "Trying again"
-            progress.say(
-                f"The {part} failed in {block.task}, from seed {block.seeds[0]}: {answer.reason}. {then}."
-            )
-            if answer.final and part == "policy":
+            self._note_fault(block, answer)
+            if not answer.final:
+                continue
+            if answer.part == worker_pool.SERVICE:
                 self.dropped[block.identity] = answer.reason
                 progress.say(f"{block.name} is left out of the ranking.")
-            elif answer.final:
-                self.given_up[block.place] = len(block.seeds)
-                if (in_a_row := in_a_row + 1) == _MOST_GIVEN_UP_IN_A_ROW:
-                    raise Unfinished(f"The {part} keeps failing: {answer.reason}. {_where_to_look()}")
+                continue
+            self.given_up[block.place] = len(block.seeds)
+            given_up_in_a_row += 1
+            if given_up_in_a_row == _MOST_GIVEN_UP_IN_A_ROW:
+                raise Unfinished(f"The simulator keeps failing: {answer.summary}. {_where_to_look()}")
 
-    def _check(self, task: str, now: Setup) -> None:
+    def _store(self, block: Block, result: BlockResult) -> None:
+        self._refuse_other_backend(block.task, result.setup)
+        for warning in result.warnings - self._warned:
+            progress.say(warning)
+        self._warned |= result.warnings
+        versions = result.setup.versions | {"embodia": code_version()}
+        setup = result.setup.model_copy(update={"versions": versions})
+        self.ledger.add(_entry(block, setup=setup, latencies=result.latencies), result.rows)
+
+    def _note_fault(self, block: Block, fault: Fault) -> None:
+        """Record a fault in the ledger, and tell the user."""
+        part = "policy" if fault.part == worker_pool.SERVICE else "simulator"
+        self.ledger.add(_entry(block, fault=part, reason=redacted(fault.reason)))
+        self._tracebacks.show(fault)
+        then = "Giving up its episodes" if fault.final else "Trying again"
+        progress.say(
+            f"The {part} failed in {block.task}, from seed {block.seeds[0]}: {fault.summary}. {then}."
+        )
+
+    def _refuse_other_backend(self, task: str, now: Setup) -> None:
         before = self._setups[_simulator(task)]
         if (before.backend, before.block_size) != (now.backend, now.block_size):
             raise InputError(
                 f"{self.out} holds episodes of the back end {before.backend} in blocks of "
-                f"{before.block_size}, "
-                f"and a worker here has {now.backend} and {now.block_size}. Their scenes differ, so choose "
-                "another folder."
+                f"{before.block_size}, and a worker here has {now.backend} and {now.block_size}. "
+                "Their scenes differ, so choose another folder."
             )
 
-    def _started(self) -> WorkerPool:
+    def _started_pool(self) -> WorkerPool:
         if self._pool is None:
-            if self._holds_models and cluster.is_private():  # elsewhere, each worker checks its own machine
-                from embodia.platform import drivers
-
-                drivers.refuse_unusable_gpu()
-            self._before_work()
-            gpus, (workers, policy_workers) = cluster.count("GPU"), self._counts
-            if self._beside_training:
-                gpus = min(gpus, policy_workers or 1)
-            arena = self.arena
-            self._pool = start_pool(
-                partial(EvalWorker, self.out),
-                WorkerSettings(arena.options, arena.suite.timeout, arena.instructions, self._compile),
-                gpus=gpus,
-                workers=workers,
-                policy_workers=policy_workers if self._holds_models else 0,
-            )
+            self._pool = self._start_pool()
         return self._pool
+
+    def _start_pool(self) -> WorkerPool:
+        if self._holds_models and cluster.is_private():  # elsewhere, each worker checks its own machine
+            from embodia.platform import drivers
+
+            drivers.refuse_unusable_gpu()
+        self._before_work()
+        gpus = cluster.count("GPU")
+        if self._beside_training:
+            gpus = min(gpus, self._policy_workers or 1)
+        resolved = self.arena
+        return start_pool(
+            partial(EvalWorker, self.out),
+            WorkerSettings(resolved.options, resolved.suite.timeout, resolved.instructions, self._compile),
+            gpus=gpus,
+            workers=self._workers,
+            policy_workers=self._policy_workers if self._holds_models else 0,
+        )
 
 
 def counting(bar: progress.Report) -> Callable[[int], None]:
+    """Return a function that moves a progress bar on by the amount that it is given."""
     done = 0
 
-    def add(more: int) -> None:
+    def advance(amount: int) -> None:
         nonlocal done
-        bar(done := done + more)
+        done += amount
+        bar(done)
 
-    return add
+    return advance
+
+
+def _entry(block: Block, **outcome: Any) -> Entry:
+    """Return the ledger's entry for one try at a block."""
+    return Entry(
+        identity=block.identity,
+        task=block.task,
+        variation=block.variation,
+        first_seed=block.seeds[0],
+        **outcome,
+    )
 
 
 def _simulator(task: str) -> str:
     return task.partition(":")[0]
 
 
-def _checkpoint_held(block: Any) -> str | None:
+def _checkpoint_needed(block: Block) -> str | None:
+    """Return the key by which the pool groups blocks, so that workers seldom have to swap checkpoints."""
     return block.identity if isinstance(block.policy, StoredPolicy) else None
 
 
