@@ -1,29 +1,29 @@
 """This module starts a job's ranks, watches them, and starts them again after a failure."""
 
-import time
+import math
 import traceback
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from concurrent.futures import Future, wait
 from contextlib import contextmanager, suppress
 from dataclasses import replace
 from functools import partial
-from threading import Event, Thread
 
 import torch
-import torch.distributed as dist
 
 from embodia.checkpoints import resuming
 from embodia.errors import InputError
 from embodia.platform import devices, progress, tracking
-from embodia.platform.cluster import ranks, termination
+from embodia.platform.cluster import nodes, ranks, termination
+from embodia.platform.cluster.ray_train import RanksFailed
 from embodia.platform.storage import files
 from embodia.platform.storage.output import BOOKKEEPING
-from embodia.stages.train.relay import Relay
+from embodia.stages.train.relay import SECONDS_BETWEEN_POLLS, Relay
 from embodia.training import loop, out_of_memory
 from embodia.training.estimate import layouts
 from embodia.training.job import TrainJob
 
-_SECONDS_BETWEEN_RELAYS = 1
+type Launch = Callable[[TrainJob, tracking.Run], None]  # trains a job to its end
+
 _MOST_FAILURES_WITHOUT_PROGRESS = 5
 
 
@@ -32,16 +32,26 @@ class _Failures:
 
     def __init__(self, job: TrainJob) -> None:
         out_of_memory.forget(job)
-        self._job, self._limit, self._furthest, self._fruitless = job, float("inf"), 0, 0
+        self._job = job
+        self._memory_limit = math.inf
+        self._furthest_step = 0
+        self._without_progress = 0
 
     def allow_another_start(self, step: int, lost: bool) -> bool:
-        """`step` is the last that the failed start took, and `lost` says that a process or link died."""
-        if (limit := out_of_memory.limit(self._job)) < self._limit:
-            self._limit = limit
+        """Count a failure, and tell whether to start again.
+
+        `step` is the last that the failed start took, and `lost` says that a process or link died.
+        """
+        memory_limit = out_of_memory.limit(self._job)
+        if memory_limit < self._memory_limit:  # the next start plans for less memory
+            self._memory_limit = memory_limit
             return True
-        self._fruitless = 1 if step > self._furthest else self._fruitless + 1
-        self._furthest = max(self._furthest, step)
-        return self._fruitless < _MOST_FAILURES_WITHOUT_PROGRESS and bool(self._furthest or lost)
+        if step > self._furthest_step:
+            self._furthest_step = step
+            self._without_progress = 0
+        self._without_progress += 1
+        may_mend = self._furthest_step > 0 or lost
+        return may_mend and self._without_progress < _MOST_FAILURES_WITHOUT_PROGRESS
 
 
 def in_this_process(job: TrainJob, run: tracking.Run) -> None:
@@ -64,26 +74,35 @@ def _start_here(job: TrainJob, relay: Relay) -> None:
     """Train once, and leave the device and the compiler as a new process would find them."""
     try:
         # Until the run has started there is nothing to save.
-        with termination.deferred(unless=lambda: not relay.started), _following(relay):
+        with freeing_on_error(), termination.deferred(unless=lambda: not relay.started), relay.following():
             loop.train(job)
-    except BaseException as error:
-        cause: BaseException | None = error
-        while cause is not None:  # their tracebacks hold the model
-            traceback.clear_frames(cause.__traceback__)
-            cause = cause.__context__
-        raise
     finally:
         if job.recipe.compile:
             torch.compiler.reset()
         devices.release_memory()
 
 
+@contextmanager
+def freeing_on_error() -> Iterator[None]:
+    """Drop the variables of an error's tracebacks, which would keep the model in memory."""
+    try:
+        yield
+    except BaseException as error:
+        cause: BaseException | None = error
+        while cause is not None:
+            traceback.clear_frames(cause.__traceback__)
+            cause = cause.__context__
+        raise
+
+
 def with_ray(job: TrainJob, run: tracking.Run, workers: int | None, per_node: int | None) -> None:
-    """After a loss, the run goes on with the nodes that are left, and takes others as they come."""
+    """Train on Ray. After a loss, the run goes on with the nodes that are left, and takes new ones."""
     progress.say("Starting the ranks.")
     wanted = ranks.wanted(workers, per_node)
     layouts.check(job.recipe, job.workload, wanted.count)
-    job, fewest, failures = replace(job, per_node=wanted.per_node), None, _Failures(job)
+    job = replace(job, per_node=wanted.per_node)
+    fewest = None  # ranks that the job fits on, once a start has reported it
+    failures = _Failures(job)
     with progress.bar("train", job.recipe.steps) as report, termination.deferred():
         while not termination.asked():
             job.stop_request.unlink(missing_ok=True)
@@ -100,76 +119,43 @@ def with_ray(job: TrainJob, run: tracking.Run, workers: int | None, per_node: in
                     f"The job does not fit the ranks that are left. It waits for all {wanted.count}."
                 )
                 fewest = None
-            except ranks.RanksFailed as failure:
+            except RanksFailed as failure:
                 if not failures.allow_another_start(relay.step, failure.lost):
                     raise
                 relay.record_failure(str(failure))
             else:
                 if resuming.readable(job.run)[-1].step >= job.recipe.steps:
                     return
-            ranks.wait_for_verdicts()
+            nodes.wait_until_losses_are_known()
             job = replace(job, asked_at=relay.last_heard, recovers=True)
 
 
 def _watch(attempt: Future[None], job: TrainJob, relay: Relay, wanted: ranks.Ranks) -> None:
-    # Not the ranks that start: room that another job has taken would be asked for again and again.
-    room, finished, stopping = wanted.possible(), False, False
+    """Relay one start of the ranks until it ends, and ask the ranks to save and stop if there is a reason."""
+    room_at_start = wanted.possible()
+    finished = False
+    stopping = False
     while not finished:
-        finished = bool(wait([attempt], _SECONDS_BETWEEN_RELAYS).done)
+        finished = bool(wait([attempt], SECONDS_BETWEEN_POLLS).done)
         relay.poll()
         if termination.asked() and not relay.started:  # there is nothing to save yet
             raise KeyboardInterrupt
         if finished or stopping or not relay.started:
             continue
-        reasons = {
-            "Saving before the end.": termination.asked(),
-            "Saving, because a node is about to leave.": ranks.leaving_hosts() & set(relay.started["hosts"]),
-            "Saving, to go on with more ranks.": wanted.possible() > max(room, relay.started["ranks"]),
-        }
-        if reason := next(filter(reasons.get, reasons), None):
+        reason = _reason_to_stop(relay, wanted, room_at_start)
+        if reason:
             with suppress(OSError):
                 files.write_json(job.stop_request, {})
                 progress.say(reason)
                 stopping = True
 
 
-def as_first_rank(job: TrainJob, run: tracking.Run) -> None:
-    """Under torchrun, which itself starts the ranks again after a failure."""
-    job.stop_request.unlink(missing_ok=True)
-    with progress.bar("train", job.recipe.steps) as report:
-        relay = Relay(job, run, report)
-        if ranks.torchrun_restarts():
-            relay.record_failure("torchrun restarted the ranks")
-            last_heard = job.metrics.path.stat().st_mtime if job.metrics.path.exists() else time.time()
-            job = replace(job, asked_at=last_heard, recovers=True)
-        else:
-            out_of_memory.forget(job)
-        with _following(relay):
-            hand_out(job)
-            loop.train(job)
-
-
-@contextmanager
-def _following(relay: Relay) -> Iterator[None]:
-    """Relay the run's journals while this thread trains."""
-    done = Event()
-
-    def follow() -> None:
-        while not done.wait(_SECONDS_BETWEEN_RELAYS):
-            relay.poll()
-        relay.poll()
-
-    follower = Thread(target=follow, daemon=True)
-    follower.start()
-    try:
-        yield
-    finally:
-        done.set()
-        follower.join()
-
-
-def hand_out(job: TrainJob | None) -> TrainJob | None:
-    """Every rank calls it, and gets the first rank's. None means that nothing is left to do."""
-    handed = [job]
-    dist.broadcast_object_list(handed)
-    return handed[0]
+def _reason_to_stop(relay: Relay, wanted: ranks.Ranks, room_at_start: int) -> str | None:
+    if termination.asked():
+        return "Saving before the end."
+    if nodes.leaving_hosts() & set(relay.started["hosts"]):
+        return "Saving, because a node is about to leave."
+    # Measured against the started ranks alone, room that another job has would be asked for again and again.
+    if wanted.possible() > max(room_at_start, relay.started["ranks"]):
+        return "Saving, to go on with more ranks."
+    return None

@@ -1,42 +1,64 @@
-"""The ranks write to files. This passes what one start of them writes on to the terminal and to MLflow."""
+"""This module passes what the ranks write to a run's journals on to the terminal and to MLflow."""
 
 import math
 import time
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from threading import Event, Thread
 from typing import Any
 
 from embodia.platform import progress, tracking
 from embodia.platform.redaction import redacted
 from embodia.training.job import TrainJob
 
+SECONDS_BETWEEN_POLLS = 1
+
 
 class Relay:
+    """A relay follows the events and the metrics of one start of the ranks."""
+
     def __init__(self, job: TrainJob, run: tracking.Run, report: progress.Report) -> None:
-        self._job, self._run, self._report = job, run, report
-        self._metrics, self._events = job.metrics, job.events
-        self._events.rewrite(earlier := self._events.unread())
-        self._events.unread()
-        self._failures = sum(event["event"] == "failure" for event in earlier)
-        self.started: dict[str, Any] = {}  # the event
+        self._job = job
+        self._run = run
+        self._report = report
+        self._metrics = job.metrics
+        self._events = job.events
+        earlier = self._events.unread()
+        self._events.rewrite(earlier)  # a kill may have left half a line
+        self._events.unread()  # skip them, as they are not of this start
+        self._failures = len([event for event in earlier if event["event"] == "failure"])
+        self.started: dict[str, Any] = {}  # the event "started", once the ranks have written it
         self.step = 0  # the last that this start took
-        self.last_heard = job.asked_at
+        self.last_heard = job.asked_at  # by the wall clock
 
     def poll(self) -> None:
+        """Pass on what the ranks have written since the last call."""
         with suppress(OSError):  # the ranks may well outlast the store's outage
-            self._poll()
+            for event in self._events.unread():
+                self._announce(event)
+            if self.started:  # until then, the metrics may still be cut back to a checkpoint
+                self._pass_on_metrics()
 
-    def _poll(self) -> None:
-        for event in self._events.unread():
-            self._announce(event)
-        if not self.started:  # until then, the metrics may still be cut back to a checkpoint
-            return
-        if rows := [row for row in self._metrics.unread() if row["step"] > self.started["step"]]:
-            self.step, loss, rate = (rows[-1][key] for key in ("step", "loss", "samples_per_second"))
-            self.last_heard = time.time()
-            self._report(self.step, f"loss {math.nan if loss is None else loss:.3f}, {rate:.3g} samples/s")
-            self._run.log_metrics((row.pop("step"), row) for row in rows)
+    @contextmanager
+    def following(self) -> Iterator[None]:
+        """Poll in the background during the block, for a thread that itself trains."""
+        done = Event()
+
+        def follow() -> None:
+            while not done.wait(SECONDS_BETWEEN_POLLS):
+                self.poll()
+            self.poll()
+
+        follower = Thread(target=follow, daemon=True)
+        follower.start()
+        try:
+            yield
+        finally:
+            done.set()
+            follower.join()
 
     def record_failure(self, cause: str) -> None:
+        """Note a failure of the ranks in the run's events, in MLflow and on the terminal."""
         cause = redacted(cause)
         self._events.rewrite(self._job.events.unread())  # a kill may have left half a line
         self._events.append(
@@ -46,10 +68,22 @@ class Relay:
         self._run.log_metrics([(self.step, {"failures": self._failures + 1})])
         progress.say(f"The ranks failed ({cause.rstrip('.')}). They start again from the last checkpoint.")
 
+    def _pass_on_metrics(self) -> None:
+        rows = [row for row in self._metrics.unread() if row["step"] > self.started["step"]]
+        if not rows:
+            return
+        latest = rows[-1]
+        self.step = latest["step"]
+        self.last_heard = time.time()
+        loss = math.nan if latest["loss"] is None else latest["loss"]
+        self._report(self.step, f"loss {loss:.3f}, {latest['samples_per_second']:.3g} samples/s")
+        self._run.log_metrics((row.pop("step"), row) for row in rows)
+
     def _announce(self, event: dict[str, Any]) -> None:
         match event["event"]:
             case "first_step":
-                self._run.log_metrics([(event["step"], {k: v for k, v in event.items() if "seconds" in k})])
+                durations = {name: value for name, value in event.items() if "seconds" in name}
+                self._run.log_metrics([(event["step"], durations)])
             case "skipped":
                 progress.say(f"Step {event['step']} was skipped: its loss or gradient is not finite.")
             case "waiting_for_data":
@@ -72,13 +106,16 @@ class Relay:
 
 
 def _say_started(event: dict[str, Any]) -> None:
-    if obstacle := event["compile_obstacle"]:
+    obstacle = event["compile_obstacle"]
+    if obstacle:
         progress.say(f"warning: {obstacle} Training runs eagerly, which is slower and takes more memory.")
-    layout, ranks = event["layout"], event["ranks"]
+    layout = event["layout"]
+    ranks = f"{event['ranks']} {event['device']} {'ranks' if event['ranks'] > 1 else 'rank'}"
+    if layout["replicas"] > 1:
+        ranks += f" as {layout['replicas']} replicas"
+    compiled = "compiled; the first step compiles" if event["compiled"] else "not compiled"
     progress.say(
         f"Training {event['trainable_parameters']:,} parameters from step {event['step']}, "
-        f"sharded with FSDP2 over {ranks} {event['device']} rank{'s' * (ranks > 1)}"
-        + (f" as {layout['replicas']} replicas" if layout["replicas"] > 1 else "")
-        + f", in {layout['accumulation']} x {layout['micro_batch']} windows each, "
-        + ("compiled; the first step compiles." if event["compiled"] else "not compiled.")
+        f"sharded with FSDP2 over {ranks}, "
+        f"in {layout['accumulation']} x {layout['micro_batch']} windows each, {compiled}."
     )

@@ -2,7 +2,7 @@
 
 import os
 import time
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
 from pathlib import Path
@@ -23,7 +23,7 @@ from embodia.embodiment import Embodiment
 from embodia.errors import InputError
 from embodia.lineage import records
 from embodia.platform import cluster, drivers, progress, tracking
-from embodia.platform.cluster import ranks, termination
+from embodia.platform.cluster import ranks, termination, torchrun
 from embodia.platform.config import settings
 from embodia.platform.config.inputs import Inputs
 from embodia.platform.storage.files import Journal, location
@@ -31,13 +31,10 @@ from embodia.platform.storage.output import claim
 from embodia.policies import PolicySpec, inference
 from embodia.policies.workload import Workload
 from embodia.stages.protocol import StageResult
-from embodia.stages.train import launching
-from embodia.training import loop
+from embodia.stages.train import launching, under_torchrun
 from embodia.training.estimate import layouts
 from embodia.training.job import METRICS, TrainJob
 from embodia.training.recipe import Recipe
-
-type _Launch = Callable[[TrainJob, tracking.Run], None]
 
 
 @dataclass
@@ -54,9 +51,8 @@ class Train:
     placeholders: Collection[Dataset] = ()  # those of `data` that only show the shape of data to come
 
     def inputs(self) -> Inputs:
-        return self.recipe.essentials().plus(
-            {"data fingerprints": [one.fingerprint for one in self.datasets]}
-        )
+        fingerprints = [dataset.fingerprint for dataset in self.datasets]
+        return self.recipe.essentials().plus({"data fingerprints": fingerprints})
 
     def check(self) -> None:
         self._check_ranks(self.workload, self.ranks)
@@ -68,9 +64,8 @@ class Train:
         if cluster.is_private():  # elsewhere, each rank checks its own machine
             drivers.refuse_unusable_gpu()
         if not ranks.is_one_local_rank(wanted):
-            return self._run(
-                out, wanted, partial(launching.with_ray, workers=wanted, per_node=self.gpus_per_node)
-            )
+            with_ray = partial(launching.with_ray, workers=wanted, per_node=self.gpus_per_node)
+            return self._run(out, wanted, with_ray)
         if wanted and wanted > 1:
             progress.say(
                 f"There is only one GPU for {wanted} workers, so one trains. The result is the same."
@@ -79,14 +74,16 @@ class Train:
 
     @cached_property
     def recipe(self) -> Recipe:
+        """The recipe, with the overrides applied."""
         return settings.load("recipe", self.recipe_name, Recipe, self.overrides)
 
     @cached_property
     def datasets(self) -> list[Dataset]:
+        """The data sets to train on, opened."""
         if not self.data:
             raise InputError("`data` is empty. Give at least one data set.")
         card = load_card(self.card) if self.card else None
-        return [one if isinstance(one, Dataset) else Dataset(one, card) for one in self.data]
+        return [data if isinstance(data, Dataset) else Dataset(data, card) for data in self.data]
 
     @cached_property
     def windows(self) -> list[Windows]:
@@ -112,7 +109,8 @@ class Train:
         for dataset in self.datasets:
             names.setdefault(dataset.embodiment, dataset.name)
         name = f"a policy that is trained on {' and '.join(dataset.name for dataset in self.datasets)}"
-        return PlannedPolicy(name, self.recipe.policy, {its: embodiment for embodiment, its in names.items()})
+        embodiments = {dataset_name: embodiment for embodiment, dataset_name in names.items()}
+        return PlannedPolicy(name, self.recipe.policy, embodiments)
 
     def _check_ranks(self, workload: Workload, count: int | None) -> None:
         if count:
@@ -123,19 +121,14 @@ class Train:
         started = int(os.environ["WORLD_SIZE"])
         if self.ranks not in (None, started):
             raise InputError(f"torchrun started {started} ranks, not {self.ranks}. Leave their number to it.")
-        ranks.join_torchrun()
-        with termination.deferred():
+        with torchrun.process_group(), termination.deferred():
             if dist.get_rank() == 0:
-                result = self._run(out, started, launching.as_first_rank)
-                launching.hand_out(None)
-            else:
-                result = StageResult(location(out), reused=False)
-                while job := launching.hand_out(None):
-                    loop.train(job)
-        dist.destroy_process_group()
-        return result
+                return under_torchrun.FirstRank().run(partial(self._run, out, started))
+            under_torchrun.follow_first_rank()
+        return StageResult(location(out), reused=False)
 
-    def _run(self, out: str | Path, rank_count: int | None, launch: _Launch) -> StageResult:
+    def _run(self, out: str | Path, rank_count: int | None, launch: launching.Launch) -> StageResult:
+        """Claim the folder, and train with `launch` unless the run is already finished."""
         asked_at = time.time()
         recipe = self.recipe
         with claim(out, "train", self.inputs(), work=checkpoints.FOLDER) as out:
@@ -149,7 +142,7 @@ class Train:
                 self._launch_tracked(job, launch)
             return StageResult(out, reused, _summary(out))
 
-    def _launch_tracked(self, job: TrainJob, launch: _Launch) -> None:
+    def _launch_tracked(self, job: TrainJob, launch: launching.Launch) -> None:
         parameters = job.recipe.model_dump(mode="json")
         parameters |= {"recipe": self.recipe_name, "datasets": job.data, "out": job.run}
         with tracking.run("train", parameters) as run, records.registering(run, job.run):
@@ -181,15 +174,14 @@ def plan_job(recipe: Recipe, datasets: Sequence[Dataset], out: Path, name: str =
         spec = _resumed_spec(recipe, saved[-1])
     else:
         spec = recipe.policy.define(starting_point(recipe.model, recipe.policy), windows, out)
+    earlier_training = saved[-1].manifest.training if saved else None
     return TrainJob(
         recipe=recipe,
         spec=spec,
         workload=recipe.workload(spec, windows),
         data=tuple(dataset.root for dataset in datasets),
         cards=tuple(dataset.card for dataset in datasets),
-        lineage=records.of_training(
-            name, recipe, datasets, out, saved[-1].manifest.training if saved else None
-        ),
+        lineage=records.of_training(name, recipe, datasets, out, earlier_training),
         run=out,
         asked_at=time.time(),
     )
@@ -198,11 +190,11 @@ def plan_job(recipe: Recipe, datasets: Sequence[Dataset], out: Path, name: str =
 def _resumed_spec(recipe: Recipe, last: Checkpoint) -> PolicySpec:
     """Return the checkpoint's spec, with the recipe's values for the keys that a run may change."""
     policy = recipe.policy
-    wanted = inference.values_of(policy, (*policy.SPEED_KEYS, *policy.INFERENCE_KEYS))
-    stored = inference.values_of(last.spec.kind, (*policy.SPEED_KEYS, *policy.INFERENCE_KEYS))
-    return inference.with_values(
-        last.spec, {key: value for key, value in wanted.items() if stored.get(key) != value}
-    )
+    changeable = (*policy.SPEED_KEYS, *policy.INFERENCE_KEYS)
+    wanted = inference.values_of(policy, changeable)
+    stored = inference.values_of(last.spec.kind, changeable)
+    changed = {key: value for key, value in wanted.items() if stored.get(key) != value}
+    return inference.with_values(last.spec, changed)
 
 
 def _warn_of_unused_inference_settings(recipe: Recipe, last: Checkpoint) -> None:
@@ -218,4 +210,5 @@ def _summary(out: Path) -> dict[str, Any]:
     saved = resuming.readable(out)
     step = saved[-1].step
     losses = {row["step"]: row["loss"] for row in Journal(out / METRICS).unread()}
-    return {"step": step, "loss": losses.get(step), "checkpoints": [str(one.path) for one in saved]}
+    paths = [str(checkpoint.path) for checkpoint in saved]
+    return {"step": step, "loss": losses.get(step), "checkpoints": paths}
