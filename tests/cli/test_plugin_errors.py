@@ -2,6 +2,7 @@
 
 import pytest
 
+from embodia import checkpoints
 from tests import faulty, support
 
 pytestmark = pytest.mark.slow
@@ -25,7 +26,7 @@ def notes(messages):
 @pytest.mark.parametrize("place", ["import", "__init__", "setup", "start", "observe", "step"])
 def test_in_a_simulator_of_an_evaluation(trained, tmp_path, place):
     options = ["--suite", tmp_path / "suite.yaml", "--out", tmp_path / "out", "--workers", 1]
-    lines = notes(messages_of(tmp_path, place, "eval", trained, *options))
+    lines = notes(messages_of(tmp_path, place, "eval", checkpoints.folders(trained)[-1], *options))
     assert [line.endswith("and a second line. Trying again.") for line in lines[:3]] == [True, True, False]
     assert len(lines) <= 4 and lines[-1].startswith("error: "), lines
 
