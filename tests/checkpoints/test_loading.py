@@ -63,7 +63,8 @@ PUBLISHED_PROMPTS = {
 
 @pytest.mark.parametrize(("backbone", "guide_above"), [("qwen", 0), ("edge", 960)])
 def test_nvidias_droid_policies_get_their_published_conventions(models, tmp_path, backbone, guide_above):
-    folder = shutil.copytree(models[backbone], tmp_path / "Cosmos3-Policy-DROID")
+    folder = tmp_path / "Cosmos3-Policy-DROID"
+    folder.symlink_to(models[backbone])
     [stored] = resolve(str(folder))
     policy = loading.PolicyCache().load(stored)
     settings, [transform] = policy.settings, policy.transforms

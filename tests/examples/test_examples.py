@@ -37,7 +37,10 @@ EPISODES = 30
 @pytest.fixture(scope="module", autouse=True)
 def _installed(tmp_path_factory, one_rank):
     more = {
-        "policies": {"dreaming": "tests.examples.extras:DreamingSettings"},
+        "policies": {
+            "dreaming": "tests.examples.extras:DreamingSettings",
+            "broken": "no_such_module:Settings",
+        },
         "objectives": {"critic": "tests.examples.extras:CriticSettings"},
     }
     with plug_ins.installed(tmp_path_factory.mktemp("site"), **more), plug_ins.in_this_process():
@@ -199,6 +202,15 @@ def test_the_export_loads_acts_and_trains_on_through_the_plug_in(exported, run, 
     assert checkpoints.find(tmp_path)[-1].manifest.training.parent.step == 300
     with pytest.raises(embodia.InputError, match=r"diffusers cannot load\. Export it to torch"):
         embodia.export(run, tmp_path / "other", to="diffusers")
+
+
+def test_a_plug_in_keeps_its_folder_although_that_looks_like_another_kinds(exported, data, tmp_path):
+    folder = shutil.copytree(exported, tmp_path / "model")
+    (folder / "transformer").mkdir()
+    assert embodia.load_policy(folder).step == 300
+    (folder / "embodia.json").unlink()
+    assert embodia.load_policy(folder).step is None
+    assert embodia.plan(RECIPE, data, model=folder)["trainable_tensors"] == 6
 
 
 def test_a_plug_in_loads_from_the_hub_beside_a_folder_of_its_owners_name(exported, tmp_path, monkeypatch):

@@ -21,9 +21,8 @@ def overrides_in(folder):
     return list(json.loads((folder / "results.json").read_text())["overrides"].values())
 
 
-def test_changing_them_in_a_pipeline_repeats_only_the_evaluation(job, sampled, capsys):
-    exporting = "export={}"
-    assert job.ran(exporting) == ["ingest", "train", "eval", "export"]
+def test_changing_them_in_a_pipeline_repeats_only_the_evaluation(job, sampled):
+    assert job.ran() == ["ingest", "train", "eval"]
     for number, (assignment, expected, changed) in enumerate(
         [
             ("train.set.policy.sampling_steps=2", (2, 1), {"policy.sampling_steps": 2}),
@@ -33,10 +32,15 @@ def test_changing_them_in_a_pipeline_repeats_only_the_evaluation(job, sampled, c
         start=2,
     ):
         sampled.clear()
-        assert job.ran(assignment, exporting, unsure=True) == [f"eval-{number}"]
+        assert job.ran(assignment) == [f"eval-{number}"]
         assert (sampled, len(job.done.played)) == ({expected}, 5)
         assert overrides_in(job.out / f"eval-{number}") == [changed]
-    assert "--set policy.execute=2" in capsys.readouterr().err  # which the export lacks
+    for steps, export in [(1, "export"), (2, "export-2")]:
+        assert job.ran(f"train.set.policy.sampling_steps={steps}", "export={}") == [export]
+        assert (
+            json.loads((job.out / export / "embodia.json").read_text())["settings"]["sampling_steps"] == steps
+        )
+    assert job.ran("eval.set.policy.guidance=2", "export={}") == []
     assert job.ran("eval.set.policy.sampling_steps=2") == job.ran("eval.set.policy.sampling_steps=1") == []
     with pytest.raises(embodia.InputError, match="takes only inference settings"):
         job.run("eval.set.policy.chunk=8", dry_run=True)
@@ -50,6 +54,12 @@ def test_a_sweep_over_them_trains_once(job, sampled):
     assert all(stage["reused"] for stage in summary["stages"])
     rows = {row["name"]: (row["run"], row["scores"]["suite"]["episodes"]) for row in summary["ranking"]}
     assert rows == dict.fromkeys(["sampling_steps=1", "sampling_steps=3"], (str(job.out / "train"), 5))
+    unmeasured = [row["name"] for row in summary["ranking"] if row["action_error"] is None]
+    assert unmeasured == ["sampling_steps=3"]
+
+    # Without a suite, the ranking rests on an error that only training measures.
+    sampled.clear()
+    assert (job.ran(sweep, "eval=null"), sampled) == (["train-sampling_steps=3"], {(3, 1)})
 
 
 def test_the_commands_take_them(job, sampled, tmp_path, capsys):

@@ -67,7 +67,7 @@ class StoredPolicy:
         return replace(
             self,
             identity=digest([self.identity, changed]),
-            past=spec.kind.window.past,  # reading the window also makes the plug-in check its settings
+            past=spec.kind.window.past,
             spec=spec,
             overrides=changed,
         )

@@ -18,80 +18,101 @@ _FILES_TO_RECOGNISE = ("config.json", "*/config.json", Exported.FILE)
 
 
 @dataclass(frozen=True)
-class Recognised:
-    """One kind of policy has claimed the models in a folder."""
+class Claim:
+    """A kind of policy may be able to load some models in a folder."""
 
     type: str
     steps: Mapping[Path, int | None]  # each model's folder and training step, oldest first
 
+    @property
+    def last(self) -> Path:
+        return list(self.steps)[-1]
+
 
 @dataclass(frozen=True)
 class ModelFolder:
-    """A model folder may hold models. One that no plug-in has `recognised` is offered to each in turn."""
+    """A model folder is what a user's name for a model leads to."""
 
     path: Path
-    recognised: Recognised | None
     hub_name: str | None = None  # if `path` is in the hub's cache
+    link: Path | None = None  # the path as the user gave it, whose name a plug-in may go by
 
 
-def recognise(folder: Path, first: str | None = None) -> Recognised | None:
-    """Find the kind of policy that claims `folder`. The kind called `first` is asked before the others."""
+def lists_its_models(kind: type[PolicySettings]) -> bool:
+    """Tell whether a kind of policy recognises its folders without having to load them."""
+    return _overrides(kind, "find_pretrained")
+
+
+def recognise(folder: Path, first: str | None = None) -> Claim | None:
+    """Find a kind of policy that lists models in `folder`. The kind called `first` is asked first."""
     if not folder.is_dir():
         return None
-    if (folder / Exported.FILE).is_file():
-        exported = read_stored(folder / Exported.FILE, Exported)
-        first = exported.settings.get("type")
+    first = _exported_type(folder) or first
     kinds = policy_types()
     for name in sorted(kinds, key=lambda name: name != first):
         steps = kinds[name].find_pretrained(folder)
         if steps:
-            return Recognised(name, steps)
+            return Claim(name, steps)
     return None
 
 
 def from_hub(name: str) -> ModelFolder:
-    """Download a model's configuration, and then only those files that its plug-in reads."""
+    """Download a model's configuration, and then only the files that its plug-in reads."""
     folder = hub.download(name, None, _FILES_TO_RECOGNISE)
     recognised = recognise(folder)
-    if recognised:
-        files = policy_types()[recognised.type].PRETRAINED_FILES
-    else:
-        files = tuple(pattern for kind in _undeclared_kinds() for pattern in kind.PRETRAINED_FILES)
+    exported = _exported_type(folder)
+    types = [claim.type for claim in _claims(folder)]
+    if recognised or exported in types:  # the other kinds might ask for every file
+        types = [one for one in types if one == exported or (recognised and one == recognised.type)]
+    files = [pattern for one in types for pattern in policy_types()[one].PRETRAINED_FILES]
     if files:
         folder = hub.download(name, folder.name, files)
-    return ModelFolder(folder, recognised, name)
+    return ModelFolder(folder, hub_name=name)
 
 
 def policies(
     folder: ModelFolder, robot: Card | Embodiment | None, embodiment: str | None
 ) -> list[StoredPolicy]:
     """Return the policies in `folder`, oldest first, or none if no plug-in loads it."""
-    if folder.recognised:
-        kinds = [policy_types()[folder.recognised.type]]
-        steps = folder.recognised.steps
-    else:
-        kinds = _undeclared_kinds()
-        steps = {folder.path: None}
-    for kind in kinds:
-        specs = {path: _describe(kind, path, robot, folder.hub_name) for path in steps}
-        found = [_stored(spec, _step(path, steps[path]), embodiment) for path, spec in specs.items() if spec]
+    for claim in _claims(folder.path):
+        found = []
+        for path, step in claim.steps.items():
+            named = folder.link if folder.link and path == folder.path else path
+            spec = _describe(policy_types()[claim.type], named, robot, folder.hub_name)
+            if spec:
+                found.append(_stored(spec, _step(path, step), embodiment))
         if found:
             return found
     return []
 
 
-def _undeclared_kinds() -> list[type[PolicySettings]]:
-    """Return the kinds that load models, and tell theirs only by trying `from_pretrained`."""
+def _claims(folder: Path) -> list[Claim]:
+    """List the kinds of policy to try on a folder, in order. The kind that exported it comes first.
 
-    def overrides(kind: type[PolicySettings], method: str) -> bool:
-        return getattr(kind, method).__func__ is not getattr(PolicySettings, method).__func__
-
-    kinds = policy_types().values()
-    return [
-        kind
-        for kind in kinds
-        if overrides(kind, "from_pretrained") and not overrides(kind, "find_pretrained")
+    A kind that has only `from_pretrained` goes before one that recognised the folder, which may have gone by
+    a layout that other models share.
+    """
+    if not folder.is_dir():
+        return []
+    claims = [
+        Claim(name, {folder: None})
+        for name, kind in policy_types().items()
+        if _overrides(kind, "from_pretrained") and not lists_its_models(kind)
     ]
+    recognised = recognise(folder)
+    if recognised:
+        claims.append(recognised)
+    exported = _exported_type(folder)
+    return sorted(claims, key=lambda claim: claim.type != exported)
+
+
+def _overrides(kind: type[PolicySettings], method: str) -> bool:
+    return getattr(kind, method).__func__ is not getattr(PolicySettings, method).__func__
+
+
+def _exported_type(folder: Path) -> str | None:
+    side_file = folder / Exported.FILE
+    return read_stored(side_file, Exported).settings.get("type") if side_file.is_file() else None
 
 
 def _describe(

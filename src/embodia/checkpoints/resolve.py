@@ -16,6 +16,7 @@ from embodia.datasets import layout
 from embodia.datasets.card import Card, load_card
 from embodia.embodiment import Embodiment
 from embodia.errors import InputError
+from embodia.platform import progress
 from embodia.platform.config import settings
 from embodia.platform.storage import hub
 from embodia.platform.storage.files import existing, location, read_stored
@@ -79,19 +80,24 @@ def starting_point(model: str, policy: PolicySettings) -> str | PolicySpec:
 
     It downloads nothing, so that a job can be planned without its weights.
     """
-    if model in policy.BUILT_IN_MODELS:
-        return model
     checkpoint = last_checkpoint(model)
     if checkpoint:
         _refuse_other_type(str(checkpoint.path), checkpoint.manifest.policy.type, policy)
+        if model in policy.BUILT_IN_MODELS:
+            progress.say(
+                f"The model `{model}` is a run in this folder, so training starts from {checkpoint.path}."
+            )
         return checkpoint.as_base()
     path = local_path(model)
-    if path is None or not path.is_dir():
+    if path is None or not path.is_dir() or model in policy.BUILT_IN_MODELS:
         return model
-    recognised = pretrained.recognise(path, first=policy.type)
-    if recognised:
-        _refuse_other_type(str(path), recognised.type, policy)
-        return str(list(recognised.steps)[-1])
+    # Any other plug-in may start from another kind's folder, and judges that in its own `define`.
+    claim = (
+        pretrained.recognise(path, first=policy.type) if pretrained.lists_its_models(type(policy)) else None
+    )
+    if claim:
+        _refuse_other_type(str(path), claim.type, policy)
+        return str(claim.last)
     if (path / checkpoints.FOLDER).is_dir():
         raise _holds_no_policy(model)
     return model
@@ -102,10 +108,10 @@ def base_of(model: str) -> tuple[type[PolicySettings], BaseModelRef | Path]:
     checkpoint = last_checkpoint(model)
     if checkpoint:
         return type(checkpoint.spec.kind), checkpoint.spec.base
-    folder = _model_folder(model)
-    if folder.recognised is None:
+    claim = pretrained.recognise(_model_folder(model).path)
+    if claim is None:
         raise _holds_no_policy(model)
-    return policy_types()[folder.recognised.type], list(folder.recognised.steps)[-1]
+    return policy_types()[claim.type], claim.last
 
 
 def checkpoint_behind(model: str) -> PolicyRecord | None:
@@ -143,7 +149,8 @@ def _model_folder(name: str) -> pretrained.ModelFolder:
     if hub.is_hub_name(name):
         return pretrained.from_hub(name)
     path = existing(name, _ANY_POLICY)
-    return pretrained.ModelFolder(path, pretrained.recognise(path))
+    link = None if "://" in name else Path(name).expanduser().absolute()
+    return pretrained.ModelFolder(path, link=link)
 
 
 def _robot_described_by(card: str) -> Card | Embodiment:

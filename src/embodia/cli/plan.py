@@ -112,7 +112,10 @@ def _rows(plan: dict[str, Any]) -> Iterator[_Row]:
 
 
 def _layout_rows(layout: dict[str, Any]) -> Iterator[_Row]:
-    yield "Passes", f"{layout['accumulation']} in a step, of {layout['micro_batch']} windows on each GPU"
+    yield (
+        "Micro-batches",
+        f"{layout['accumulation']} in a step, of {layout['micro_batch']} windows on each GPU",
+    )
     yield "Sharding", f"{layout['replicas']} x {layout['shard']} (replicas x shards)"
     holders = {"gathered weights": layout["weights_held_by"], "gradient sums": layout["gradients_held_by"]}
     held = [f"{tensors} on each {holder}" for tensors, holder in holders.items() if holder != "nobody"]

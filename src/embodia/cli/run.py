@@ -73,7 +73,10 @@ def _show_ranking(ranking: list[dict[str, Any]], as_json: bool) -> None:
     console = tables.result_console(as_json)
     console.print(table)
     if all(row["action_error"] is None for row in ranking):
-        console.print("No episode was held out. To get that error, raise the recipe's data.held_out.")
+        console.print(
+            "There is no held-out error. Training measures it if the recipe's data.held_out is above 0, "
+            "and only under the inference settings that it had then."
+        )
     console.print(f"Checkpoint: {ranking[0]['checkpoint']}", soft_wrap=True)
 
 

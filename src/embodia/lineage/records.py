@@ -45,13 +45,8 @@ def of_training(
         recipe=redacted(recipe.model_dump(mode="json")),
         code=tuple(dict.fromkeys([*earlier_code, code_version()])),
         data=tuple(map(of_dataset, datasets)),
-        parent=so_far.parent if so_far else _parent(recipe),
+        parent=so_far.parent if so_far else checkpoint_behind(recipe.model),
     )
-
-
-def _parent(recipe: "Recipe") -> PolicyRecord | None:
-    """Return the record of the checkpoint that a recipe starts from, if its model is one."""
-    return None if recipe.model in recipe.policy.BUILT_IN_MODELS else checkpoint_behind(recipe.model)
 
 
 def of_policy(evaluated: "EvalPolicy") -> PolicyRecord:

@@ -12,7 +12,6 @@ from embodia.pipeline.stages import StageRunner
 from embodia.pipeline.training import Run
 from embodia.platform.storage.files import read_stored
 from embodia.platform.storage.output import claim
-from embodia.policies import inference
 from embodia.schema import stable_dump
 from embodia.stages.evaluate import Evaluate
 
@@ -46,7 +45,7 @@ def evaluate(runner: StageRunner, name: str, stage: Evaluate, runs: Sequence[Run
 
 def policy_name(run: Run, checkpoint: Checkpoint, runs: Sequence[Run]) -> str:
     """Return a checkpoint's name in the results: its path, and its variant if several variants share it."""
-    is_shared = [other.path for other in runs].count(run.path) > 1
+    is_shared = run.is_shared_among(runs)
     return f"{checkpoint.path} ({run.variant.label()})" if is_shared else str(checkpoint.path)
 
 
@@ -57,6 +56,6 @@ def within_job(name: str) -> str:
 
 def _policy(run: Run, checkpoint: Checkpoint, stage: Evaluate, runs: Sequence[Run]) -> StoredPolicy:
     """Return the checkpoint with the recipe's present inference settings, and then those of `eval.set`."""
-    overrides = inference.inference_values(run.variant.recipe.policy) | stage.policy_overrides
+    overrides = run.inference_settings | stage.policy_overrides
     policy = StoredPolicy.of_checkpoint(checkpoint).overridden(overrides)
     return replace(policy, name=policy_name(run, checkpoint, runs))

@@ -11,6 +11,7 @@ from embodia.eval.verdict import Standing, Verdict
 from embodia.pipeline.evaluation import policy_name, within_job
 from embodia.pipeline.training import Run
 from embodia.platform.storage.files import Journal
+from embodia.policies import inference
 from embodia.training.job import METRICS
 
 _SCORE_FIELDS = {"episodes", "successes", "ci95", "verdict"}
@@ -63,7 +64,7 @@ def rank(runs: Sequence[Run], verdicts: Mapping[str, Verdict]) -> list[RankedRun
         best = min(reversed(run.checkpoints), key=partial(position_of, run))  # the last wins a tie
         name = name_of(run, best)
         standings = {suite: by_name[name] for suite, by_name in standings_by_suite.items() if name in by_name}
-        return RankedRun(run, best, standings, _action_error(run, best.step))
+        return RankedRun(run, best, standings, _action_error(run, best))
 
     def sort_key(ranked: RankedRun) -> tuple[bool, float, float]:
         has_failed = ranked.checkpoint is None
@@ -77,6 +78,9 @@ def _standings_by_name(verdict: Verdict) -> dict[str, Standing]:
     return {within_job(standing.checkpoint): standing for standing in verdict.ranking}
 
 
-def _action_error(run: Run, step: int) -> float | None:
+def _action_error(run: Run, checkpoint: Checkpoint) -> float | None:
+    """Return the error that training measured, unless that was under other inference settings."""
+    if inference.changed_values(checkpoint.spec.kind, run.inference_settings):
+        return None
     errors = {row["step"]: row.get("action_error") for row in Journal(run.path / METRICS).unread()}
-    return errors.get(step)
+    return errors.get(checkpoint.step)

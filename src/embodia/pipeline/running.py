@@ -4,8 +4,6 @@ The stages are walked twice. The first walk only checks them, and finds those th
 The second runs the missing ones.
 """
 
-import json
-import shlex
 import tempfile
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -22,7 +20,7 @@ from embodia.platform import progress, tracking
 from embodia.platform.cluster import ranks
 from embodia.platform.storage.files import is_remote, location
 from embodia.platform.storage.output import claim, refuse_foreign
-from embodia.policies import Exported, inference
+from embodia.policies import Exported
 from embodia.schema import stable_dump
 from embodia.stages.evaluate import Evaluate
 from embodia.stages.export import Export
@@ -61,8 +59,6 @@ def run(
             ranking = _walk(runner, variants, evaluations)
 
     _print_stages(runner)
-    if has_export and ranking and ranking[0].checkpoint:
-        _warn_of_export_settings(ranking[0], evaluations)
     stages = [
         {"name": stage.name, "out": str(stage.out), "reused": stage.reused}
         for stage in runner.visited.values()
@@ -97,37 +93,21 @@ def _walk(
 
 
 def _export(runner: StageRunner, settings: schema.Export, best: RankedRun | None) -> None:
-    """Export the best checkpoint. `best` is None while an earlier stage is still missing."""
-    checkpoint = best.checkpoint if best else None
+    """Export the best checkpoint with its recipe's inference settings. `best` is None while it is to come."""
+    stage = None
+    if best and best.checkpoint:
+        stage = Export(best.checkpoint.path, settings.to, settings.embodiment, best.run.inference_settings)
     inputs = stable_dump(settings) | {
         "format": Exported.model_fields["version"].default,
-        "checkpoint": checkpoint.identity if checkpoint else "to come",
+        "checkpoint": stage.inputs()["checkpoint"] if stage else "to come",
     }
     folder = runner.folders.find_or_add("export", "export", inputs)
 
     def make() -> None:
-        assert checkpoint
-        Export(checkpoint.path, settings.to, settings.embodiment).run(folder.path)
+        assert stage
+        stage.run(folder.path)
 
     runner.run("export", folder, folder.has_finished(Exported.FILE), make)
-
-
-def _warn_of_export_settings(best: RankedRun, evaluations: Mapping[str, Evaluate]) -> None:
-    """Say so if the export would act with other inference settings than the job asks for."""
-    assert best.checkpoint
-    wanted = inference.inference_values(best.run.variant.recipe.policy)
-    for stage in evaluations.values():
-        wanted |= stage.policy_overrides
-    changed = inference.changed_values(best.checkpoint.spec.kind, wanted)
-    if not changed:
-        return
-    words = ["embodia", "export", str(best.checkpoint.path), "OUT"]
-    for key, value in changed.items():
-        words += ["--set", f"{key}={json.dumps(value)}"]
-    command = shlex.join(words)
-    progress.say(
-        f"warning: The export has the checkpoint's own inference settings. For this job's, run: {command}"
-    )
 
 
 def _print_stages(runner: StageRunner) -> None:

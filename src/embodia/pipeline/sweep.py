@@ -110,7 +110,7 @@ def _is_swept(key: str, value: Any) -> bool:
             return not _takes_list(Card, words)
         case ["train", "set", "policy" | "objective" as section, *words]:
             group = "policies" if section == "policy" else "objectives"
-            schemas = (plugins.load(group, name) for name in plugins.available(group))
+            schemas = plugins.load_all(group).values()
             return not any(_takes_list(schema, words) for schema in schemas)
         case ["train", "set", *words]:
             return not _takes_list(Recipe, words)

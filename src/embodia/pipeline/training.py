@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
 from embodia import checkpoints
 from embodia.checkpoints import Checkpoint, resuming
@@ -34,6 +35,15 @@ class Run:
     def path(self) -> Path:
         return self.folder.path
 
+    @property
+    def inference_settings(self) -> dict[str, Any]:
+        """The recipe's present inference settings, which the checkpoints may not have been stored with."""
+        return inference.inference_values(self.variant.recipe.policy)
+
+    def is_shared_among(self, runs: Sequence["Run"]) -> bool:
+        """Tell whether another variant's run has the same folder."""
+        return any(other is not self and other.path == self.path for other in runs)
+
 
 def train_stage(variant: Variant, data: Sequence[PreparedDataset]) -> Train:
     """Return the train stage of one variant."""
@@ -53,10 +63,13 @@ def train_all(
     runner: StageRunner, variants: Sequence[Variant], data: Sequence[Sequence[PreparedDataset]]
 ) -> list[Run]:
     """Train each variant on its data sets. All are checked before the first starts."""
-    runs = [
-        _find_run(runner.folders, variant, datasets, variants)
-        for variant, datasets in zip(variants, data, strict=True)
-    ]
+    runs: list[Run] = []
+    for variant, datasets in zip(variants, data, strict=True):
+        run = _find_run(runner.folders, variant, datasets, variants)
+        will_train = not run.checkpoints and all(other.folder is not run.folder for other in runs)
+        if will_train:
+            run.folder.update_record(recipe=stored_form(variant.recipe.model_dump(mode="json")))
+        runs.append(run)
     ranks_by_error = len(variants) > 1 and not variants[0].pipeline.eval
 
     def check_run(run: Run) -> str:
@@ -67,7 +80,7 @@ def train_all(
     remarks = [check_run(run) for run in runs]
     for run, remark in zip(runs, remarks, strict=True):
         try:
-            _train(runner, run, remark)
+            _train(runner, run, remark, is_shared=run.is_shared_among(runs))
         except InputError as error:  # a rate that diverges is a result of the sweep, and not its end
             for other in runs:
                 if other.folder is run.folder:
@@ -101,7 +114,6 @@ def _find_run(
             folder.reason = f"from step {step}"
     else:
         folder = folders.add(_run_name(variant), "train", inputs)
-    folder.update_record(recipe=stored_form(variant.recipe.model_dump(mode="json")))
     return Run(variant, stage, folder)
 
 
@@ -129,8 +141,10 @@ def _suitable(candidates: Sequence[Folder], variant: Variant, variants: Sequence
     dumps = [stored_form(sibling.model_dump(mode="json")) for sibling in siblings]
     must_match = {key for key in values if any(dump.get(key) != values[key] for dump in dumps)}
     inference_keys = {inference.PREFIX + key for key in recipe.policy.INFERENCE_KEYS}
-    if variant.pipeline.eval:  # otherwise runs are ranked by an error that training measures with them
+    if variant.pipeline.eval:
         must_match -= inference_keys
+    elif len(variants) > 1:  # the runs are ranked by an error that training measures with these settings
+        must_match |= inference_keys
     # The recipe has no value that could undo an inference key which it has dropped.
     must_match |= inference_keys - values.keys()
 
@@ -153,7 +167,7 @@ def _checkpoints_up_to(run: Path, steps: int) -> list[Checkpoint]:
     return saved if saved and saved[-1].step == steps and saved[-1].seems_intact else []
 
 
-def _train(runner: StageRunner, run: Run, remark: str) -> None:
+def _train(runner: StageRunner, run: Run, remark: str, is_shared: bool) -> None:
     """Train a run unless it has its checkpoints, and record the `steps` that it reached."""
     steps = run.variant.recipe.steps
 
@@ -161,6 +175,7 @@ def _train(runner: StageRunner, run: Run, remark: str) -> None:
         run.stage.run(run.path)
         run.folder.update_record(reached=tuple(sorted({*run.folder.record.reached, steps})))
 
-    runner.run(_run_name(run.variant), run.folder, bool(run.checkpoints), make, remark)
+    name = _run_name(run.variant) if is_shared else stage_name("train", run.variant.label())
+    runner.run(name, run.folder, bool(run.checkpoints), make, remark)
     if runner.executes and not run.checkpoints:
         run.checkpoints = _checkpoints_up_to(run.path, steps)

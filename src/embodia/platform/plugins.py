@@ -6,6 +6,7 @@ from importlib.util import find_spec
 from typing import Any
 
 from embodia.errors import InputError, unknown_name
+from embodia.platform import progress
 
 # An error calls one plug-in of each group by this noun.
 _NOUNS = {
@@ -37,3 +38,20 @@ def require_extra(extra: str, module: str, needed_by: str) -> None:
             f"{needed_by} needs Embodia's extra `{extra}`, which is not installed ({module} is missing). "
             f"Install Embodia again with [{extra}] after its wheel or folder, as in: pip install '.[{extra}]'"
         )
+
+
+def load_all(group: str) -> dict[str, Any]:
+    """Load a group's plug-ins by name. One that fails to import is left out, as the work may not need it."""
+    loaded = {name: _try_to_load(entry_point) for name, entry_point in available(group).items()}
+    return {name: plug_in for name, plug_in in loaded.items() if plug_in is not None}
+
+
+@cache  # so that the warning comes once
+def _try_to_load(entry_point: EntryPoint) -> Any:
+    try:
+        return entry_point.load()
+    except Exception as error:
+        progress.say(
+            f"warning: The plug-in {entry_point.name} is left out, as importing it failed: {error!r}"
+        )
+        return None

@@ -36,6 +36,7 @@ def inference_values(policy: PolicySettings) -> dict[str, Any]:
 
 def changed_values(policy: PolicySettings, overrides: Mapping[str, Any]) -> dict[str, Any]:
     """Validate `overrides`, and return those that change something, as the settings would hold them."""
+    overrides = flatten(overrides)
     allowed = [PREFIX + key for key in policy.INFERENCE_KEYS]
     for key in overrides:
         if key not in allowed:
@@ -52,7 +53,10 @@ def changed_values(policy: PolicySettings, overrides: Mapping[str, Any]) -> dict
         lambda _: "The policy, as overridden",
     )
     before = inference_values(policy)
-    return {key: value for key, value in inference_values(changed).items() if before.get(key, ...) != value}
+    after = inference_values(changed)
+    if after != before:
+        _ = changed.window  # a plug-in may check its settings only when it first uses them
+    return {key: value for key, value in after.items() if before.get(key, ...) != value}
 
 
 def with_values(spec: PolicySpec, values: Mapping[str, Any]) -> PolicySpec:

@@ -231,8 +231,8 @@ class Policy(Protocol):
 
 
 def policy_types() -> dict[str, type[PolicySettings]]:
-    """Load every installed kind of policy, by the name that a recipe's `policy.type` gives."""
-    return {name: plugins.load("policies", name) for name in plugins.available("policies")}
+    """Load every installed kind of policy that can be imported, by the name that `policy.type` gives."""
+    return plugins.load_all("policies")
 
 
 def parse_settings(values: Mapping[str, Any]) -> PolicySettings:

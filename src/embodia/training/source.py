@@ -15,7 +15,8 @@ class SampleSource(Protocol):
     def batches(self, start_step: int) -> Iterator[list[Any]]:
         """Yield this rank's samples for the steps after `start_step`, as `Policy.prepare` makes them.
 
-        The lists may have any length. The trainer asks for the next one only when it needs more samples.
+        The trainer asks for the next list only when it needs more samples. The lists may have any length,
+        but those of a source that has a state must not reach across two steps.
         """
 
     def state_dict(self) -> dict[str, Any]:
@@ -33,6 +34,9 @@ class SampleQueue:
     def __init__(self, batches: Iterator[list[Any]]) -> None:
         self._batches = batches
         self._waiting: list[Any] = []
+
+    def __len__(self) -> int:
+        return len(self._waiting)
 
     def take(self, count: int) -> list[Any]:
         """Return the next `count` samples."""

@@ -121,6 +121,11 @@ class Trainer:
 
     def save(self) -> None:
         """Begin a checkpoint of the present step. It is written while training goes on."""
+        source_state = self.source.state_dict()
+        if source_state and len(self.samples):
+            raise RuntimeError(
+                "The sample source gave samples for the next step, which a resumed run would skip."
+            )
         manifest = Manifest(
             step=self.optimizer.done,
             precision=self.recipe.precision,
@@ -128,7 +133,7 @@ class Trainer:
             training=self.job.lineage,
         )
         with self.groups.long_timeout():
-            self.saver.begin(manifest, self.optimizer.state, self.source.state_dict())
+            self.saver.begin(manifest, self.optimizer.state, source_state)
 
     def work(self) -> StepWork:
         """Take one optimizer step, in which the host never waits for the device."""

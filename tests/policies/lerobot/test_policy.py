@@ -184,6 +184,8 @@ def test_inference_settings_reach_lerobots_configuration(run):
     assert np.array_equal(acts(run, overrides={"policy.config.n_action_steps": 1}), whole[:, :1])
     with pytest.raises(InputError, match="has no key 'num_steps'"):
         acts(run, overrides={"policy.config.num_steps": 4})
+    with pytest.raises(InputError, match="Give a number above 0"):
+        acts(run, overrides={"policy": {"config": {"n_action_steps": 0}}})
 
 
 def test_a_name_on_the_hub_acts_and_its_plan_fetches_no_weights(exported, tmp_path, monkeypatch):

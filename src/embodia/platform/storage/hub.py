@@ -8,12 +8,17 @@ from pathlib import Path
 from embodia.errors import InputError
 
 
+def has_hub_form(name: str) -> bool:
+    """Tell whether `name` has the form OWNER/NAME."""
+    return bool(re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", name))
+
+
 def is_hub_name(name: str, folder: Path = Path()) -> bool:
     """Tell whether `name` has the form OWNER/NAME and is not a path that exists under `folder`.
 
     A folder that only shares the owner's name, such as a clone called `lerobot`, hides nothing on the hub.
     """
-    return bool(re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", name)) and not (folder / name).exists()
+    return has_hub_form(name) and not (folder / name).exists()
 
 
 def download(name: str, revision: str | None = None, files: Sequence[str] | None = None) -> Path:

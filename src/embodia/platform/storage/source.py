@@ -18,7 +18,7 @@ import fsspec
 from embodia.errors import InputError
 from embodia.platform.redaction import public_address
 from embodia.platform.storage import files
-from embodia.platform.storage.hub import is_hub_name
+from embodia.platform.storage.hub import has_hub_form, is_hub_name
 from embodia.platform.storage.network import RemoteFile, reaching
 
 _BLOCK_BYTES = 4 << 20
@@ -42,7 +42,7 @@ class Source:
         if url.startswith("s3://"):
             files.location(url)  # tells a wrong endpoint, bucket or credential apart
         repository = url.removeprefix(_HUB_PAGE).removesuffix("/")
-        is_on_hub = is_hub_name(repository)
+        is_on_hub = has_hub_form(repository) if url.startswith(_HUB_PAGE) else is_hub_name(repository)
         if is_on_hub:
             url = f"hf://datasets/{repository}"
         self.remote = "://" in url.removeprefix("file://")

@@ -1,8 +1,8 @@
 """This module defines the `policy` section of a recipe that trains one of LeRobot's policies."""
 
-from typing import Any
+from typing import Any, Self
 
-from pydantic import Field, PositiveInt
+from pydantic import Field, PositiveInt, model_validator
 
 from embodia.policies import PolicySettings
 from embodia.policies.augment_settings import Augment
@@ -25,3 +25,11 @@ class LeRobotConfig(PolicySettings):
         "config.num_inference_steps",
         "config.num_inference_timesteps",
     )
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        for key in self.INFERENCE_KEYS:
+            value = self.config.get(key.removeprefix("config."))
+            if isinstance(value, int) and value < 1:  # LeRobot would give no actions, or noise
+                raise ValueError(f"`{key}` is {value}. Give a number above 0")
+        return self

@@ -57,11 +57,11 @@ class Evaluate:
                 inference.changed_values(policy.settings, self.policy_overrides)
                 matching_robots(policy.name, policy.embodiments, self.resolved_suite.embodiments)
         if not self.watch:  # a run that is watched need not exist yet
-            self._find_policies()
+            _ = self._found_policies
 
     def run(self, out: str | Path) -> StageResult:
-        self._check_options()
-        rounds = self._finder.watch(self._names) if self.watch else iter([self._find_policies()])
+        self.check()
+        rounds = self._finder.watch(self._names) if self.watch else iter([self._found_policies])
         with claim(out, "eval", self.inputs()) as out, ExitStack() as stack:
             parameters = self.inputs() | self.suite.model_dump() | self.policy_overrides
             parameters |= {
@@ -88,6 +88,7 @@ class Evaluate:
         """Return this stage for other policies, without reading the suite again."""
         stage = copy.copy(self)
         stage.policies = policies
+        vars(stage).pop("_found_policies", None)
         return stage
 
     @cached_property
@@ -117,7 +118,8 @@ class Evaluate:
         if not (self.policies or self.replay):
             raise InputError("Name a checkpoint, a run or a policy server, or a data set with --replay.")
 
-    def _find_policies(self) -> list[EvalPolicy]:
+    @cached_property
+    def _found_policies(self) -> list[EvalPolicy]:
         if self.replay:
             return self._finder.replays(self.replay, self._names)
         return self._finder.find([one for one in self.policies if not isinstance(one, PlannedPolicy)])
