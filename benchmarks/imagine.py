@@ -24,14 +24,14 @@ from embodia.platform import cluster, progress
 from embodia.platform.config import settings
 from embodia.policies import Robot
 from embodia.policies.cosmos3 import tiny
-from embodia.policies.cosmos3.define import unscaled_convention
+from embodia.policies.cosmos3.define import unnormalised_config
 from embodia.policies.cosmos3.model.vae import VideoDecoder, load_autoencoder
 from embodia.policies.cosmos3.transforms.transform import Transform
 from embodia.stages.imagine import Imagine
 from embodia.stages.imagine.episodes import roll
 from embodia.stages.imagine.planning import MODES
 from embodia.stages.imagine.scoring import scores, video_errors
-from embodia.stages.imagine.sources import Recorded
+from embodia.stages.imagine.sources import DatasetSource
 from embodia.stages.train import Train
 from embodia.training.recipe import Recipe
 
@@ -63,7 +63,7 @@ _CLIPS_PER_STEP, _LATENT_NOISE = 2, 0.15
 def write_model(folder, data, steps):
     """A tiny Cosmos3 with a random transformer, and a VAE that has seen no held-out frame."""
     recipe, dataset = settings.load("recipe", "tiny", Recipe, RECIPE), Dataset(data)
-    convention = unscaled_convention(recipe.policy.robot, dataset.embodiment, dataset.picture_size, str(data))
+    convention = unnormalised_config(recipe.policy.robot, dataset.embodiment, dataset.picture_size, str(data))
     robot = Robot(name=dataset.name, embodiment=dataset.embodiment, convention=convention.model_dump())
     transform, training = (
         Transform(robot, recipe.policy.chunk),
@@ -112,7 +112,7 @@ def fit(vae, clips, steps):
 
 def controls(run, data):
     """Video errors to set beside the model's: without the transformer, and with the wrong actions."""
-    source, stored = Recorded(Dataset(data), None), resolve(str(run))[-1]
+    source, stored = DatasetSource(Dataset(data), None), resolve(str(run))[-1]
     policy, robot = loading.PolicyCache().load(stored), stored.embodiments[0]
     model, held = stored.spec.kind.world_model(stored.spec, 0), DataSettings(held_out=RECIPE["data.held_out"])
     decoder = VideoDecoder(load_autoencoder(policy.folder))
@@ -120,10 +120,10 @@ def controls(run, data):
     episodes = held_out_episodes(source.dataset, held).tolist()
     reals = [source.open(episode, 0) for episode in episodes]
     others = [source.open(episode, 0) for episode in range(len(source)) if episode not in episodes]
-    mean_frame = np.mean([frame for real in others for frame in real.seen(model)], axis=0)
+    mean_frame = np.mean([frame for real in others for frame in real.composed_frames(model)], axis=0)
 
     def round_trip(real):
-        frames = torch.from_numpy(np.stack(list(real.seen(model))))
+        frames = torch.from_numpy(np.stack(list(real.composed_frames(model))))
         frames = torch.cat([frames, *[frames[-1:]] * (-(len(frames) - 1) % 4)])
         return decoder(policy.vae(frames[None]))[0, : real.frames].numpy()
 
@@ -138,7 +138,7 @@ def controls(run, data):
     }
     return {
         name: scores(
-            (real.frames, video_errors(video, real.seen(model)))
+            (real.frames, video_errors(video, real.composed_frames(model)))
             for video, real in zip(its, reals, strict=True)
         )[0]
         for name, its in videos.items()

@@ -24,7 +24,7 @@ import pyarrow.parquet as pq
 from PIL import Image
 
 from embodia.datasets.card import Encoding
-from embodia.datasets.convert.ledger import Ledger, list_jobs
+from embodia.datasets.convert.ledger import Ledger, list_tasks
 from embodia.datasets.convert.sources import open_source
 from embodia.platform import cluster, progress
 from embodia.platform.storage import Source
@@ -126,7 +126,7 @@ def ours(source: Path, overrides: dict[str, Any], out: Path, spread: Any = map) 
     """All of `ingest`, from finding the format to the last file, but for starting Ray and MLflow."""
     card = source / "card.yaml"
     recordings = open_source(Source(source), str(card) if card.exists() else None, overrides, "Sway")
-    convert(Converter(recordings, recordings.card, out), list_jobs(recordings, None), Ledger(), spread, True)
+    convert(Converter(recordings, recordings.card, out), list_tasks(recordings, None), Ledger(), spread, True)
 
 
 def write_arrays(folder: Path, episodes: list[dict[str, np.ndarray]], repeats: int = 1) -> Path:

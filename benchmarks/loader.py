@@ -78,7 +78,9 @@ def our_views(root, recipe, run):
     job = plan_job(recipe, [Dataset(root)], run)
     policy, windows = job.spec.build(torch.float32), training_windows(recipe, [Dataset(root)])
     device, mix = torch.device("cpu"), Mix(windows, recipe.data, seed=0)
-    policy.load_for_training(device, windows, seed=0, compiled=not compiling.obstacle(device, torch.float32))
+    policy.load_for_training(
+        device, windows, seed=0, compiled=not compiling.why_cannot_compile(device, torch.float32)
+    )
 
     def prepare(number):
         drawn = mix.take(range(number * LOAD, (number + 1) * LOAD))

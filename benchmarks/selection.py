@@ -35,7 +35,7 @@ def simulate(trials, episodes, shared, block=5):
             taken += turns
             return [won[checkpoint, n * size : (n + 1) * size] for checkpoint, n in turns]
 
-        winner = selection.race(len(rates), episodes, size, play)[0]
+        winner = selection.rank_checkpoints(len(rates), episodes, size, play)[0]
         top = won[:, :episodes].sum(axis=1).argmax()
         for pick, seeds, picks, hits in (
             (winner, slice(-episodes, None), selected, covered),

@@ -149,7 +149,9 @@ def main():
         for case, keys in CASES.items():
             job = tracing.weightless_job(Path(folder, "super"), arch, keys)
             layout = layouts.choose(
-                job.recipe, job.workload, Cluster(ranks, PER_NODE, layouts.usable(job.recipe, GPU_BYTES))
+                job.recipe,
+                job.workload,
+                Cluster(ranks, PER_NODE, layouts.usable_bytes(job.recipe, GPU_BYTES)),
             )
             if not layouts.fits(job.recipe, job.workload, layout):
                 raise layouts.refusal(job.recipe, job.workload, layout)

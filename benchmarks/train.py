@@ -20,7 +20,7 @@ from pathlib import Path
 import torch
 from torch.utils.flop_counter import FlopCounterMode
 
-from benchmarks import robots, tracing, train_sides
+from benchmarks import tracing, train_sides
 from embodia.datasets.dataset import Dataset
 from embodia.platform import devices
 from embodia.platform.config import settings
@@ -29,6 +29,7 @@ from embodia.policies.cosmos3.model.architecture import Architecture
 from embodia.policies.cosmos3.model.vae import VideoEncoder
 from embodia.stages.train.stage import plan_job
 from embodia.training.recipe import Recipe
+from tests import robots
 
 CASES = ("libero", "droid", "capped", "inference", "memory")
 DROID_TOKENS, DROID_PROMPT_TOKENS, DROID_VAE_FLOPS = 3093, 149, 46.6e12

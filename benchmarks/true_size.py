@@ -39,7 +39,7 @@ from embodia.policies.cosmos3.model.architecture import PUBLISHED
 from embodia.policies.cosmos3.prompt_reader import typical_tokens
 from embodia.policies.cosmos3.transforms import prompt
 from embodia.policies.remote import client
-from embodia.policies.remote.messages import Greeting
+from embodia.policies.remote.messages import ServerMetadata
 from embodia.serving import access
 from embodia.serving.server import Server
 from embodia.stages.train.stage import plan_job, training_windows
@@ -117,7 +117,9 @@ def serve(data, run, keys):
         raise InputError(holder.warning)
     recipe = settings.load("recipe", "own-robot", Recipe, keys)
     situation = situation_at(training_windows(recipe, [Dataset(data)])[0].take([0])[0])
-    greeting = Greeting(identity=stored.identity, step=stored.step, embodiment=stored.embodiments[0], past=0)
+    metadata = ServerMetadata(
+        identity=stored.identity, step=stored.step, embodiment=stored.embodiments[0], past=0
+    )
 
     def ask(port):
         served, seconds = client.describe(f"ws://127.0.0.1:{port}", None), []
@@ -130,7 +132,7 @@ def serve(data, run, keys):
 
     async def converse():
         with access.bind("127.0.0.1", 0, None) as bound:
-            async with Server(act, greeting, None).listening(bound):
+            async with Server(act, metadata, None).listening(bound):
                 return await asyncio.to_thread(ask, bound.getsockname()[1])
 
     return asyncio.run(converse())

@@ -64,7 +64,7 @@ def write(root, embodiment, episodes):
         folders.append(root / f".staged/{number}")
         staging.stage(one, str(number), embodiment.fps, folders[-1])
     writer.assemble(
-        root, [(folder, staging.staged(folder)) for folder in folders], SideFile(embodiment=embodiment)
+        root, [(folder, staging.read_summary(folder)) for folder in folders], SideFile(embodiment=embodiment)
     )
     shutil.rmtree(root / ".staged")
     return root

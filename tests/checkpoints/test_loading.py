@@ -69,7 +69,7 @@ def test_nvidias_droid_policies_get_their_published_conventions(models, tmp_path
     policy = loading.PolicyCache().load(stored)
     settings, [transform] = policy.settings, policy.transforms
     assert (settings.sampling_steps, settings.guidance, settings.guide_above) == (4, 3, guide_above)
-    assert (transform.convention.domain, transform.latent_shape, transform.row_count) == (8, (9, 33, 40), 33)
+    assert (transform.config.domain, transform.latent_shape, transform.row_count) == (8, (9, 33, 40), 33)
     rows, _ = transform.rows(np.array([1, 2, 3, 4, 5, 6, 7, 0.25]), None, 8)
     assert rows[0].tolist() == [1, 2, 3, 4, 5, 6, 7, 0.75]
     assert samples.acting_prompt(transform, "fold the towel") == PUBLISHED_PROMPTS[backbone]

@@ -104,7 +104,7 @@ def test_frames_that_are_stored_out_of_order_are_decoded_in_order(tmp_path, code
         tmp_path / "a.mp4", [numbered(step, 64, 96) for step in range(40)], codec=codec, g="16", bf="3"
     )
     for first in range(35):
-        decoding.decode(tmp_path / "a.mp4", first / 10, 10, out := decoding.room_for(6, 64, 96))
+        decoding.decode(tmp_path / "a.mp4", first / 10, 10, out := decoding.frame_buffer(6, 64, 96))
         assert list(map(number_in, out)) == list(range(first, first + 6))
 
 

@@ -24,7 +24,7 @@ def write(out, episodes, fps=10):
     folders = [out.parent / "staged" / str(number) for number in range(len(episodes))]
     for episode, folder in zip(episodes, folders, strict=True):
         staging.stage(episode, "made", fps, folder)
-    writer.assemble(out, [(f, staging.staged(f)) for f in folders], SideFile(embodiment=embodiment))
+    writer.assemble(out, [(f, staging.read_summary(f)) for f in folders], SideFile(embodiment=embodiment))
     return out
 
 

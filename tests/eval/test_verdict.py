@@ -97,5 +97,5 @@ def test_a_clear_loser_is_dropped_after_its_first_turns():
         turns.extend(now)
         return [[checkpoint > 0 and seed > 0 for seed in range(5)] for checkpoint, _ in now]
 
-    assert selection.race(10, 100, 5, play)[-1] == 0
+    assert selection.rank_checkpoints(10, 100, 5, play)[-1] == 0
     assert sum(checkpoint == 0 for checkpoint, _ in turns) <= 2

@@ -227,11 +227,11 @@ def test_a_newer_format_is_refused(made, away, file, asked):
 def test_watching_opens_each_checkpoint_once(made, tmp_path, monkeypatch):
     in_this_process(monkeypatch, Dataset(made / "data").embodiment)
     run, opened, resolve = shutil.copytree(made / "first", tmp_path / "run"), [], eval_policies.resolve
-    late, looks = checkpoints.place(run, 2).rename(tmp_path / "late"), iter(range(3))
+    late, looks = checkpoints.step_folder(run, 2).rename(tmp_path / "late"), iter(range(3))
 
     def sleep(_):
         if next(looks, None) is None:
-            late.rename(checkpoints.place(run, 2))
+            late.rename(checkpoints.step_folder(run, 2))
 
     monkeypatch.setattr(
         eval_policies, "resolve", lambda name, **more: opened.append(name) or resolve(name, **more)
@@ -239,7 +239,7 @@ def test_watching_opens_each_checkpoint_once(made, tmp_path, monkeypatch):
     monkeypatch.setattr(eval_policies, "time", SimpleNamespace(sleep=sleep, monotonic=lambda: 0))
     rounds = eval_policies.PolicyFinder(ResolvedSuite.open(Suite(tasks=("toy:line",)))).watch([str(run)])
     assert [[policy.step for policy in policies] for policies in rounds] == [[1], [1, 2]]
-    assert opened == [str(checkpoints.place(run, step)) for step in (1, 2)]
+    assert opened == [str(checkpoints.step_folder(run, step)) for step in (1, 2)]
 
 
 @pytest.mark.slow
@@ -250,7 +250,7 @@ def test_links_into_s3_are_followed(made, s3_path):
     files.upload(made / "raw/episode_0.hdf5", s3_path / "raw/episode_1.hdf5")
     (source,) = inspect(str(s3_path / "data"))["lineage"]["sources"]
     assert (source["location"], source["changed"]) == (str(s3_path / "raw"), ["episode_1.hdf5"])
-    for file in filter(Path.is_file, (checkpoint := checkpoints.place(made / "first", 1)).rglob("*")):
+    for file in filter(Path.is_file, (checkpoint := checkpoints.step_folder(made / "first", 1)).rglob("*")):
         files.upload(file, s3_path / "best" / str(file.relative_to(checkpoint)))
     assert states(inspect(str(s3_path / "best"))) == ["ok"] * 3
 

@@ -109,7 +109,7 @@ def test_a_card_that_the_build_has_no_code_for_is_refused(monkeypatch):
 
 def test_the_switch_that_turns_compiling_off_is_named(monkeypatch):
     monkeypatch.setenv("TORCH_COMPILE_DISABLE", "1")
-    assert "TORCH_COMPILE_DISABLE" in compiling.obstacle(torch.device("cpu"), torch.float32)
+    assert "TORCH_COMPILE_DISABLE" in compiling.why_cannot_compile(torch.device("cpu"), torch.float32)
 
 
 @pytest.mark.slow
@@ -118,6 +118,6 @@ def test_a_compiler_without_pythons_headers_is_found_out_by_compiling(tmp_path):
     script = f'case "$*" in *--version*|-v) exec g++ "$@";; esac\necho "{complaint}" >&2; exit 1'
     broken = {"CXX": str(program(tmp_path / "g++-14", script)), "TORCHINDUCTOR_CACHE_DIR": str(tmp_path)}
     code = "import torch; from embodia.platform import compiling\n"
-    code += "print(compiling.obstacle(torch.device('cpu'), torch.bfloat16))"
+    code += "print(compiling.why_cannot_compile(torch.device('cpu'), torch.bfloat16))"
     said = subprocess.check_output([sys.executable, "-c", code], env=os.environ | broken, text=True)
     assert complaint in said and "bfloat16" in said and "python3-dev" in said

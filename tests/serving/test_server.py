@@ -20,7 +20,7 @@ from embodia.embodiment import Observation, Situation
 from embodia.errors import InputError
 from embodia.policies.cosmos3.transforms.canvas import Canvas
 from embodia.policies.remote import ServerFault, client, wire
-from embodia.policies.remote.messages import Greeting
+from embodia.policies.remote.messages import ServerMetadata
 from embodia.serving import access
 from embodia.serving.server import Server
 from tests.robots import DROID
@@ -55,7 +55,9 @@ def serving(key=None, past=0, port=0, identity="abc"):
     bound = access.bind("127.0.0.1", port, key)
     policy.port = bound.getsockname()[1]
     policy.address = f"ws://127.0.0.1:{policy.port}"
-    policy.server = Server(policy, Greeting(identity=identity, step=7, embodiment=DROID, past=past), key)
+    policy.server = Server(
+        policy, ServerMetadata(identity=identity, step=7, embodiment=DROID, past=past), key
+    )
 
     async def run():
         async with policy.server.listening(bound):

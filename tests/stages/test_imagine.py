@@ -115,7 +115,7 @@ def test_held_out_episodes_are_scored_shown_and_recorded(forward, halves):
 def test_a_perfect_model_has_no_error_and_the_baselines_have_theirs(run, real, halves, tmp_path, monkeypatch):
     def perfect(predict, mode, robot, transform, reals, roll=worker.episodes.roll):
         return [
-            replace(one, pictures=np.stack(list(truth.seen(transform))), actions=truth.actions)
+            replace(one, pictures=np.stack(list(truth.composed_frames(transform))), actions=truth.actions)
             for one, truth in zip(roll(predict, mode, robot, transform, reals), reals, strict=True)
         ]
 

@@ -19,6 +19,6 @@ def assert_same_gradients(actual, expected, tolerance):
 
 def first_gradients(job):
     """Read a run's clipped gradients of step 1 from that step's checkpoint, where Adam's mean holds them."""
-    files = TensorFiles(checkpoints.place(job.run, 1).glob("resume/*.safetensors"))
+    files = TensorFiles(checkpoints.step_folder(job.run, 1).glob("resume/*.safetensors"))
     beta1 = job.recipe.optimizer.betas[0]
     return {name: files.read(name) / (1 - beta1) for name in files.names if name.startswith("exp_avg/")}

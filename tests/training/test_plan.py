@@ -121,7 +121,7 @@ def test_train_makes_the_same_choice_or_refuses_alike(one_rank, models, droid, t
 @pytest.mark.slow
 def test_super_takes_a_step_as_one_of_512_ranks_and_its_plan_holds(tmp_path):
     job = tracing.weightless_job(tmp_path, PUBLISHED["Super"], {"policy.prompt_cache_gib": 0})
-    layout = layouts.choose(job.recipe, job.workload, Cluster(512, 8, layouts.usable(job.recipe, 80e9)))
+    layout = layouts.choose(job.recipe, job.workload, Cluster(512, 8, layouts.usable_bytes(job.recipe, 80e9)))
     peak, wire = support.on_ranks(0, trace, job, layout)
     assert peak < 80e9
     assert layouts.peak_bytes(job.recipe, job.workload, layout) == pytest.approx(peak, rel=0.1)

@@ -14,7 +14,7 @@ from embodia.checkpoints.format import (
     find,
     folders,
     of_run,
-    place,
+    step_folder,
 )
 
 __all__ = [
@@ -31,5 +31,5 @@ __all__ = [
     "find",
     "folders",
     "of_run",
-    "place",
+    "step_folder",
 ]

@@ -180,7 +180,7 @@ class Checkpoint:
         return [files[shard]] if len(files) == shards else files
 
 
-def place(run: Path, step: int) -> Path:
+def step_folder(run: Path, step: int) -> Path:
     """Return the folder in which a run keeps the checkpoint of a step."""
     return run / FOLDER / f"step-{step:08d}"
 

@@ -88,7 +88,7 @@ class PolicyCache:
             self._compile = device.type != "cpu"
         if not self._compile:
             return False
-        obstacle = compiling.obstacle(device, dtype)
+        obstacle = compiling.why_cannot_compile(device, dtype)
         if obstacle:
             self.warning = f"warning: {obstacle} The policy runs eagerly, which is slower."
             progress.say(self.warning)

@@ -112,7 +112,7 @@ class Saver:
         An object store cannot rename, so there the files go in place, and the manifest commits them.
         """
         if files.is_remote(self._run):
-            folder = checkpoints.place(self._run, step)
+            folder = checkpoints.step_folder(self._run, step)
             files.remove(folder)
             return folder
         for abandoned in list(self._run.glob(_SCRATCH.format("*"))):
@@ -125,7 +125,7 @@ class Saver:
         for name in (checkpoints.RESUME_MANIFEST, checkpoints.MANIFEST):
             _flush(pending.folder / name)
         (self._run / checkpoints.FOLDER).mkdir(exist_ok=True)
-        committed = pending.folder.rename(checkpoints.place(self._run, pending.manifest.step))
+        committed = pending.folder.rename(checkpoints.step_folder(self._run, pending.manifest.step))
         _flush(committed.parent)
 
     def _resume_part(self, state: _State) -> _Contents:

@@ -258,7 +258,7 @@ def side_by_side(source: str, parts: Sequence[Mapping[str, Any]], shift: int = 0
     )
 
 
-def camera(name: str, source: str) -> CardCamera:
+def guess_camera(name: str, source: str) -> CardCamera:
     """Describe a camera that a reader found. Its name is all that tells where it is mounted."""
     name = "".join(character if character.isalnum() else "_" for character in name)
     name = name.strip("_") or "camera"
@@ -269,6 +269,6 @@ def camera(name: str, source: str) -> CardCamera:
     return CardCamera(name=name, source=source, view="exterior")
 
 
-def whole(name: str, source: str, size: int) -> tuple[CardPart, ...]:
+def unlabelled_part(name: str, source: str, size: int) -> tuple[CardPart, ...]:
     """Return a single part that covers a stream of which nothing is known but its width."""
     return (CardPart(name=name, meaning="other", size=size, source=source),)

@@ -64,7 +64,7 @@ class Dataset:
         else:
             raise InputError(f"{self.root} does not say what its numbers mean. Describe them with --card.")
         with self._reading(self.root / "meta"):
-            read = partial(_read_table, wanted=layout.is_no_statistic)
+            read = partial(_read_table, wanted=layout.is_needed_column)
             self.episodes = pa.concat_tables(each(read, episode_files(self.root), self.root))
             self.episodes = self.episodes.sort_by("episode_index").combine_chunks()
             self.lengths: np.ndarray = self.episodes["length"].to_numpy()

@@ -44,7 +44,7 @@ def task_texts(rows: Iterable[Mapping[str, Any]]) -> dict[int, str]:
     return {int(row["task_index"]): row.get("task", row.get("__index_level_0__")) or "" for row in rows}
 
 
-def is_no_statistic(column: str) -> bool:
+def is_needed_column(column: str) -> bool:
     """Tell whether a column of meta/episodes is worth reading. Most are statistics, which nothing needs."""
     return not column.startswith("stats/")
 
@@ -53,10 +53,10 @@ def generated(episodes: pa.Table) -> list[Generated | None]:
     """Return each episode's origin if a world model made it, and None for a real episode."""
     if GENERATED not in episodes.column_names:
         return [None] * len(episodes)
-    return [origin_of(value) for value in episodes[GENERATED].to_pylist()]
+    return [parse_generated(value) for value in episodes[GENERATED].to_pylist()]
 
 
-def origin_of(value: Any) -> Generated | None:
+def parse_generated(value: Any) -> Generated | None:
     """Parse one value of the `generated` column, or return None if it is not an origin that we wrote."""
     # Another program's data set may have a column of that name, with another meaning.
     is_ours = isinstance(value, dict) and value.keys() == Generated.model_fields.keys()

@@ -86,7 +86,7 @@ class PictureCache:
         video = _digest(self._dataset.video_stamp(self._camera, episode))
         path = self.folder / f"{episode}-{video}/{block.start}.rgb"
         if not _read(path, len(block), skipped, out):
-            recorded = decoding.room_for(len(block), *self._dataset.picture_size(self._camera))
+            recorded = decoding.frame_buffer(len(block), *self._dataset.picture_size(self._camera))
             self._dataset.decode(self._camera, episode, block.start, recorded)
             frames = np.ascontiguousarray(np.stack([self._resize(picture) for picture in recorded]))
             _write(path, frames)

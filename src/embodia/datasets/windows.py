@@ -51,7 +51,7 @@ class Span:
         return self._decoded[camera]
 
     def _decode(self, camera: str) -> np.ndarray:
-        pictures = decoding.room_for(self.last - self.first + 1, *self.dataset.picture_size(camera))
+        pictures = decoding.frame_buffer(self.last - self.first + 1, *self.dataset.picture_size(camera))
         # Only pictures[start:stop] lie inside the episode. Outside it, its first or last picture repeats.
         start = max(self.first, 0) - self.first
         stop = min(self.last + 1, self.dataset.lengths[self.episode]) - self.first

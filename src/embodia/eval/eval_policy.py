@@ -49,10 +49,10 @@ def matching_robots(
     name: str, embodiments: Mapping[int, Embodiment], simulated: Mapping[str, Embodiment]
 ) -> dict[str, tuple[int, Embodiment]]:
     """Return, for each task, which of a policy's embodiments drives its simulated robot."""
-    return {task: fitting(name, embodiments, task, robot) for task, robot in simulated.items()}
+    return {task: matching_robot(name, embodiments, task, robot) for task, robot in simulated.items()}
 
 
-def fitting(
+def matching_robot(
     name: str, embodiments: Mapping[int, Embodiment], target: str, robot: Embodiment, fix: str = _OTHER_SUITE
 ) -> tuple[int, Embodiment]:
     """Return the one of a policy's `embodiments` that can drive `robot`, with its index.

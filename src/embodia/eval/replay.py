@@ -15,12 +15,12 @@ from embodia.datasets.episode import ACTION, STATE
 from embodia.datasets.origin import Origin
 from embodia.embodiment import Embodiment, Observation, Situation, gripper_conversion
 from embodia.errors import InputError
-from embodia.eval.eval_policy import Cell, EvalPolicy, fitting
+from embodia.eval.eval_policy import Cell, EvalPolicy, matching_robot
 from embodia.policies import Policy, PolicySpec
 from embodia.schema import stable_json
 
 
-def episodes_of(
+def choose_episodes(
     dataset: Dataset, simulated: Mapping[str, Embodiment], most: int
 ) -> dict[Cell, dict[int, int]]:
     """Choose the episodes to replay, and return their indices by task and variation, and then by scene seed.
@@ -50,11 +50,13 @@ def episodes_of(
             "replayed. Give a data set that was ingested from `embodia record`."
         )
     for task, _ in episodes:
-        fitting(str(dataset.root), {0: dataset.embodiment}, task, simulated[task])  # refuses another robot
+        matching_robot(
+            str(dataset.root), {0: dataset.embodiment}, task, simulated[task]
+        )  # refuses another robot
     return episodes
 
 
-def enter(
+def replay_policy(
     dataset: Dataset,
     episodes: Mapping[Cell, Mapping[int, int]],
     simulated: Mapping[str, Embodiment],
@@ -69,9 +71,11 @@ def enter(
 
     policy = spec.build(torch.float32)
     embodiments = {index: robot.embodiment for index, robot in enumerate(spec.robots)}
-    robot, embodiment = fitting(through or "The policy", embodiments, str(dataset.root), dataset.embodiment)
+    robot, embodiment = matching_robot(
+        through or "The policy", embodiments, str(dataset.root), dataset.embodiment
+    )
     name = f"{through} replaying {dataset.name}" if through else str(dataset.root)
-    robots = {task: fitting(name, {robot: embodiment}, task, simulated[task]) for task, _ in episodes}
+    robots = {task: matching_robot(name, {robot: embodiment}, task, simulated[task]) for task, _ in episodes}
     recorded = {}
     for cell, by_seed in episodes.items():
         recorded[cell] = {

@@ -20,7 +20,7 @@ _MOST_VIDEOS = 60  # for each one of a suite's `videos`
 type _Video = tuple[Row, str]  # an episode, and its video as a data URL
 
 
-def worth_a_film(verdict: Verdict, scored: Mapping[str, Sequence[Row]], each: int) -> list[Row]:
+def episodes_to_show(verdict: Verdict, scored: Mapping[str, Sequence[Row]], each: int) -> list[Row]:
     """Choose the episodes to show as videos: a task's first `each` successes, and as many failures.
 
     The best checkpoint is shown in every variation of a task, and the runners-up in the first only.

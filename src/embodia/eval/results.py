@@ -40,12 +40,12 @@ class Row(Schema):
     invalid_action: bool = False  # the policy gave a NaN, which ended the episode
 
     @property
-    def place(self) -> "Place":
+    def block_key(self) -> "BlockKey":
         """The key of the episode's block."""
         return self.identity, self.task, self.variation, self.block[0]
 
 
-Place = tuple[str, str, str, int]  # a block's key: the policy's identity, task, variation and first seed
+BlockKey = tuple[str, str, str, int]  # a block's key: the policy's identity, task, variation and first seed
 
 
 class Entry(Schema):
@@ -70,9 +70,9 @@ def _stem(identity: str, task: str, variation: str, seed: int) -> str:
     return f"{folder}/{readable}-{unique}-{seed}"
 
 
-def actions_file(out: Path, place: Place) -> Path:
+def actions_file(out: Path, block_key: BlockKey) -> Path:
     """Return the file that holds the actions of a block's episodes, by seed."""
-    return out / f"actions/{_stem(*place)}.safetensors"
+    return out / f"actions/{_stem(*block_key)}.safetensors"
 
 
 def video_file(out: Path, row: Row) -> Path:
@@ -90,14 +90,14 @@ class Ledger:
         self._rows = Journal(out / ROWS)
         self._log = Journal(out / LOG)
         self.entries = [parse_stored(out / LOG, values, Entry) for values in self._log.unread()]
-        self._blocks: dict[Place, dict[int, Row]] = {}  # each block's rows by seed
+        self._blocks: dict[BlockKey, dict[int, Row]] = {}  # each block's rows by seed
         for values in self._rows.unread():
             self._keep(parse_stored(out / ROWS, values, Row))
         self._repaired = False
 
-    def rows(self, place: Place, count: int) -> list[Row]:
+    def rows(self, block_key: BlockKey, count: int) -> list[Row]:
         """Return all the rows of a block of `count` episodes, or none if it is incomplete or another size."""
-        rows = list(self._blocks.get(place, {}).values())
+        rows = list(self._blocks.get(block_key, {}).values())
         if len(rows) != count:
             return []
         _, block_size = rows[0].block
@@ -136,6 +136,6 @@ class Ledger:
 
     def _keep(self, row: Row) -> None:
         """Add a row to its block. A last block that was short gives way to a longer one in its place."""
-        earlier = self._blocks.get(row.place, {})
-        self._blocks[row.place] = {seed: old for seed, old in earlier.items() if old.block == row.block}
-        self._blocks[row.place][row.seed] = row
+        earlier = self._blocks.get(row.block_key, {})
+        self._blocks[row.block_key] = {seed: old for seed, old in earlier.items() if old.block == row.block}
+        self._blocks[row.block_key][row.seed] = row

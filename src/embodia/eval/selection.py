@@ -30,19 +30,19 @@ def seeds_per_turn(episodes: int, block_size: int) -> int:
     return min(block_size * ceil_div(fewest, block_size), episodes)
 
 
-def turns(checkpoints: int, episodes: int, seeds: int) -> int:
+def turn_budget(checkpoints: int, episodes: int, seeds: int) -> int:
     """Return how many turns of `seeds` seeds a selection takes. Each checkpoint gets at least one."""
     if checkpoints <= 1:
         return 1
     return max(int(_BUDGET * checkpoints * episodes / seeds), checkpoints)
 
 
-def race(checkpoints: int, episodes: int, seeds: int, run_turns: RunTurns) -> list[int]:
+def rank_checkpoints(checkpoints: int, episodes: int, seeds: int, run_turns: RunTurns) -> list[int]:
     """Run a selection, and return the indices of the checkpoints, the winner first.
 
     All run the same ranges of `seeds` seeds in the same order, but a clear loser gets no further.
     """
-    budget = turns(checkpoints, episodes, seeds)
+    budget = turn_budget(checkpoints, episodes, seeds)
     turns_per_round = min(_TURNS_PER_ROUND, max(checkpoints // 2, 2))
     outcomes: dict[Turn, Sequence[bool]] = {}
     turns_taken = [0] * checkpoints

@@ -10,7 +10,7 @@ from safetensors.numpy import load, save
 from embodia.datasets.video import encoding
 from embodia.embodiment import width
 from embodia.eval import results
-from embodia.eval.results import Place, Row
+from embodia.eval.results import BlockKey, Row
 from embodia.platform.storage.files import replacing
 from embodia.rollout import video
 from embodia.rollout.disturbances import conditions
@@ -36,7 +36,7 @@ class Block(RolloutRequest):
     step: int | None
 
     @property
-    def place(self) -> Place:
+    def block_key(self) -> BlockKey:
         """The key under which the block's results are stored."""
         return self.identity, self.task, self.variation, self.seeds[0]
 
@@ -85,14 +85,14 @@ class EvalWorker:
             str(trajectory.seed): np.array(trajectory.actions, np.float32).reshape(-1, action_dim)
             for trajectory in rollout.trajectories
         }
-        with replacing(results.actions_file(self._out, block.place)) as scratch:
+        with replacing(results.actions_file(self._out, block.block_key)) as scratch:
             scratch.write_bytes(save(actions))
 
     def _render(self, job: RenderVideos) -> None:
         """Replay the stored actions. Which episodes deserve a video is only known when all are over."""
         first = job.block[0]
         simulator, setup = self._simulators.open(first.task)
-        stored = results.actions_file(self._out, first.place)
+        stored = results.actions_file(self._out, first.block_key)
         if setup.backend != first.backend or not simulator.embodiment.cameras or not stored.exists():
             return
         actions = load(stored.read_bytes())

@@ -121,7 +121,7 @@ def _clusters(variant: Variant, here: bool) -> dict[str, Cluster]:
     wanted_ranks = named.nodes * named.gpus_per_node if named else variant.pipeline.train.workers
     clusters = {}
     if named and wanted_ranks:
-        usable = layouts.usable(recipe, named.gpu_memory * _GIB)
+        usable = layouts.usable_bytes(recipe, named.gpu_memory * _GIB)
         clusters["cluster"] = Cluster(wanted_ranks, named.gpus_per_node, usable)
     if cluster.is_private() and (here or not named):
         if here:
@@ -135,6 +135,6 @@ def _this_machine(recipe: Recipe, wanted_ranks: int | None) -> Cluster:
     gpu_sizes = devices.accelerator_sizes()
     if gpu_sizes:
         ranks = min(wanted_ranks or len(gpu_sizes), len(gpu_sizes))
-        return Cluster(ranks, ranks, layouts.usable(recipe, min(gpu_sizes)))
+        return Cluster(ranks, ranks, layouts.usable_bytes(recipe, min(gpu_sizes)))
     ranks = wanted_ranks or 1
-    return Cluster(ranks, ranks, layouts.usable(recipe, devices.memory(devices.kind()) / ranks))
+    return Cluster(ranks, ranks, layouts.usable_bytes(recipe, devices.memory(devices.kind()) / ranks))

@@ -14,7 +14,7 @@ from embodia.checkpoints.resolve import is_built_in
 from embodia.errors import InputError
 from embodia.pipeline.schema import Pipeline
 from embodia.platform.config import settings
-from embodia.platform.config.settings import Placed
+from embodia.platform.config.settings import LocatedOverrides
 from embodia.platform.storage.hub import is_hub_name
 
 # A key under a `set` belongs to a card, a recipe or a suite.
@@ -30,7 +30,7 @@ _PATH_KEYS = {
 }
 
 
-class Keys(Placed):
+class Keys(LocatedOverrides):
     """This mapping holds a pipeline's values by dotted key, after the overrides.
 
     Nesting makes no difference: `optimizer: {lr: 1}` and `optimizer.lr: 1` are the same key.
@@ -98,7 +98,7 @@ class Keys(Placed):
 
     def pipeline(self) -> Pipeline:
         """Validate the keys as a pipeline. Those under a `set` stay dotted, for their own file to check."""
-        values = Placed({}, self.places)
+        values = LocatedOverrides({}, self.places)
         set_sections: dict[str, dict[str, Any]] = {}
         for key, value in self.items():
             under_set = _KEY_UNDER_SET.fullmatch(key)
@@ -108,9 +108,9 @@ class Keys(Placed):
                 values[section] = set_sections[section]
             elif value is not None:
                 values[key] = value
-        return settings.checked({}, values, Pipeline, lambda words: self.place(_dotted(words)))
+        return settings.validate({}, values, Pipeline, lambda words: self.place(_dotted(words)))
 
-    def under(self, section: str) -> Placed:
+    def under(self, section: str) -> LocatedOverrides:
         """Return the keys that a `set` section gives to its card, recipe or suite, with their places."""
         prefix = f"{section}."
 
@@ -118,7 +118,7 @@ class Keys(Placed):
             return {key.removeprefix(prefix): value for key, value in items.items() if key.startswith(prefix)}
 
         places = within_section(self.places) | {"": self.place(section)}
-        return Placed(copy.deepcopy(within_section(self)), places)
+        return LocatedOverrides(copy.deepcopy(within_section(self)), places)
 
     @contextmanager
     def blaming(self, key: str) -> Iterator[None]:

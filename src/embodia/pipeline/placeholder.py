@@ -12,7 +12,7 @@ import numpy as np
 from embodia.arithmetic import ceil_div
 from embodia.datasets.convert import mapping, staging, writer
 from embodia.datasets.convert.ledger import IngestTask
-from embodia.datasets.convert.sources import Recordings, none_usable
+from embodia.datasets.convert.sources import Recordings, no_usable_episode_error
 from embodia.datasets.episode import ACTION, CRASHED, STATE, BadEpisode, Episode, Picture, reading
 from embodia.datasets.layout import SideFile
 from embodia.embodiment import Embodiment, width
@@ -34,7 +34,7 @@ def picture_sizes(recordings: Recordings, episodes: Sequence[IngestTask]) -> dic
         if not isinstance(outcome, str):
             return outcome
         failures.append(outcome)
-    raise none_usable(recordings.reader.source, f"{candidates[0].name}: {failures[0]}")
+    raise no_usable_episode_error(recordings.reader.source, f"{candidates[0].name}: {failures[0]}")
 
 
 def _sizes_or_failure(recordings: Recordings, episode: IngestTask) -> dict[str, Size] | str:
@@ -67,7 +67,7 @@ def write(root: Path, embodiment: Embodiment, sizes: Mapping[str, Size]) -> Path
 
     folder = root / ".staged"
     staging.stage(episode, "placeholder", embodiment.fps, folder)
-    staged = staging.staged(folder)
+    staged = staging.read_summary(folder)
     assert staged
     writer.assemble(root, [(folder, staged)], SideFile(embodiment=embodiment))
     return root

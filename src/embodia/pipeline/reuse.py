@@ -32,7 +32,7 @@ def converted_episodes(earlier: Sequence[Path], versions: Collection[str], out: 
         target = staged_folder(out, version)
         if staging.is_staged(target):
             return
-        episode = staging.staged(source)
+        episode = staging.read_summary(source)
         if not episode:
             return
         files = {f"{camera}.mp4": _video_file(root, source, camera, index) for camera in episode.cameras}
@@ -73,7 +73,7 @@ def evaluated_episodes(
     if not rows:
         return
 
-    blocks = {row.place for row in rows}
+    blocks = {row.block_key for row in rows}
     targets = {results.actions_file(root, block): results.actions_file(out, block) for block in blocks}
     targets |= {results.video_file(root, row): results.video_file(out, row) for row in rows}
 

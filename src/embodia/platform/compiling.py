@@ -21,7 +21,7 @@ def missing_compiler(device: torch.device) -> str | None:
     return "C compiler"
 
 
-def obstacle(device: torch.device, dtype: torch.dtype) -> str | None:
+def why_cannot_compile(device: torch.device, dtype: torch.dtype) -> str | None:
     """Say in a sentence why code in `dtype` cannot be compiled for `device`, or return None if it can."""
     for switch in ("TORCH_COMPILE_DISABLE", "TORCHDYNAMO_DISABLE"):
         if os.environ.get(switch) == "1":

@@ -69,7 +69,7 @@ def refuse_missing_kernels(device: torch.device) -> None:
         raise InputError(f"torch {torch.__version__} cannot compute on {device}: {cause}. {fix}") from error
 
 
-def take_own() -> None:
+def select_rank_device() -> None:
     """Make this rank's accelerator the current one. That holds only for the calling thread."""
     if torch.accelerator.is_available() and "LOCAL_RANK" in os.environ:
         local_rank = int(os.environ["LOCAL_RANK"])
@@ -87,7 +87,7 @@ def join_ranks(**rendezvous: Any) -> None:
 
         # Prompts' lengths fragment memory. CUDA may have started, so a variable would come too late.
         torch_compat.use_expandable_segments()
-    take_own()
+    select_rank_device()
     device = current()
     refuse_missing_kernels(device)
     backend = dist.get_default_backend_for_device(device)

@@ -7,7 +7,7 @@ from typing import Any
 from embodia.errors import InputError, suggestion
 from embodia.platform.config import settings
 from embodia.platform.config.dotted import flatten
-from embodia.platform.config.settings import Placed
+from embodia.platform.config.settings import LocatedOverrides
 from embodia.policies.protocols import PolicySettings, PolicySpec
 
 PREFIX = "policy."
@@ -17,8 +17,10 @@ def split_overrides(overrides: Mapping[str, Any]) -> tuple[dict[str, Any], dict[
     """Separate the keys of --set into those under `policy`, which keep their prefix, and the rest."""
     for_policy = {key: value for key, value in overrides.items() if f"{key}.".startswith(PREFIX)}
     rest = {key: value for key, value in overrides.items() if key not in for_policy}
-    if isinstance(overrides, Placed):
-        return Placed(flatten(for_policy), overrides.places), Placed(rest, overrides.places)
+    if isinstance(overrides, LocatedOverrides):
+        return LocatedOverrides(flatten(for_policy), overrides.places), LocatedOverrides(
+            rest, overrides.places
+        )
     return flatten(for_policy), rest
 
 
@@ -46,7 +48,7 @@ def changed_values(policy: PolicySettings, overrides: Mapping[str, Any]) -> dict
             )
     if not overrides:
         return {}
-    changed = settings.checked(
+    changed = settings.validate(
         policy.model_dump(mode="json"),
         {key.removeprefix(PREFIX): value for key, value in overrides.items()},
         type(policy),

@@ -18,7 +18,7 @@ from websockets.http11 import Request, Response
 
 from embodia.platform.progress import say
 from embodia.policies.remote import NOT_FINITE, Malformed, messages, wire
-from embodia.policies.remote.messages import REPLY_KEYS, Greeting
+from embodia.policies.remote.messages import REPLY_KEYS, ServerMetadata
 from embodia.serving import access
 from embodia.serving.batcher import Act, Batcher
 
@@ -29,7 +29,7 @@ class Server:
     If there is a `key`, a client must send it. Only the health check at /healthz needs none.
     """
 
-    def __init__(self, act: Act, metadata: Greeting, key: str | None) -> None:
+    def __init__(self, act: Act, metadata: ServerMetadata, key: str | None) -> None:
         self._batcher = Batcher(act)
         self._metadata = metadata
         self._key = key
@@ -88,7 +88,7 @@ class Server:
     async def _serve_client(self, connection: ServerConnection) -> None:
         """Answer one client's requests in turn, until it leaves or a request fails."""
         with suppress(ConnectionClosed):
-            await connection.send(wire.pack({Greeting.KEY: self._metadata.model_dump(mode="json")}))
+            await connection.send(wire.pack({ServerMetadata.KEY: self._metadata.model_dump(mode="json")}))
             for request_index in itertools.count():
                 reply = await self._reply(await connection.recv(), request_index)
                 await connection.send(reply)

@@ -18,7 +18,7 @@ from embodia.checkpoints.policy_ref import StoredPolicy
 from embodia.checkpoints.resolve import resolve_stored
 from embodia.embodiment import Embodiment, Observation, Situation, width
 from embodia.policies.remote import api_key
-from embodia.policies.remote.messages import Greeting
+from embodia.policies.remote.messages import ServerMetadata
 from embodia.serving import access
 from embodia.serving.batcher import Act
 from embodia.serving.server import Server
@@ -63,10 +63,10 @@ class Serve:
                 "state": width(embodiment.state),
                 "actions": [steps, width(embodiment.action)],
             }
-            greeting = Greeting(
+            metadata = ServerMetadata(
                 identity=policy.identity, step=policy.step, embodiment=embodiment, past=policy.past
             )
-            with _signals_setting(self.stop), Server(act, greeting, key).in_background(bound) as serving:
+            with _signals_setting(self.stop), Server(act, metadata, key).in_background(bound) as serving:
                 if self.ready:
                     self.ready(summary)
                 while not (self.stop.is_set() or serving.done()):

@@ -50,10 +50,10 @@ def plan(
         window_counts = []
 
     per_node = gpus_per_node or _DEFAULT_GPUS_PER_NODE
-    usable_bytes = layouts.usable(recipe, (gpu_memory or gpu_model.memory) * _GIB)
+    usable_bytes = layouts.usable_bytes(recipe, (gpu_memory or gpu_model.memory) * _GIB)
     cluster = Cluster((nodes or 1) * per_node, per_node, usable_bytes)
     if nodes is None:
-        smallest = layouts.smallest(recipe, workload, per_node, usable_bytes)
+        smallest = layouts.smallest_cluster(recipe, workload, per_node, usable_bytes)
         # Whoever says how many GPUs a node has gets a plan for all of them, even if fewer would do.
         if smallest and (gpus_per_node is None or smallest.nodes > 1):
             cluster = smallest

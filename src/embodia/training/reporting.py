@@ -50,7 +50,9 @@ class Reporter:
         dist.all_gather_object(hosts, socket.gethostname())
         if not self._is_first_rank:
             return
-        smallest = layouts.smallest(job.recipe, job.workload, cluster.per_node, cluster.memory) or cluster
+        smallest = (
+            layouts.smallest_cluster(job.recipe, job.workload, cluster.per_node, cluster.memory) or cluster
+        )
         missing_compiler = compiling.missing_compiler(trainer.device) if job.compile_obstacle else None
         parameters = trainer.optimizer.parameters
         self.event(

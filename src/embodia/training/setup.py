@@ -25,7 +25,7 @@ def settle_compiling(job: TrainJob) -> TrainJob:
         return job
     dtype = getattr(torch, recipe.precision)
     obstacles: list[str | None] = [None] * dist.get_world_size()
-    dist.all_gather_object(obstacles, compiling.obstacle(devices.current(), dtype))
+    dist.all_gather_object(obstacles, compiling.why_cannot_compile(devices.current(), dtype))
     if not any(obstacles):
         return job
     datasets = map(Dataset, job.data, job.cards)

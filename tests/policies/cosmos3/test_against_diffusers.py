@@ -47,7 +47,7 @@ def their_loss(transformer, sample, mode):
     """NVIDIA's objective, written out for one sample."""
     video, rows, sigma = sample.latents, torch.tensor(sample.rows), sample.sigma
     video_noise, row_noise = torch.tensor(sample.video_noise), torch.tensor(sample.row_noise)
-    state = int(sample.transform.convention.state_row)
+    state = int(sample.transform.config.state_row)
     clean_frames, clean_rows = {
         "policy": (1, state),
         "forward_dynamics": (1, len(rows)),

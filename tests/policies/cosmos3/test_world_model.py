@@ -14,16 +14,16 @@ from embodia.embodiment import Camera, Embodiment, Part
 from embodia.policies import ChunkPrediction, ChunkRequest, PolicySpec, Robot
 from embodia.policies.base_model import BaseModelRef
 from embodia.policies.cosmos3.config import MODEL_FILES, RobotSettings
-from embodia.policies.cosmos3.define import unscaled_convention
+from embodia.policies.cosmos3.define import unnormalised_config
 from embodia.policies.cosmos3.settings import Cosmos3Settings
 from embodia.policies.cosmos3.transforms.canvas import Canvas
 from embodia.policies.cosmos3.world_model import Cosmos3WorldModel
-from embodia.stages.imagine.episodes import Real, commands_its_state, roll
+from embodia.stages.imagine.episodes import SourceEpisode, commands_its_state, roll
 from tests import robots
 
 
 def robot_of(embodiment, size, **wanted):
-    config = unscaled_convention(RobotSettings(**wanted), embodiment, lambda _: size, "")
+    config = unnormalised_config(RobotSettings(**wanted), embodiment, lambda _: size, "")
     return Robot(name="robot", embodiment=embodiment, convention=config.model_dump())
 
 
@@ -136,7 +136,9 @@ def toy(mode, action, lengths, **wanted):
         return (np.full((16, 16, 3), level, np.uint8) for level in path)
 
     reals = [
-        Real("", (0,), len(p), {"eye": partial(frames_of, p)}, p[:, None], np.diff(p, append=p[-1])[:, None])
+        SourceEpisode(
+            "", (0,), len(p), {"eye": partial(frames_of, p)}, p[:, None], np.diff(p, append=p[-1])[:, None]
+        )
         for p in paths
     ]
     model = Cosmos3WorldModel(Cosmos3Settings(chunk=4), robot_of(robot, (16, 16), canvas=(16, 16), **wanted))
@@ -154,7 +156,7 @@ def test_chunks_join_without_a_gap_when_actions_are_given():
 def test_every_frame_but_the_last_is_labelled_with_the_action_that_follows_it():
     paths, imagined, _ = toy("inverse_dynamics", STEP, LENGTHS)
     assert [one.actions[:, 0].tolist() for one in imagined] == [np.diff(path).tolist() for path in paths]
-    assert imagined[-1].told.tolist() == [0] * 4 + [4] * 4 + [6] * 2
+    assert imagined[-1].state_frames.tolist() == [0] * 4 + [4] * 4 + [6] * 2
 
 
 def test_a_policy_goes_on_from_the_state_that_it_commanded_and_never_from_the_real_one():

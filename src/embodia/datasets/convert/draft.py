@@ -6,7 +6,7 @@ from pathlib import Path
 
 import numpy as np
 
-from embodia.datasets.card import BLANK, camera, load_card
+from embodia.datasets.card import BLANK, guess_camera, load_card
 from embodia.datasets.convert import mapping
 from embodia.datasets.convert.sources import Recordings
 from embodia.datasets.recording import TASK, Recording
@@ -149,7 +149,7 @@ def _camera_lines(recording: Recording) -> list[str]:
     names = short_names if len(set(short_names)) == len(sources) else sources
     lines = ["cameras:  # a view is exterior, wrist or head"]
     for name, source in zip(names, sources, strict=True):
-        guess = camera(name, source)
+        guess = guess_camera(name, source)
         lines.append(f"  - {{name: {_quoted(guess.name)}, source: {_quoted(source)}, view: {guess.view}}}")
     return lines
 

@@ -10,7 +10,7 @@ from pathlib import Path
 from pydantic import Field
 
 from embodia.datasets import layout
-from embodia.datasets.convert.sources import Recordings, none_usable
+from embodia.datasets.convert.sources import Recordings, no_usable_episode_error
 from embodia.datasets.readers import Entry
 from embodia.errors import InputError
 from embodia.platform.code import code_version
@@ -35,7 +35,7 @@ class IngestTask:
     stamps: dict[str, str]  # the stamp of each of its files, as `SourceFiles` stores it
 
 
-def list_jobs(recordings: Recordings, limit: int | None) -> list[IngestTask]:
+def list_tasks(recordings: Recordings, limit: int | None) -> list[IngestTask]:
     """Return a task for each of a source's episodes, or for its first `limit`. Refuse an empty source."""
     stamp_of = cache(recordings.reader.source.stamp)  # many episodes may share a file
     counted_files: set[str] = set()
@@ -51,7 +51,7 @@ def list_jobs(recordings: Recordings, limit: int | None) -> list[IngestTask]:
         stamps = {file: SourceFiles.stamp(*stamp_of(file)) for file in entry.files}
         tasks.append(IngestTask(name, version, entry, size, stamps))
     if not tasks:
-        raise none_usable(recordings.reader.source)
+        raise no_usable_episode_error(recordings.reader.source)
     return tasks
 
 
@@ -80,7 +80,7 @@ class Ledger(Schema):
         """Store this as the ledger of the data set at `out`."""
         write_json(out / LEDGER, self)
 
-    def settles(self, task: IngestTask) -> bool:
+    def is_settled(self, task: IngestTask) -> bool:
         """Tell whether this very version of the episode was converted or refused already."""
         refusal = self.rejected.get(task.name)
         settled_version = refusal.version if refusal else self.episodes.get(task.name)

@@ -10,7 +10,7 @@ from typing import Any
 from embodia.datasets.card import Card, load_card
 from embodia.datasets.convert import mapping
 from embodia.datasets.episode import BadEpisode, reading
-from embodia.datasets.readers import Entry, Reader, droid_labels, hdf5, looked_at
+from embodia.datasets.readers import Entry, Reader, droid_labels, episodes_to_probe, hdf5
 from embodia.datasets.recording import TASK, Recording
 from embodia.errors import InputError
 from embodia.platform import plugins
@@ -83,10 +83,10 @@ class Recordings:
                 if first_failure is None:
                     first_failure = f"{self.name(entry)}: {error}"
         if not any_opened:
-            raise none_usable(self.reader.source, first_failure)
+            raise no_usable_episode_error(self.reader.source, first_failure)
 
 
-def none_usable(source: Source, first_failure: str | None = None) -> InputError:
+def no_usable_episode_error(source: Source, first_failure: str | None = None) -> InputError:
     """Return the error for a source that has no episode, or none that can be used."""
     if first_failure:
         return InputError(f"No episode can be used. The first, {first_failure}")
@@ -164,7 +164,7 @@ def _usual_card(recordings: Recordings) -> Card | None:
     reader = recordings.reader
     if type(reader).usual_card is Reader.usual_card:  # the format has none, so open no episode
         return None
-    first_recordings = islice(recordings.survey(), looked_at(reader.source))
+    first_recordings = islice(recordings.survey(), episodes_to_probe(reader.source))
     cards = filter(None, map(reader.usual_card, first_recordings))
     return max(cards, key=lambda card: len(card.cameras + card.state + card.action), default=None)
 

@@ -19,7 +19,7 @@ from embodia.datasets.card import Encoding
 from embodia.datasets.episode import EXTRA, IMAGES, BadEpisode, Episode, Generated, Picture
 from embodia.datasets.video.clip import Clip
 from embodia.datasets.video.encoding import encode
-from embodia.datasets.video.sampling import Sample
+from embodia.datasets.video.sampling import PictureSample
 from embodia.platform.storage.files import is_remote, read_stored, write_json
 from embodia.platform.storage.folders import filling
 from embodia.schema import Schema
@@ -62,7 +62,7 @@ def is_staged(folder: Path) -> bool:
     return (folder / SUMMARY).exists()
 
 
-def staged(folder: Path) -> Staged | None:
+def read_summary(folder: Path) -> Staged | None:
     """Return the summary of the episode in `folder`, or None if it was not staged to the end."""
     return read_stored(folder / SUMMARY, Staged) if is_staged(folder) else None
 
@@ -102,7 +102,7 @@ def _attempt_at(folder: Path) -> Iterator[Path]:
 
 def _write_files(episode: Episode, source: str, fps: float, folder: Path, encoding: Encoding) -> Staged:
     """Write the videos and the arrays, and return the summary."""
-    samples = {name: Sample(name, len(episode), fps) for name in episode.cameras}
+    samples = {name: PictureSample(name, len(episode), fps) for name in episode.cameras}
     cameras = {
         name: _write_video(folder / f"{name}.mp4", footage, samples[name], len(episode), fps, encoding)
         for name, footage in episode.cameras.items()
@@ -151,7 +151,7 @@ def _storable(values: np.ndarray) -> np.ndarray:
 
 
 def _write_video(
-    path: Path, footage: Iterable[Picture], sample: Sample, frames: int, fps: float, encoding: Encoding
+    path: Path, footage: Iterable[Picture], sample: PictureSample, frames: int, fps: float, encoding: Encoding
 ) -> StagedCamera:
     """Copy a camera's video if that is possible, or else encode it. Either way, fill its sample."""
     if isinstance(footage, Clip) and len(footage) == frames and footage.can_be_copied:
@@ -163,7 +163,7 @@ def _write_video(
     return StagedCamera(info=info, sampled=len(sample.thumbnails), copied=copied)
 
 
-def _copy_video(path: Path, clip: Clip, sample: Sample, fps: float) -> dict[str, Any]:
+def _copy_video(path: Path, clip: Clip, sample: PictureSample, fps: float) -> dict[str, Any]:
     # A keyframe decodes by itself, so those nearest to the sample's steps take their place.
     keyframes = clip.keyframes
     sampled_keyframes = {int(keyframes[np.abs(keyframes - step).argmin()]) for step in sample.steps}

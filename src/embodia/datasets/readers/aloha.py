@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
-from embodia.datasets.card import Card, CardPart, Treatment, camera, side_by_side, whole
+from embodia.datasets.card import Card, CardPart, Treatment, guess_camera, side_by_side, unlabelled_part
 from embodia.datasets.readers import Entry, Reader, hdf5
 from embodia.datasets.recording import Recording
 from embodia.platform.storage import Source
@@ -44,7 +44,7 @@ class AlohaReader(Reader):
         if len(action) > 1:
             assumed["action"] = "left arm, then right; joints in rad; grippers 1 open and 0 closed."
         if "base_action" in first.numbers:
-            action += whole("base", "base_action", first.numbers["base_action"].shape[1])
+            action += unlabelled_part("base", "base_action", first.numbers["base_action"].shape[1])
         if first.texts["pictures"] == "JPEG":
             treatment = Treatment(colour="bgr")
             assumed["pictures.colour"] = (
@@ -60,7 +60,7 @@ class AlohaReader(Reader):
             format="aloha",
             robot="aloha",
             fps=_USUAL_FPS,
-            cameras=tuple(camera(name.removeprefix(_IMAGES), name) for name in first.pictures),
+            cameras=tuple(guess_camera(name.removeprefix(_IMAGES), name) for name in first.pictures),
             state=state,
             action=action,
             pictures=treatment,
@@ -84,4 +84,4 @@ def _parts(recording: Recording, stream: str) -> tuple[CardPart, ...]:
     width = recording.numbers[stream].shape[1]
     if width == _TWO_ARM_WIDTH:
         return side_by_side(stream, two_arms(_JOINTS_PER_ARM))
-    return whole("joints", stream, width)
+    return unlabelled_part("joints", stream, width)

@@ -17,7 +17,7 @@ from embodia.platform.storage import Source
 from embodia.platform.storage.source import beside
 
 TABLE = "table"  # the stream that holds the columns with one number in a cell
-VIDEOS = (".mp4", ".mov", ".mkv", ".webm", ".avi")
+VIDEO_SUFFIXES = (".mp4", ".mov", ".mkv", ".webm", ".avi")
 _TABLE_SUFFIXES = (".csv", ".tsv", ".parquet")
 _SEPARATORS = "_-. /"  # between a table's name and a file's role, as in ep1_front.mp4
 
@@ -38,7 +38,7 @@ class FolderReader(Reader):
         tables = self.source.ending(*_TABLE_SUFFIXES)
         table_by_prefix = _tables_by_prefix(tables)
         roles: dict[str, dict[str, str]] = defaultdict(dict)
-        for name in self.source.ending(*VIDEOS, ".txt"):
+        for name in self.source.ending(*VIDEO_SUFFIXES, ".txt"):
             prefix = _longest_prefix(name, table_by_prefix)
             if prefix is not None:
                 rest = PurePosixPath(name.removeprefix(prefix))
@@ -60,7 +60,7 @@ class FolderReader(Reader):
             recording.numbers[TABLE] = np.stack(list(columns.values()), axis=1, dtype=np.float64)
             recording.labels[TABLE] = list(columns)
         for name, role in entry.key.items():
-            if name.lower().endswith(VIDEOS):
+            if name.lower().endswith(VIDEO_SUFFIXES):
                 recording.add_video(role or "video", self.source, name)
             elif role in ("", TASK):
                 recording.texts[TASK] = csv_table.decode(self.source.read(name)).strip()

@@ -14,7 +14,7 @@ import numpy as np
 from embodia.datasets import limits
 from embodia.datasets.episode import BadEpisode, reading
 from embodia.datasets.pictures import Stills
-from embodia.datasets.readers import looked_at
+from embodia.datasets.readers import episodes_to_probe
 from embodia.datasets.recording import Recording
 from embodia.platform.storage import Source
 
@@ -64,7 +64,7 @@ def top_names(source: Source) -> set[str]:
             return set()
 
     names_by_file = filter(None, map(names_in, source.ending(*SUFFIXES)))
-    return set().union(*islice(names_by_file, looked_at(source)))
+    return set().union(*islice(names_by_file, episodes_to_probe(source)))
 
 
 def group(file: h5py.File, path: str) -> h5py.Group:

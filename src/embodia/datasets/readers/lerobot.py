@@ -65,7 +65,7 @@ class LeRobotReader(Reader):
             raise BadEpisode(f"its data set runs at {meta.fps:g} Hz, and the first at {first_fps:g} Hz.")
         recording = Recording(fps=meta.fps, keep_ranges=key["keep_ranges"])
         recording.episode_id = None if key["episode_id"] is None else str(key["episode_id"])
-        recording.generated = layout.origin_of(key["generated"])
+        recording.generated = layout.parse_generated(key["generated"])
 
         data_file, table = self._find_rows(entry)
         if data_file != entry.file:

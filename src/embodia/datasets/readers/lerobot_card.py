@@ -3,7 +3,7 @@
 import re
 
 from embodia.datasets import layout
-from embodia.datasets.card import Card, CardCamera, CardPart, camera, load_card, side_by_side
+from embodia.datasets.card import Card, CardCamera, CardPart, guess_camera, load_card, side_by_side
 from embodia.datasets.episode import ACTION, IMAGES, STATE
 from embodia.datasets.readers.lerobot_meta import Metadata
 from embodia.datasets.recording import Recording
@@ -30,7 +30,7 @@ def usual_card(meta: Metadata, first: Recording) -> Card | None:
         format="lerobot",
         robot=str(meta.info.get("robot_type") or "unknown"),
         fps=meta.fps,
-        cameras=tuple(camera(_CAMERA_PREFIX.sub("", key), key) for key in _camera_keys(meta, first)),
+        cameras=tuple(guess_camera(_CAMERA_PREFIX.sub("", key), key) for key in _camera_keys(meta, first)),
         state=_parts(meta, first, STATE, "state") if STATE in first.numbers else (),
         action=_parts(meta, first, ACTION, "action"),
     )

@@ -127,7 +127,7 @@ class Metadata:
                 if name.endswith(".jsonl"):
                     return [json.loads(line) for line in data.splitlines() if line.strip()]
                 file = pq.ParquetFile(pa.BufferReader(data))
-                columns = list(filter(layout.is_no_statistic, file.schema_arrow.names))
+                columns = list(filter(layout.is_needed_column, file.schema_arrow.names))
                 return file.read(columns, use_threads=False).to_pylist()
         except BadEpisode as error:
             raise InputError(str(error)) from error

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
-from embodia.datasets.card import Card, CardPart, camera, side_by_side, whole
+from embodia.datasets.card import Card, CardPart, guess_camera, side_by_side, unlabelled_part
 from embodia.datasets.episode import BadEpisode, reading
 from embodia.datasets.origin import Origin
 from embodia.datasets.readers import Entry, Reader, hdf5
@@ -66,7 +66,7 @@ DROID = Card(
     robot="panda",
     fps=15,
     cameras=tuple(
-        camera(name, f"obs/sensor_data/{name}/rgb")
+        guess_camera(name, f"obs/sensor_data/{name}/rgb")
         for name in ("wrist_image_left", "exterior_image_1_left", "exterior_image_2_left")
     ),
     state=side_by_side("droid/state", _DROID_PARTS),
@@ -97,17 +97,17 @@ def robot_card(
     elif _is_panda(robot):
         state = side_by_side(_JOINTS, [_PANDA_JOINTS, _PANDA_FINGERS])
     else:
-        state = whole("joints", _JOINTS, joints)
+        state = unlabelled_part("joints", _JOINTS, joints)
     if _is_panda(robot) and control_mode in _PANDA_ACTIONS:
         robot = "panda"
         action = side_by_side("actions", _PANDA_ACTIONS[control_mode])
     else:
-        action = whole(control_mode, "actions", actions)
+        action = unlabelled_part(control_mode, "actions", actions)
     return Card(
         format="maniskill",
         robot=robot,
         fps=fps,
-        cameras=tuple(camera(name, f"obs/sensor_data/{name}/rgb") for name in cameras),
+        cameras=tuple(guess_camera(name, f"obs/sensor_data/{name}/rgb") for name in cameras),
         state=state,
         action=action,
     )

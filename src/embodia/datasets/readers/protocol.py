@@ -65,7 +65,7 @@ class Reader:
         return []
 
 
-def looked_at(source: Source) -> int:
+def episodes_to_probe(source: Source) -> int:
     """Return how many episodes to open in order to learn a source's layout.
 
     Several are safer, as one may be damaged. A remote source gets one, as a download must stop at --limit.

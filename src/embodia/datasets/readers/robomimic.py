@@ -7,7 +7,7 @@ from typing import Any
 
 import h5py
 
-from embodia.datasets.card import Card, CardPart, camera, load_card, side_by_side, whole
+from embodia.datasets.card import Card, CardPart, guess_camera, load_card, side_by_side, unlabelled_part
 from embodia.datasets.episode import BadEpisode, reading
 from embodia.datasets.readers import Entry, Reader, hdf5
 from embodia.datasets.recording import TASK, Recording
@@ -79,7 +79,7 @@ class RobomimicReader(Reader):
             format="robomimic",
             robot=first.texts["robot"],
             fps=first.fps or _DEFAULT_FPS,
-            cameras=tuple(camera(re.sub(r"^obs/|_image$", "", name), name) for name in first.pictures),
+            cameras=tuple(guess_camera(re.sub(r"^obs/|_image$", "", name), name) for name in first.pictures),
             state=_state_parts(first),
             action=_action_parts(first),
             assumed=assumed,
@@ -131,7 +131,7 @@ def _action_parts(first: Recording) -> tuple[CardPart, ...]:
     width = first.numbers["actions"].shape[1]
     if first.texts["controller"] == "OSC_POSE" and width in _OSC_POSE_ACTIONS:
         return side_by_side("actions", _OSC_POSE_ACTIONS[width])
-    return whole("action", "actions", width)
+    return unlabelled_part("action", "actions", width)
 
 
 def _state_parts(first: Recording) -> tuple[CardPart, ...]:
@@ -146,5 +146,5 @@ def _state_parts(first: Recording) -> tuple[CardPart, ...]:
         )
     for name in ("obs/joint_pos", "obs/robot0_joint_pos"):
         if name in widths:
-            return whole("joints", name, widths[name])
+            return unlabelled_part("joints", name, widths[name])
     return ()

@@ -6,7 +6,7 @@ from contextlib import contextmanager
 from pathlib import PurePosixPath
 from typing import Any
 
-from embodia.datasets.card import Card, CardCamera, CardPart, Treatment, camera, side_by_side
+from embodia.datasets.card import Card, CardCamera, CardPart, Treatment, guess_camera, side_by_side
 from embodia.datasets.episode import CAPTION_SEPARATOR
 from embodia.datasets.readers import Entry, Reader, hdf5
 from embodia.datasets.readers.aloha import two_arms
@@ -111,7 +111,7 @@ def _card(cameras: tuple[CardCamera, ...], state: tuple[CardPart, ...], action: 
 
 def _camera(name: str, stream: str) -> CardCamera:
     """Describe a camera under the name that the simulator gives it."""
-    card_camera = camera(_NEWER_CAMERAS.get(name, name), stream)
+    card_camera = guess_camera(_NEWER_CAMERAS.get(name, name), stream)
     if card_camera.name in _WRIST_CAMERAS:
         return card_camera.model_copy(update={"view": "wrist"})
     return card_camera

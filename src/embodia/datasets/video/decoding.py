@@ -22,7 +22,7 @@ _SEEK_BACK_SECONDS = 0.5  # the first step back, after a seek has landed too lat
 _spare_buffers: deque[np.ndarray] = deque()
 
 
-def room_for(frames: int, height: int, width: int) -> np.ndarray:
+def frame_buffer(frames: int, height: int, width: int) -> np.ndarray:
     """Return an uninitialised uint8 [frames, height, width, 3] to decode into.
 
     Its memory is used again once no view of it is left, as new pages cost a third as much as decoding.

@@ -16,7 +16,7 @@ _THUMBNAIL_WIDTH = 32  # cells, roughly
 _SMALLEST_CELL = 8  # pixels a side, so that a codec's noise averages out
 
 
-class Sample:
+class PictureSample:
     """A sample summarises evenly spaced pictures of one camera, in an episode of `frames` frames.
 
     Attributes:

@@ -77,7 +77,7 @@ class Ranks:
 
         def on_rank() -> None:
             drivers.refuse_unusable_gpu(assigned=self.accelerator is not None)
-            devices.take_own()
+            devices.select_rank_device()
             with locks.writing_under(permit):
                 function()
 

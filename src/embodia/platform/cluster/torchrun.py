@@ -49,7 +49,7 @@ def abandon_group() -> None:
 @contextmanager
 def _borrowed_group() -> Iterator[None]:
     """Use the program's group, and give it back with the timeout that it had. Training changes that."""
-    devices.take_own()
+    devices.select_rank_device()
     group = dist.distributed_c10d._get_default_group()
     timeout = group._get_backend(devices.kind()).options._timeout
     torch_compat.set_timeout(devices.START_TIMEOUT, None)

@@ -18,7 +18,7 @@ type Keys = Sequence[str | int]  # the keys and list indices that lead to a nest
 _FOLDERS = {"pipeline": "pipelines", "recipe": "configs", "card": "datasets", "suite": "eval"}
 
 
-class Placed(dict[str, Any]):
+class LocatedOverrides(dict[str, Any]):
     """These overrides are dotted keys that one file sets on another, and each knows where it was written.
 
     `places` has the place of each key and of each section, and under "" that of the whole.
@@ -87,7 +87,7 @@ def load[T: BaseModel](
             return _place(overrides, keys) or f"{kind} {name}, as overridden"
         return f"{path}, line {line_of(tree, keys)}"
 
-    return checked(values, overrides or {}, schema, origin)
+    return validate(values, overrides or {}, schema, origin)
 
 
 def overridden[T: BaseModel](kind: str, loaded: T, overrides: Mapping[str, Any]) -> T:
@@ -96,10 +96,10 @@ def overridden[T: BaseModel](kind: str, loaded: T, overrides: Mapping[str, Any])
     def origin(keys: Keys) -> str:
         return _place(overrides, keys) or f"The {kind}, as overridden"
 
-    return checked(loaded.model_dump(mode="json"), overrides, type(loaded), origin)
+    return validate(loaded.model_dump(mode="json"), overrides, type(loaded), origin)
 
 
-def checked[T: BaseModel](
+def validate[T: BaseModel](
     values: dict[str, Any], overrides: Mapping[str, Any], schema: type[T], origin: Callable[[Keys], str]
 ) -> T:
     """Apply `overrides` to `values` in place, and validate them. Raise `InputError` for the first mistake.
@@ -178,7 +178,7 @@ def _dotted(keys: Keys) -> str:
 
 def _place(overrides: Mapping[str, Any] | None, keys: Keys) -> str | None:
     """Return where an override was written, or None for plain overrides, such as those of --set."""
-    return overrides.place(_dotted(keys)) if isinstance(overrides, Placed) else None
+    return overrides.place(_dotted(keys)) if isinstance(overrides, LocatedOverrides) else None
 
 
 def _is_overridden(keys: Keys, overrides: Mapping[str, Any]) -> bool:

@@ -118,7 +118,7 @@ class Outbox:
 
     def _deliver_leftovers(self) -> None:
         """Empty the outboxes of other processes, except those that are still in use."""
-        for folder in left_in(self.folder.parent):
+        for folder in pending_outboxes(self.folder.parent):
             if folder in self._skipped_folders:
                 continue
             with contextlib.suppress(Timeout, FileNotFoundError), FileLock(folder / "lock", timeout=0):
@@ -145,7 +145,7 @@ class Outbox:
         self._last_delivery = time.monotonic()
 
 
-def left_in(root: Path) -> list[Path]:
+def pending_outboxes(root: Path) -> list[Path]:
     """List the outboxes that hold messages, oldest first, as an evaluation's refer to its training's."""
     write_times = {}
     for file in root.glob(f"*/{MESSAGES}"):

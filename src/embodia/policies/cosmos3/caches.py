@@ -79,7 +79,7 @@ def _picture_caches(transform: Transform, dataset: Dataset) -> dict[tuple[Datase
     size = transform.canvas.view_size
     return {
         (dataset, camera): PictureCache(dataset, camera, size, partial(_resize, transform.canvas))
-        for camera in transform.convention.cameras
+        for camera in transform.config.cameras
         if picture_cache.is_worthwhile(dataset.picture_size(camera), size)
     }
 

@@ -105,7 +105,7 @@ def _check_fit(name: str, transform: Transform, arch: Architecture) -> None:
             f"The state of {name} has {transform.channels_needed} values; the model takes {arch.action_dim}. "
             "Name fewer in the data set's card, or set policy.robot.state_row=false."
         )
-    if transform.convention.domain >= arch.num_embodiment_domains:
+    if transform.config.domain >= arch.num_embodiment_domains:
         raise InputError(f"The domain of {name} must be below the model's {arch.num_embodiment_domains}.")
 
 
@@ -193,7 +193,7 @@ def _transform_config(
 ) -> TransformConfig:
     """Complete one robot's settings from its data, and from its transform in the starting model."""
     dataset = data[0].dataset
-    config = unscaled_convention(wanted, dataset.embodiment, dataset.picture_size, str(dataset.root))
+    config = unnormalised_config(wanted, dataset.embodiment, dataset.picture_size, str(dataset.root))
     domain = free_domain
     action_range = state_range = None
     if earlier and (earlier.rot6d, earlier.relative_poses) == (config.rot6d, config.relative_poses):
@@ -211,7 +211,7 @@ def _transform_config(
     )
 
 
-def unscaled_convention(
+def unnormalised_config(
     wanted: RobotSettings, embodiment: Embodiment, picture_size: Callable[[str], Size], origin: str
 ) -> TransformConfig:
     """Return a transform's configuration without normalisation, which needs none of a data set's numbers.

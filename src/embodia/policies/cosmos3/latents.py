@@ -49,7 +49,7 @@ class LatentCache:
         """Return the folder of a data set's latents, which is named by a hash of all that they depend on."""
         identity = (
             self._encoder,
-            transform.convention.cameras,
+            transform.config.cameras,
             transform.canvas,
             transform.chunk,
             dataset.fingerprint,
@@ -59,7 +59,7 @@ class LatentCache:
     def path(self, transform: Transform, window: Window) -> Path:
         """Return where a window's latents are kept. A replaced video leads to another place."""
         dataset = window.dataset
-        stamps = [dataset.video_stamp(camera, window.episode) for camera in transform.convention.cameras]
+        stamps = [dataset.video_stamp(camera, window.episode) for camera in transform.config.cameras]
         episode = f"{window.episode}-{digest(stamps)}"
         return self._folder(transform, dataset) / episode / f"{window.frame}.safetensors"
 

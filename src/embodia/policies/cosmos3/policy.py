@@ -183,7 +183,7 @@ class Cosmos3Policy:
             if latents is not None:
                 return replace(sample, latents=latents)
 
-        pictures = [self._caches.pictures(window, camera) for camera in transform.convention.cameras]
+        pictures = [self._caches.pictures(window, camera) for camera in transform.config.cameras]
         augmentation = None
         if self.settings.augment:
             augmentation = Augmentation.draw(self.settings.augment, len(pictures), rng, self._compiled)
@@ -253,7 +253,7 @@ class Cosmos3Policy:
         rows, _ = transform.rows(now.state, None, self.arch.action_dim)
         prompt = self.tokenizer.encode(acting_prompt(transform, situation.task))
         sample = pure_noise(transform, "policy", prompt, rows, self.arch.latent_channel, rng)
-        pictures = [torch.tensor(now.pictures[camera])[None] for camera in transform.convention.cameras]
+        pictures = [torch.tensor(now.pictures[camera])[None] for camera in transform.config.cameras]
         return replace(sample, pictures=pictures or transform.blank(1))
 
     @torch.no_grad()

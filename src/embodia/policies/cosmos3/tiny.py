@@ -63,7 +63,7 @@ def make(folder: Path, data: Sequence[Windows], transforms: Mapping[Embodiment, 
         tasks = list(windows.dataset.tasks.values())[:_TASKS_FOR_VOCABULARY]
         prompts += [transform.prompt(caption, 0) for task in tasks for caption in captions(task)]
         for window in windows.spread(_CLIPS_FOR_STATISTICS):
-            pictures = [torch.from_numpy(window.pictures(camera)) for camera in transform.convention.cameras]
+            pictures = [torch.from_numpy(window.pictures(camera)) for camera in transform.config.cameras]
             clips.append(transform.draw(pictures or transform.blank(transform.chunk + 1)))
     channels_needed = [transform.channels_needed for transform in transforms.values()]
     action_dim = max(TRANSFORMER["action_dim"], *channels_needed)

@@ -15,7 +15,7 @@ from embodia.policies import PolicySpec, Robot, Unit
 from embodia.policies.base_model import BaseModelRef
 from embodia.policies.cosmos3 import cost, tiny
 from embodia.policies.cosmos3.config import Cosmos3Config
-from embodia.policies.cosmos3.define import check_robots, unscaled_convention
+from embodia.policies.cosmos3.define import check_robots, unnormalised_config
 from embodia.policies.cosmos3.model.architecture import CONFIG, PUBLISHED, Architecture
 from embodia.policies.cosmos3.model.generator import Generator
 from embodia.policies.cosmos3.model.reasoner import Reasoner
@@ -103,7 +103,7 @@ def _transform(
     settings: Cosmos3Config, embodiment: Embodiment, name: str, picture_size: Callable[[str], Size]
 ) -> Transform:
     """Return a robot's transform without its normalisation, which has no bearing on the cost."""
-    config = unscaled_convention(
+    config = unnormalised_config(
         settings.robot_called(name, embodiment.robot), embodiment, picture_size, name
     )
     robot = Robot(name=name, embodiment=embodiment, convention=config.model_dump())
@@ -131,7 +131,7 @@ def _sample_cost(
     per_token = _block_bytes_per_token(arch, itemsize, compiled)
 
     view_size = transform.canvas.view_size
-    recorded_sizes = [picture_size(camera) for camera in transform.convention.cameras]
+    recorded_sizes = [picture_size(camera) for camera in transform.config.cameras]
     cached_views = 0
     if settings.cache_pictures:
         cached_views = sum(1 for size in recorded_sizes if picture_cache.is_worthwhile(size, view_size))

@@ -27,9 +27,9 @@ class Cosmos3WorldModel(WorldModel):
         self.transform = Transform(robot, settings.chunk)
         self.modes = tuple(settings.modes)
         self.chunk = settings.chunk
-        self.cameras = self.transform.convention.cameras
-        self.view_size = self.transform.convention.view_size
-        self.reads_state = self.transform.convention.reads_state
+        self.cameras = self.transform.config.cameras
+        self.view_size = self.transform.config.view_size
+        self.reads_state = self.transform.config.reads_state
         self.batch_size = self.transform.clips_per_vae_batch
         self._decoder: VideoDecoder | None = None
 

@@ -18,7 +18,7 @@ from websockets.sync.client import ClientConnection, connect
 from embodia.embodiment import Embodiment, Situation, width
 from embodia.errors import InputError
 from embodia.policies.remote import API_KEY, NOT_FINITE, Malformed, ServerFault, api_key, messages, wire
-from embodia.policies.remote.messages import REPLY_KEYS, Greeting
+from embodia.policies.remote.messages import REPLY_KEYS, ServerMetadata
 from embodia.schema import stable_json
 
 TIMEOUT = 300.0  # seconds for one answer; a server's first may wait for a compiler
@@ -83,7 +83,7 @@ def _digest(*parts: str) -> str:
     return hashlib.sha256(" ".join(parts).encode()).hexdigest()[:16]
 
 
-def _connect(address: str) -> tuple[ClientConnection, Greeting | None]:
+def _connect(address: str) -> tuple[ClientConnection, ServerMetadata | None]:
     """Open a connection, and return it with the server's metadata if the server is Embodia's."""
     key = api_key()
     try:
@@ -103,10 +103,10 @@ def _connect(address: str) -> tuple[ClientConnection, Greeting | None]:
             raise InputError(f"{address} refused the connection. Put its key in {API_KEY}.") from error
         raise ServerFault(f"{address} cannot be reached ({error}).") from error
     try:
-        metadata = wire.unpack(connection.recv(_OPEN_TIMEOUT)).get(Greeting.KEY)
+        metadata = wire.unpack(connection.recv(_OPEN_TIMEOUT)).get(ServerMetadata.KEY)
         if metadata is None:
             return connection, None
-        return connection, Greeting.model_validate(metadata)
+        return connection, ServerMetadata.model_validate(metadata)
     except ValidationError as error:
         connection.close()
         raise InputError(f"{address} is served by another version of Embodia. Use the same one.") from error

@@ -30,7 +30,7 @@ _MAX_PROMPT_LENGTH = 2000  # characters
 _MAX_PICTURE_SIDE = 8192  # pixels
 
 
-class Greeting(Schema):
+class ServerMetadata(Schema):
     """This metadata describes the served policy. Our server sends it under `KEY` when a client connects."""
 
     KEY: ClassVar[str] = "embodia"

@@ -74,7 +74,7 @@ class PolicyFinder:
 
         dataset = Dataset(data)
         simulated = self.suite.embodiments
-        episodes = replay.episodes_of(dataset, simulated, self.suite.suite.episodes)
+        episodes = replay.choose_episodes(dataset, simulated, self.suite.suite.episodes)
         policies = []
         for name in names:
             policy = resolve_stored(
@@ -82,7 +82,7 @@ class PolicyFinder:
             )
             robots = tuple(policy.spec.robots[index] for index in policy.embodiments)
             spec = policy.spec.model_copy(update={"robots": robots})
-            policies.append(replay.enter(dataset, episodes, simulated, spec, policy.name))
+            policies.append(replay.replay_policy(dataset, episodes, simulated, spec, policy.name))
         if policies:
             return policies
         recipe = settings.load("recipe", _REPLAY_RECIPE, Recipe)
@@ -92,7 +92,7 @@ class PolicyFinder:
             spec = inference.with_values(
                 recipe.policy.define(recipe.model, [windows], Path(scratch)), changed
             )
-            return [replay.enter(dataset, episodes, simulated, spec, None)]
+            return [replay.replay_policy(dataset, episodes, simulated, spec, None)]
 
 
 def _versions(name: str, training: bool) -> list[tuple[str, float]]:

@@ -48,7 +48,7 @@ class Publisher(ExitStack):
     ) -> Verdict:
         """Complete the verdict with how it came about, and write it, its videos and its report."""
         ledger = runner.ledger
-        suite = runner.arena.suite
+        suite = runner.resolved_suite.suite
         faults = Counter(entry.fault for entry in ledger.entries)
         ranked = [policy for policy in policies if scored.get(policy.name)]
         verdict = verdict.model_copy(
@@ -64,8 +64,8 @@ class Publisher(ExitStack):
         )
         ledger.tidy()
         write_json(self._out / results.SUMMARY, verdict)
-        video_rows = report.worth_a_film(verdict, scored, suite.videos)
-        runner.film(video_rows)
+        video_rows = report.episodes_to_show(verdict, scored, suite.videos)
+        runner.render_videos(video_rows)
         runs = {policy.name: policy.run for policy in policies if policy.run}
         report.write(self._out, verdict, scored, ledger.entries, video_rows, runs)
         if verdict != self._earlier_verdict or self.has_tracked:

@@ -12,7 +12,7 @@ from embodia.errors import InputError, Unfinished
 from embodia.eval import results
 from embodia.eval.eval_policy import EvalPolicy
 from embodia.eval.resolved_suite import ResolvedSuite
-from embodia.eval.results import Entry, Ledger, Place, Row
+from embodia.eval.results import BlockKey, Entry, Ledger, Row
 from embodia.eval.workers import Block, BlockResult, Describe, EvalWorker, RenderVideos
 from embodia.platform import cluster, progress
 from embodia.platform.cluster import worker_pool
@@ -42,10 +42,10 @@ class Runner:
         beside_training: bool,
         compile: bool | None = None,
     ) -> None:
-        self.arena = resolved_suite
+        self.resolved_suite = resolved_suite
         self.out = out
         self.ledger = Ledger(out)
-        self.given_up: dict[Place, int] = {}  # how many episodes each such block has
+        self.given_up: dict[BlockKey, int] = {}  # how many episodes each such block has
         self.dropped: dict[str, str] = {}  # the reason, by the identity of each policy that kept failing
         self._workers = workers
         self._policy_workers = policy_workers
@@ -64,20 +64,20 @@ class Runner:
             self._pool.close()
         self._pool = None
 
-    def rest(self) -> None:
+    def release_gpus(self) -> None:
         """Free the resources that a training run might be waiting for when it restarts."""
         if self._pool and (cluster.count("GPU") or not cluster.is_private()):
             self.close()
 
-    def admit(self, policies: Sequence[EvalPolicy]) -> None:
+    def prepare(self, policies: Sequence[EvalPolicy]) -> None:
         """Prepare for the first episodes of `policies`, by learning each simulator's block size.
 
         Only the simulator can say that size, on the workers' machines.
         """
         if any(isinstance(policy.policy, StoredPolicy) for policy in policies):
             self._holds_models = True
-        episodes = len(policies) * len(self.arena.cells) * self.arena.suite.episodes
-        for task in self.arena.suite.tasks:
+        episodes = len(policies) * len(self.resolved_suite.cells) * self.resolved_suite.suite.episodes
+        for task in self.resolved_suite.suite.tasks:
             if _simulator(task) not in self._setups:
                 # All workers that will have work are asked, so that they warm up together.
                 self._learn_setup(task, workers=min(self._started_pool().size, episodes))
@@ -87,7 +87,7 @@ class Runner:
         """The largest number of episodes that a simulator of the suite runs at once."""
         return max(setup.block_size for setup in self._setups.values())
 
-    def play(
+    def score(
         self, requests: Sequence[tuple[EvalPolicy, range]], report: Callable[[int], None] | None = None
     ) -> list[list[Row]]:
         """Return each policy's rows on its seeds, after running the blocks that are missing.
@@ -96,7 +96,7 @@ class Runner:
         """
         blocks_by_request = [self._blocks(policy, seeds) for policy, seeds in requests]
         all_blocks = list(chain.from_iterable(blocks_by_request))
-        missing = {block.place: block for block in all_blocks if self._is_missing(block)}
+        missing = {block.block_key: block for block in all_blocks if self._is_missing(block)}
         if missing and report:
             self._run(list(missing.values()), report)
         elif missing:
@@ -104,15 +104,15 @@ class Runner:
                 self._run(list(missing.values()), counting(bar))
         for block in all_blocks:
             if not self._is_wanted(block) and not self._stored(block):
-                self.given_up[block.place] = len(block.seeds)
+                self.given_up[block.block_key] = len(block.seeds)
         return [self._named_rows(blocks) for blocks in blocks_by_request]
 
-    def film(self, rows: Sequence[Row]) -> None:
+    def render_videos(self, rows: Sequence[Row]) -> None:
         """Render the videos of `rows` that do not exist yet. A video that cannot be made is left out."""
-        seeds_by_block: dict[tuple[Place, int], list[int]] = defaultdict(list)
+        seeds_by_block: dict[tuple[BlockKey, int], list[int]] = defaultdict(list)
         for row in sorted(rows, key=lambda row: row.task):
             if not results.video_file(self.out, row).exists():
-                seeds_by_block[row.place, row.block[1]].append(row.seed)
+                seeds_by_block[row.block_key, row.block[1]].append(row.seed)
         jobs = [RenderVideos(self.ledger.rows(*block), seeds) for block, seeds in seeds_by_block.items()]
         if not jobs:
             return
@@ -147,12 +147,12 @@ class Runner:
             ]
         return [
             block(task, variation, block_seeds, policy.robots[task], policy.policy)
-            for task, variation in self.arena.cells
+            for task, variation in self.resolved_suite.cells
             for block_seeds in batched(seeds, self._setups[_simulator(task)].block_size)
         ]
 
     def _stored(self, block: Block) -> list[Row]:
-        return self.ledger.rows(block.place, len(block.seeds))
+        return self.ledger.rows(block.block_key, len(block.seeds))
 
     def _named_rows(self, blocks: Sequence[Block]) -> list[Row]:
         """Return the blocks' stored rows, under the name that their policy has in this evaluation."""
@@ -165,7 +165,7 @@ class Runner:
         return block.identity not in self.dropped
 
     def _is_missing(self, block: Block) -> bool:
-        return not self._stored(block) and block.place not in self.given_up and self._is_wanted(block)
+        return not self._stored(block) and block.block_key not in self.given_up and self._is_wanted(block)
 
     def _run(self, blocks: Sequence[Block], report: Callable[[int], None]) -> None:
         given_up_in_a_row = 0
@@ -182,7 +182,7 @@ class Runner:
                 self.dropped[block.identity] = answer.reason
                 progress.say(f"{block.name} is left out of the ranking.")
                 continue
-            self.given_up[block.place] = len(block.seeds)
+            self.given_up[block.block_key] = len(block.seeds)
             given_up_in_a_row += 1
             if given_up_in_a_row == _MOST_GIVEN_UP_IN_A_ROW:
                 raise Unfinished(f"The simulator keeps failing: {answer.summary}. {_where_to_look()}")
@@ -229,7 +229,7 @@ class Runner:
         gpus = cluster.count("GPU")
         if self._beside_training:
             gpus = min(gpus, self._policy_workers or 1)
-        resolved = self.arena
+        resolved = self.resolved_suite
         return start_pool(
             partial(EvalWorker, self.out),
             WorkerSettings(resolved.options, resolved.suite.timeout, resolved.instructions, self._compile),

@@ -13,10 +13,10 @@ from embodia.stages.evaluate.runner import Runner, counting
 Scored = dict[str, list[Row]]  # by checkpoint: the rows that its scores come from
 
 
-def equal_shares(runner: Runner, policies: Sequence[EvalPolicy]) -> tuple[Verdict, Scored]:
+def score_all(runner: Runner, policies: Sequence[EvalPolicy]) -> tuple[Verdict, Scored]:
     """Run every policy on all of the suite's seeds, and rank them."""
-    seeds = runner.arena.suite.seeds
-    rows_by_policy = runner.play([(policy, seeds) for policy in policies])
+    seeds = runner.resolved_suite.suite.seeds
+    rows_by_policy = runner.score([(policy, seeds) for policy in policies])
     scored = {
         policy.name: rows
         for policy, rows in zip(policies, rows_by_policy, strict=True)
@@ -34,7 +34,7 @@ def select(runner: Runner, policies: Sequence[EvalPolicy]) -> tuple[Verdict, Sco
     }
     _require_rows(scored)
     winner = next(policy for policy in best_first if scored.get(policy.name))
-    (fresh_rows,) = runner.play([(winner, runner.arena.suite.fresh_seeds)])
+    (fresh_rows,) = runner.score([(winner, runner.resolved_suite.suite.fresh_seeds)])
     verdict = judge(scored, [policy.name for policy in best_first], fresh_rows)
     if fresh_rows:
         return verdict, scored | {winner.name: fresh_rows}
@@ -43,21 +43,21 @@ def select(runner: Runner, policies: Sequence[EvalPolicy]) -> tuple[Verdict, Sco
 
 def _race(runner: Runner, policies: Sequence[EvalPolicy]) -> tuple[list[EvalPolicy], Scored]:
     """Run the policies a few seeds at a time, and return them best first, with each one's rows."""
-    suite = runner.arena.suite
+    suite = runner.resolved_suite.suite
     rows_by_name: Scored = {policy.name: [] for policy in policies}
     seeds_per_turn = selection.seeds_per_turn(suite.episodes, runner.block_size)
-    turn_count = selection.turns(len(policies), suite.episodes, seeds_per_turn)
+    turn_count = selection.turn_budget(len(policies), suite.episodes, seeds_per_turn)
 
     def seeds_of(turn_index: int) -> range:
         first = suite.seed + turn_index * seeds_per_turn
         return range(first, first + seeds_per_turn)
 
-    with progress.bar("select", turn_count * seeds_per_turn * len(runner.arena.cells)) as bar:
+    with progress.bar("select", turn_count * seeds_per_turn * len(runner.resolved_suite.cells)) as bar:
         advance = counting(bar)
 
         def run_turns(turns: Sequence[selection.Turn]) -> list[list[bool]]:
             requests = [(policies[policy_index], seeds_of(turn_index)) for policy_index, turn_index in turns]
-            rows_by_turn = runner.play(requests, report=lambda _: None)
+            rows_by_turn = runner.score(requests, report=lambda _: None)
             successes = []
             for (policy, _), rows in zip(requests, rows_by_turn, strict=True):
                 rows_by_name[policy.name] += rows
@@ -68,7 +68,7 @@ def _race(runner: Runner, policies: Sequence[EvalPolicy]) -> tuple[list[EvalPoli
             advance(sum(len(rows) for rows in rows_by_turn))
             return successes
 
-        ranking = selection.race(len(policies), suite.episodes, seeds_per_turn, run_turns)
+        ranking = selection.rank_checkpoints(len(policies), suite.episodes, seeds_per_turn, run_turns)
     return [policies[index] for index in ranking], rows_by_name
 
 

@@ -129,11 +129,11 @@ class Evaluate:
     ) -> dict[str, Any]:
         """Score each round of policies, of which only --watch has more than one, and return the summary."""
         for policies in rounds:
-            runner.admit(policies)
+            runner.prepare(policies)
             if self.watch or not self.select:
-                verdict = publisher.publish(runner, policies, *scheduling.equal_shares(runner, policies))
+                verdict = publisher.publish(runner, policies, *scheduling.score_all(runner, policies))
             if self.watch:
-                runner.rest()
+                runner.release_gpus()
         if self.select:
             verdict = publisher.publish(runner, policies, *scheduling.select(runner, policies))
         if verdict.missing_episodes:

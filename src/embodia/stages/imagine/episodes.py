@@ -24,7 +24,7 @@ _ABSOLUTE_MEANINGS = ("joint_position", "position", "rotation")
 
 
 @dataclass(frozen=True)
-class Real:
+class SourceEpisode:
     """A real episode is what a rollout starts from. `roll` needs its numbers in the policy's embodiment."""
 
     task: str
@@ -34,7 +34,7 @@ class Real:
     states: np.ndarray  # [frames, state_dim]; plain video has no columns
     actions: np.ndarray  # [frames, action_dim]; likewise
 
-    def seen(self, model: WorldModel) -> Iterator[np.ndarray]:
+    def composed_frames(self, model: WorldModel) -> Iterator[np.ndarray]:
         """Yield each frame as the model sees it, with all its cameras in one uint8 [3, height, width]."""
         for pictures in zip(*(self.footage[camera]() for camera in model.cameras), strict=True):
             yield model.compose(pictures)
@@ -47,7 +47,9 @@ class PredictedEpisode:
     pictures: np.ndarray | None  # uint8 [steps, 3, height, width], or None where the real ones stand
     actions: np.ndarray  # [steps, action_dim]
     states: np.ndarray | None  # [steps, state_dim]
-    told: np.ndarray  # int [steps]: for each step, the last frame whose real state the model could read
+    state_frames: (
+        np.ndarray
+    )  # int [steps]: for each step, the last frame whose real state the model could read
 
 
 def commands_its_state(robot: Embodiment) -> bool:
@@ -97,7 +99,7 @@ def roll(
     mode: PredictionMode,
     robot: Embodiment,
     model: WorldModel,
-    episodes: Sequence[Real],
+    episodes: Sequence[SourceEpisode],
 ) -> list[PredictedEpisode]:
     """Roll out each episode to its end. Every call of `predict` batches all that are not over yet."""
     start_rollout = {
@@ -119,7 +121,7 @@ def roll(
     return [finished[rollout] for rollout in rollouts]
 
 
-def _predict_video(real: Real, _: Embodiment, model: WorldModel) -> _Rollout:
+def _predict_video(real: SourceEpisode, _: Embodiment, model: WorldModel) -> _Rollout:
     """Predict the video of the recorded actions. Each chunk starts from the picture before it."""
     chunk = model.chunk
     last_frame = real.frames - 1
@@ -133,7 +135,7 @@ def _predict_video(real: Real, _: Embodiment, model: WorldModel) -> _Rollout:
     return PredictedEpisode(video, real.actions, real.states, chunk_starts)
 
 
-def _predict_video_and_actions(real: Real, robot: Embodiment, model: WorldModel) -> _Rollout:
+def _predict_video_and_actions(real: SourceEpisode, robot: Embodiment, model: WorldModel) -> _Rollout:
     """Let the model act in its own video. Only the first frame and the first state are real."""
     chunk = model.chunk
     is_commanded = commands_its_state(robot)
@@ -152,11 +154,11 @@ def _predict_video_and_actions(real: Real, robot: Embodiment, model: WorldModel)
     return PredictedEpisode(video, actions, states[:frames] if is_commanded else None, np.zeros(frames, int))
 
 
-def _predict_actions(real: Real, robot: Embodiment, model: WorldModel) -> _Rollout:
+def _predict_actions(real: SourceEpisode, robot: Embodiment, model: WorldModel) -> _Rollout:
     """Label the real video with actions. The last frame gets none, as nothing shows what followed it."""
     chunk = model.chunk
     steps = real.frames - 1
-    frames = real.seen(model)
+    frames = real.composed_frames(model)
     window = deque([next(frames)], maxlen=chunk + 1)
     actions = np.empty((steps, width(robot.action)), np.float32)
     chunk_starts = np.empty(steps, int)
@@ -172,9 +174,9 @@ def _predict_actions(real: Real, robot: Embodiment, model: WorldModel) -> _Rollo
     return PredictedEpisode(None, actions, real.states[:steps], chunk_starts)
 
 
-def _allocate_video(real: Real, model: WorldModel, frames: int) -> np.ndarray:
+def _allocate_video(real: SourceEpisode, model: WorldModel, frames: int) -> np.ndarray:
     """Return room for a video, with the real first frame in it. It is on disk, as it may take gigabytes."""
-    first = next(real.seen(model))
+    first = next(real.composed_frames(model))
     with tempfile.TemporaryFile() as file:
         video = np.memmap(file, np.uint8, "w+", shape=(frames, *first.shape))
     video[0] = first

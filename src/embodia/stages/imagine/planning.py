@@ -7,13 +7,13 @@ from embodia.datasets.dataset import Dataset
 from embodia.datasets.mix import DataSettings, held_out_episodes
 from embodia.embodiment import Embodiment
 from embodia.errors import InputError, unknown_name
-from embodia.eval.eval_policy import EvalPolicy, fitting
+from embodia.eval.eval_policy import EvalPolicy, matching_robot
 from embodia.lineage import records
 from embodia.platform.storage import Source
 from embodia.policies import PredictionMode, WorldModel
 from embodia.policies.lineage import PolicyRecord
 from embodia.stages.imagine.episodes import StateSource, state_source, stops_after_one_chunk
-from embodia.stages.imagine.sources import EpisodeSource, Recorded, episode_source, open_data
+from embodia.stages.imagine.sources import DatasetSource, EpisodeSource, episode_source, open_data
 from embodia.stages.imagine.worker import ImaginePlan, ImagineTask, world_model_of
 
 MODES: tuple[PredictionMode, ...] = ("forward_dynamics", "policy", "inverse_dynamics")
@@ -100,7 +100,7 @@ def _choose_robot(policy: StoredPolicy, models: Mapping[int, WorldModel], data: 
     robots = policy.spec.robots
     if isinstance(data, Dataset):
         fix = "Give a data set of its robot, or train on this one first."
-        index, _ = fitting(policy.name, policy.embodiments, str(data.root), data.embodiment, fix)
+        index, _ = matching_robot(policy.name, policy.embodiments, str(data.root), data.embodiment, fix)
     else:
         index, *others = models
         if any(robots[other].convention != robots[index].convention for other in others):
@@ -128,7 +128,7 @@ def list_tasks(
     record = records.of_policy(EvalPolicy(policy.name, policy.identity, policy.step, {}, policy))
     scored_on: str | None = None
     scorable: list[int] = []
-    if isinstance(source, Recorded):
+    if isinstance(source, DatasetSource):
         scored_on, scorable = unseen_episodes(record, source.dataset)
     held_out = set(scorable) if scored_on == "held_out" else set()
     written = [episode for episode in range(len(source)) if episode not in held_out][:limit]

@@ -16,7 +16,7 @@ from embodia.datasets.convert import alignment
 from embodia.datasets.dataset import Dataset
 from embodia.datasets.episode import ACTION, STATE, BadEpisode
 from embodia.datasets.readers import csv_table
-from embodia.datasets.readers.folder import VIDEOS
+from embodia.datasets.readers.folder import VIDEO_SUFFIXES
 from embodia.datasets.video.clip import Clip
 from embodia.datasets.windows import Span
 from embodia.embodiment import Embodiment
@@ -24,7 +24,7 @@ from embodia.errors import InputError
 from embodia.platform.storage import Source
 from embodia.platform.storage.files import existing
 from embodia.policies import WorldModel
-from embodia.stages.imagine.episodes import Real
+from embodia.stages.imagine.episodes import SourceEpisode
 
 _FRAMES_DECODED_AT_ONCE = 32
 # Below this fraction of the policy's frame rate, repeated frames would pass for a robot that stands still.
@@ -43,7 +43,7 @@ def open_data(data: str, card: str | None) -> Dataset | Source:
             raise InputError(f"{path} holds generated episodes. Give the real data that they came from.")
         return dataset
     source = Source(path)
-    if not source.ending(*VIDEOS):
+    if not source.ending(*VIDEO_SUFFIXES):
         raise InputError(
             f"{path} is neither a LeRobot v3 data set nor a folder of videos. "
             "Make a data set from recordings with `embodia ingest`."
@@ -51,7 +51,7 @@ def open_data(data: str, card: str | None) -> Dataset | Source:
     return source
 
 
-class Recorded:
+class DatasetSource:
     """This source reads the episodes of a data set. `task` is the instruction for those that have none."""
 
     def __init__(self, dataset: Dataset, task: str | None) -> None:
@@ -77,7 +77,7 @@ class Recorded:
         episodes = self.dataset.episodes
         return episodes[column][episode].as_py() if column in episodes.column_names else None
 
-    def open(self, episode: int, seed: int) -> Real:
+    def open(self, episode: int, seed: int) -> SourceEpisode:
         """Return an episode. Its pictures are decoded only as they are read."""
         dataset = self.dataset
         first_row = int(dataset.first_rows[episode])
@@ -91,7 +91,7 @@ class Recorded:
 
         task = dataset.tasks[int(rows["task_index"][0])] or self._task or ""
         footage = {camera.name: partial(decode, camera.name) for camera in self.embodiment.cameras}
-        return Real(task, (seed, episode), frames, footage, rows[STATE], rows[ACTION])
+        return SourceEpisode(task, (seed, episode), frames, footage, rows[STATE], rows[ACTION])
 
 
 class VideoSource:
@@ -108,7 +108,7 @@ class VideoSource:
         cameras = tuple(camera for camera in robot.cameras if camera.name in self._cameras)
         self.embodiment = robot.model_copy(update={"cameras": cameras, "state": ()})
         self._episodes = list(videos_by_episode(source, self._cameras).items())
-        stamps = [(name, source.stamp(name)) for name in source.ending(*VIDEOS, ".txt")]
+        stamps = [(name, source.stamp(name)) for name in source.ending(*VIDEO_SUFFIXES, ".txt")]
         self.location = str(source)
         self.fingerprint = hashlib.sha256(repr(stamps).encode(errors="replace")).hexdigest()[:16]
         if not task:
@@ -130,7 +130,7 @@ class VideoSource:
         """Return None, as videos have no labels."""
         return None
 
-    def open(self, episode: int, seed: int) -> Real:
+    def open(self, episode: int, seed: int) -> SourceEpisode:
         """Return an episode without states or actions, or raise `BadEpisode` if its videos will not do."""
         stem, files = self._episodes[episode]
         clips = self._open_clips(files)
@@ -140,7 +140,7 @@ class VideoSource:
         task = self._instruction(stem)
         footage = {camera: partial(self._resample, clip, ticks) for camera, clip in clips.items()}
         no_columns = np.zeros((len(ticks), 0), np.float32)
-        return Real(task, (seed, episode), len(ticks), footage, no_columns, no_columns)
+        return SourceEpisode(task, (seed, episode), len(ticks), footage, no_columns, no_columns)
 
     def _open_clips(self, files: Mapping[str, str]) -> dict[str, Clip]:
         """Open each camera's video, and refuse one that is missing or too slow."""
@@ -179,7 +179,7 @@ class VideoSource:
         return next(filter(self._source.exists, names), None)
 
 
-type EpisodeSource = Recorded | VideoSource
+type EpisodeSource = DatasetSource | VideoSource
 
 
 def episode_source(
@@ -187,7 +187,7 @@ def episode_source(
 ) -> EpisodeSource:
     """Return the source of episodes for what `open_data` gave."""
     if isinstance(data, Dataset):
-        return Recorded(data, task)
+        return DatasetSource(data, task)
     return VideoSource(data, robot, model, task)
 
 
@@ -199,14 +199,14 @@ def videos_by_episode(source: Source, cameras: Sequence[str]) -> dict[str, dict[
     any_camera = "|".join(map(re.escape, cameras))
     pattern = re.compile(rf"(?P<stem>.*?)(?:^|[{re.escape(_SEPARATORS)}])(?P<camera>{any_camera})")
     episodes: dict[str, dict[str, str]] = defaultdict(dict)
-    for file in source.ending(*VIDEOS):
+    for file in source.ending(*VIDEO_SUFFIXES):
         match = pattern.fullmatch(_without_suffix(file))
         if match:
             episodes[match["stem"]][match["camera"]] = file
     if episodes:
         return episodes
     if len(cameras) == 1:
-        return {_without_suffix(file): {cameras[0]: file} for file in source.ending(*VIDEOS)}
+        return {_without_suffix(file): {cameras[0]: file} for file in source.ending(*VIDEO_SUFFIXES)}
     expected = ", ".join(f"EPISODE/{camera}.mp4" for camera in cameras)
     raise InputError(f"No video in {source} says which camera it is from. Name them {expected}.")
 

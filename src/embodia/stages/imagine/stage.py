@@ -23,7 +23,7 @@ from embodia.platform.storage.output import claim, scratch
 from embodia.schema import Schema
 from embodia.stages.imagine import planning, scoring
 from embodia.stages.imagine.episodes import StateSource
-from embodia.stages.imagine.sources import EpisodeSource, Recorded
+from embodia.stages.imagine.sources import DatasetSource, EpisodeSource
 from embodia.stages.imagine.worker import (
     OUTCOMES,
     PREDICTION_TIMEOUT_SECONDS,
@@ -126,7 +126,7 @@ class Imagine:
         plan, source = self._plan_and_source
         parameters = {"policy": plan.policy.name, "data": source.location, "out": out, "limit": self.limit}
         with tracking.run("imagine", self.inputs() | parameters | plan.policy.overrides) as run:
-            if isinstance(source, Recorded):
+            if isinstance(source, DatasetSource):
                 records.log_data(run, [records.of_dataset(source.dataset)], "generation")
             write_json(scratch(out) / "begun.json", {})  # from now on the folder is bound to these inputs
             (out / SUMMARY).unlink(missing_ok=True)
@@ -182,7 +182,7 @@ def _write_outputs(
         raise InputError(
             f"No episode of {source.location} can be used. {rejected[0].source}: {rejected[0].reason}"
         )
-    episodes = cast(list[staging.Staged], each(staging.staged, folders, out))
+    episodes = cast(list[staging.Staged], each(staging.read_summary, folders, out))
     side_file = SideFile(embodiment=plan.output_embodiment, rejected=tuple(rejected))
     writer.assemble(out, list(zip(folders, episodes, strict=True)), side_file)
     summary = Summary(

@@ -21,9 +21,9 @@ from embodia.platform.storage.output import BOOKKEEPING
 from embodia.policies import ChunkPrediction, ChunkRequest, PredictionMode, WorldModel
 from embodia.schema import Schema
 from embodia.stages.imagine import episodes, scoring
-from embodia.stages.imagine.episodes import PredictedEpisode, Real, StateSource
+from embodia.stages.imagine.episodes import PredictedEpisode, SourceEpisode, StateSource
 from embodia.stages.imagine.scoring import MODEL, Errors
-from embodia.stages.imagine.sources import EpisodeSource, Recorded, episode_source, open_data
+from embodia.stages.imagine.sources import DatasetSource, EpisodeSource, episode_source, open_data
 
 OUTCOMES = f"{BOOKKEEPING}/outcomes"
 # A worker counts as hung after this long in one prediction. The first also loads and compiles the model.
@@ -117,7 +117,7 @@ class ImagineWorker:
         recorded = source.embodiment
         self._convert_actions = gripper_conversion(recorded.action, self._robot.action)
         self._convert_states = gripper_conversion(recorded.state, self._robot.state if recorded.state else ())
-        if isinstance(source, Recorded):
+        if isinstance(source, DatasetSource):
             self._mean_action = source.dataset.rows[ACTION].mean(axis=0, dtype=np.float64)
 
     def __call__(self, tasks: Sequence[ImagineTask]) -> int:
@@ -143,8 +143,8 @@ class ImagineWorker:
             for task, real, predicted in zip(tasks, real_episodes, predictions, strict=True)
         ]
 
-    def _in_policy_units(self, real: Real) -> Real:
-        if not isinstance(self._source, Recorded):
+    def _in_policy_units(self, real: SourceEpisode) -> SourceEpisode:
+        if not isinstance(self._source, DatasetSource):
             return real
         return replace(
             real, states=self._convert_states(real.states), actions=self._convert_actions(real.actions)
@@ -154,7 +154,7 @@ class ImagineWorker:
         worker_pool.expect(worker_pool.WORKER, PREDICTION_TIMEOUT_SECONDS)
         return self._model.predict(self._policy, self._plan.mode, requests)
 
-    def _finish(self, task: ImagineTask, real: Real, predicted: PredictedEpisode) -> Outcome:
+    def _finish(self, task: ImagineTask, real: SourceEpisode, predicted: PredictedEpisode) -> Outcome:
         """Bring the actions back to the source's units, and stage, score and preview as the task asks."""
         if self._plan.mode == "forward_dynamics":
             predicted = replace(predicted, actions=real.actions)
@@ -171,7 +171,7 @@ class ImagineWorker:
             preview=self._preview(real, predicted) if task.shown else None,
         )
 
-    def _generated_episode(self, index: int, real: Real, predicted: PredictedEpisode) -> Episode:
+    def _generated_episode(self, index: int, real: SourceEpisode, predicted: PredictedEpisode) -> Episode:
         """Return the episode for the new data set, with those labels of the real one that still hold."""
         plan = self._plan
         frames = len(predicted.actions)
@@ -207,7 +207,7 @@ class ImagineWorker:
             state=self._plan.state,
         )
 
-    def _footage(self, camera: str, real: Real, predicted: PredictedEpisode) -> Iterator[np.ndarray]:
+    def _footage(self, camera: str, real: SourceEpisode, predicted: PredictedEpisode) -> Iterator[np.ndarray]:
         """Yield a camera's picture for each action, at the source's size. The first is always real."""
         real_pictures = real.footage[camera]()
         if predicted.pictures is None:
@@ -219,24 +219,24 @@ class ImagineWorker:
         for frame in predicted.pictures[1:]:
             yield self._model.crop(frame, camera, size)
 
-    def _errors(self, real: Real, predicted: PredictedEpisode) -> Errors:
+    def _errors(self, real: SourceEpisode, predicted: PredictedEpisode) -> Errors:
         """Return the errors of the model and of the baselines, in whatever the mode predicts."""
         robot = self._source.embodiment
         errors: Errors = {}
         if predicted.pictures is not None:
-            errors |= scoring.video_errors(predicted.pictures, real.seen(self._model))
+            errors |= scoring.video_errors(predicted.pictures, real.composed_frames(self._model))
         if self._plan.mode != "forward_dynamics":
             actions: dict[str, Any] = {MODEL: predicted.actions, "mean_action": self._mean_action}
             if self._model.reads_state and episodes.commands_its_state(robot):
-                known_states = real.states[predicted.told]
+                known_states = real.states[predicted.state_frames]
                 actions["standing_still"] = episodes.recode(known_states, robot.state, robot.action)
             errors |= scoring.action_errors(actions, real.actions[: len(predicted.actions)], robot.action)
         return errors
 
-    def _preview(self, real: Real, predicted: PredictedEpisode) -> Preview:
+    def _preview(self, real: SourceEpisode, predicted: PredictedEpisode) -> Preview:
         preview = Preview()
         frames = len(predicted.actions)
-        scoring.add_frames(preview, "Real", real.seen(self._model), frames)
+        scoring.add_frames(preview, "Real", real.composed_frames(self._model), frames)
         if predicted.pictures is not None:
             scoring.add_frames(preview, "Predicted", predicted.pictures, frames)
         if self._plan.mode != "forward_dynamics":

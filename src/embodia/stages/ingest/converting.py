@@ -17,7 +17,7 @@ from embodia.datasets.convert.ledger import (
     remove_unused,
     staged_folder,
 )
-from embodia.datasets.convert.sources import Recordings, none_usable
+from embodia.datasets.convert.sources import Recordings, no_usable_episode_error
 from embodia.datasets.convert.staging import Staged
 from embodia.datasets.episode import CRASHED, BadEpisode
 from embodia.datasets.layout import Rejection, SideFile
@@ -80,7 +80,7 @@ def convert(
         remove(scratch(out))  # nothing was made, so the folder is free for another attempt
         Ledger().write(out)
         name, refusal = next(iter(refused.items()))
-        raise none_usable(source, f"{name}: {refusal.reason}")
+        raise no_usable_episode_error(source, f"{name}: {refusal.reason}")
 
     still_rejected = {name: refusal for name, refusal in ledger.rejected.items() if name not in added}
     ledger = ledger.model_copy(
@@ -142,7 +142,7 @@ def _read_staged(out: Path, versions: Sequence[str]) -> dict[str, Staged]:
 
     def read(version: str) -> Staged:
         folder = staged_folder(out, version)
-        episode = staging.staged(folder)
+        episode = staging.read_summary(folder)
         if not episode:
             raise InputError(f"{folder} is gone, so {out} cannot be changed. Choose another folder.")
         return episode

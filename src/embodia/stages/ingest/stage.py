@@ -12,7 +12,7 @@ import pyarrow.parquet as pq
 from embodia.datasets import layout
 from embodia.datasets.card import Card
 from embodia.datasets.convert import draft
-from embodia.datasets.convert.ledger import IngestTask, Ledger, finished_source, list_jobs
+from embodia.datasets.convert.ledger import IngestTask, Ledger, finished_source, list_tasks
 from embodia.datasets.convert.sources import Recordings, open_source
 from embodia.datasets.dataset import fingerprint
 from embodia.datasets.layout import SideFile
@@ -65,7 +65,7 @@ class Ingest:
                 raise draft.ask_for_card(self.recordings, _draft_path(out), self.fps) from None
             with claim(out, "ingest", self.inputs()) as out:
                 ledger = self._add_source(Ledger.read(out), out)
-                missing = [episode for episode in self.episodes if not ledger.settles(episode)]
+                missing = [episode for episode in self.episodes if not ledger.is_settled(episode)]
                 reused = not missing and (out / layout.INFO).exists()
                 if self.strict:
                     self._refuse_earlier_rejections(ledger)
@@ -89,7 +89,7 @@ class Ingest:
     @cached_property
     def episodes(self) -> list[IngestTask]:
         """The source's episodes, up to `limit`."""
-        return list_jobs(self.recordings, self.limit)
+        return list_tasks(self.recordings, self.limit)
 
     @property
     def resolved_card(self) -> Card:
@@ -104,7 +104,7 @@ class Ingest:
 
     def _refuse_earlier_rejections(self, ledger: Ledger) -> None:
         """Fail, for --strict, at an episode that an earlier run set aside and that has not changed since."""
-        unchanged = {episode.name for episode in self.episodes if ledger.settles(episode)}
+        unchanged = {episode.name for episode in self.episodes if ledger.is_settled(episode)}
         refusals = {name: refusal for name, refusal in ledger.rejected.items() if name in unchanged}
         converting.refuse_any(refusals)
 

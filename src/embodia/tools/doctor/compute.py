@@ -37,7 +37,7 @@ def probe_compiler() -> str:
 
     from embodia.platform import compiling, devices
 
-    obstacle = compiling.obstacle(devices.current(), torch.bfloat16)
+    obstacle = compiling.why_cannot_compile(devices.current(), torch.bfloat16)
     if obstacle:
         raise Absent(f"{obstacle} Training runs eagerly, which is slower.")
     return "torch.compile compiled a bfloat16 function, and its values are right."

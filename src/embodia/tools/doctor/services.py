@@ -69,7 +69,7 @@ def _versions_of_nodes() -> list[tuple[str, str]]:
 def probe_mlflow() -> str:
     """Open MLflow's store, and count the commands whose records have not reached it yet."""
     mlflow_store.open_store()
-    waiting = len(outbox.left_in(tracking.outboxes()))
+    waiting = len(outbox.pending_outboxes(tracking.outboxes()))
     detail = f"{mlflow_store.server() or mlflow_store.database()} answers."
     if waiting:
         detail += f" Commands that are running, or whose records wait: {waiting}."

@@ -11,7 +11,7 @@ from embodia.datasets.convert.sources import Recordings
 from embodia.datasets.episode import ACTION, CRASHED, STATE, BadEpisode, Episode
 from embodia.datasets.recording import Recording
 from embodia.datasets.video.preview import Preview
-from embodia.datasets.video.sampling import Sample
+from embodia.datasets.video.sampling import PictureSample
 from embodia.embodiment import columns
 from embodia.platform.redaction import redacted
 
@@ -81,7 +81,7 @@ def report_of_crash(numbered: tuple[int, IngestTask]) -> EpisodeReport:
 def _check_with_card(report: EpisodeReport, recording: Recording, card: Card) -> None:
     episode = mapping.to_episode(recording, card)
     samples = {
-        camera: Sample(camera, len(episode), card.fps, previews=bool(report.preview))
+        camera: PictureSample(camera, len(episode), card.fps, previews=bool(report.preview))
         for camera in episode.cameras
     }
     for camera, sample in samples.items():
@@ -98,7 +98,9 @@ def _check_with_card(report: EpisodeReport, recording: Recording, card: Card) ->
         _preview_episode(report.preview, episode, samples, card)
 
 
-def _preview_episode(preview: Preview, episode: Episode, samples: Mapping[str, Sample], card: Card) -> None:
+def _preview_episode(
+    preview: Preview, episode: Episode, samples: Mapping[str, PictureSample], card: Card
+) -> None:
     """Add a strip for each camera, and a plot for each part of the action and of the state."""
     for camera, sample in samples.items():
         preview.add_strip(camera, sample.previews)
@@ -115,6 +117,6 @@ def _preview_raw_streams(preview: Preview, recording: Recording) -> None:
             preview.add_plot(name, values, recording.labels.get(name, ()))
     for name, footage in recording.pictures.items():
         if len(footage):
-            sample = Sample(name, len(footage), _FPS_WITHOUT_CARD, previews=True)
+            sample = PictureSample(name, len(footage), _FPS_WITHOUT_CARD, previews=True)
             sample.take(footage)
             preview.add_strip(name, sample.previews)

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from embodia.datasets import dataset, findings, layout
-from embodia.datasets.convert.ledger import IngestTask, finished_source, list_jobs
+from embodia.datasets.convert.ledger import IngestTask, finished_source, list_tasks
 from embodia.datasets.convert.sources import Recordings, open_source
 from embodia.datasets.video.preview import Preview
 from embodia.errors import InputError
@@ -47,7 +47,7 @@ def inspect(
     page = _page_path(source, out)
     web_page.check_free(page)
     recordings = open_source(source, card, overrides)
-    episodes = list_jobs(recordings, limit)
+    episodes = list_tasks(recordings, limit)
     reports = _check_all(recordings, episodes)
     summary = _summary(recordings, reports) | {"kind": "data", "lineage": _lineage(source)}
     web_page.write(page, summary, _previews(recordings, episodes, reports))

@@ -26,7 +26,7 @@ def find_cluster(recipe: Recipe, device: torch.device, per_node: int | None, lim
     free_bytes = devices.free_memory(device)
     if device.type == "cpu":
         free_bytes //= node_size  # the ranks of a node share its memory
-    this_rank = (node_size, min(layouts.usable(recipe, free_bytes), limit))
+    this_rank = (node_size, min(layouts.usable_bytes(recipe, free_bytes), limit))
     all_ranks = [this_rank] * ranks
     dist.all_gather_object(all_ranks, this_rank)
     node_sizes, usable_bytes = zip(*all_ranks, strict=True)

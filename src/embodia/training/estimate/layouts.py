@@ -15,7 +15,7 @@ from embodia.training.recipe import Recipe
 _MOST_NODES = 128
 
 
-def usable(recipe: Recipe, device_bytes: float) -> float:
+def usable_bytes(recipe: Recipe, device_bytes: float) -> float:
     """Return the bytes that a rank may plan for, on a device that has `device_bytes` free."""
     return recipe.memory_gib * GIB if recipe.memory_gib else memory.USABLE_SHARE * device_bytes
 
@@ -145,8 +145,8 @@ def _frozen_placements(work: Workload, cluster: Cluster) -> list[tuple[bool, int
     return list(dict.fromkeys(placements))
 
 
-def smallest(recipe: Recipe, work: Workload, per_node: int, usable: float) -> Cluster | None:
-    """Return the smallest cluster that the job fits, with `usable` bytes for each rank, or None.
+def smallest_cluster(recipe: Recipe, work: Workload, per_node: int, usable: float) -> Cluster | None:
+    """Return the smallest cluster that the job fits, with `usable_bytes` bytes for each rank, or None.
 
     It is part of a node if that is enough, and otherwise whole nodes.
     """
@@ -168,7 +168,7 @@ def refusal(recipe: Recipe, work: Workload, layout: Layout) -> InputError:
     """Return the error for a layout that does not fit, which says what would."""
     cluster = layout.cluster
     needed = peak_bytes(recipe, work, layout)
-    enough = smallest(recipe, work, cluster.per_node, cluster.memory)
+    enough = smallest_cluster(recipe, work, cluster.per_node, cluster.memory)
     if enough:
         fix = f"The smallest cluster that fits is --nodes {enough.nodes} --gpus-per-node {enough.per_node}"
     else:

@@ -34,7 +34,7 @@ def check_model(folder: Path) -> Iterator[Check]:
 def _check_training_path(folder: Path) -> Iterator[Check]:
     """Check each kernel that training would use on this machine, and report the others as absent."""
     device = devices.current()
-    obstacle = compiling.obstacle(device, torch.bfloat16)
+    obstacle = compiling.why_cannot_compile(device, torch.bfloat16)
     deviations = training_path.compare_blocks(folder, device, compiled=not obstacle)
     if not obstacle:
         deviations["compiled-vae"] = training_path.compare_compiled_vae(folder, device)

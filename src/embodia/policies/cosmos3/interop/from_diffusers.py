@@ -11,7 +11,7 @@ from embodia.platform.storage.files import read_stored
 from embodia.policies import Exported, PolicySpec, Precision, Robot
 from embodia.policies.base_model import BaseModelRef
 from embodia.policies.cosmos3.config import MODEL_FILES, Cosmos3Config, RobotSettings
-from embodia.policies.cosmos3.define import DROID_DOMAIN, check_model, unscaled_convention
+from embodia.policies.cosmos3.define import DROID_DOMAIN, check_model, unnormalised_config
 from embodia.policies.cosmos3.model.architecture import Architecture
 from embodia.policies.cosmos3.model.weights import Weights
 from embodia.schema import stable_dump
@@ -72,5 +72,5 @@ def _droid_robot(model: str, embodiment: Embodiment | None, arch: Architecture) 
             f"{'; '.join(misfits)}. For another robot, fine-tune it, or evaluate it behind its own server."
         )
     as_served = RobotSettings(domain=DROID_DOMAIN, prompt="json" if _is_edge(arch) else "plain")
-    config = unscaled_convention(as_served, embodiment, lambda _: _DROID_PICTURE, model)
+    config = unnormalised_config(as_served, embodiment, lambda _: _DROID_PICTURE, model)
     return Robot(name="droid", embodiment=embodiment, convention=stable_dump(config) | {"counts_idle": False})

@@ -100,7 +100,7 @@ def _diffusers_name(name: str) -> str:
 
 def _obstacle(transform: Transform) -> str | None:
     """Say why LeRobot cannot reproduce the transform and what to do, or return None if it can."""
-    config = transform.convention
+    config = transform.config
     views = len(config.cameras)
     fix = "Export it --to diffusers, or train with policy.robot."
     if not 1 <= views <= 3:
@@ -123,7 +123,7 @@ def _lerobot_config(settings: Cosmos3Config, transform: Transform, folder: Path,
     from lerobot.policies.cosmos3 import configuration_cosmos3 as lerobot
 
     arch = Architecture.read(folder)
-    config = transform.convention
+    config = transform.config
     picture = PolicyFeature(FeatureType.VISUAL, (3, *config.view_size))
     inputs = {IMAGES + camera: picture for camera in config.cameras}
     if config.state_row:
@@ -215,7 +215,7 @@ def _statistics(transform: Transform, robot: Robot) -> dict[str, dict[str, Tenso
     ):
         ends = scale.inverse(np.outer([-1, 1], np.ones(width(model_parts))))
         # With rot6d, LeRobot's own LIBERO adapter expects the model's form of the whole action.
-        if not transform.convention.rot6d:
+        if not transform.config.rot6d:
             ends = gripper_conversion(robot_parts, model_parts).inverse(ends)
         statistics[key] = {"q01": torch.from_numpy(ends[0]), "q99": torch.from_numpy(ends[1])}
     return statistics

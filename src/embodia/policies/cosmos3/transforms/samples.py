@@ -84,7 +84,7 @@ def prompt_text(transform: Transform, mode: Mode, caption: str, idle: int) -> st
 
 def acting_prompt(transform: Transform, task: str) -> str:
     """Return the prompt to act with. It has the task's first wording, and asks for no idle rows."""
-    return transform.prompt(captions(task)[0], 0 if transform.convention.counts_idle else None)
+    return transform.prompt(captions(task)[0], 0 if transform.config.counts_idle else None)
 
 
 def possible_prompts(transform: Transform, windows: Windows, modes: Sequence[Mode]) -> Iterator[str]:
@@ -181,7 +181,7 @@ def stack(samples: Sequence[Sample], device: torch.device) -> tuple[FlowPath, Te
         timestep=torch.zeros_like(sigma),
         text=[sample.text for sample in samples if sample.text is not None],
         fps=transform.fps,
-        domain=transform.convention.domain,
-        state_row=transform.convention.state_row,
+        domain=transform.config.domain,
+        state_row=transform.config.state_row,
     )
     return FlowPath(clean, stacked("video_noise"), stacked("row_noise"), transform.width), sigma

@@ -50,7 +50,7 @@ class Transform:
 
     def __init__(self, robot: Robot, chunk: int) -> None:
         config = TransformConfig(**robot.convention)
-        self.convention = config
+        self.config = config
         self.fps = robot.embodiment.fps
         self.chunk = chunk
         self.canvas = Canvas(len(config.cameras), config.view_size, config.canvas)
@@ -83,7 +83,7 @@ class Transform:
     @property
     def channels_needed(self) -> int:
         """The width of the widest row, for which the model's `action_dim` must have room."""
-        if self.convention.state_row:
+        if self.config.state_row:
             return max(self.width, width(self.space.state_parts))
         return self.width
 
@@ -96,7 +96,7 @@ class Transform:
         space = self.space
         rows = np.zeros((self.row_count, channels), np.float32)
         checked_for_idling = []
-        if self.convention.state_row:
+        if self.config.state_row:
             model_state = space.states(state[None], state)
             rows[0, : model_state.shape[1]] = space.scale_state(model_state)[0]
             if space.state_is_an_action:
@@ -119,7 +119,7 @@ class Transform:
 
     def blank(self, frames: int) -> list[Tensor]:
         """Return the black pictures that stand in for those of a robot without a camera."""
-        return [torch.zeros(frames, *self.convention.view_size, 3, dtype=torch.uint8)]
+        return [torch.zeros(frames, *self.config.view_size, 3, dtype=torch.uint8)]
 
     def crop(self, latents: Tensor) -> Tensor:
         """Drop the latents of the canvas's padding. Not encoding the padding would change the rest."""
