@@ -31,7 +31,7 @@ def convert(source, out, **options):
     """`ingest` in this process, without the seconds that Ray and MLflow take to start."""
     with (
         mock.patch.object(stream, "map_stream", lambda function, items, *_, **__: map(function, items)),
-        mock.patch.object(forking, "map_apart", lambda function, items, **_: map(function, items)),
+        mock.patch.object(forking, "map_forked", lambda function, items, **_: map(function, items)),
         mock.patch.object(tracking, "run", lambda *_: contextlib.nullcontext(mock.Mock())),
     ):
         return Ingest(source, **options).run(out)

@@ -1,5 +1,6 @@
 """A function over items in a forked process."""
 
+import multiprocessing
 import os
 import time
 from contextlib import closing
@@ -9,7 +10,7 @@ import psutil
 import pytest
 
 from embodia.errors import InputError
-from embodia.platform.cluster.forking import map_apart
+from embodia.platform.cluster.forking import map_forked
 
 
 class NeedsTwoArguments(Exception):
@@ -29,13 +30,22 @@ def work(item):
 
 def test_results_keep_their_order_and_a_crash_costs_one_item():
     before = psutil.Process().children()
-    results = map_apart(work, ["a", "crash", "crash", "b", "crash"], crashed=lambda _: None)
+    results = map_forked(work, ["a", "crash", "crash", "b", "crash"], crashed=lambda _: None)
     assert list(results) == ["A", None, None, "B", None]
     assert psutil.Process().children() == before
 
 
+def shouted(items):
+    return list(map_forked(work, items, crashed=str))
+
+
+def test_it_works_in_a_worker_of_the_callers_own_pool():
+    with multiprocessing.get_context("spawn").Pool(1) as pool:
+        assert pool.apply(shouted, [["a", "b"]]) == ["A", "B"]
+
+
 def test_an_item_waits_until_its_result_is_wanted(tmp_path):
-    with closing(map_apart(Path.touch, [tmp_path / "a", tmp_path / "b"], crashed=str)) as results:
+    with closing(map_forked(Path.touch, [tmp_path / "a", tmp_path / "b"], crashed=str)) as results:
         next(results)
         time.sleep(0.2)
     assert [path.name for path in tmp_path.iterdir()] == ["a"]
@@ -47,4 +57,4 @@ def test_an_item_waits_until_its_result_is_wanted(tmp_path):
 )
 def test_an_error_is_not_taken_for_a_crash(item, error, message):
     with pytest.raises(error, match=message):
-        list(map_apart(work, [item], crashed=str))
+        list(map_forked(work, [item], crashed=str))

@@ -30,7 +30,7 @@ def picture_sizes(recordings: Recordings, episodes: Sequence[IngestTask]) -> dic
     candidates = episodes[:: ceil_div(len(episodes), _MAX_EPISODES_TRIED)]
     read_sizes = partial(_sizes_or_failure, recordings)
     failures = []
-    for outcome in forking.map_apart(read_sizes, candidates, crashed=lambda _: CRASHED):
+    for outcome in forking.map_forked(read_sizes, candidates, crashed=lambda _: CRASHED):
         if not isinstance(outcome, str):
             return outcome
         failures.append(outcome)

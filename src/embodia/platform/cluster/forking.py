@@ -28,7 +28,7 @@ _PR_SET_PDEATHSIG = 1  # Linux's request for a signal when the parent dies
 _inherited: tuple[Callable[[Any], Any], locks.Permit | None]  # set in the child only
 
 
-def map_apart[Item, Result](
+def map_forked[Item, Result](
     function: Callable[[Item], Result], items: Sequence[Item], *, crashed: Callable[[Item], Result]
 ) -> Iterator[Result]:
     """Yield `function(item)` for each item in order, or `crashed(item)` for one that kills its process.
@@ -53,13 +53,29 @@ def _child(function: Callable[[Any], Any]) -> Iterator[ProcessPoolExecutor]:
     fork = multiprocessing.get_context("fork")
     arguments = (os.getpid(), function, locks.current_permit())
     with ProcessPoolExecutor(1, fork, _set_up_child, arguments) as executor:
-        with warnings.catch_warnings(action="ignore", category=DeprecationWarning):  # of forking with threads
+        with _free_to_fork():
             pid = executor.submit(os.getpid)
         child = psutil.Process(pid.result())
         try:
             yield executor
         finally:
             processes.kill_trees([child])
+
+
+@contextmanager
+def _free_to_fork() -> Iterator[None]:
+    """Silence Python's warning about forking with threads, and lift its ban on a daemon's children.
+
+    A worker of the caller's `multiprocessing.Pool` is a daemon. Its child cannot be orphaned, as it dies too.
+    """
+    process = multiprocessing.current_process()
+    is_daemon = process.daemon
+    process.daemon = False
+    try:
+        with warnings.catch_warnings(action="ignore", category=DeprecationWarning):
+            yield
+    finally:
+        process.daemon = is_daemon
 
 
 def _set_up_child(parent: int, function: Callable[[Any], Any], permit: locks.Permit | None) -> None:

@@ -101,7 +101,7 @@ def spread(converter: Converter, tasks: Sequence[IngestTask], workers: int | Non
         len(tasks) <= _MAX_EPISODES_WITHOUT_RAY and sum(task.size for task in tasks) <= _MAX_BYTES_WITHOUT_RAY
     )
     if not tasks or (is_small and workers is None and cluster.is_private()):
-        return forking.map_apart(converter, tasks, crashed=_crashed)
+        return forking.map_forked(converter, tasks, crashed=_crashed)
     return stream.map_stream(converter, tasks, workers, crashed=_crashed)
 
 

@@ -53,7 +53,7 @@ class FirstRank:
         job.stop_request.unlink(missing_ok=True)
         with progress.bar("train", job.recipe.steps) as report:
             relay = Relay(job, run, report)
-            if torchrun.restarts():
+            if torchrun.restarts() and job.events.unread():  # a program may go on to a run that is new
                 relay.record_failure("torchrun restarted the ranks")
                 last_heard = job.metrics.path.stat().st_mtime if job.metrics.path.exists() else time.time()
                 job = replace(job, asked_at=last_heard, recovers=True)

@@ -77,7 +77,7 @@ def _check_all(recordings: Recordings, episodes: Sequence[IngestTask]) -> list[E
     """Return a report for each episode, in their order. Only a large source is spread over Ray."""
     checker = EpisodeChecker(recordings, _FIRST_EPISODES_SHOWN)
     is_small = sum(episode.size for episode in episodes) <= _MAX_BYTES_WITHOUT_RAY or len(episodes) == 1
-    parallel_map = forking.map_apart if is_small else stream.map_stream
+    parallel_map = forking.map_forked if is_small else stream.map_stream
     reports = []
     with progress.bar("inspect", len(episodes)) as show_progress:
         for report in parallel_map(checker, list(enumerate(episodes)), crashed=report_of_crash):
