@@ -53,12 +53,12 @@ class FirstRank:
         job.stop_request.unlink(missing_ok=True)
         with progress.bar("train", job.recipe.steps) as report:
             relay = Relay(job, run, report)
-            if torchrun.restarts() and job.events.unread():  # a program may go on to a run that is new
+            if not torchrun.restarts():
+                out_of_memory.forget(job)
+            elif job.events.unread():  # or else the program has gone on to a run that is new
                 relay.record_failure("torchrun restarted the ranks")
                 last_heard = job.metrics.path.stat().st_mtime if job.metrics.path.exists() else time.time()
                 job = replace(job, asked_at=last_heard, recovers=True)
-            else:
-                out_of_memory.forget(job)
             with relay.following():
                 _broadcast(_Assignment(job, locks.current_permit()))
                 self._others_listen = False  # if training fails, they fail with it
