@@ -38,7 +38,8 @@ def processes_with(home):
 
 def test_a_start_that_always_times_out_ends_in_one_message(droid, tmp_path):
     ingest = (support.EMBODIA, "ingest", droid, tmp_path / "data", "--workers", "2")
-    process = driver(tmp_path, *ingest, RAY_gcs_server_port_wait_time_s="0")
+    # With an unknown storage, the head never announces its port, however long the driver is held up.
+    process = driver(tmp_path, *ingest, RAY_gcs_server_port_wait_time_s="1", RAY_gcs_storage="unknown")
     printed, messages = process.communicate(timeout=240)
     *tries, last = messages.splitlines()
     assert (process.returncode, printed) == (1, ""), messages

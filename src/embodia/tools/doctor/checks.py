@@ -52,7 +52,9 @@ def check(name: str, patience: float = _PATIENCE) -> Check:
 def _end(probe: subprocess.Popen) -> None:
     if probe.poll() is None:
         processes.kill_trees([psutil.Process(probe.pid)])
-        probe.poll()  # collect its exit status
+        # Its status can be collected only when its last thread has gone, which a hung driver may prevent.
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            probe.wait(_SECONDS_TO_CLEAN_UP)
 
 
 def check_model(model: str) -> Iterator[Check]:
