@@ -2,6 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 READY := .venv/.ready
 ROBOTWIN := .tools/robotwin/.ready
+TWO_PROCESSES := --numprocesses 2 --dist loadfile
 
 # tests/parts.py says which slow tests each part has.
 SLOW := $(addprefix test-,demo nodes commands docs install kit pipelines simulators models platform)
@@ -21,14 +22,15 @@ demo: $(READY)
 	$(BIN)/embodia run demo
 
 test: $(READY)
-	$(BIN)/pytest -m "not slow" --numprocesses 2 --dist loadfile
+	$(BIN)/pytest -m "not slow" $(TWO_PROCESSES)
 
 # Each part is a target of its own, as in `make test-models`. With `make -k`, a failed part does not stop the rest.
 test-all: test $(SLOW)
 
 $(SLOW): test-%: $(READY)
-	$(BIN)/pytest --part $*
+	$(BIN)/pytest --part $* $(SPREAD)
 
+test-models test-platform: SPREAD := $(TWO_PROCESSES)
 test-nodes test-pipelines test-platform: seaweedfs
 test-pipelines test-simulators: robotwin-stand-in
 test-platform: shellcheck chromium
