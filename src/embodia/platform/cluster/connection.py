@@ -85,7 +85,8 @@ def as_guest() -> Iterator[None]:
         yield
     finally:
         disconnect()
-        for name in (*_SWITCHES_EVERYWHERE, *_SWITCHES_ON_ONE_MACHINE, "RAY_ADDRESS", "RAY_AUTH_TOKEN"):
+        others = ("RAY_ADDRESS", "RAY_AUTH_TOKEN", "NCCL_DEBUG_FILE")
+        for name in (*_SWITCHES_EVERYWHERE, *_SWITCHES_ON_ONE_MACHINE, *others):
             if name in environment:
                 os.environ[name] = environment[name]
             else:
