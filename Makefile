@@ -28,7 +28,7 @@ test: $(READY)
 test-all: test $(SLOW)
 
 $(SLOW): test-%: $(READY)
-	$(BIN)/pytest --part $* $(SPREAD)
+	$(BIN)/pytest --part=$* $(SPREAD)
 
 test-models test-platform: SPREAD := $(TWO_PROCESSES)
 test-nodes test-pipelines test-platform: seaweedfs

@@ -41,7 +41,7 @@ def test_help_imports_nothing_heavy(command):
 
 def test_make_runs_every_part_of_the_slow_tests():
     planned = subprocess.check_output(["make", "--dry-run", "test-all"], cwd=ROOT, text=True)
-    assert re.findall(r"pytest --part (\w+)", planned) == list(PARTS)
+    assert re.findall(r"pytest --part=(\w+)", planned) == list(PARTS)
 
 
 def test_the_version_is_the_installed_one():
