@@ -81,7 +81,8 @@ def pack(
         ragged = (mark_dynamic(upload(keys), 0), upload(_offsets(query_counts)), upload(_offsets(key_counts)))
     return Packing(
         key_table=mark_dynamic(upload(key_table), 1),
-        key_mask=mark_dynamic(upload(key_mask), 1),
+        # A single sample does not read the mask, so the compiler would not see that its rows vary.
+        key_mask=mark_dynamic(mark_dynamic(upload(key_mask), 0), 1),
         query_table=upload(query_table),
         query_places=upload(np.flatnonzero(query_mask)),
         ragged=ragged,
