@@ -5,7 +5,7 @@ ROBOTWIN := .tools/robotwin/.ready
 TWO_PROCESSES := --numprocesses 2 --dist loadfile
 
 # tests/parts.py says which slow tests each part has.
-SLOW := $(addprefix test-,demo nodes commands docs install kit pipelines simulators models platform)
+SLOW := $(addprefix test-,compression demo stack nodes commands docs install kit pipelines simulators models platform)
 
 .NOTPARALLEL:
 .PHONY: $(SLOW) shellcheck FORCE chromium setup demo test test-all seaweedfs robotwin-stand-in lint gpu-check gpu-kit

@@ -1,8 +1,12 @@
 """This module splits the slow tests into the parts that `make test-PART` runs, each within 30 minutes."""
 
-# A slow test belongs to the first part that has the start of its path.
+_REAL_STACK = "tests/cli/test_real_stack.py::"
+
+# A slow test belongs to the first part that has the start of its id.
 PARTS = {
-    "demo": ["tests/cli/test_real_stack.py"],
+    "compression": [f"{_REAL_STACK}test_the_demo_keeps_its_score"],
+    "demo": [f"{_REAL_STACK}{test}" for test in ("test_the_demo_", "test_act_", "test_diffusion_")],
+    "stack": [_REAL_STACK],
     "nodes": ["tests/cli/test_two_nodes.py"],
     "commands": ["tests/cli/", "tests/examples/", "tests/test_api.py"],
     "docs": ["tests/test_docs.py"],

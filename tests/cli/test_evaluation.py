@@ -67,9 +67,7 @@ def stored(out):
 
 
 def simulator_of(command):
-    (worker,) = [
-        p for p in command.children(recursive=True) if p.name().startswith("ray::Host") and alive(p)
-    ]
+    (worker,) = [p for p in command.children(recursive=True) if p.name().startswith("ray::Host") and alive(p)]
     return worker
 
 
