@@ -7,6 +7,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from embodia.datasets.edits import Edits
 from embodia.datasets.mix import DataSettings, Mix, split
 from embodia.datasets.windows import WindowShape
 from embodia.errors import InputError
@@ -18,7 +19,11 @@ seeded = settings(derandomize=True, database=None, deadline=None, max_examples=4
 
 def dataset(lengths, **columns):
     return SimpleNamespace(
-        root="data", lengths=np.array(lengths), episodes=pa.table({"length": lengths} | columns)
+        root="data",
+        kept=np.arange(len(lengths)),
+        edits=Edits(),
+        lengths=np.array(lengths),
+        episodes=pa.table({"length": lengths} | columns),
     )
 
 

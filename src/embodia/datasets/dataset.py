@@ -15,6 +15,7 @@ import pyarrow.parquet as pq
 
 from embodia.datasets import layout
 from embodia.datasets.card import Card
+from embodia.datasets.edits import Edits
 from embodia.datasets.episode import ACTION, IMAGES, STATE, BadEpisode
 from embodia.datasets.video import decoding
 from embodia.errors import InputError, suggestion
@@ -31,21 +32,28 @@ class Dataset:
     One that `ingest` made describes itself, and ignores `card`. Any other needs a card, whose sources name
     the data set's features. Opening reads the tables and no video. Episodes are numbered from 0.
 
+    The user's edits are applied: a trimmed episode starts at its first remaining frame, and a dropped one
+    keeps its number and is missing from `kept`. Giving `edits` applies those in place of the stored ones.
+
     Attributes:
         root: The data set's folder.
         name: What messages and reports call it. By default, this is the folder's name.
         embodiment: What its pictures, states and actions mean.
         card: The card that describes it, or None if it describes itself.
+        edits: The edits that are applied.
+        kept: The numbers of the episodes that are not dropped, in order.
         episodes: The table meta/episodes without its statistics, with one row for each episode.
         lengths: Each episode's number of frames, [episodes].
         first_rows: The index in `rows` of each episode's first frame, [episodes].
         tasks: The instruction for each task index.
-        rows: The frames of all episodes, one after another. `ACTION` is float32 [frames, action_dim],
+        rows: All recorded frames, also those that edits leave out. `ACTION` is float32 [frames, action_dim],
             `STATE` is float32 [frames, state_dim], and "task_index" is int32 [frames]. If the embodiment
             has no state, state_dim is 0.
     """
 
-    def __init__(self, root: str | Path, card: Card | None = None, name: str | None = None) -> None:
+    def __init__(
+        self, root: str | Path, card: Card | None = None, name: str | None = None, edits: Edits | None = None
+    ) -> None:
         self.root = existing(root, "a data set that `embodia ingest` made")
         self.name = name or self.root.name
         self._info = self._read_info()
@@ -65,12 +73,42 @@ class Dataset:
             raise InputError(f"{self.root} does not say what its numbers mean. Describe them with --card.")
         with self._reading(self.root / "meta"):
             read = partial(_read_table, wanted=layout.is_needed_column)
-            self.episodes = pa.concat_tables(each(read, episode_files(self.root), self.root))
-            self.episodes = self.episodes.sort_by("episode_index").combine_chunks()
-            self.lengths: np.ndarray = self.episodes["length"].to_numpy()
-            self.first_rows = np.cumsum(self.lengths) - self.lengths
+            recorded = pa.concat_tables(each(read, episode_files(self.root), self.root))
+            recorded = recorded.sort_by("episode_index").combine_chunks()
+            self._recorded_lengths: np.ndarray = recorded["length"].to_numpy()
             self.tasks = layout.task_texts(read(self.root / layout.TASKS).to_pylist())
+        self._apply(Edits.read(self.root) if edits is None else edits, recorded)
         self.rows = self._read_all_rows()
+
+    def _apply(self, edits: Edits, recorded: pa.Table) -> None:
+        """Set the attributes that edits change. `recorded` is the table of episodes as it is stored."""
+        edits.check(self._recorded_lengths, self.root)
+        self.edits = edits
+        self.kept = np.setdiff1d(np.arange(len(recorded)), edits.having("dropped")).astype(np.int64)
+        self.episodes = edits.applied_to(recorded)
+        self.lengths: np.ndarray = self.episodes["length"].to_numpy()
+        self._first_frames = edits.first_frames(len(recorded))
+        self.first_rows = np.cumsum(self._recorded_lengths) - self._recorded_lengths + self._first_frames
+        edited_tasks = dict.fromkeys(edit.task for edit in edits.episodes.values() if edit.task is not None)
+        self.tasks |= dict(enumerate(edited_tasks, max(self.tasks, default=-1) + 1))
+
+    def task_at(self, episode: int, frame: int = 0) -> str:
+        """Return the instruction at a frame of an episode."""
+        edited = self.edits.of(episode).task
+        if edited is not None:
+            return edited
+        return self.tasks[int(self.rows["task_index"][self.first_rows[episode] + frame])]
+
+    def episode_rows(self, key: str, episode: int) -> np.ndarray:
+        """Return one episode's part of `rows[key]`. Do not write to it."""
+        first = self.first_rows[episode]
+        return self.rows[key][first : first + self.lengths[episode]]
+
+    def kept_rows(self, key: str) -> np.ndarray:
+        """Return `rows[key]` without the frames that edits leave out, as statistics must see it."""
+        if self.lengths[self.kept].sum() == self._recorded_lengths.sum():
+            return self.rows[key]
+        return np.concatenate([self.episode_rows(key, episode) for episode in self.kept])
 
     @property
     def described(self) -> dict[str, Any] | None:
@@ -95,16 +133,17 @@ class Dataset:
         """
         path, start = self._video(camera, episode)
         fps = self._info["fps"]
-        decoding.decode(path, start + first / fps, fps, out)
+        decoding.decode(path, start + (self._first_frames[episode] + first) / fps, fps, out)
 
     def video_stamp(self, camera: str, episode: int) -> str:
-        """Return a text that changes when the file with an episode's pictures is replaced."""
+        """Return a text that changes when the file with an episode's pictures is replaced or trimmed."""
         path, _ = self._video(camera, episode)
         if path not in self._stamps:
             with self._reading(path):
                 stat = path.stat()
                 self._stamps[path] = f"{stat.st_size} {stat.st_mtime} {hash_of_ends(path, stat.st_size)}"
-        return self._stamps[path]
+        trim = self.edits.of(episode).trim
+        return f"{self._stamps[path]} {trim}" if trim else self._stamps[path]
 
     def _video(self, camera: str, episode: int) -> tuple[Path, float]:
         """Return the file with an episode's pictures, and the second at which they start."""
@@ -128,7 +167,7 @@ class Dataset:
         files = [self._path("data_path", chunk, file) for chunk, file in indices.itertuples(index=False)]
         pieces = each(self._read_rows, files, self.root)
         rows = {key: np.concatenate([piece[key] for piece in pieces]) for key in pieces[0]}
-        episode_of_frame = np.repeat(self.episodes["episode_index"].to_numpy(), self.lengths)
+        episode_of_frame = np.repeat(self.episodes["episode_index"].to_numpy(), self._recorded_lengths)
         if not np.array_equal(rows.pop("episode_index"), episode_of_frame):
             raise InputError(
                 f"{self.root}: the tables disagree with meta/episodes. Run `embodia ingest` on it."

@@ -14,6 +14,7 @@ from pydantic import Field, PositiveFloat, PositiveInt, field_validator
 from embodia.arithmetic import ceil_div
 from embodia.datasets import layout
 from embodia.datasets.dataset import Dataset
+from embodia.datasets.edits import episode_column
 from embodia.datasets.episode import Generated
 from embodia.datasets.findings import FINDINGS
 from embodia.datasets.windows import Window, Windows, WindowShape
@@ -99,13 +100,6 @@ def _without_leaks(windows: Windows, settings: DataSettings, datasets: Sequence[
     return kept
 
 
-def _episode_column(dataset: Dataset, name: str) -> list:
-    """Return each episode's value in a column, or None for each if the data set lacks that column."""
-    if name not in dataset.episodes.column_names:
-        return [None] * len(dataset.lengths)
-    return dataset.episodes[name].to_pylist()
-
-
 def _wanted_episodes(dataset: Dataset, settings: DataSettings) -> np.ndarray:
     """Return the indices of the episodes that pass the recipe's filters."""
 
@@ -117,13 +111,13 @@ def _wanted_episodes(dataset: Dataset, settings: DataSettings) -> np.ndarray:
             return False
         return set(settings.without).isdisjoint(findings or ())
 
-    columns = [_episode_column(dataset, name) for name in ("success", "tasks", "findings")]
-    return np.flatnonzero(list(map(is_wanted, *columns)))
+    columns = [episode_column(dataset.episodes, name) for name in ("success", "tasks", "findings")]
+    return np.intersect1d(np.flatnonzero(list(map(is_wanted, *columns))), dataset.kept)
 
 
 def _stretches(dataset: Dataset, episodes: np.ndarray) -> np.ndarray:
     """Return the stretches for `Windows`: whole episodes, or their keep ranges if they have them."""
-    keep_ranges = _episode_column(dataset, "keep_ranges")
+    keep_ranges = episode_column(dataset.episodes, "keep_ranges")
     rows = []
     for episode in episodes:
         length = dataset.lengths[episode]

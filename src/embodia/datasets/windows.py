@@ -86,8 +86,7 @@ class Window:
     @property
     def task(self) -> str:
         """The instruction at the present frame, with " | " between its wordings if it has several."""
-        task_index = int(self.rows("task_index", 0, 1)[0])
-        return self.dataset.tasks[task_index]
+        return self.dataset.task_at(self.episode, self.frame)
 
     @cached_property
     def states(self) -> np.ndarray:

@@ -263,7 +263,7 @@ def _ranges(space: ActionSpace, data: Sequence[Windows], relative: bool) -> tupl
         windows = [window for source in data for window in source.spread(_WINDOWS_FOR_RANGES)]
         pieces = [(window.actions, window.states) for window in windows]
     else:
-        pieces = [(source.dataset.rows[ACTION], source.dataset.rows[STATE]) for source in data]
+        pieces = [(source.dataset.kept_rows(ACTION), source.dataset.kept_rows(STATE)) for source in data]
     action_range = Range.of(np.concatenate([space.actions(rows, states[-1]) for rows, states in pieces]))
     if space.state_is_an_action:
         return action_range, action_range

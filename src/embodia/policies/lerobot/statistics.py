@@ -29,7 +29,7 @@ def of_data(data: Sequence[Windows], robot: Embodiment, views: Mapping[str, View
     result: Statistics = dict.fromkeys(views, _IMAGENET)
     for key, parts in ((STATE, robot.state), (ACTION, robot.action)):
         if parts:
-            rows = [windows.dataset.rows[key] for windows in data] or [np.zeros((1, width(parts)))]
+            rows = [windows.dataset.kept_rows(key) for windows in data] or [np.zeros((1, width(parts)))]
             result[key] = _widened(statistics.of_numbers([np.concatenate(rows)]))
     return result
 
