@@ -22,6 +22,10 @@ _SEEK_BACK_SECONDS = 0.5  # the first step back, after a seek has landed too lat
 _spare_buffers: deque[np.ndarray] = deque()
 
 
+class DamagedVideo(InputError):
+    """A video of a data set cannot be decoded, or lacks a frame that the data set's metadata promises."""
+
+
 def frame_buffer(frames: int, height: int, width: int) -> np.ndarray:
     """Return an uninitialised uint8 [frames, height, width, 3] to decode into.
 
@@ -60,8 +64,10 @@ def decode(path: Path, start: float, fps: float, out: np.ndarray) -> None:
                 if filled == len(out):
                     return
     except (av.FFmpegError, IndexError, FileNotFoundError) as error:
-        raise InputError(f"{path} cannot be decoded ({error}). Ingest or copy the data set again.") from error
-    raise InputError(
+        raise DamagedVideo(
+            f"{path} cannot be decoded ({error}). Ingest or copy the data set again."
+        ) from error
+    raise DamagedVideo(
         f"{path} has no {out.shape[2]}x{out.shape[1]} frame at {start + filled / fps:.3f} s, where the data "
         "set's metadata puts one. Ingest or copy the data set again."
     )
