@@ -1,6 +1,7 @@
 """This module defines the recording, which is what a reader makes of one episode's files."""
 
 import math
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from functools import partial
 
@@ -9,6 +10,7 @@ import numpy as np
 from embodia.datasets import limits
 from embodia.datasets.episode import BadEpisode, Generated
 from embodia.datasets.pictures import Footage
+from embodia.datasets.plain_text import NOT_UTF8, UNDECODED
 from embodia.datasets.video.clip import Clip
 from embodia.platform.storage import Source
 
@@ -16,6 +18,8 @@ TASK = "task"  # the name of the text that holds the instruction. A card may nam
 
 _DROPOUT = 3  # a gap of this many times the median is a dropout, and does not count towards a stream's rate
 _TEXT_SHOWN = 80  # characters
+_CLOCK_TOLERANCE = 0.2  # as a fraction of the episode's length
+_UNIT_RATIOS = (1, 1e-3, 1e-6, 1e-9, 1e3, 1e6, 1e9)
 
 
 @dataclass
@@ -50,6 +54,10 @@ class Recording:
     skew: float | None = None  # seconds by which streams that pair row by row are out of step, at worst
     generated: Generated | None = None  # set if a world model made the episode
     notes: list[str] = field(default_factory=list)  # sentences that `ingest` and `inspect` show to the user
+    # This says why a card may not use a column, such as a cell that is no number, by stream and label.
+    column_flaws: dict[tuple[str, str], str] = field(default_factory=dict)
+    # These are the numbers in the file names of a camera's pictures, [pictures], which may be times.
+    name_stamps: dict[str, np.ndarray] = field(default_factory=dict)
 
     def add_numbers(self, name: str, values: np.ndarray) -> None:
         """Add a stream of [rows, ...], flattened to [rows, width], if `admits` allows that width."""
@@ -77,6 +85,31 @@ class Recording:
         if width > limits.WIDEST_STREAM:
             self.unusable[name] = f"it has {width:,} values a row, over the limit of {limits.WIDEST_STREAM:,}"
         return 0 < width <= limits.WIDEST_STREAM
+
+    def check_columns(self, stream: str, names: Iterable[str]) -> None:
+        """Raise `BadEpisode` with the cause if one of a stream's named columns cannot be used."""
+        labels = self.labels.get(stream, [])
+        for name in names:
+            flaw = self.column_flaws.get((stream, name.casefold()))
+            if flaw:
+                raise BadEpisode(f"the column '{name}' of '{stream}' is unusable: {flaw}.")
+            if name.casefold() not in labels and any(UNDECODED in label for label in labels):
+                raise BadEpisode(f"'{stream}' has no column '{name}', and its header {NOT_UTF8}.")
+
+    def stamps_on_clock(self, camera: str, clock: np.ndarray) -> np.ndarray | None:
+        """Return the numbers in a camera's file names in the unit of a time column, if they share its clock.
+
+        They do if they start and end about when the column does, in any unit from seconds to nanoseconds.
+        """
+        stamps = self.name_stamps.get(camera)
+        if stamps is None:
+            return None
+        tolerance = _CLOCK_TOLERANCE * np.ptp(clock)
+        for ratio in _UNIT_RATIOS:
+            scaled = stamps * ratio
+            if max(abs(scaled[0] - clock.min()), abs(scaled[-1] - clock.max())) <= tolerance:
+                return scaled
+        return None
 
     def rate(self, name: str) -> float | None:
         """Return a stream's samples per second, or None if it has fewer than two distinct times."""
