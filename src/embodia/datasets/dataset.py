@@ -2,35 +2,36 @@
 
 import hashlib
 import json
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
-from functools import cached_property, partial
+from collections.abc import Iterator
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
-from embodia.datasets import layout
-from embodia.datasets.card import Card
+from embodia.datasets import layout, limits
+from embodia.datasets.card import Card, CardPart
 from embodia.datasets.edits import Edits
-from embodia.datasets.episode import ACTION, IMAGES, STATE, BadEpisode
+from embodia.datasets.episode import ACTION, IMAGES, BadEpisode
+from embodia.datasets.rows import TASK_INDEX, RowReader, file_stamp, reading
 from embodia.datasets.video import decoding
+from embodia.embodiment import columns
 from embodia.errors import InputError, suggestion
+from embodia.platform.storage import mapped
 from embodia.platform.storage.blocks import open_seekable
-from embodia.platform.storage.files import each, existing, hash_of_ends, inside, read_json, read_stored
+from embodia.platform.storage.files import each, existing, inside, read_json, read_stored
 from embodia.schema import stable_dump
 
-_INDEX_COLUMNS = ("task_index", "episode_index")
+_BYTES_HASHED_AT_ONCE = 2**22
 
 
 class Dataset:
-    """A data set holds all its episodes' numbers in memory, and decodes their pictures on demand.
+    """A data set maps its episodes' numbers into memory, and decodes their pictures on demand.
 
     One that `ingest` made describes itself, and ignores `card`. Any other needs a card, whose sources name
-    the data set's features. Opening reads the tables and no video. Episodes are numbered from 0.
+    the data set's features. Opening reads only meta/. Episodes are numbered from 0.
 
     The user's edits are applied: a trimmed episode starts at its first remaining frame, and a dropped one
     keeps its number and is missing from `kept`. Giving `edits` applies those in place of the stored ones.
@@ -46,9 +47,6 @@ class Dataset:
         lengths: Each episode's number of frames, [episodes].
         first_rows: The index in `rows` of each episode's first frame, [episodes].
         tasks: The instruction for each task index.
-        rows: All recorded frames, also those that edits leave out. `ACTION` is float32 [frames, action_dim],
-            `STATE` is float32 [frames, state_dim], and "task_index" is int32 [frames]. If the embodiment
-            has no state, state_dim is 0.
     """
 
     def __init__(
@@ -62,23 +60,29 @@ class Dataset:
             self.card = None
             self.embodiment = read_stored(self.root / layout.SIDE_FILE, layout.SideFile).embodiment
             self._video_keys = {camera.name: IMAGES + camera.name for camera in self.embodiment.cameras}
-            self._numeric_keys = [ACTION, STATE] if self.embodiment.state else [ACTION]
         elif card is not None:
             self.card = card
             self.embodiment = card.embodiment
             self._video_keys = {camera.name: camera.source for camera in card.cameras}
-            self._numeric_keys = list(dict.fromkeys(part.source for part in card.action + card.state))
-            self._check_card(card)
         else:
             raise InputError(f"{self.root} does not say what its numbers mean. Describe them with --card.")
-        with self._reading(self.root / "meta"):
-            read = partial(_read_table, wanted=layout.is_needed_column)
-            recorded = pa.concat_tables(each(read, episode_files(self.root), self.root))
+        self._reader = RowReader(self.root, self.embodiment, self.card)
+        with reading(self.root / "meta"):
+            if self.card:
+                self._check_card(self.card)
+            self._check_pictures()
+            recorded = pa.concat_tables(each(_read_metadata, episode_files(self.root), self.root))
             recorded = recorded.sort_by("episode_index").combine_chunks()
             self._recorded_lengths: np.ndarray = recorded["length"].to_numpy()
-            self.tasks = layout.task_texts(read(self.root / layout.TASKS).to_pylist())
+            if not (self._recorded_lengths >= 0).all():
+                raise ValueError("an episode's length is negative or missing")
+            self.tasks = layout.task_texts(_read_metadata(self.root / layout.TASKS).to_pylist())
         self._apply(Edits.read(self.root) if edits is None else edits, recorded)
-        self.rows = self._read_all_rows()
+        pa.default_memory_pool().release_unused()
+
+    def __getstate__(self) -> dict[str, Any]:
+        """Leave out the rows, which a worker maps by itself."""
+        return {name: value for name, value in vars(self).items() if name not in ("rows", "_records")}
 
     def _apply(self, edits: Edits, recorded: pa.Table) -> None:
         """Set the attributes that edits change. `recorded` is the table of episodes as it is stored."""
@@ -92,23 +96,87 @@ class Dataset:
         edited_tasks = dict.fromkeys(edit.task for edit in edits.episodes.values() if edit.task is not None)
         self.tasks |= dict(enumerate(edited_tasks, max(self.tasks, default=-1) + 1))
 
+    @cached_property
+    def _records(self) -> np.ndarray:
+        with reading(self.root / "meta"):
+            chunks, numbers = (self.episodes[f"data/{name}_index"].to_numpy() for name in ("chunk", "file"))
+        places = dict.fromkeys(zip(chunks, numbers, strict=True))
+        files = [self._path("data_path", chunk, number) for chunk, number in places]
+        return self._reader.of_all(files, self.episodes["episode_index"].to_numpy(), self._recorded_lengths)
+
+    @cached_property
+    def rows(self) -> dict[str, np.ndarray]:
+        """All recorded frames, also those that edits leave out. Do not write to them.
+
+        `ACTION` is float32 [frames, action_dim], `STATE` is float32 [frames, state_dim], and "task_index" is
+        int32 [frames]. If the embodiment has no state, state_dim is 0.
+        """
+        return _by_key(self._records)
+
+    def check_rows(self) -> None:
+        """Read the rows now, so that tables which are damaged or disagree are refused before work starts."""
+        _ = self.rows
+
     def task_at(self, episode: int, frame: int = 0) -> str:
         """Return the instruction at a frame of an episode."""
         edited = self.edits.of(episode).task
         if edited is not None:
             return edited
-        return self.tasks[int(self.rows["task_index"][self.first_rows[episode] + frame])]
+        index = int(self.rows[TASK_INDEX][self.first_rows[episode] + frame])
+        if index not in self.tasks:
+            raise InputError(
+                f"{self.root / layout.TASKS} lacks task {index}. Run `embodia ingest` on the data set."
+            )
+        return self.tasks[index]
 
     def episode_rows(self, key: str, episode: int) -> np.ndarray:
         """Return one episode's part of `rows[key]`. Do not write to it."""
         first = self.first_rows[episode]
         return self.rows[key][first : first + self.lengths[episode]]
 
+    def read_episode(self, episode: int) -> dict[str, np.ndarray]:
+        """Return one episode's part of `rows`, by reading only the data file that holds it."""
+        with reading(self.root / "meta"):
+            index, chunk, number = (
+                self.episodes[column][episode].as_py()
+                for column in ("episode_index", "data/chunk_index", "data/file_index")
+            )
+        file = self._path("data_path", chunk, number)
+        records = self._reader.of_episode(file, index, self._recorded_lengths[episode])
+        first = self._first_frames[episode]
+        return _by_key(records[first : first + self.lengths[episode]])
+
+    def blocks(self, key: str) -> Iterator[np.ndarray]:
+        """Yield all of `rows[key]` in contiguous pieces, each of which takes little memory."""
+        return (np.ascontiguousarray(block[key]) for _, block in mapped.sweep(self._records))
+
+    def kept_blocks(self, key: str) -> Iterator[np.ndarray]:
+        """Yield what `blocks` does, without the frames that edits leave out, as statistics must see it."""
+        starts = self.first_rows[self.kept]
+        ends = starts + self.lengths[self.kept]
+        edges = np.column_stack([starts, ends]).ravel()
+        for start, block in mapped.sweep(self._records):
+            # A row lies in a kept episode if an odd number of edges lie at or before it.
+            is_kept = np.searchsorted(edges, start + np.arange(len(block)), side="right") % 2 == 1
+            if is_kept.any():
+                yield block[key][is_kept]
+
     def kept_rows(self, key: str) -> np.ndarray:
-        """Return `rows[key]` without the frames that edits leave out, as statistics must see it."""
-        if self.lengths[self.kept].sum() == self._recorded_lengths.sum():
-            return self.rows[key]
-        return np.concatenate([self.episode_rows(key, episode) for episode in self.kept])
+        return np.concatenate(list(self.kept_blocks(key)))
+
+    def column_names(self, key: str) -> list[str]:
+        """Return a name for each column of `rows[key]`, where `key` is `ACTION` or `STATE`.
+
+        It is the name in info.json if there is one, and otherwise the part's name with a number.
+        """
+        names = []
+        description = self.card or self.embodiment
+        for part, where in columns(description.action if key == ACTION else description.state):
+            source, start = (part.source, part.start) if isinstance(part, CardPart) else (key, where.start)
+            stored = _stored_names(self._info["features"].get(source, {}))[start : start + part.size]
+            numbered = [f"{part.name}_{number}" for number in range(part.size)]
+            names += stored if len(stored) == part.size else numbered
+        return names
 
     @property
     def described(self) -> dict[str, Any] | None:
@@ -131,61 +199,33 @@ class Dataset:
 
         All of those frames must lie inside the episode.
         """
-        path, start = self._video(camera, episode)
-        fps = self._info["fps"]
-        decoding.decode(path, start + (self._first_frames[episode] + first) / fps, fps, out)
+        path, start = self.video(camera, episode, first)
+        decoding.decode(path, start, self._info["fps"], out)
 
     def video_stamp(self, camera: str, episode: int) -> str:
         """Return a text that changes when the file with an episode's pictures is replaced or trimmed."""
-        path, _ = self._video(camera, episode)
+        path, _ = self.video(camera, episode)
         if path not in self._stamps:
-            with self._reading(path):
-                stat = path.stat()
-                self._stamps[path] = f"{stat.st_size} {stat.st_mtime} {hash_of_ends(path, stat.st_size)}"
+            self._stamps[path] = file_stamp(path)
         trim = self.edits.of(episode).trim
         return f"{self._stamps[path]} {trim}" if trim else self._stamps[path]
 
-    def _video(self, camera: str, episode: int) -> tuple[Path, float]:
-        """Return the file with an episode's pictures, and the second at which they start."""
+    def video(self, camera: str, episode: int, frame: int = 0) -> tuple[Path, float]:
+        """Return the file with an episode's pictures, and the second in it at which `frame` lies."""
         key = self._video_keys[camera]
         chunk, file, start = (
             self.episodes[f"videos/{key}/{column}"][episode].as_py()
             for column in ("chunk_index", "file_index", "from_timestamp")
         )
-        return self._path("video_path", chunk, file, video_key=key), start
+        seconds = start + int(self._first_frames[episode] + frame) / self._info["fps"]
+        return self._path("video_path", chunk, file, video_key=key), seconds
 
     def _path(self, template_key: str, chunk: int, file: int, **names: str) -> Path:
         """Return the path that a template in info.json gives, which must lie inside the data set."""
-        with self._reading(self.root / layout.INFO):
+        with reading(self.root / layout.INFO):
             template = self._info[template_key]
             relative = layout.fill(template, chunk_index=int(chunk), file_index=int(file), **names)
         return inside(self.root, relative)
-
-    def _read_all_rows(self) -> dict[str, np.ndarray]:
-        """Read the action, the state and the task index of every frame, in the order of the episodes."""
-        indices = self.episodes.select(["data/chunk_index", "data/file_index"]).to_pandas().drop_duplicates()
-        files = [self._path("data_path", chunk, file) for chunk, file in indices.itertuples(index=False)]
-        pieces = each(self._read_rows, files, self.root)
-        rows = {key: np.concatenate([piece[key] for piece in pieces]) for key in pieces[0]}
-        episode_of_frame = np.repeat(self.episodes["episode_index"].to_numpy(), self._recorded_lengths)
-        if not np.array_equal(rows.pop("episode_index"), episode_of_frame):
-            raise InputError(
-                f"{self.root}: the tables disagree with meta/episodes. Run `embodia ingest` on it."
-            )
-        rows.setdefault(STATE, np.zeros((len(episode_of_frame), 0), np.float32))
-        return rows
-
-    def _read_rows(self, file: Path) -> dict[str, np.ndarray]:
-        """Read the action, the state and the index columns of one data file."""
-        wanted = {*self._numeric_keys, *_INDEX_COLUMNS}
-        with self._reading(file):
-            table = _read_table(file, lambda column: column in wanted)
-            numbers = {key: _as_matrix(table[key]) for key in self._numeric_keys}
-            vectors = self.card.columns(numbers) if self.card else numbers
-        for key, values in vectors.items():
-            if not np.isfinite(values).all():
-                raise InputError(f"{file}: {key} has NaNs. `embodia ingest` sets such episodes aside.")
-        return vectors | {key: table[key].to_numpy().astype(np.int32) for key in _INDEX_COLUMNS}
 
     def _read_info(self) -> dict[str, Any]:
         if not (self.root / layout.INFO).is_file():
@@ -207,7 +247,7 @@ class Dataset:
                 "train where it lies. Convert it with `embodia ingest --card`."
             )
         features = self._info.get("features", {})
-        for key in [*self._numeric_keys, *self._video_keys.values()]:
+        for key in [*self._reader.features, *self._video_keys.values()]:
             if key not in features:
                 hint = suggestion(key, features)
                 raise InputError(f"{self.root} has no feature '{key}', which the card names. {hint}")
@@ -220,25 +260,24 @@ class Dataset:
             rates = f"{self._info['fps']:g} Hz, and the card says {self.embodiment.fps:g}"
             raise InputError(f"{self.root} was recorded at {rates}. Mend the card's `fps`.")
 
-    @contextmanager
-    def _reading(self, path: Path) -> Iterator[None]:
-        """Turn an error in the block into an `InputError` that names `path` as damaged."""
-        try:
-            yield
-        except ConnectionError:
-            raise  # the store is at fault, and not the data set
-        except (OSError, KeyError, ValueError, pa.ArrowException, BadEpisode) as error:
-            cause = str(error).partition("\n")[0]
-            raise InputError(
-                f"{path} is damaged or not LeRobot v3 ({cause}). Run `embodia inspect`."
-            ) from error
+    def _check_pictures(self) -> None:
+        for camera in self._video_keys:
+            height, width = self.picture_size(camera)
+            try:
+                limits.check_picture(width, height)
+            except BadEpisode as error:
+                raise InputError(
+                    f"{self.root / layout.INFO} says of camera {camera} that {error} Mend its `shape`."
+                ) from error
 
 
 def fingerprint(root: Path, card: dict[str, Any] | None = None) -> str:
     """Hash a data set's metadata and its card. The hash changes when they do, and not when it is moved."""
     digest = hashlib.sha256(json.dumps(card).encode())
     for file in [root / layout.INFO, *sorted(root.glob("meta/*.*"), key=str), *episode_files(root)]:
-        digest.update(file.read_bytes())
+        with file.open("rb") as stream:
+            while piece := stream.read(_BYTES_HASHED_AT_ONCE):
+                digest.update(piece)
     return digest.hexdigest()[:16]
 
 
@@ -255,14 +294,20 @@ def _needs_conversion(card: Card) -> bool:
     return any(part.shift or part.names for part in card.action + card.state)
 
 
-def _read_table(file: Path, wanted: Callable[[str], bool]) -> pa.Table:
-    """Read those columns of a Parquet file whose names `wanted` accepts."""
+def _read_metadata(file: Path) -> pa.Table:
+    """Read a Parquet file in meta/, without its columns of statistics."""
     with open_seekable(file) as stream, pq.ParquetFile(stream) as table:
         # Arrow's threads would call back into Python's file, and may still do so while Python exits.
-        return table.read(list(filter(wanted, table.schema_arrow.names)), use_threads=False)
+        return table.read(list(filter(layout.is_needed_column, table.schema_arrow.names)), use_threads=False)
 
 
-def _as_matrix(column: pa.ChunkedArray) -> np.ndarray:
-    """Return a column of scalars or of lists as float32 [rows, width]."""
-    values = pc.list_flatten(column, recursive=True) if pa.types.is_nested(column.type) else column
-    return values.to_numpy().astype(np.float32, copy=False).reshape(len(column), -1)
+def _by_key(records: np.ndarray) -> dict[str, np.ndarray]:
+    return {key: records[key] for key in records.dtype.names or ()}
+
+
+def _stored_names(feature: dict[str, Any]) -> list[str]:
+    """Return the names of a feature's columns in info.json, or none unless it has one for each."""
+    names = feature.get("names")
+    if isinstance(names, dict):  # as in {"motors": [...]}
+        names = next(iter(names.values()), None)
+    return list(map(str, names)) if isinstance(names, list) and [len(names)] == feature.get("shape") else []

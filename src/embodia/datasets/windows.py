@@ -131,6 +131,7 @@ class Windows:
     """
 
     def __init__(self, dataset: Dataset, stretches: np.ndarray, shape: WindowShape) -> None:
+        dataset.check_rows()  # until then, the episodes' lengths are only what the metadata claims
         self.dataset = dataset
         self.shape = shape
         self._stretches = stretches

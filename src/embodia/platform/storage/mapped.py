@@ -1,0 +1,133 @@
+"""This module keeps large arrays in files that processes map, so that a node holds each in memory once.
+
+The files are a cache. Those that no process maps are deleted, the least recently used first, as far as they
+take more than `MOST_BYTES_UNUSED`.
+"""
+
+import fcntl
+import hashlib
+import mmap
+import os
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import suppress
+from pathlib import Path
+
+import numpy as np
+from filelock import FileLock
+
+from embodia.platform import progress
+from embodia.platform.storage.files import home, replacing
+
+FEWEST_BYTES = 2**20  # a smaller array is not worth a file
+MOST_BYTES_UNUSED = 8 * 2**30
+
+_BYTES_PER_BLOCK = 2**21
+
+type Blocks = Callable[[], Iterable[np.ndarray]]  # yields the consecutive pieces of an array
+
+
+class _CacheFault(Exception):
+    """The cache's folder cannot be written to. The argument says why."""
+
+
+def folder() -> Path:
+    """Return the folder of the cache."""
+    return home() / "cache/arrays"
+
+
+def shared_array(key: Callable[[], object], dtype: np.dtype, length: int, blocks: Blocks) -> np.ndarray:
+    """Return the array, [length], that `blocks` yields. Do not write to it.
+
+    The `repr` of what `key` returns must change whenever the values do. One process writes the file, while
+    the others wait. If it cannot be written, each process holds the array in its own memory.
+    """
+    size = length * dtype.itemsize
+    if size >= FEWEST_BYTES:
+        name = hashlib.sha256(repr((key(), dtype, length)).encode()).hexdigest()[:32]
+        try:
+            return np.frombuffer(_mapped(folder() / f"{name}.bin", size, blocks), dtype)
+        except _CacheFault as fault:
+            progress.say(
+                f"warning: {folder()} cannot be written ({fault}), so this process holds {size / 2**20:,.0f} "
+                "MiB in its own memory. Make room there, or point EMBODIA_HOME at another disk."
+            )
+    return np.concatenate([np.empty(0, dtype), *blocks()])
+
+
+def sweep(array: np.ndarray) -> Iterator[tuple[int, np.ndarray]]:
+    """Yield the start and a copy of each block of an array, without leaving a mapped one resident."""
+    mapping = getattr(array.base, "obj", None)
+    block_length = max(_BYTES_PER_BLOCK // array.itemsize, 1)
+    for start in range(0, len(array), block_length):
+        block = array[start : start + block_length].copy()
+        if isinstance(mapping, mmap.mmap):
+            mapping.madvise(mmap.MADV_DONTNEED)  # the pages stay in the node's page cache
+        yield start, block
+
+
+def _mapped(path: Path, size: int, blocks: Blocks) -> mmap.mmap:
+    """Map the file at `path`, after writing it if it is missing."""
+    with suppress(OSError):
+        return _map(path, size)
+    source_errors: list[OSError] = []
+
+    def watched_blocks() -> Iterator[np.ndarray]:
+        try:
+            yield from blocks()
+        except OSError as error:
+            source_errors.append(error)
+            raise
+
+    lock = path.with_suffix(".lock")
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with FileLock(lock):
+            with suppress(OSError):  # another process may have written it meanwhile
+                return _map(path, size)
+            _evict()
+            mapping = _write_and_map(path, size, watched_blocks)
+            lock.unlink(missing_ok=True)
+            return mapping
+    except OSError as error:
+        if source_errors:
+            raise
+        raise _CacheFault(error.strerror or error) from error
+
+
+def _map(path: Path, size: int) -> mmap.mmap:
+    """Map a file of `size` bytes. The mapping holds a shared lock on it, which keeps it from eviction."""
+    with path.open("rb") as file:
+        fcntl.flock(file, fcntl.LOCK_SH)
+        if os.fstat(file.fileno()).st_size != size:
+            raise OSError(f"{path.name} has the wrong size")
+        with suppress(OSError):  # a cache that is read-only still serves
+            os.utime(path)
+        return mmap.mmap(file.fileno(), size, access=mmap.ACCESS_READ)
+
+
+def _write_and_map(path: Path, size: int, blocks: Blocks) -> mmap.mmap:
+    # The file is not written through a mapping, as a full disk would then kill the process.
+    with replacing(path) as scratch, scratch.open("w+b") as file:
+        fcntl.flock(file, fcntl.LOCK_SH)
+        for block in blocks():
+            file.write(block.view(np.uint8).data)
+        file.flush()
+        os.fsync(file.fileno())
+        return mmap.mmap(file.fileno(), size, access=mmap.ACCESS_READ)
+
+
+def _evict() -> None:
+    """Delete what killed writers left, and the oldest of the unused files."""
+    last_uses = {}
+    for path in [*folder().glob("*.bin"), *folder().glob(".*.partial")]:
+        with suppress(OSError):
+            last_uses[path] = path.stat().st_mtime
+    unused_bytes = 0
+    for path in sorted(last_uses, key=last_uses.__getitem__, reverse=True):
+        with suppress(OSError), path.open("r+b") as file:
+            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)  # this fails for a file that is in use
+            size = path.stat().st_size
+            if path.suffix == ".bin" and unused_bytes + size <= MOST_BYTES_UNUSED:
+                unused_bytes += size
+            elif size:  # the writer of an empty file may be about to lock it
+                path.unlink()
