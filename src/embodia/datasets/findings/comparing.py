@@ -1,0 +1,95 @@
+"""This module makes the findings that compare the lengths and the tasks of a data set's episodes.
+
+They take little time and change with every edit, so they are made when they are needed and never stored.
+"""
+
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Iterator, Mapping
+
+import numpy as np
+import pyarrow as pa
+
+from embodia.datasets.dataset import Dataset
+from embodia.datasets.edits import episode_column
+from embodia.datasets.episode import ACTION, STATE, Episode
+from embodia.datasets.findings.episode_findings import locate
+from embodia.datasets.findings.finding import FINDINGS, Finding
+
+_FEWEST_TO_COMPARE = 3  # episodes
+_ABORTED = 0.4  # an aborted episode is shorter than this fraction of the lower quartile of the lengths
+_MOST_ONE_OFFS = (
+    0.25  # if more of the episodes have a text of their own, that is how the data set is labelled
+)
+_TASK_CHARACTERS_SHOWN = 80
+_OF_NUMBERS = {"idle", "motionless", "jump"}  # these findings are made again when an episode is trimmed
+
+
+def compare(lengths: Mapping[int, int], tasks: Mapping[int, str]) -> dict[int, list[Finding]]:
+    """Return the `aborted` and `one_off_task` findings. All three mappings are by the episode's number."""
+    findings = defaultdict(list)
+    if len(lengths) >= _FEWEST_TO_COMPARE:
+        for episode, finding in (*_aborted(lengths, tasks), *_one_off_tasks(tasks)):
+            findings[episode].append(finding)
+    return dict(findings)
+
+
+def of_table(episodes: pa.Table, kept: Iterable[int]) -> list[list[str]]:
+    """Return the names of each episode's findings, from the edited table meta/episodes alone.
+
+    Only the episodes in `kept` are compared with each other.
+    """
+    lengths = episode_column(episodes, "length")
+    tasks = [texts[0] if texts else "" for texts in episode_column(episodes, "tasks")]
+    kept = list(map(int, kept))
+    compared = compare(
+        {number: lengths[number] for number in kept}, {number: tasks[number] for number in kept}
+    )
+    names_by_episode = []
+    for episode, stored in enumerate(episode_column(episodes, "findings")):
+        names = [name for name in stored or () if not (name == "empty_task" and tasks[episode])]
+        names_by_episode.append(names + [finding.name for finding in compared.get(episode, ())])
+    return names_by_episode
+
+
+def of_dataset(dataset: Dataset) -> list[list[str]]:
+    """Return what `of_table` does, without the findings that a trim has cut away. This reads those rows."""
+    names_by_episode = of_table(dataset.episodes, dataset.kept)
+    for episode in dataset.edits.having("trim"):
+        names = set(names_by_episode[episode])
+        if names.isdisjoint(_OF_NUMBERS) or not dataset.lengths[episode]:
+            continue
+        columns = {key: dataset.episode_rows(key, episode) for key in (ACTION, STATE)}
+        trimmed = Episode(dataset.task_at(episode), columns, cameras={}, embodiment=dataset.embodiment)
+        remaining = {finding.name for finding in locate(trimmed, dataset.embodiment.fps)}
+        names_by_episode[episode] = sorted((names - _OF_NUMBERS) | remaining, key=FINDINGS.index)
+    return names_by_episode
+
+
+def _aborted(lengths: Mapping[int, int], tasks: Mapping[int, str]) -> Iterator[tuple[int, Finding]]:
+    """Yield the episodes that are far shorter than others of their task, or than all if those are few."""
+    episodes_by_task = defaultdict(list)
+    for episode in lengths:
+        episodes_by_task[tasks[episode]].append(episode)
+
+    def quartile_and_median(episodes: Iterable[int]) -> list[int]:
+        return np.quantile([lengths[episode] for episode in episodes], [0.25, 0.5], method="higher").tolist()
+
+    of_all = quartile_and_median(lengths)
+    for episodes in episodes_by_task.values():
+        quartile, median = quartile_and_median(episodes) if len(episodes) >= _FEWEST_TO_COMPARE else of_all
+        for episode in episodes:
+            if lengths[episode] < _ABORTED * quartile:
+                yield episode, Finding("aborted", f"{lengths[episode]} frames, where {median} are usual")
+
+
+def _one_off_tasks(tasks: Mapping[int, str]) -> Iterator[tuple[int, Finding]]:
+    """Yield the episodes whose text no other has, if most share theirs. Such a text is often a slip."""
+    counts = Counter(filter(None, tasks.values()))
+    one_offs = [episode for episode, task in tasks.items() if counts[task] == 1]
+    if not one_offs or len(one_offs) > _MOST_ONE_OFFS * counts.total():
+        return
+    [(commonest, count)] = counts.most_common(1)
+    others = f'{count} have "{commonest[:_TASK_CHARACTERS_SHOWN]}"'
+    for episode in one_offs:
+        detail = f'no other episode has "{tasks[episode][:_TASK_CHARACTERS_SHOWN]}", and {others}'
+        yield episode, Finding("one_off_task", detail)

@@ -1,0 +1,152 @@
+"""This module finds jumps, which are steps that no robot makes between two frames."""
+
+import math
+import re
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+from numpy.lib.stride_tricks import sliding_window_view
+
+from embodia.datasets.episode import ACTION, STATE, Episode
+from embodia.datasets.findings.finding import Finding
+from embodia.datasets.findings.motion import SENSOR_NOISE, parts, still_columns, travel
+from embodia.embodiment import Part, RotationForm
+
+_FEWEST_FRAMES = 4
+_STEPS_OF_A_SPIKE = 2  # one wrong value makes a step away and a step back
+_USUAL_STEP_QUANTILE = 0.9
+_FACTOR = 10  # a jump is more than this many times a usual step
+_TRAVEL = 0.25  # a jump also covers more than this fraction of the part's travel
+_RADIANS = 0.5  # or, for a rotation, more than this angle
+_COMMAND_TRAVEL = 1.5  # or, for what may be a velocity, this many times the travel of all other steps
+_SMALLEST = 10 * SENSOR_NOISE
+_FOLLOWING = 0.25  # a command is a position if the state usually stays within this fraction of its travel
+
+_FULL_TURNS = (math.tau, 360)
+_TURN_TOLERANCE = 0.1  # as a fraction of a turn, or of a rotation's norm
+# A quaternion equals its negative, and so does an axis-angle vector of half a turn. These are their norms.
+_NORMS_BY_SIZE = {4: 1, 3: math.pi}
+_FREE_TO_LEAP = re.compile(r"vel|twist|acc|effort|force|torque|wrench|current|grip|reward|time|stamp", re.I)
+
+
+def in_episode(episode: Episode) -> Iterator[Finding]:
+    """Yield the largest jump of each part that should move smoothly and does not."""
+    if len(episode) < _FEWEST_FRAMES:
+        return
+    for key in (STATE, ACTION):
+        for part, values in parts(episode, key):
+            if part.meaning == "other" and key == ACTION and not _follows_state(values, episode):
+                jumps = _column_jumps(values, _COMMAND_TRAVEL).max(axis=1)
+            elif part.meaning in ("joint_position", "position", "rotation", "other"):
+                jumps = _part_jumps(part, values)
+            else:
+                continue
+            yield from _largest(jumps, f"{key} ({part.name})")
+
+
+def in_stream(name: str, values: np.ndarray, labels: Sequence[str] = ()) -> Iterator[Finding]:
+    """Yield the largest jump in a stream, [rows, width], that no card describes.
+
+    Columns are judged one by one, as they may be in any units. Those named like a velocity are left out.
+    """
+    if len(values) < _FEWEST_FRAMES or _FREE_TO_LEAP.search(name):
+        return
+    values = np.where(np.isfinite(values).all(axis=0), values, 0).astype(np.float64)
+    jumps = _column_jumps(values, _COMMAND_TRAVEL if "action" in name else _TRAVEL)
+    jumps[:, [column for column, label in enumerate(labels) if _FREE_TO_LEAP.search(label)]] = 0
+    column = jumps.max(axis=0).argmax()
+    yield from _largest(jumps[:, column], f"{name} ({labels[column] if labels else f'column {column}'})")
+
+
+def _largest(jumps: np.ndarray, where: str) -> Iterator[Finding]:
+    """Yield a finding for the largest of `jumps`, [frames - 1], in which a sound step is 0."""
+    if jumps.any():
+        frame = int(jumps.argmax()) + 1
+        yield Finding("jump", f"{where} by {jumps.max():.3g} at frame {frame}", range(frame - 1, frame + 1))
+
+
+def _follows_state(command: np.ndarray, episode: Episode) -> bool:
+    """Tell whether a command stays near the state, which makes it a position and not a velocity."""
+    state = episode.columns.get(STATE)
+    if state is None or state.shape != command.shape:
+        return False
+    distances = np.median(np.abs(command - state), axis=0)
+    return bool(np.median(distances) < _FOLLOWING * travel(state))
+
+
+def _part_jumps(part: Part, values: np.ndarray) -> np.ndarray:
+    """Return the size of each step of a part that is a jump, and 0 for the others, [frames - 1]."""
+    if part.rotation:
+        radian = math.degrees(1) if part.unit.startswith("deg") else 1
+        sizes = _angles_turned(values / radian, part.rotation) * radian
+        too_far = _RADIANS * radian
+    else:
+        steps = np.diff(values, axis=0) if part.meaning == "position" else _steps_the_short_way(values)
+        steps[:, still_columns(values)] = 0
+        if part.meaning == "other":
+            steps[:, [len(np.unique(column)) <= 2 for column in values.T]] = 0  # these are switches
+        sizes = np.abs(steps).max(axis=1)
+        too_far = max(_TRAVEL * _ranges(steps).max(), _SMALLEST)
+    return np.where(sizes > max(too_far, _FACTOR * _usual(sizes)), sizes, 0)
+
+
+def _column_jumps(values: np.ndarray, least_travel: float) -> np.ndarray:
+    """Return the size of each step that is a jump in its own column, and 0 otherwise, [frames - 1, width].
+
+    A jump covers `least_travel` times what the column's other steps do. A column that mostly holds its value
+    has no jumps, as it may be a switch or a key.
+    """
+    steps = _steps_the_short_way(values)
+    sizes = np.abs(steps)
+    is_unusual = sizes > np.maximum(_FACTOR * _usual(sizes), _SMALLEST)
+    is_largest = sizes > np.sort(sizes, axis=0)[-1 - _STEPS_OF_A_SPIKE]
+    is_far = sizes > least_travel * _ranges(np.where(is_unusual & is_largest, 0, steps))
+    keeps_changing = np.median(sizes, axis=0) > 0
+    return np.where(is_unusual & is_far & keeps_changing & ~still_columns(values), sizes, 0)
+
+
+def _usual(sizes: np.ndarray) -> np.ndarray:
+    """Return a large one of the steps along the first axis, which is no spike's even in a short episode."""
+    last = len(sizes) - 1
+    rank = min(int(_USUAL_STEP_QUANTILE * last), last - _STEPS_OF_A_SPIKE)
+    return np.sort(sizes, axis=0)[max(rank, last // 2)]
+
+
+def _ranges(steps: np.ndarray) -> np.ndarray:
+    """Return the range that each column covers by taking `steps`, [frames - 1, width]."""
+    path = steps.cumsum(axis=0)
+    return path.max(axis=0, initial=0) - path.min(axis=0, initial=0)
+
+
+def _angles_turned(values: np.ndarray, form: RotationForm) -> np.ndarray:
+    """Return the angle between each rotation and the next, in radians."""
+    from embodia.datasets import rotations
+
+    try:
+        orientations = rotations.load(values, form)
+    except ValueError:  # some rows are no rotation, such as the zeros of a lost tracker
+        return np.abs(np.diff(values, axis=0)).max(axis=1)
+    return (orientations[:-1].inv() * orientations[1:]).magnitude()
+
+
+def _steps_the_short_way(values: np.ndarray) -> np.ndarray:
+    """Return each column's steps, without those of an angle that wraps or a rotation that changes sign."""
+    steps = np.diff(values, axis=0)
+    sums = values[1:] + values[:-1]
+    for size, norm in _NORMS_BY_SIZE.items():
+        if size > values.shape[1]:
+            continue
+        has_norm = np.abs(_norms_of_runs(values[1:], size) - norm) < _TURN_TOLERANCE * norm
+        is_negated = _norms_of_runs(sums, size) < _TURN_TOLERANCE * norm
+        for step, first in np.argwhere(has_norm & is_negated):
+            steps[step, first : first + size] = sums[step, first : first + size]
+    for turn in _FULL_TURNS:
+        stays_within_turn = np.ptp(values, axis=0) < (1 + _TURN_TOLERANCE) * turn
+        wraps = stays_within_turn & (np.abs(steps) > (1 - _TURN_TOLERANCE) * turn)
+        steps -= wraps * np.sign(steps) * turn
+    return steps
+
+
+def _norms_of_runs(values: np.ndarray, size: int) -> np.ndarray:
+    """Return the norm of each run of `size` neighbouring columns, [rows, width - size + 1]."""
+    return np.sqrt(sliding_window_view(values**2, size, axis=1).sum(axis=2))
