@@ -14,6 +14,14 @@ class NewerFormat(InputError):
     """A later version wrote the file. It is not damaged, and must be left as it is."""
 
 
+class StandIn(InputError):
+    """Something else lies in a file's place, such as a Git LFS pointer. Copying it again would not help."""
+
+
+class Unreachable(InputError):
+    """A server keeps failing, or refuses access. That says nothing about the file that was asked for."""
+
+
 class Unfinished(Exception):
     """Faults left some of the work undone. The message says how to go on, and the command exits 1."""
 

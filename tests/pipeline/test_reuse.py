@@ -8,7 +8,8 @@ import pyarrow.parquet as pq
 import pytest
 
 from embodia.errors import InputError
-from embodia.platform.storage.files import local_copy, location
+from embodia.platform.storage.copies import local_copy
+from embodia.platform.storage.files import location
 from embodia.platform.storage.output import claim
 from embodia.stages.ingest import converting
 from embodia.training import loop

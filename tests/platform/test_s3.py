@@ -9,6 +9,7 @@ import pytest
 
 from embodia.errors import InputError
 from embodia.platform.storage import files, locks
+from embodia.platform.storage.copies import local_copy
 from embodia.platform.storage.files import Journal
 from embodia.platform.storage.output import claim
 
@@ -46,10 +47,10 @@ def test_paths_behave_as_on_a_disk(folder):
     assert found("run/**/b.*") == ["run/step-1/deep/b.json"]
     assert found("none/*") == []
     assert pickle.loads(pickle.dumps(folder / "run/step-1/a.json")).read_text() == "run/step-1/a.json"
-    copy = files.local_copy(files.existing(str(folder / "run/step-1"), "a step"))
+    copy = local_copy(files.existing(str(folder / "run/step-1"), "a step"))
     assert sorted(path.name for path in copy.rglob("*.json")) == ["a.json", "b.json"]
     put(folder / "run/c [2].txt", "new")
-    assert files.local_copy(folder / "run/c [2].txt").read_text() == "new"
+    assert local_copy(folder / "run/c [2].txt").read_text() == "new"
 
     files.move(folder / "run/c [2].txt", folder / "moved/d [3].txt")
     files.remove(folder / "run/step-1")

@@ -16,6 +16,7 @@ import h5py
 import pytest
 
 from embodia.errors import InputError
+from embodia.platform.storage import network
 from tests.datasets.helpers import contents, convert, episodes, sample, write_aloha
 
 
@@ -92,7 +93,8 @@ def test_limit_downloads_only_part_of_a_shard(tmp_path, server):
     assert data_and_videos(remote.out) == data_and_videos(local.out)
 
 
-def test_a_failing_server_stops_the_job_and_blames_no_episode(tmp_path, server):
+def test_a_failing_server_stops_the_job_and_blames_no_episode(tmp_path, server, monkeypatch):
+    monkeypatch.setattr(network, "FIRST_WAIT_SECONDS", 0.001)
     write_three(server.root)
     server.failing = {"episode_1.hdf5"}
     with pytest.raises(InputError, match=r"episode_1\.hdf5 cannot be read .*run this again"):

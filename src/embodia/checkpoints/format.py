@@ -18,7 +18,8 @@ from typing import Any, Self
 from pydantic import Field
 
 from embodia.errors import InputError
-from embodia.platform.storage.files import existing, inside, is_remote, local_copy, read_stored
+from embodia.platform.storage.copies import local_copy
+from embodia.platform.storage.files import existing, inside, is_remote, read_stored
 from embodia.policies import PolicySpec, Precision
 from embodia.policies.base_model import FinetunedWeights, digest
 from embodia.policies.lineage import PolicyRecord, Training

@@ -11,9 +11,9 @@ from typing import Any
 from embodia.checkpoints import MANIFEST, Checkpoint
 from embodia.datasets.convert.ledger import SourceFiles
 from embodia.datasets.dataset import fingerprint
-from embodia.errors import InputError, NewerFormat
+from embodia.errors import InputError, NewerFormat, Unreachable
 from embodia.platform.storage import Source
-from embodia.platform.storage.files import is_remote, location
+from embodia.platform.storage.files import STORE_SCHEMES, is_remote, location
 from embodia.policies.base_model import BaseModelRef
 from embodia.policies.lineage import DataRecord
 
@@ -37,7 +37,7 @@ def to_checkpoint(name: str, identity: str, near: Path) -> Link:
         checkpoint = Checkpoint.open(path)
         return checkpoint.identity == identity and checkpoint.seems_intact
 
-    if not name.startswith(("/", "s3://")):  # a model on the hub
+    if not name.startswith(("/", *STORE_SCHEMES)):  # a model on the hub
         return {"state": UNCHECKED}
     link = _follow(name, near, is_same)
     if link["state"] == CHANGED and _is_model_folder(name):
@@ -55,7 +55,7 @@ def to_model(base: BaseModelRef, near: Path) -> Link:
     """Follow a link to a base model. Only one on a disk is compared with its fingerprint."""
     if base.revision:  # a commit on the hub
         return {"state": UNCHECKED}
-    # In S3, the fingerprint would take a download of the whole model.
+    # In a bucket, the fingerprint would take a download of the whole model.
     link = _follow(base.location, near, lambda path: is_remote(path) or base.lies_in(path))
     return {"state": UNCHECKED} if "://" in link.get("found", "") else link
 
@@ -98,14 +98,14 @@ def _differing_files(path: Path, stamps: Mapping[str, str]) -> dict[str, list[st
 def _follow(name: str, near: Path, is_same: Callable[[Path], bool]) -> Link:
     """Look for a link's target at its stored location, and then wherever it may have moved.
 
-    Only disks and S3 are asked, because a web address may have needed a signature that was not stored.
+    Only disks and buckets are asked, because a web address may have needed a signature that was not stored.
     """
 
     def holds_target(path: Path) -> bool:
         try:
             return path.exists() and is_same(path)
-        except (NewerFormat, PermissionError, ConnectionError):  # these say nothing about the target
-            raise
+        except (NewerFormat, Unreachable, PermissionError, ConnectionError):
+            raise  # these say nothing about the target
         except (InputError, OSError):
             return False
 

@@ -17,6 +17,7 @@ from torch.distributed.tensor import DTensor
 from embodia.arithmetic import ceil_div
 from embodia.errors import InputError
 from embodia.platform import torch_compat
+from embodia.platform.storage import stand_ins
 from embodia.platform.storage.files import is_remote, read_range
 
 _FIRST_ROWS = "first_rows"  # this key of a file's metadata says where its piece of each tensor starts
@@ -65,7 +66,9 @@ class _RemoteFile:
 
     def __init__(self, path: Path) -> None:
         self._path = path
-        header_length = int.from_bytes(read_range(path, 0, _LENGTH_BYTES), "little")
+        head = read_range(path, 0, stand_ins.HEAD_BYTES)
+        stand_ins.refuse(str(path), head)
+        header_length = int.from_bytes(head[:_LENGTH_BYTES], "little")
         self._data_start = _LENGTH_BYTES + header_length
         self._header = json.loads(read_range(path, _LENGTH_BYTES, self._data_start))
         self._metadata = self._header.pop("__metadata__", {})
@@ -96,6 +99,7 @@ class _MappedFile:
     """This class reads a safetensors file on a disk through a memory map."""
 
     def __init__(self, path: Path) -> None:
+        stand_ins.check_local(path)
         self._file = safe_open(path, "pt")
 
     def metadata(self) -> dict[str, str]:

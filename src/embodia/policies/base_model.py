@@ -7,8 +7,9 @@ from pathlib import Path
 from typing import Any, Self
 
 from embodia.errors import InputError
-from embodia.platform.storage import hub
-from embodia.platform.storage.files import existing, local_copy, location
+from embodia.platform.storage import hub, stand_ins
+from embodia.platform.storage.copies import local_copy
+from embodia.platform.storage.files import existing, location
 from embodia.schema import Schema
 
 _HEX_DIGITS = 16  # of a digest or a fingerprint
@@ -28,7 +29,8 @@ def fingerprint(folder: Path, patterns: Sequence[str]) -> str:
     A model can take 128 GB, so only each file's name, its size and a few samples of its bytes are hashed.
     """
     hasher = hashlib.sha256()
-    for path in sorted(path for pattern in patterns for path in folder.glob(pattern) if path.is_file()):
+    for path in sorted(path for pattern in patterns for path in folder.glob(pattern) if not path.is_dir()):
+        stand_ins.check_local(path)
         size = path.stat().st_size
         hasher.update(f"{path.relative_to(folder)} {size}".encode())
         stride = max(size // _SAMPLES_PER_FILE, _BYTES_PER_SAMPLE)

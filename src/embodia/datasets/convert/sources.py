@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import islice
 from pathlib import Path
 from typing import Any
@@ -15,9 +15,11 @@ from embodia.datasets.recording import TASK, Recording
 from embodia.errors import InputError
 from embodia.platform import plugins
 from embodia.platform.config import settings
-from embodia.platform.storage import Source, files
+from embodia.platform.storage import Source, files, stand_ins
+from embodia.platform.storage.source import beside
 
 _LAST_RESORT = "folder"  # this format yields to any other, as those hold tables and videos too
+_FILES_SEARCHED_FOR_STAND_INS = 50
 
 
 @dataclass(frozen=True)
@@ -38,7 +40,18 @@ class Recordings:
     def episodes(self) -> Iterator[Entry]:
         """Yield the source's episodes in order, without opening them."""
         with _reading_metadata(self.reader.source):
-            yield from self.reader.episodes()
+            yield from map(self._with_camera_files, self.reader.episodes())
+
+    def episodes_for_limit(self) -> Iterator[Entry]:
+        """Yield the source's episodes in the order in which --limit takes them."""
+        with _reading_metadata(self.reader.source):
+            yield from map(self._with_camera_files, self.reader.episodes_for_limit())
+
+    def _with_camera_files(self, entry: Entry) -> Entry:
+        """Add to an entry's files those of the streams that the card takes as cameras."""
+        cameras = self.card.cameras if self.card else ()
+        frames = [file for camera in cameras for file in entry.stream_files.get(camera.source, ())]
+        return replace(entry, files=(*entry.files, *frames)) if frames else entry
 
     def problems(self) -> list[str]:
         """List the ways in which the source's metadata disagrees with its files."""
@@ -98,15 +111,21 @@ def open_source(
     card_name: str | None = None,
     overrides: Mapping[str, Any] | None = None,
     task: str | None = None,
+    limit: int | None = None,
 ) -> Recordings:
-    """Choose a source's reader and card, given the user's --card, --set and --task."""
+    """Choose a source's reader and card, given the user's --card, --set, --task and --limit.
+
+    With a limit, only that many episodes may be taken, as a remote source is listed no further than that.
+    """
     named_card = load_card(card_name) if card_name else None
     card: Card | None
     with _reading_metadata(source):
+        if limit and source.remote:
+            source = next(part for part in source.in_steps() if _suffices(part, card_name, named_card, limit))
         if named_card and plugins.load("readers", named_card.format).recognises(source):
             format = named_card.format
             reader = plugins.load("readers", format)(source)
-            card = named_card
+            card = reader.fitted(named_card)
         else:
             format = _detect_format(source)
             reader = plugins.load("readers", format)(source)
@@ -127,6 +146,43 @@ def open_source(
     return Recordings(format, reader, card, task, labels_version)
 
 
+def _suffices(part: Source, card_name: str | None, named_card: Card | None, limit: int) -> bool:
+    """Tell whether enough of a source is listed to know its format and its first `limit` episodes."""
+    if part.first_unlisted is None:
+        return True
+    if named_card and plugins.load("readers", named_card.format).recognises(part):
+        formats = [named_card.format]
+    elif named_card and card_name not in settings.builtins("card"):  # it stands for no other format
+        return False
+    else:
+        formats = _recognised_formats(part)
+    if len(formats) != 1:
+        return False
+    reader_class = plugins.load("readers", formats[0])
+    if reader_class.finds_its_files:
+        return True
+    if not reader_class.__module__.startswith("embodia."):  # a plug-in's episode may have files anywhere
+        return False
+    entries = list(islice(reader_class(part).episodes(), limit + 1))
+    is_guess = formats == [_LAST_RESORT] and not (named_card and named_card.format == _LAST_RESORT)
+    has_only_tables = all(len(entry.files) == 1 and not entry.stream_files for entry in entries)
+    if is_guess and has_only_tables:  # they may only describe the recordings that follow
+        return False
+    return _are_listed_whole(entries, limit, part.first_unlisted)
+
+
+def _are_listed_whole(entries: list[Entry], limit: int, first_unlisted: str) -> bool:
+    """Tell whether the unlisted folders can hold neither an earlier episode nor a file of the first `limit`.
+
+    An episode's files lie in the folder of its first file or below, and come before the next episode.
+    """
+    boundary = files.natural_order(first_unlisted)
+    passed = [entry for entry in entries if files.natural_order(entry.file) < boundary]
+    if len(passed) == limit:
+        return not any(first_unlisted.startswith(beside(entry.file, "")) for entry in passed)
+    return len(passed) > limit
+
+
 def _stands_for(card_name: str | None, named_card: Card, usual_card: Card | None) -> bool:
     """Tell whether a built-in card of another format describes the same embodiment as the usual card.
 
@@ -137,26 +193,38 @@ def _stands_for(card_name: str | None, named_card: Card, usual_card: Card | None
     return usual_card.embodiment == named_card.embodiment
 
 
-def _detect_format(source: Source) -> str:
-    """Return the name of the one reader that recognises a source."""
+def _recognised_formats(source: Source) -> list[str]:
+    """Return the names of the readers that recognise a source."""
     formats = plugins.available("readers")
     matches = [name for name in formats if plugins.load("readers", name).recognises(source)]
-    if len(matches) > 1:
-        matches = [name for name in matches if name != _LAST_RESORT]
+    return [name for name in matches if name != _LAST_RESORT] or matches
+
+
+def _detect_format(source: Source) -> str:
+    """Return the name of the one reader that recognises a source."""
+    matches = _recognised_formats(source)
     if len(matches) > 1:
         raise InputError(
             f"{source} holds several formats: {', '.join(matches)}. Give the folder of one of them."
         )
     if matches:
         return matches[0]
+    _refuse_stand_ins(source)
     hdf5_files = source.ending(*hdf5.SUFFIXES)
     if hdf5_files and not hdf5.top_names(source):
         raise InputError(
             f"{source.locate(hdf5_files[0])} is empty, truncated or not HDF5. Record or copy it again."
         )
-    raise InputError(
-        f"{source} holds no recordings in a known format. The formats are: {', '.join(formats)}."
-    )
+    formats = ", ".join(plugins.available("readers"))
+    raise InputError(f"{source} holds no recordings in a known format. The formats are: {formats}.")
+
+
+def _refuse_stand_ins(source: Source) -> None:
+    """Name what lies in the recordings' place, such as Git LFS pointers or an archive, if anything does."""
+    name_by_suffix = {Path(name).suffix: name for name in reversed(source.names)}  # the first of each kind
+    for name in islice(name_by_suffix.values(), _FILES_SEARCHED_FOR_STAND_INS):
+        source.open(name, read_ahead=False).close()
+    stand_ins.refuse_packed(map(source.locate, source.names))
 
 
 def _usual_card(recordings: Recordings) -> Card | None:

@@ -3,9 +3,9 @@
 Readers register under the entry-point group `embodia.readers`.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import AbstractContextManager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from embodia.datasets.card import Card
@@ -24,6 +24,11 @@ class Entry:
     label: str = ""  # tells people which episode of the file this is
     key: Any = None  # whatever the reader needs to open it, in plain values that have a stable `repr`
     damage: str | None = None  # why it cannot be read, if listing it already showed that
+    # These are further files by their stream, such as a folder of frames. They count among `files` only if
+    # the card takes that stream as a camera.
+    stream_files: Mapping[str, tuple[str, ...]] = field(default_factory=dict, repr=False, compare=False)
+    # This is what listing learned of the other episodes, which is no change of this one.
+    context: Any = field(default=None, repr=False, compare=False)
 
     @property
     def file(self) -> str:
@@ -37,6 +42,9 @@ class Reader:
     Readers are sent to workers, so they must hold no open file and no list of episodes.
     """
 
+    # A reader that sets this asks `Source.search` and `Source.under` for its files, and needs no `names`.
+    finds_its_files = False
+
     def __init__(self, source: Source) -> None:
         self.source = source
 
@@ -49,6 +57,10 @@ class Reader:
         """Yield the episodes in the source's natural order, reading no further than the caller asks."""
         raise NotImplementedError
 
+    def episodes_for_limit(self) -> Iterator[Entry]:
+        """Yield the episodes in the order in which --limit takes them, if the first would be one-sided."""
+        return self.episodes()
+
     def open(self, entry: Entry) -> AbstractContextManager[Recording]:
         """Open one episode for the length of a `with` block.
 
@@ -59,6 +71,10 @@ class Reader:
     def usual_card(self, first: Recording) -> Card | None:
         """Return the card for the format's usual layout, if there is one and the first episode follows it."""
         return None
+
+    def fitted(self, card: Card) -> Card:
+        """Return a card that the user named, completed with what only the source can tell."""
+        return card
 
     def problems(self) -> list[str]:
         """Return a sentence for each place where the source's metadata disagrees with its files."""

@@ -1,4 +1,4 @@
-"""This package reads and writes files on disks, in S3 and on the web, and locks output folders."""
+"""This package reads and writes files on disks, in object stores and on the web, and locks output folders."""
 
 from embodia.platform.storage.source import Source
 

@@ -1,16 +1,18 @@
-"""This module reads parts of a file without downloading the whole.
+"""This module reads parts of a data set's file without downloading the whole.
 
-Each process caches the blocks of remote files that it used last.
+Each process keeps the blocks that it used last in memory, as training comes back to them in any order.
 """
 
-import io
+import errno
 import threading
 from collections import OrderedDict
+from functools import partial
 from pathlib import Path
 from typing import Any, BinaryIO, cast
 
-from embodia.arithmetic import ceil_div
+from embodia.platform.storage import stand_ins
 from embodia.platform.storage.files import is_remote, read_range
+from embodia.platform.storage.network import RemoteFile
 
 BLOCK = 512 << 10  # bytes
 BLOCKS_KEPT = 512
@@ -21,60 +23,36 @@ _lock = threading.Lock()
 
 
 def open_seekable(path: Path) -> BinaryIO:
-    """Open a file on a disk or in S3 to read and seek in."""
-    return cast(BinaryIO, _BlockFile(path)) if is_remote(path) else path.open("rb")
+    """Open a file on a disk or in an object store to read and seek in. Refuse a stand-in for it."""
+    if not is_remote(path):
+        return stand_ins.open_local(path)
+    head = cast(Any, path).head()
+    file = cast(BinaryIO, RemoteFile(head.size, partial(_fetch, path, head.size, head.version)))
+    if head.size <= BLOCK:  # a stand-in is small, and the only block is needed anyway
+        stand_ins.refuse(str(path), file.read(stand_ins.HEAD_BYTES))
+        file.seek(0)
+    return file
 
 
-class _BlockFile(io.RawIOBase):
-    """This class reads an object in S3 as a file, through the cache of blocks."""
+def _fetch(path: Path, size: int, version: str, start: int, stop: int) -> bytes:
+    """Return a long range of bytes as it is. For a short one, return the rest of the block it starts in."""
+    if stop - start > BLOCK:  # a long one is a table's column, which is read only once
+        return _read_exactly(path, start, stop)
+    number, offset = divmod(start, BLOCK)
+    key = (str(path), version, number)
+    with _lock:
+        block = _kept.pop(key, None)
+    if not block:  # the lock is free meanwhile, so that other threads need not wait for the network
+        block = _read_exactly(path, number * BLOCK, min((number + 1) * BLOCK, size))
+    with _lock:
+        _kept[key] = block
+        while len(_kept) > BLOCKS_KEPT:
+            _kept.popitem(last=False)
+    return block[offset:]
 
-    def __init__(self, path: Path) -> None:
-        head = cast(Any, path).request("head_object")
-        self._path = path
-        self._size = head["ContentLength"]
-        self._version = head["ETag"]
-        self._position = 0
 
-    def readinto(self, buffer: Any) -> int:
-        start = self._position
-        stop = min(start + len(buffer), self._size)
-        if stop <= start:
-            return 0
-        data = self._read_range(start, stop)
-        memoryview(buffer).cast("B")[: len(data)] = data
-        self._position += len(data)
-        return len(data)
-
-    def _read_range(self, start: int, stop: int) -> bytes:
-        """Return a range of bytes. A short one is cut from the cached blocks that it overlaps."""
-        if stop - start > BLOCK:  # a long one is a table's column, which is read only once
-            return read_range(self._path, start, stop)
-        parts = []
-        for number in range(start // BLOCK, ceil_div(stop, BLOCK)):
-            block_start = number * BLOCK
-            parts.append(self._block(number)[max(start - block_start, 0) : stop - block_start])
-        return b"".join(parts)
-
-    def _block(self, number: int) -> bytes:
-        """Return a block from the cache, or else fetch it. Either way it becomes the most recent."""
-        key = (str(self._path), self._version, number)
-        with _lock:
-            block = _kept.pop(key, None)
-        if not block:  # the lock is free meanwhile, so that other threads need not wait for the network
-            block = read_range(self._path, number * BLOCK, min((number + 1) * BLOCK, self._size))
-        with _lock:
-            _kept[key] = block
-            while len(_kept) > BLOCKS_KEPT:
-                _kept.popitem(last=False)
-        return block
-
-    def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
-        origins = {io.SEEK_SET: 0, io.SEEK_CUR: self._position, io.SEEK_END: self._size}
-        self._position = origins[whence] + offset
-        return self._position
-
-    def readable(self) -> bool:
-        return True
-
-    def seekable(self) -> bool:
-        return True
+def _read_exactly(path: Path, start: int, stop: int) -> bytes:
+    data = read_range(path, start, stop)
+    if len(data) != stop - start:
+        raise ConnectionError(errno.EIO, "it changed or was cut off while it was read", str(path))
+    return data

@@ -4,7 +4,6 @@ A path is local, or remote in an object store such as S3. A remote path has path
 and only this module hands its contents to libraries that want a real file.
 """
 
-import errno
 import hashlib
 import json
 import os
@@ -19,10 +18,12 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, cast
 
-from filelock import FileLock
 from pydantic import BaseModel, ValidationError
 
-from embodia.errors import InputError, NewerFormat
+from embodia.errors import InputError, NewerFormat, Unreachable
+from embodia.platform.storage import stand_ins
+
+STORE_SCHEMES = ("s3://", "gs://")
 
 _BYTES_AT_EACH_END = 8192
 _REQUESTS_AT_ONCE = 10  # as many as S3's client keeps connections for
@@ -34,18 +35,34 @@ def home() -> Path:
 
 
 def location(name: str | Path) -> Path:
-    """Return the absolute path of what a user named, which is a path or s3://bucket/folder."""
+    """Return the absolute path of what a user named, which is a path, or an s3:// or gs:// URL."""
     if not isinstance(name, str | os.PathLike):  # it is a remote path already
         return name
     text = str(name).removeprefix("file://")
     scheme = re.match(r"\w+://", text)
     if not scheme:
         return Path(text).expanduser().resolve()
-    if scheme[0] != "s3://":
-        raise InputError(f"An address that starts with {scheme[0]} is not known here. Give a path, or s3://.")
+    if scheme[0] not in STORE_SCHEMES:
+        raise InputError(
+            f"An address that starts with {scheme[0]} is not known here. Give a path, s3:// or gs://."
+        )
+    return cast(Path, _store_module(text).reach(text))
+
+
+def store_path(url: str) -> Path:
+    """Return the path of an s3:// or gs:// URL that is known to be sound. This makes no request."""
+    return cast(Path, _store_module(url).BucketPath(url))
+
+
+def _store_module(url: str) -> Any:
+    """Import the module for a URL's store. Each loads a large client library."""
+    if url.startswith("gs://"):
+        from embodia.platform.storage import gcs
+
+        return gcs
     from embodia.platform.storage import s3
 
-    return cast(Path, s3.reach(text))
+    return s3
 
 
 def is_remote(path: Path) -> bool:
@@ -56,7 +73,9 @@ def is_remote(path: Path) -> bool:
 def existing(name: str | Path, what: str) -> Path:
     """Return the location of `name`, or raise an `InputError` that asks for `what` if nothing is there."""
     path = location(name)
-    if not path.exists():
+    # The name is checked as it was given, because `path` has its links resolved.
+    given = Path(str(name).removeprefix("file://")).expanduser()
+    if not (path.exists() if is_remote(path) else stand_ins.is_there(given)):
         raise InputError(f"{path} does not exist. Give the path of {what}.")
     return path
 
@@ -72,7 +91,8 @@ def check_shared(path: Path) -> None:
     """Raise `InputError` if this worker's node does not see a path that the launcher saw."""
     if not is_remote(path) and not path.exists():
         raise InputError(
-            f"The node {socket.gethostname()} does not see {path}. Use a folder that all nodes share, or S3."
+            f"The node {socket.gethostname()} does not see {path}. Use a folder that all nodes share, "
+            "or a bucket."
         )
 
 
@@ -81,7 +101,7 @@ def _store_and_key(path: Any) -> tuple[Any, str]:
     return path.fs, path.path.rstrip("/")
 
 
-def _objects(path: Path) -> dict[str, dict[str, Any]]:
+def objects(path: Path) -> dict[str, dict[str, Any]]:
     """List the files at or under a remote path, without the markers that some tools leave for folders."""
     store, key = _store_and_key(path)
     listing = store.find(key, detail=True)
@@ -94,30 +114,6 @@ def each[Item, Result](function: Callable[[Item], Result], items: Iterable[Item]
         return list(map(function, items))
     with ThreadPoolExecutor(_REQUESTS_AT_ONCE) as threads:
         return list(threads.map(function, items))
-
-
-def local_copy(path: Path) -> Path:
-    """Return a local path to a file or folder. A remote one is downloaded once for each node and version."""
-    if not is_remote(path):
-        return path
-    store, key = _store_and_key(path)
-    objects = _objects(path)
-    if not objects:
-        raise FileNotFoundError(errno.ENOENT, os.strerror(errno.ENOENT), str(path))
-    version = [(name, info["size"], info.get("ETag")) for name, info in sorted(objects.items())]
-    digest = hashlib.sha256(repr(version).encode()).hexdigest()[:16]
-    copy = home() / "cache/copies" / digest / path.name
-
-    def download(name: str) -> None:
-        target = inside(copy, name.removeprefix(key).lstrip("/"))
-        if not target.exists():
-            with replacing(target) as scratch:
-                store.get_file(name, str(scratch))
-
-    copy.parent.mkdir(parents=True, exist_ok=True)
-    with FileLock(copy.parent / ".lock"):
-        each(download, objects, path)
-    return copy
 
 
 def remove(path: Path) -> None:
@@ -220,8 +216,16 @@ def write_json(path: Path, value: Any) -> None:
 def read_json(path: Path) -> dict[str, Any]:
     """Return the JSON object in a file, or raise `InputError` if it is missing or holds anything else."""
     try:
-        value = json.loads(path.read_bytes())
+        data = path.read_bytes()
+        stand_ins.refuse(str(path), data[: stand_ins.HEAD_BYTES])
+        value = json.loads(data)
+    except ConnectionError as error:
+        raise Unreachable(f"{path} cannot be read ({error.strerror}). Run this again later.") from error
+    except PermissionError as error:
+        raise stand_ins.no_permission_error(path) from error
     except OSError as error:
+        if not is_remote(path):
+            stand_ins.refuse_unfetched(path)
         cause = error.strerror or error
         raise InputError(f"{path} cannot be read ({cause}). Restore it or copy it again.") from error
     except ValueError as error:
@@ -255,7 +259,7 @@ def parse_stored[T: BaseModel](path: Path | str, value: dict[str, Any], schema: 
 class Journal:
     """A journal is a file of JSON lines that one process at a time appends to, while others follow it.
 
-    In S3 an append replaces the object. Up to 5 MB it is sent again; beyond, the server copies it.
+    In a bucket an append replaces the object. Up to 5 MB it is sent again; beyond, the server copies it.
     """
 
     def __init__(self, path: Path) -> None:

@@ -1,4 +1,4 @@
-"""This module gives a folder one holder at a time: by a file lock on a disk, and by a lease in S3.
+"""This module gives a folder one holder at a time: by a file lock on a disk, and by a lease in a bucket.
 
 A holder that is killed lets go, but its workers may live on for a while. So workers write under a `Permit`,
 which the next holder revokes before it starts to work.
@@ -158,31 +158,32 @@ def _has_writers(descriptor: int) -> bool:
 @contextmanager
 def _hold_lease(path: Path, holder: str) -> Iterator[None]:
     with _Lease(path, holder) as was_abandoned:
-        if was_abandoned:  # S3 has no shared locks, so survivors get the time to check their permits
+        if was_abandoned:  # a bucket has no shared locks, so survivors get the time to check their permits
             time.sleep(2 * RENEW_SECONDS)
         yield
 
 
 class _LeaseState(NamedTuple):
-    """A lease's state is who holds it, and the ETag that changes with each renewal."""
+    """A lease's state is who holds it, and the version that changes with each renewal."""
 
     holder: str
-    etag: str
+    version: str
 
 
 def _read_lease(path: Any) -> _LeaseState | None:
     try:
-        head = path.request("head_object")
+        head = path.head()
     except FileNotFoundError:
         return None
-    metadata = {name.lower(): value for name, value in head["Metadata"].items()}
-    return _LeaseState(metadata.get("holder", ""), head["ETag"])
+    return _LeaseState(head.metadata.get("holder", ""), head.version)
 
 
 class _Lease:
     """A lease is an object that its holder keeps changing. One that stands still is free.
 
     So no clocks need agree. A holder that finds its lease taken over interrupts its own main thread.
+    Conditional writes decide between several takers. In a store that refuses or ignores conditions, each
+    taker writes, waits for the others' writes to land, and has won if the lease still names it.
     """
 
     def __init__(self, path: Any, holder: str) -> None:
@@ -191,6 +192,7 @@ class _Lease:
         self._renewals = itertools.count()
         self._ended = threading.Event()
         self._lost = False
+        self._has_conditions = True
         self._renewer = threading.Thread(target=self._renew, daemon=True)
 
     def __enter__(self) -> bool:
@@ -198,12 +200,7 @@ class _Lease:
         state = _read_lease(self._path)
         if state:
             state = self._wait_until_free(state)
-        try:
-            self._write(over=state)
-        except OSError as error:
-            if _read_lease(self._path) != state:  # another was quicker
-                raise Taken from error
-            raise
+        self._take(over=state)
         self._renewer.start()
         return state is not None
 
@@ -215,9 +212,30 @@ class _Lease:
                 f"Another command took over {self._path} while this one was cut off or paused. Let it finish."
             ) from None
         with suppress(OSError):  # it runs out by itself
-            state = _read_lease(self._path)
-            if state and state.holder == self._holder:
+            if self._is_ours():
                 self._path.unlink(missing_ok=True)
+
+    def _take(self, over: _LeaseState | None) -> None:
+        """Write the lease in place of the state `over`, or raise `Taken` if another was quicker."""
+        try:
+            self._write(over)
+        except OSError as error:
+            if _read_lease(self._path) == over:
+                raise
+            if not self._is_ours():  # the write may have landed though its answer was lost
+                raise Taken from error
+        if self._has_conditions:
+            with suppress(OSError):
+                self._write(over)  # this condition has ceased to hold, so only a store that ignores it agrees
+                self._has_conditions = False
+        if not self._has_conditions:
+            time.sleep(RENEW_SECONDS)
+            if not self._is_ours():
+                raise Taken
+
+    def _is_ours(self) -> bool:
+        state = _read_lease(self._path)
+        return state is not None and state.holder == self._holder
 
     def _wait_until_free(self, first: _LeaseState) -> _LeaseState | None:
         """Return the lease's state once it has run out, or None if it is given up. Raise if it is renewed."""
@@ -242,7 +260,15 @@ class _Lease:
                 self._write(over=state)
 
     def _write(self, over: _LeaseState | None) -> None:
-        """Write the lease, or fail if it is no longer in the state `over`."""
-        condition = {"IfMatch": over.etag} if over else {"IfNoneMatch": "*"}
+        """Write the lease, or fail if the store can tell that it has left the state `over`."""
+        from embodia.platform.storage.stores import ConditionsUnsupported
+
         body = f"{self._holder} {next(self._renewals)}\n".encode()
-        self._path.request("put_object", Body=body, Metadata={"holder": self._holder}, **condition)
+        metadata = {"holder": self._holder}
+        if self._has_conditions:
+            try:
+                self._path.write_if(over.version if over else None, body, metadata)
+                return
+            except ConditionsUnsupported:
+                self._has_conditions = False
+        self._path.write_with_metadata(body, metadata)

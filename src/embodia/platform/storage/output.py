@@ -10,14 +10,15 @@ from pathlib import Path
 from typing import Any
 
 from embodia.errors import InputError
-from embodia.platform.config.inputs import as_stored, differences
-from embodia.platform.storage import locks
+from embodia.platform.config.inputs import as_stored
+from embodia.platform.storage import changes, locks
 from embodia.platform.storage.files import location, read_stored, write_json
 from embodia.schema import Schema
 
 BOOKKEEPING = ".embodia"  # the folder within an output that holds its request, its lock and unfinished work
 
 _OUT_OF_SPACE = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+_START_AGAIN = "Choose another folder, or delete this one to start again."
 
 
 class StageRequest(Schema):
@@ -29,22 +30,29 @@ class StageRequest(Schema):
 
 
 @contextmanager
-def claim(out: str | Path, stage: str, request: Mapping[str, Any], work: str | None = None) -> Iterator[Path]:
+def claim(
+    out: str | Path,
+    stage: str,
+    request: Mapping[str, Any],
+    work: str | None = None,
+    advice: str | None = None,
+) -> Iterator[Path]:
     """Hold the folder `out` for one request, and yield its absolute path.
 
     A folder is refused if another command writes to it, or if it holds the work of another request. If the
-    stage also leaves logs, `work` names the only entry that is worth keeping.
+    stage also leaves logs, `work` names the only entry that is worth keeping. `advice` tells the user
+    what to do about another request's work.
     """
     out = location(out)
     new = StageRequest(stage=stage, request=as_stored(request))
     request_file = _request_file(out)
     refuse_foreign(out, stage)
-    with _locked(out):
+    with locked(out):
         # An attempt that was refused before it made anything does not bind the folder.
         if request_file.exists() and (_holds_work(out) or scratch(out).exists()):
             old = read_stored(request_file, StageRequest)
             if not work or old.stage != stage or (out / work).exists():
-                _refuse_other_work(out, old, stage, request)
+                _refuse_other_work(out, old, stage, request, advice or _START_AGAIN)
         try:
             write_json(request_file, new)
             yield out
@@ -83,7 +91,8 @@ def scratch(out: Path) -> Path:
 
 
 @contextmanager
-def _locked(out: Path) -> Iterator[None]:
+def locked(out: Path) -> Iterator[None]:
+    """Hold the lock of the folder `out` during the block, or raise `InputError` if another command has it."""
     with ExitStack() as stack:
         try:
             stack.enter_context(locks.hold(out / BOOKKEEPING / "lock"))
@@ -122,11 +131,11 @@ def _refuse_other_stage(out: Path, old: StageRequest, stage: str) -> None:
         raise InputError(f"{out} holds the output of `embodia {old.stage}`. Choose another folder.")
 
 
-def _refuse_other_work(out: Path, old: StageRequest, stage: str, inputs: Mapping[str, Any]) -> None:
-    """Refuse a folder that was made for another request, naming the first input that differs."""
+def _refuse_other_work(
+    out: Path, old: StageRequest, stage: str, inputs: Mapping[str, Any], advice: str
+) -> None:
+    """Refuse a folder that was made for another request, naming the first inputs that differ."""
     _refuse_other_stage(out, old, stage)
-    for key, before, now in differences(old.request, inputs):
-        raise InputError(
-            f"{out} holds other work: its {key} was {before}, and is now {now}. "
-            "Choose another folder, or delete this one to start again."
-        )
+    changed = changes.describe(old.request, inputs)
+    if changed:
+        raise InputError(f"{out} holds other work: {changed}. {advice}")

@@ -1,4 +1,4 @@
-"""This module makes paths in S3, and in stores like it, behave as pathlib's do.
+"""This module reaches S3, and stores like it.
 
 The server and the credentials come from AWS's own environment variables.
 """
@@ -6,26 +6,35 @@ The server and the credentials come from AWS's own environment variables.
 import errno
 import os
 import re
-from collections.abc import Iterator, Mapping
-from typing import Any, Self
+from collections.abc import Mapping
+from http import HTTPStatus
+from typing import Any
+from urllib.parse import urlsplit
 
 from botocore.exceptions import BotoCoreError, NoCredentialsError, PartialCredentialsError, ProfileNotFound
 from fsspec.asyn import sync_wrapper
-from fsspec.utils import glob_translate
 from s3fs import S3FileSystem
 from upath.implementations.cloud import S3Path
 from upath.registry import register_implementation
 
 from embodia.errors import InputError
 from embodia.platform.redaction import public_address
+from embodia.platform.storage import network
+from embodia.platform.storage.stores import ConditionsUnsupported, Head, StorePath
 
 _ENDPOINT_VARIABLES = ("FSSPEC_S3_ENDPOINT_URL", "AWS_ENDPOINT_URL_S3", "AWS_ENDPOINT_URL")
 _MIN_PART_BYTES = 5 << 20  # S3 asks this of every part of a multipart upload but the last
 _KEY_VARIABLES = "AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY"
+_ALIBABA_OSS = ".aliyuncs.com"
+_NOT_UNDERSTOOD = (HTTPStatus.BAD_REQUEST, HTTPStatus.NOT_IMPLEMENTED)
 
 
 class _Store(S3FileSystem):
     """This file system is s3fs's, changed to fail as a disk does and never to create a bucket."""
+
+    def __init__(self, **options: Any) -> None:
+        options["config_kwargs"] = _client_settings() | (options.get("config_kwargs") or {})
+        super().__init__(**options)
 
     async def _call_s3(self, method: str, *arguments: Any, **options: Any) -> Any:
         """Make a request. A failure raises an `OSError` that quotes no key and no password in an address."""
@@ -39,6 +48,11 @@ class _Store(S3FileSystem):
             raise ConnectionError(errno.EIO, f"{_server()} does not answer: {type(error).__name__}") from None
         except PermissionError:
             raise PermissionError(errno.EACCES, f"{_server()} refuses the credentials") from None
+        except OSError as error:  # botocore has retried a server's fault already
+            status = network.status(error)
+            if status and network.is_server_fault(status):
+                raise ConnectionError(errno.EIO, f"{_server()} answers {status}") from None
+            raise
 
     call_s3 = sync_wrapper(_call_s3)
 
@@ -46,11 +60,23 @@ class _Store(S3FileSystem):
         """Do nothing, as a folder exists once it holds a file. s3fs would create a mistyped bucket."""
 
 
-class StorePath(S3Path):
-    """A store path names an object or a folder in S3.
+def _client_settings() -> dict[str, Any]:
+    """Return the settings of botocore that a server other than AWS's needs."""
+    url = endpoint()
+    if not url:
+        return {}
+    # Many such servers refuse the checksums that botocore adds to every upload, or store them as data.
+    checksums = ("request_checksum_calculation", "response_checksum_validation")
+    settings: dict[str, Any] = {
+        name: "when_required" for name in checksums if f"AWS_{name.upper()}" not in os.environ
+    }
+    if (urlsplit(url).hostname or "").endswith(_ALIBABA_OSS):  # it takes the bucket only in the host's name
+        settings["s3"] = {"addressing_style": "virtual"}
+    return settings
 
-    fsspec takes brackets and stars in a name for a pattern. Here they are only part of the name.
-    """
+
+class BucketPath(StorePath, S3Path):
+    """This path lies in S3, where an object's version is its ETag."""
 
     __slots__ = ()
 
@@ -58,27 +84,22 @@ class StorePath(S3Path):
     def _fs_factory(cls, urlpath: str, protocol: str, storage_options: Mapping[str, Any]) -> Any:
         return _Store(**{"use_listings_cache": False, **storage_options})  # other nodes write there too
 
-    def glob(self, pattern: str, **_: Any) -> Iterator[Self]:
-        """Yield the paths under this folder that match `pattern`. List only the folders that could match."""
-        folder = self.path.rstrip("/")
-        before_wildcards = re.split(r"[*?\[]", pattern)[0]
-        fixed_folders = before_wildcards.split("/")[:-1]
-        depth = None if "**" in pattern else pattern.count("/") + 1 - len(fixed_folders)
-        regex = re.compile(glob_translate(pattern))
-        for name in self.fs.find("/".join([folder, *fixed_folders]), maxdepth=depth, withdirs=True):
-            relative = name.removeprefix(folder).strip("/")
-            if relative and regex.match(relative):
-                yield self / relative
+    def head(self) -> Head:
+        head = self.request("head_object")
+        metadata = {name.lower(): value for name, value in head["Metadata"].items()}
+        return Head(head["ContentLength"], head["ETag"], metadata)
 
-    def rglob(self, pattern: str, **_: Any) -> Iterator[Self]:
-        """Yield the paths at any depth under this folder that match `pattern`."""
-        return self.glob(f"**/{pattern}")
+    def write_if(self, version: str | None, data: bytes, metadata: dict[str, str]) -> None:
+        condition = {"IfMatch": version} if version else {"IfNoneMatch": "*"}
+        try:
+            self.request("put_object", Body=data, Metadata=metadata, **condition)
+        except OSError as error:
+            if network.status(error) in _NOT_UNDERSTOOD:
+                raise ConditionsUnsupported from error
+            raise
 
-    def unlink(self, missing_ok: bool = False) -> None:
-        """Delete exactly this object."""
-        if not missing_ok and not self.exists():
-            raise FileNotFoundError(errno.ENOENT, os.strerror(errno.ENOENT), str(self))
-        self.fs.rm_file(self.path)
+    def write_with_metadata(self, data: bytes, metadata: dict[str, str]) -> None:
+        self.request("put_object", Body=data, Metadata=metadata)
 
     def request(self, method: str, **options: Any) -> Any:
         """Call a method of S3's API on this object, such as "head_object", and return the response."""
@@ -91,7 +112,7 @@ class StorePath(S3Path):
         s3fs's own append mode would empty the object if its first request failed.
         """
         try:
-            size = self.request("head_object")["ContentLength"]
+            size = self.head().size
         except FileNotFoundError:
             size = 0
         if size < _MIN_PART_BYTES:
@@ -106,15 +127,15 @@ class StorePath(S3Path):
         self.request("complete_multipart_upload", MultipartUpload={"Parts": parts}, **upload)
 
 
-register_implementation("s3", StorePath, clobber=True)
+register_implementation("s3", BucketPath, clobber=True)
 
 
-def reach(url: str) -> StorePath:
+def reach(url: str) -> BucketPath:
     """Return the path of an s3:// URL. Try the server, credentials and bucket first, to fail early."""
     bucket, _, key = url.removeprefix("s3://").partition("/")
     if not re.fullmatch(r"[\w.-]+", bucket):  # the message leaves out the URL, which may hold a password
         raise InputError(f"An S3 address is s3://BUCKET/FOLDER. Credentials go in {_KEY_VARIABLES}.")
-    path = StorePath(url.rstrip("/"))
+    path = BucketPath(url.rstrip("/"))
     try:
         path.fs.call_s3("list_objects_v2", Bucket=bucket, Prefix=key, MaxKeys=1)
     except ProfileNotFound as error:
