@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any, ClassVar, Literal, Self
 
 import numpy as np
-from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
+from pydantic import Field, NonNegativeInt, PositiveInt, model_validator
 from pydantic.functional_validators import field_validator
 
 from embodia.datasets.episode import ACTION, STATE, BadEpisode
@@ -34,15 +34,24 @@ class Treatment(Schema):
     """
 
     colour: Literal["rgb", "bgr"] | None = None  # the order in which the channels are stored
+    rotate: Literal[0, 90, 180, 270] | None = None  # degrees clockwise, before `flip` and `height` apply
     flip: Literal["none", "vertical", "horizontal", "both"] | None = None  # the flip that sets them upright
     height: PositiveInt | None = None  # taller pictures are scaled down to this many pixels
     shift: int | None = None  # frame t takes picture t + shift
     ALWAYS_STORED: ClassVar[tuple[str, ...]] = ("colour", "flip", "height", "shift")
 
+    def for_size(self, width: int, height: int) -> Self:
+        """Return the treatment without its `height`, if pictures of this size need no scaling to meet it."""
+        turned_height = width if self.rotate in (90, 270) else height
+        if self.height and turned_height <= self.height:
+            return self.model_copy(update={"height": None})
+        return self
+
     @property
     def changes_pixels(self) -> bool:
         """Whether the pictures may change, so that a video cannot simply be copied."""
-        return self.colour == "bgr" or self.flip not in (None, "none") or self.height is not None
+        is_turned = bool(self.rotate) or self.flip not in (None, "none")
+        return is_turned or self.colour == "bgr" or self.height is not None
 
 
 class CardCamera(Treatment, Camera):
@@ -136,7 +145,8 @@ class Card(_Fillable):
 
     format: str  # the name of the reader
     robot: str  # the name of the hardware
-    fps: PositiveFloat  # streams that have times are resampled to this rate. Others are only labelled with it
+    # Streams that have times are resampled to this rate. Others are only labelled with it.
+    fps: float = Field(ge=0.001, le=10_000)
     cameras: tuple[CardCamera, ...] = ()
     state: tuple[CardPart, ...] = ()
     action: tuple[CardPart, ...] = Field(min_length=1)

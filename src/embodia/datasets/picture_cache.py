@@ -51,7 +51,8 @@ class PictureCache:
         self._camera = camera
         self._resize = resize
         self._shape = (*size, 3)
-        self.folder = home() / "cache/pictures" / _digest(dataset.fingerprint, camera, size)
+        name = _digest(dataset.fingerprint, camera, size, decoding.REVISION)
+        self.folder = home() / "cache/pictures" / name
 
     def footprint(self) -> Footprint:
         """Return the disk that the whole data set takes."""

@@ -1,17 +1,17 @@
 """This module handles single pictures, and the streams of them that a reader finds."""
 
-import io
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import islice
-from typing import Protocol
+from typing import Protocol, runtime_checkable
 
 import numpy as np
 from PIL import Image
 
-from embodia.datasets import limits
+from embodia.datasets import colours
 from embodia.datasets.card import Treatment
-from embodia.datasets.episode import BadEpisode, Picture
+from embodia.datasets.episode import Picture
+from embodia.datasets.stills import FromBgr, KnownRgb, decode
 
 _FLIPPED_AXES = {"vertical": (0,), "horizontal": (1,), "both": (0, 1)}
 
@@ -24,6 +24,14 @@ class Footage(Protocol):
 
     def __iter__(self) -> Iterator[Picture]:
         """Yield the pictures from the first on, each as uint8 [height, width, 3] or as a PyAV frame."""
+
+
+@runtime_checkable
+class _Selectable(Protocol):
+    """This footage can pass over pictures for less than it costs to yield them, as a `Clip` can."""
+
+    def only(self, indices: np.ndarray) -> Footage:
+        """Return the footage of the pictures at these ascending indices."""
 
 
 @dataclass(frozen=True)
@@ -45,21 +53,11 @@ class Stills:
         return Stills(count, lambda: islice(self.read(), count))
 
 
-def decode(data: bytes) -> np.ndarray:
-    """Decode a JPEG or PNG file to RGB uint8 [height, width, 3]."""
-    try:
-        image = Image.open(io.BytesIO(data), formats=["JPEG", "PNG"])
-        limits.check_picture(*image.size)
-        return np.asarray(image if image.mode == "RGB" else image.convert("RGB"))
-    except Image.DecompressionBombError as error:
-        raise BadEpisode(f"a picture is over the limit of {limits.LONGEST_SIDE} pixels a side.") from error
-    except Image.UnidentifiedImageError as error:
-        raise BadEpisode("a picture is neither JPEG nor PNG, or is damaged.") from error
-
-
 def rgb(picture: Picture) -> np.ndarray:
-    """Return a picture as RGB uint8 [height, width, 3]."""
-    return picture if isinstance(picture, np.ndarray) else picture.to_ndarray(format="rgb24")
+    """Return a picture as RGB uint8 [height, width, 3], by a decoded frame's own matrix and range."""
+    if isinstance(picture, np.ndarray):
+        return picture
+    return colours.to_rgb(picture, exact=not colours.is_plain(picture))
 
 
 def size(picture: Picture) -> tuple[int, int]:
@@ -71,6 +69,10 @@ def size(picture: Picture) -> tuple[int, int]:
 
 def pick(footage: Footage, rows: Sequence[int]) -> Iterator[Picture]:
     """Yield the pictures at `rows`, which may repeat but never go back. Stop early if the footage does."""
+    if isinstance(footage, _Selectable):
+        distinct_rows, positions = np.unique(np.array(rows, int), return_inverse=True)
+        footage = footage.only(distinct_rows)
+        rows = positions.tolist()
     remaining = iter(footage)
     picture = None
     position = -1
@@ -84,14 +86,24 @@ def pick(footage: Footage, rows: Sequence[int]) -> Iterator[Picture]:
 
 
 def treat(picture: Picture, treatment: Treatment) -> Picture:
-    """Scale a picture down, flip it and put its channels in RGB order, as far as `treatment` asks."""
+    """Turn a picture, scale it down, flip it and put its channels in RGB order, as `treatment` asks."""
+    is_swapped = _is_swapped(picture, treatment)
+    if treatment.rotate:
+        picture = np.rot90(rgb(picture), -treatment.rotate // 90)  # NumPy turns anticlockwise
     if treatment.height:
         picture = _scale_down(picture, treatment.height)
     if treatment.flip in _FLIPPED_AXES:
         picture = np.flip(rgb(picture), _FLIPPED_AXES[treatment.flip])
-    if treatment.colour == "bgr":
+    if is_swapped:
         picture = rgb(picture)[..., ::-1]
     return picture
+
+
+def _is_swapped(picture: Picture, treatment: Treatment) -> bool:
+    """Tell whether a picture's red and blue are swapped, given the stored order that a card names."""
+    if isinstance(picture, KnownRgb):
+        return False
+    return treatment.colour == ("rgb" if isinstance(picture, FromBgr) else "bgr")
 
 
 def _scale_down(picture: Picture, new_height: int) -> Picture:

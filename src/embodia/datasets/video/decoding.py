@@ -4,6 +4,7 @@ import math
 import weakref
 from collections import deque
 from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from itertools import chain
 from pathlib import Path
 from typing import Any
@@ -11,9 +12,16 @@ from typing import Any
 import av
 import numpy as np
 from av.video.reformatter import VideoReformatter
+from PIL import Image, ImageOps
 
+from embodia.datasets import limits
+from embodia.datasets.episode import BadEpisode
+from embodia.datasets.video.display import SIZE_LIMIT, Display, check_declared_size
 from embodia.errors import InputError
 from embodia.platform.storage.blocks import open_seekable
+
+# Caches of pictures and of latents are named by this. Raise it whenever `decode` changes its pictures.
+REVISION = 2
 
 # An MP4 file's index says all that is needed. FFmpeg would decode several frames to be sure.
 _NO_PROBING = {"probesize": "32", "skip_frame": "all"}
@@ -23,7 +31,7 @@ _spare_buffers: deque[np.ndarray] = deque()
 
 
 class DamagedVideo(InputError):
-    """A video of a data set cannot be decoded, or lacks a frame that the data set's metadata promises."""
+    """A video of a data set cannot be decoded or shown, or lacks a frame that the metadata promises."""
 
 
 def frame_buffer(frames: int, height: int, width: int) -> np.ndarray:
@@ -44,33 +52,83 @@ def frame_buffer(frames: int, height: int, width: int) -> np.ndarray:
     return lent.reshape(shape)
 
 
+def shown_size(path: Path, declared: tuple[int, int]) -> tuple[int, int]:
+    """Return the height and the width at which a video is shown, given those that its data set declares.
+
+    The two differ if the data set declares the stored size of a video that is turned or stretched.
+    """
+    with _refusing(path):
+        limits.check_picture(declared[1], declared[0])
+    # Damage is reported by `decode`, and only if training comes to it.
+    with suppress(DamagedVideo), _open(path) as (container, stream):
+        for frame in container.decode(stream):
+            width, height = Display.of(frame, stream.codec_context, stream.sample_aspect_ratio).size
+            return (height, width) if (frame.height, frame.width) == declared else declared
+    return declared
+
+
 def decode(path: Path, start: float, fps: float, out: np.ndarray) -> None:
-    """Fill `out`, uint8 [frames, height, width, 3], with an MP4 file's RGB frames from `start` seconds on."""
+    """Fill `out`, uint8 [frames, height, width, 3], with what an MP4 file shows from `start` seconds on."""
     filled = 0
     half_frame = 0.5 / fps
+    size = (out.shape[2], out.shape[1])
     reformatter = VideoReformatter()  # each frame would otherwise set up a colour conversion of its own
-    try:
-        with open_seekable(path) as file, av.open(file, "r", "mp4", _NO_PROBING) as container:
-            stream = container.streams.video[0]
-            stream.thread_count = 1  # the loader's threads each decode a video
-            for frame in _frames_from(container, stream, start + half_frame):
-                wanted_time = start + filled / fps
-                if frame.time < wanted_time - half_frame:
-                    continue
-                if frame.time > wanted_time + half_frame or (frame.height, frame.width) != out.shape[1:3]:
-                    break
-                out[filled] = reformatter.reformat(frame, format="rgb24").to_ndarray()
-                filled += 1
-                if filled == len(out):
-                    return
-    except (av.FFmpegError, IndexError, FileNotFoundError) as error:
-        raise DamagedVideo(
-            f"{path} cannot be decoded ({error}). Ingest or copy the data set again."
-        ) from error
+    display = None
+    with _open(path) as (container, stream):
+        stored_size = (stream.width, stream.height)
+        for frame in _frames_from(container, stream, start + half_frame):
+            wanted_time = start + filled / fps
+            if frame.time < wanted_time - half_frame:
+                continue
+            display = display or Display.of(frame, stream.codec_context, stream.sample_aspect_ratio)
+            # The size is that of the camera's first video, which may be turned otherwise than this one.
+            has_size = size in (display.size, stored_size, stored_size[::-1])
+            if frame.time > wanted_time + half_frame or not has_size:
+                break
+            out[filled] = _letterboxed(display.rgb(frame, reformatter, exact=False), size)
+            filled += 1
+            if filled == len(out):
+                return
     raise DamagedVideo(
         f"{path} has no {out.shape[2]}x{out.shape[1]} frame at {start + filled / fps:.3f} s, where the data "
         "set's metadata puts one. Ingest or copy the data set again."
     )
+
+
+@contextmanager
+def _open(path: Path) -> Iterator[tuple[Any, Any]]:
+    """Yield an MP4 file's container and video stream, and turn a failure to decode into `DamagedVideo`."""
+    try:
+        with (
+            _refusing(path),
+            open_seekable(path) as file,
+            av.open(file, "r", "mp4", _NO_PROBING | SIZE_LIMIT) as container,
+        ):
+            stream = container.streams.video[0]
+            check_declared_size(stream.codec_context)
+            stream.codec_context.options = dict(SIZE_LIMIT)
+            stream.thread_count = 1  # the loader's threads each decode a video
+            yield container, stream
+    except (av.FFmpegError, IndexError, FileNotFoundError) as error:
+        raise DamagedVideo(
+            f"{path} cannot be decoded ({error}). Ingest or copy the data set again."
+        ) from error
+
+
+@contextmanager
+def _refusing(path: Path) -> Iterator[None]:
+    """Turn a `BadEpisode` in the block into a `DamagedVideo`, as training cannot set an episode aside."""
+    try:
+        yield
+    except BadEpisode as error:
+        raise DamagedVideo(f"{path} cannot be used: {error}") from error
+
+
+def _letterboxed(picture: np.ndarray, size: tuple[int, int]) -> np.ndarray:
+    """Fit a picture into a width and a height as a player does, with black bars if their shapes differ."""
+    if (picture.shape[1], picture.shape[0]) == size:
+        return picture
+    return np.asarray(ImageOps.pad(Image.fromarray(picture), size))
 
 
 def _frames_from(container: Any, stream: Any, time: float) -> Iterator[av.VideoFrame]:

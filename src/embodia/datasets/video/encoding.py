@@ -1,4 +1,7 @@
-"""This module encodes pictures as H.264 video."""
+"""This module encodes pictures as H.264 video.
+
+The colours are BT.601, which LeRobot's decoder assumes, and are tagged so, as players would otherwise guess.
+"""
 
 from collections.abc import Iterable
 from fractions import Fraction
@@ -8,11 +11,14 @@ from typing import Any
 import av
 import numpy as np
 from av.video.frame import PictureType
+from av.video.reformatter import ColorRange
 
+from embodia.datasets import colours
 from embodia.datasets.card import Encoding
 from embodia.datasets.episode import Picture
 
 _DEFAULT_ENCODING = Encoding()
+_BT709 = 1  # the tag of the primaries and the transfer curve that an ordinary screen has
 
 
 def rate(fps: float) -> Fraction:
@@ -71,9 +77,10 @@ def _has_even_size(frame: av.VideoFrame) -> bool:
 def _as_frame(picture: Picture) -> av.VideoFrame:
     """Return a frame for the encoder: a decoded one as it is, if its format suits, and otherwise RGB."""
     if not isinstance(picture, np.ndarray):
-        if picture.format.name in ("yuv420p", "yuvj420p") and _has_even_size(picture):
+        is_plain = colours.is_plain(picture)
+        if is_plain and picture.format.name in ("yuv420p", "yuvj420p") and _has_even_size(picture):
             return picture
-        picture = picture.to_ndarray(format="rgb24")
+        picture = colours.to_rgb(picture, exact=not is_plain)
     return av.VideoFrame.from_numpy_buffer(np.ascontiguousarray(picture, np.uint8), "rgb24")
 
 
@@ -82,7 +89,9 @@ def _set_size_and_colours(encoder: Any, first: av.VideoFrame) -> None:
     encoder.height = first.height
     if first.format.is_rgb:
         encoder.pix_fmt = "yuv420p" if _has_even_size(first) else "yuv444p"
-    else:  # the same numbers must keep meaning the same colours
+    else:
         encoder.pix_fmt = first.format.name
-        encoder.colorspace = first.colorspace
-        encoder.color_range = first.color_range
+    encoder.color_range = ColorRange.JPEG if colours.has_full_range_format(first) else ColorRange.MPEG
+    encoder.colorspace = colours.BT601
+    encoder.color_primaries = _BT709
+    encoder.color_trc = _BT709

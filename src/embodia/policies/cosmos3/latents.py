@@ -18,6 +18,7 @@ from torch import Tensor
 
 from embodia.datasets.dataset import Dataset
 from embodia.datasets.picture_cache import Footprint
+from embodia.datasets.video import decoding
 from embodia.datasets.windows import Window, Windows
 from embodia.platform.storage.files import home, replacing
 from embodia.policies.base_model import digest
@@ -53,6 +54,7 @@ class LatentCache:
             transform.canvas,
             transform.chunk,
             dataset.fingerprint,
+            decoding.REVISION,
         )
         return self._root / hashlib.sha256(repr(identity).encode()).hexdigest()[:16]
 
