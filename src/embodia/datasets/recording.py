@@ -15,6 +15,7 @@ from embodia.datasets.video.clip import Clip
 from embodia.platform.storage import Source
 
 TASK = "task"  # the name of the text that holds the instruction. A card may name further ones
+DEPTH = "it holds depth maps, and a data set stores only colour pictures"  # a reason in `unusable`
 
 _DROPOUT = 3  # a gap of this many times the median is a dropout, and does not count towards a stream's rate
 _TEXT_SHOWN = 80  # characters
@@ -58,12 +59,26 @@ class Recording:
     column_flaws: dict[tuple[str, str], str] = field(default_factory=dict)
     # These are the numbers in the file names of a camera's pictures, [pictures], which may be times.
     name_stamps: dict[str, np.ndarray] = field(default_factory=dict)
+    # This gives each instruction that replaces the one before it, by the row at which it does.
+    later_tasks: dict[int, str] = field(default_factory=dict)
+    # For a stream whose rows each report only some columns, this is bool [rows, width]: which cells were
+    # reported. The other cells repeat a neighbour, and are not interpolated from.
+    reported: dict[str, np.ndarray] = field(default_factory=dict)
 
     def add_numbers(self, name: str, values: np.ndarray) -> None:
         """Add a stream of [rows, ...], flattened to [rows, width], if `admits` allows that width."""
         width = int(np.prod(values.shape[1:]))
         if self.admits(name, width):
             self.numbers[name] = values.reshape(len(values), width)
+
+    def add_text(self, name: str, texts: Iterable[str]) -> None:
+        """Add the first text that is not empty among those of an episode's rows, and note if it changes."""
+        distinct = list(dict.fromkeys(filter(None, texts)))
+        self.texts[name] = distinct[0] if distinct else ""
+        if len(distinct) > 1:
+            self.notes.append(
+                f"'{name}' is text that changes within the episode. Only the first can be used."
+            )
 
     def add_video(
         self, name: str, source: Source, file: str, start: float = -math.inf, end: float = math.inf
