@@ -90,3 +90,14 @@ def test_real_droid_values_come_through_with_no_false_jump(tmp_path, convert):
     joints = [0.10966, -0.41556, -0.00578, -2.27792, 0.13532, 1.81798, -0.17933]
     assert open_in_lerobot(result.out)[0]["action"][:7].numpy() == approx(joints, abs=1e-5)
     assert "jump" not in result.summary["findings"]
+
+
+def test_a_fourth_camera_and_another_rate_are_named(tmp_path, convert):
+    arrays = {
+        "observation/camera_type/31000000": np.ones(4, int),
+        "observation/timestamp/control/step_start": 1688723139000 + 100 * np.arange(4),
+    }
+    write_episode(tmp_path / "raw/a", rows=4, frames=4, **arrays)
+    notes = " ".join(convert(tmp_path / "raw").summary["notes"])
+    assert "'31000000' is not kept: only one wrist camera and two exterior" in notes
+    assert "The files say 10 Hz" in notes

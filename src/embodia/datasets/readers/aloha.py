@@ -4,6 +4,9 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
+import h5py
+import numpy as np
+
 from embodia.datasets.card import Card, CardPart, Treatment, guess_camera, side_by_side, unlabelled_part
 from embodia.datasets.readers import Entry, Reader, hdf5
 from embodia.datasets.recording import Recording
@@ -12,6 +15,9 @@ from embodia.platform.storage import Source
 _IMAGES = "observations/images/"
 _JOINTS = "observations/qpos"
 _USUAL_FPS = 50
+# ALOHA's own recorder stores no rate. Its forks do, as one of these attributes, or as the seconds of a step.
+_RATE_ATTRIBUTES = ("fps", "frame_rate", "frequency", "control_freq")
+_STEP_ATTRIBUTE = "dt"
 _JOINTS_PER_ARM = 6
 _TWO_ARM_WIDTH = 2 * (_JOINTS_PER_ARM + 1)  # each arm also has a gripper
 
@@ -33,6 +39,7 @@ class AlohaReader(Reader):
             recording.numbers.pop("compress_len", None)  # a JPEG file marks its own end
             compressed = any(file[name].ndim < hdf5.RAW_PICTURES_NDIM for name in recording.pictures)
             recording.texts["pictures"] = "JPEG" if compressed else "arrays"
+            recording.fps = _stored_rate(file)
             yield recording
 
     def usual_card(self, first: Recording) -> Card | None:
@@ -40,7 +47,11 @@ class AlohaReader(Reader):
             return None
         action = _parts(first, "action")
         state = _parts(first, _JOINTS)
-        assumed = {"fps": f"{_USUAL_FPS}, ALOHA's usual rate, as the files name none. Change it with --fps."}
+        assumed = {}
+        if first.fps is None:
+            assumed["fps"] = (
+                f"{_USUAL_FPS}, ALOHA's usual rate, as the files name none. Change it with --fps."
+            )
         if len(action) > 1:
             assumed["action"] = "left arm, then right; joints in rad; grippers 1 open and 0 closed."
         if "base_action" in first.numbers:
@@ -59,7 +70,7 @@ class AlohaReader(Reader):
         return Card(
             format="aloha",
             robot="aloha",
-            fps=_USUAL_FPS,
+            fps=first.fps or _USUAL_FPS,
             cameras=tuple(guess_camera(name.removeprefix(_IMAGES), name) for name in first.pictures),
             state=state,
             action=action,
@@ -70,13 +81,28 @@ class AlohaReader(Reader):
 
 def two_arms(joints_per_arm: int) -> list[dict[str, Any]]:
     """Return the parts of a two-armed robot: the left arm's joints and gripper, and then the right's."""
-    joints = {"meaning": "joint_position", "size": joints_per_arm, "unit": "rad"}
+    return arm_parts("left", joints_per_arm) + arm_parts("right", joints_per_arm)
+
+
+def arm_parts(side: str, joints: int) -> list[dict[str, Any]]:
+    """Return the two parts of one arm: its joints, and its gripper."""
     gripper = {"meaning": "gripper", "size": 1, "unit": "fraction", "open": 1, "closed": 0}
-    parts = []
-    for side in ("left", "right"):
-        parts.append(joints | {"name": f"{side}_joints"})
-        parts.append(gripper | {"name": f"{side}_gripper"})
-    return parts
+    return [
+        {"name": f"{side}_joints", "meaning": "joint_position", "size": joints, "unit": "rad"},
+        gripper | {"name": f"{side}_gripper"},
+    ]
+
+
+def _stored_rate(file: h5py.File) -> float | None:
+    """Return the steps per second that a file's attributes give, or None if they give none."""
+    for name in (*_RATE_ATTRIBUTES, _STEP_ATTRIBUTE):
+        try:
+            value = float(np.asarray(file.attrs[name]).item())
+        except (KeyError, ValueError):
+            continue
+        if 0 < value < np.inf:
+            return round(1 / value if name == _STEP_ATTRIBUTE else value, 3)
+    return None
 
 
 def _parts(recording: Recording, stream: str) -> tuple[CardPart, ...]:

@@ -24,6 +24,8 @@ _WRIST_CAMERA_TYPE = 0
 _UNKNOWN_SERIAL = "unknown"
 _STEP_TIME = "observation/timestamp/control/step_start"
 _MILLISECONDS_PER_SECOND = 1000
+_NOMINAL_FPS = 15
+_RATE_TOLERANCE = 0.15  # a fraction. DROID's own control loop runs at about 14 Hz
 
 
 class DroidRawReader(Reader):
@@ -51,7 +53,12 @@ class DroidRawReader(Reader):
         for role, guessed_serial in _serials_in_trajectory(recording).items():
             serial = str(metadata.get(f"{role}_cam_serial") or guessed_serial)
             self._add_camera(recording, entry, role, serial)
+        for name in recording.numbers:
+            camera = name.removeprefix(_CAMERA_TYPES)
+            if name.startswith(_CAMERA_TYPES) and camera not in _CAMERA_ROLES:
+                recording.unusable[camera] = "only one wrist camera and two exterior ones are read"
         _drop_row_without_picture(recording)
+        recording.fps = _unusual_rate(recording)
         recording.skew = _largest_skew(recording)
         recording.episode_id = droid_labels.episode_id(self.source.locate(entry.file))
         recording.success = droid_labels.succeeded(recording.episode_id)
@@ -81,6 +88,12 @@ class DroidRawReader(Reader):
         video = beside(entry.file, f"recordings/MP4/{serial}.mp4")
         if video in entry.files:
             recording.add_video(role, self.source, video)
+        elif serial == _UNKNOWN_SERIAL:
+            recording.unusable[role] = "the episode was recorded without this camera"
+        elif self.source.exists(beside(entry.file, f"recordings/SVO/{serial}.svo")):
+            recording.unusable[role] = (
+                f"the file recordings/MP4/{serial}.mp4 is missing, and only ZED's SDK reads the SVO file"
+            )
         else:
             recording.unusable[role] = f"the file recordings/MP4/{serial}.mp4 is missing"
 
@@ -114,6 +127,15 @@ def _drop_row_without_picture(recording: Recording) -> None:
         if len(clip) == rows and isinstance(clip, Clip):
             recording.pictures[role] = clip.cut(0, rows - 1)
     recording.notes.append("The video is one frame short, so the last row is dropped.")
+
+
+def _unusual_rate(recording: Recording) -> float | None:
+    """Return the steps per second by the trajectory's clock, if that is far from DROID's rate."""
+    gaps = np.diff(np.ravel(recording.numbers.get(_STEP_TIME, [])))
+    if not len(gaps) or not np.median(gaps) > 0:
+        return None
+    rate = _MILLISECONDS_PER_SECOND / float(np.median(gaps))
+    return float(f"{rate:.2g}") if abs(rate / _NOMINAL_FPS - 1) > _RATE_TOLERANCE else None
 
 
 def _largest_skew(recording: Recording) -> float | None:
