@@ -217,6 +217,27 @@ def test_a_variable_frame_rate_keeps_its_times(video, suffix, codec):
     assert [helpers.number_in(pictures.rgb(picture)) for picture in picked] == [1, 1, 5, 9]
 
 
+def test_a_video_that_declares_a_huge_size_is_refused_by_ingest_and_training(video):
+    root = ingest(videos.write(video, SCENE / 255))
+    data = bytearray(video.read_bytes())
+    struct.pack_into(">2H", data, data.rindex(b"avc1") + 28, 65535, 65535)  # the most that MP4 can say
+    helpers.video_of(root, "front").write_bytes(data)
+    video.write_bytes(data)
+    with pytest.raises(BadEpisode, match="65535x65535, over the limit of 8192"):
+        clip_of(video)
+    with pytest.raises(decoding.DamagedVideo, match="65535x65535, over the limit of 8192"):
+        trained_on(root)
+
+
+def test_a_data_set_that_declares_a_huge_size_is_refused_before_memory_is_taken(video):
+    root = ingest(videos.write(video, SCENE / 255))
+    info = json.loads((root / "meta/info.json").read_text())
+    info["features"]["observation.images.front"]["shape"] = [100_000, 100_000, 3]
+    (root / "meta/info.json").write_text(json.dumps(info))
+    with pytest.raises(InputError, match=r"100000x100000.* limit of 8,?192"):
+        Dataset(root).picture_size("front")
+
+
 def test_a_16_bit_grey_video_is_depth(video):
     path = video.with_suffix(".mkv")
     with av.open(str(path), "w") as container:

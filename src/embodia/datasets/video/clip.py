@@ -15,14 +15,13 @@ from typing import Any, BinaryIO
 import av
 import numpy as np
 
-from embodia.datasets import colours
+from embodia.datasets import colours, limits
 from embodia.datasets.episode import BadEpisode, Picture, reading
 from embodia.datasets.video import encoding
-from embodia.datasets.video.display import SIZE_LIMIT, Display, check_declared_size
+from embodia.datasets.video.display import HEADER_ONLY, SIZE_LIMIT, Display
 
 # FFmpeg would otherwise also open playlists, which name other files and addresses.
 _PLAIN_FILES_ONLY = {"format_whitelist": "mov,mp4,matroska,webm,avi,h264,hevc", "protocol_whitelist": "none"}
-_OPTIONS = _PLAIN_FILES_ONLY | SIZE_LIMIT
 _CONTAINERS_WITHOUT_TIMESTAMPS = ("h264", "hevc", "avi")
 _ASSUMED_FPS = Fraction(30)  # for a stream that gives no rate
 _COPIED_CODECS = ("h264", "hevc", "av1")
@@ -51,6 +50,9 @@ class Clip:
         self._name = f"the video {name}"
         self._open_file = open_file
         self._start = start
+        # FFmpeg forgets an absurd size once it tries to decode, so the header is checked first.
+        with reading(self._name), self._demux(HEADER_ONLY) as (stream, _):
+            limits.check_picture(stream.width, stream.height)
         with reading(self._name), self._demux() as (stream, packets):
             self._read_format(stream)
             stored, shown, self._keyframe_stamps, outer_keyframes = self._scan(packets, end)
@@ -64,7 +66,7 @@ class Clip:
     def _read_format(self, stream: Any) -> None:
         self._time_base = float(stream.time_base)
         context = stream.codec_context
-        check_declared_size(context)
+        limits.check_picture(context.width, context.height)
         self.codec = context.codec.canonical_name
         self.stored_size = (context.width, context.height)
         self.size = self.stored_size
@@ -220,9 +222,9 @@ class Clip:
         return frame
 
     @contextmanager
-    def _demux(self) -> Iterator[tuple[Any, Iterator[Any]]]:
+    def _demux(self, options: dict[str, str] = SIZE_LIMIT) -> Iterator[tuple[Any, Iterator[Any]]]:
         """Open the file, and yield its video stream with the packets from the keyframe before the start."""
-        with self._open_file() as file, av.open(file, "r", options=_OPTIONS) as container:
+        with self._open_file() as file, av.open(file, "r", options=_PLAIN_FILES_ONLY | options) as container:
             stream: Any = container.streams.video[0]
             stream.codec_context.options = dict(SIZE_LIMIT)
             stream.codec_context.thread_count = 1  # there is a worker on every core

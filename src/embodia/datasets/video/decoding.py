@@ -16,15 +16,13 @@ from PIL import Image, ImageOps
 
 from embodia.datasets import limits
 from embodia.datasets.episode import BadEpisode
-from embodia.datasets.video.display import SIZE_LIMIT, Display, check_declared_size
-from embodia.errors import InputError
+from embodia.datasets.video.display import HEADER_ONLY, SIZE_LIMIT, Display
+from embodia.errors import InputError, StandIn
 from embodia.platform.storage.blocks import open_seekable
 
 # Caches of pictures and of latents are named by this. Raise it whenever `decode` changes its pictures.
 REVISION = 2
 
-# An MP4 file's index says all that is needed. FFmpeg would decode several frames to be sure.
-_NO_PROBING = {"probesize": "32", "skip_frame": "all"}
 _SEEK_BACK_SECONDS = 0.5  # the first step back, after a seek has landed too late
 
 _spare_buffers: deque[np.ndarray] = deque()
@@ -102,10 +100,10 @@ def _open(path: Path) -> Iterator[tuple[Any, Any]]:
         with (
             _refusing(path),
             open_seekable(path) as file,
-            av.open(file, "r", "mp4", _NO_PROBING | SIZE_LIMIT) as container,
+            av.open(file, "r", "mp4", HEADER_ONLY) as container,  # its index says all that is needed
         ):
             stream = container.streams.video[0]
-            check_declared_size(stream.codec_context)
+            limits.check_picture(stream.width, stream.height)
             stream.codec_context.options = dict(SIZE_LIMIT)
             stream.thread_count = 1  # the loader's threads each decode a video
             yield container, stream
@@ -113,6 +111,8 @@ def _open(path: Path) -> Iterator[tuple[Any, Any]]:
         raise DamagedVideo(
             f"{path} cannot be decoded ({error}). Ingest or copy the data set again."
         ) from error
+    except StandIn as error:
+        raise DamagedVideo(str(error)) from error
 
 
 @contextmanager

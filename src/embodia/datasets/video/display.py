@@ -17,6 +17,8 @@ from embodia.datasets.video import tone_mapping
 
 # With this option, FFmpeg refuses a larger picture before it allocates one.
 SIZE_LIMIT = {"max_pixels": str(limits.LONGEST_SIDE**2)}
+# With these, FFmpeg opens no decoder while it opens a file, and so keeps the size that the header declares.
+HEADER_ONLY = {"probesize": "32", "codec_whitelist": "none"}
 # Scaling to an even size leaves proportions that are off by less than this fraction.
 _PROPORTION_TOLERANCE = 0.02
 _ANGLE_TOLERANCE = 1  # degrees
@@ -82,16 +84,6 @@ class Display:
 
     def _has_proportions(self, width: int, height: int) -> bool:
         return math.isclose(width / height, self.size[0] / self.size[1], rel_tol=_PROPORTION_TOLERANCE)
-
-
-def check_declared_size(decoder: Any) -> None:
-    """Raise `BadEpisode` if the PyAV codec context of a video that was just opened has too large a size."""
-    if not decoder.width or not decoder.height:  # FFmpeg forgets a size that it refuses
-        raise BadEpisode(
-            f"a video declares pictures over the limit of {limits.LONGEST_SIDE} a side, or its header is "
-            "damaged. Scale it down, or copy it again."
-        )
-    limits.check_picture(decoder.width, decoder.height)
 
 
 def _orientation(frame: av.VideoFrame) -> tuple[bool, tuple[int, ...]]:
