@@ -62,7 +62,7 @@ class RoboTwinReader(Reader):
             if len(entry.files) > 1:  # the file's `unseen` instructions are kept for evaluation
                 instructions = json.loads(self.source.read(entry.files[1])).get("seen", [])
             else:
-                instructions = _stored_instructions(file)
+                instructions = _stored_instructions(file, recording)
                 recording.texts.pop("instructions", None)
             recording.texts[TASK] = CAPTION_SEPARATOR.join(instructions)
             if ORIGIN in file.attrs:
@@ -101,13 +101,13 @@ def _read_as_rgb(footage: Stills) -> Iterator[np.ndarray]:
         )
 
 
-def _stored_instructions(file: h5py.File) -> list[str]:
+def _stored_instructions(file: h5py.File, recording: Recording) -> list[str]:
     """Return the instructions inside a file, which are a text, an array of texts or a JSON list of them."""
     for name in ("instructions", "instruction"):
-        if isinstance(file.get(name, getlink=True), h5py.HardLink):
-            stored = file[name][()]
-        else:
-            stored = file.attrs.get(name, [])
+        is_in_file = (
+            isinstance(file.get(name, getlink=True), h5py.HardLink) and name not in recording.unusable
+        )
+        stored = file[name][()] if is_in_file else file.attrs.get(name, [])
         texts = [hdf5.text(text) for text in np.ravel(stored)]
         if any(texts):
             return json.loads(texts[0]) if texts[0].lstrip().startswith("[") else texts
