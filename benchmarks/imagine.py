@@ -19,7 +19,8 @@ from diffusers import AutoencoderKLWan
 from embodia.checkpoints import loading
 from embodia.checkpoints.resolve import resolve
 from embodia.datasets.dataset import Dataset
-from embodia.datasets.mix import DataSettings, held_out_episodes, split
+from embodia.datasets.held_out import split_for
+from embodia.datasets.mix import DataSettings, split
 from embodia.platform import cluster, progress
 from embodia.platform.config import settings
 from embodia.policies import Robot
@@ -117,9 +118,9 @@ def controls(run, data):
     model, held = stored.spec.kind.world_model(stored.spec, 0), DataSettings(held_out=RECIPE["data.held_out"])
     decoder = VideoDecoder(load_autoencoder(policy.folder))
     predict = partial(model.predict, policy, "forward_dynamics")
-    episodes = held_out_episodes(source.dataset, held).tolist()
+    episodes = list(split_for(source.dataset, held.held_out).scored)
     reals = [source.open(episode, 0) for episode in episodes]
-    others = [source.open(episode, 0) for episode in range(len(source)) if episode not in episodes]
+    others = [source.open(episode, 0) for episode in source.episodes if episode not in episodes]
     mean_frame = np.mean([frame for real in others for frame in real.composed_frames(model)], axis=0)
 
     def round_trip(real):

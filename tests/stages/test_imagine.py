@@ -8,15 +8,17 @@ import pytest
 from embodia import checkpoints
 from embodia.datasets import layout
 from embodia.datasets.dataset import Dataset
+from embodia.datasets.held_out import split_for
 from embodia.datasets.mix import DataSettings, Mix, split
 from embodia.datasets.video import encoding
 from embodia.datasets.windows import Span, WindowShape
 from embodia.embodiment import Part
 from embodia.errors import InputError
+from embodia.lineage import records
+from embodia.lineage.splits import unseen_episodes
 from embodia.platform.storage import Source
 from embodia.platform.tracking import mlflow_store
 from embodia.stages.imagine import Imagine, worker
-from embodia.stages.imagine.planning import unseen_episodes
 from embodia.stages.imagine.sources import videos_by_episode
 from embodia.stages.ingest import Ingest
 from tests import robots, support
@@ -254,7 +256,8 @@ def test_videos_are_told_apart_by_their_names(cameras, expected, tmp_path):
 def test_what_a_parent_saw_is_not_held_out(run, real):
     """The parent held out two episodes, and its child holds out four."""
     parent = checkpoints.find(run)[-1].record
-    more = parent.training.model_copy(update={"recipe": {"data": {"held_out": 0.67}}, "parent": parent})
+    data = (records.of_dataset(real, split_for(real, 0.67)),)
+    more = parent.training.model_copy(update={"data": data, "parent": parent})
     trained_on = parent.model_copy(update={"training": more})
     assert unseen_episodes(trained_on, real) == unseen_episodes(parent, real)
     assert unseen_episodes(parent.model_copy(update={"training": None}), real) == ("unknown", list(range(6)))

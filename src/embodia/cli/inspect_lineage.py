@@ -71,6 +71,8 @@ def _origin_lines(policy: dict[str, Any], locations: dict[str, str]) -> Iterator
             yield _row("code", code)
         for data in training["data"]:
             yield _row("data", data["location"])
+            if data["edits"]:
+                yield _row("", f"with the edits in {training['run']}/edits/{data['edits']}.json")
     if policy["made_from"]:
         yield _row("made from", locations[policy["made_from"]])
     base = policy["base"]

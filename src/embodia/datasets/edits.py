@@ -32,6 +32,11 @@ class Edit(Schema):
     held_out: bool = False
     ALWAYS_STORED = ()
 
+    @property
+    def keeps_start(self) -> bool:
+        """Whether the episode still begins with its first recorded frame."""
+        return self.trim is None or self.trim[0] == 0
+
     def frames(self, length: int) -> range:
         """Return the frames that stay, of an episode that was recorded with `length` frames."""
         return range(length)[slice(*self.trim)] if self.trim else range(length)
@@ -52,7 +57,11 @@ class Edits(Schema):
 
     def write(self, root: Path) -> None:
         """Store these as the edits of the data set at `root`. The caller holds the data set's lock."""
-        write_json(root / EDITS, self.model_dump(mode="json", exclude_defaults=True) | {"version": 1})
+        write_json(root / EDITS, self.as_stored())
+
+    def as_stored(self) -> dict[str, Any]:
+        """Return the edits as JSON values, without the fields that change nothing."""
+        return {"version": self.version} | self.model_dump(mode="json", exclude_defaults=True)
 
     def of(self, episode: int) -> Edit:
         """Return an episode's edit."""

@@ -17,6 +17,7 @@ from embodia.datasets.dataset import Dataset
 from embodia.datasets.edits import episode_column
 from embodia.datasets.episode import Generated
 from embodia.datasets.findings import FINDINGS
+from embodia.datasets.held_out import Split, split_for
 from embodia.datasets.windows import Window, Windows, WindowShape
 from embodia.errors import InputError, suggestion
 from embodia.schema import Schema
@@ -44,16 +45,29 @@ class DataSettings(Schema):
         return names
 
 
-def split(dataset: Dataset, settings: DataSettings, shape: WindowShape) -> tuple[Windows, Windows]:
-    """Return a data set's windows for training, and the windows of its held-out episodes."""
+def split(
+    dataset: Dataset, settings: DataSettings, shape: WindowShape, sides: Split | None = None
+) -> tuple[Windows, Windows]:
+    """Return a data set's windows for training, and those of its held-out episodes that are scored.
+
+    By default, the episodes take the sides that they have in a run which starts afresh.
+    """
     if settings.without and "findings" not in dataset.episodes.column_names:
         raise InputError(f"{dataset.root} has no findings for data.without. Run `embodia ingest` on it.")
-    episodes = _wanted_episodes(dataset, settings)
+    if not len(dataset.kept):
+        raise InputError(f"Every episode of {dataset.root} is dropped. Restore some with `embodia edit`.")
+    episodes = wanted_episodes(dataset, settings)
     if not len(episodes):
         raise InputError(f"No episode of {dataset.root} passes the recipe's filters. Loosen its `data` keys.")
-    is_held_out = np.isin(episodes, held_out_episodes(dataset, settings))
-    training = Windows(dataset, _stretches(dataset, episodes[~is_held_out]), shape)
-    held_out = Windows(dataset, _stretches(dataset, episodes[is_held_out]), shape)
+    sides = sides or split_for(dataset, settings.held_out)
+    trained_on = episodes[~np.isin(episodes, sides.held_out)]
+    if not len(trained_on):
+        raise InputError(
+            f"All {len(episodes)} usable episodes of {dataset.root} are held out. Lower data.held_out, or "
+            "take back some marks with `embodia edit --reset`."
+        )
+    training = Windows(dataset, _stretches(dataset, trained_on), shape)
+    held_out = Windows(dataset, _stretches(dataset, episodes[np.isin(episodes, sides.scored)]), shape)
     if not len(training):
         raise InputError(
             f"{dataset.root} has no episode long enough for a window of {shape.reach + 1} frames. "
@@ -62,28 +76,15 @@ def split(dataset: Dataset, settings: DataSettings, shape: WindowShape) -> tuple
     return training, held_out
 
 
-def held_out_episodes(dataset: Dataset, settings: DataSettings) -> np.ndarray:
-    """Return the sorted indices of the episodes that are kept from training.
-
-    Only real ones are held out, as a score on generated episodes would say nothing about the robot.
-    """
-    origins = layout.generated(dataset.episodes)
-    real = np.array([episode for episode in _wanted_episodes(dataset, settings) if not origins[episode]], int)
-    count = min(round(settings.held_out * len(real)), len(real) - 1)
-    # This is not the run's seed, because runs that are compared must hold out the same episodes.
-    shuffled = np.random.default_rng(0).permutation(real)
-    return np.sort(shuffled[:count])
-
-
-def _without_leaks(windows: Windows, settings: DataSettings, datasets: Sequence[Dataset]) -> Windows:
+def _without_leaks(windows: Windows, datasets: Sequence[Dataset], splits: Sequence[Split]) -> Windows:
     """Leave out the episodes that were generated from one that this run holds out of any of `datasets`."""
     origins = layout.generated(windows.dataset.episodes)
     if not any(origins):
         return windows
     # A data set is also known by its path, as appending changes its fingerprint and no episode's number.
     held_out = set()
-    for dataset in datasets:
-        for episode in held_out_episodes(dataset, settings):
+    for dataset, sides in zip(datasets, splits, strict=True):
+        for episode in sides.held_out:
             held_out.add((dataset.fingerprint, episode))
             held_out.add((str(dataset.root), episode))
 
@@ -100,8 +101,8 @@ def _without_leaks(windows: Windows, settings: DataSettings, datasets: Sequence[
     return kept
 
 
-def _wanted_episodes(dataset: Dataset, settings: DataSettings) -> np.ndarray:
-    """Return the indices of the episodes that pass the recipe's filters."""
+def wanted_episodes(dataset: Dataset, settings: DataSettings) -> np.ndarray:
+    """Return the indices of the episodes that pass the recipe's filters, and are not dropped."""
 
     def is_wanted(success: bool | None, tasks: list[str] | None, findings: list[str] | None) -> bool:
         if settings.successful_only and success is False:
@@ -133,12 +134,15 @@ class Mix:
     source has its own epochs, and is shuffled again for every one.
     """
 
-    def __init__(self, sources: Sequence[Windows], settings: DataSettings, seed: int) -> None:
+    def __init__(
+        self, sources: Sequence[Windows], settings: DataSettings, seed: int, splits: Sequence[Split] = ()
+    ) -> None:
         if settings.weights and len(settings.weights) != len(sources):
             counts = f"{len(settings.weights)} weights for {len(sources)} data sets"
             raise InputError(f"The recipe's data.weights has {counts}. Give one for each --data.")
         datasets = [source.dataset for source in sources]
-        self.sources = [_without_leaks(source, settings, datasets) for source in sources]
+        splits = splits or [split_for(dataset, settings.held_out) for dataset in datasets]
+        self.sources = [_without_leaks(source, datasets, splits) for source in sources]
         self._seed = seed
         self._windows_per_span = settings.windows_per_span
         self._spans_per_epoch = [ceil_div(len(source), self._windows_per_span) for source in self.sources]

@@ -25,13 +25,16 @@ def choose_episodes(
 ) -> dict[Cell, dict[int, int]]:
     """Choose the episodes to replay, and return their indices by task and variation, and then by scene seed.
 
-    They are the first `most` that did not fail, of each task in `simulated` that the data set has.
+    They are the first `most` that did not fail or lose their start, of each task in `simulated` that the data set has.
     """
     episodes: dict[Cell, dict[int, int]] = defaultdict(dict)
     other_tasks = set()
-    for index, metadata in enumerate(dataset.episodes.to_pylist()):
+    kept_episodes = dataset.episodes.take(dataset.kept).to_pylist()
+    for index, metadata in zip(dataset.kept.tolist(), kept_episodes, strict=True):
         origin = Origin.parse(metadata.get("episode_id"))
         if not origin or metadata.get("success") is False:
+            continue
+        if not dataset.edits.of(index).keeps_start:  # its actions would not fit the scene's first state
             continue
         if origin.task not in simulated:
             other_tasks.add(origin.task)
@@ -47,7 +50,8 @@ def choose_episodes(
     if not episodes:
         raise InputError(
             f"{dataset.root} does not say in which simulated scenes it was recorded, so it cannot be "
-            "replayed. Give a data set that was ingested from `embodia record`."
+            "replayed. Give a data set that was ingested from `embodia record`, with episodes that are not "
+            "dropped, failed or trimmed at their start."
         )
     for task, _ in episodes:
         matching_robot(
@@ -81,7 +85,7 @@ def replay_policy(
         recorded[cell] = {
             seed: _round_trip(policy, robot, embodiment, dataset, index) for seed, index in by_seed.items()
         }
-    description = dataset.fingerprint + stable_json(spec, exclude={"base"})
+    description = dataset.fingerprint + (dataset.edits.digest or "") + stable_json(spec, exclude={"base"})
     identity = hashlib.sha256(description.encode()).hexdigest()[:16]
     return EvalPolicy(name, identity, step=None, robots=robots, recorded=recorded)
 
@@ -90,11 +94,11 @@ def _round_trip(
     policy: Policy, robot: int, embodiment: Embodiment, dataset: Dataset, episode: int
 ) -> np.ndarray:
     """Pass an episode's actions through the transform, chunk by chunk. Return [steps, action_dim]."""
-    first_row = dataset.first_rows[episode]
-    rows = slice(first_row, first_row + dataset.lengths[episode])
-    states = gripper_conversion(dataset.embodiment.state, embodiment.state)(dataset.rows[STATE][rows])
-    actions = gripper_conversion(dataset.embodiment.action, embodiment.action)(dataset.rows[ACTION][rows])
-    instruction = dataset.tasks[dataset.rows["task_index"][first_row]]
+    convert_states = gripper_conversion(dataset.embodiment.state, embodiment.state)
+    convert_actions = gripper_conversion(dataset.embodiment.action, embodiment.action)
+    states = convert_states(dataset.episode_rows(STATE, episode))
+    actions = convert_actions(dataset.episode_rows(ACTION, episode))
+    instruction = dataset.task_at(episode)
     replayed: list[np.ndarray] = []
     while len(replayed) < len(actions):
         step = len(replayed)

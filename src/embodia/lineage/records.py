@@ -9,7 +9,9 @@ from typing import TYPE_CHECKING, Any
 from embodia.checkpoints.resolve import checkpoint_behind
 from embodia.datasets.convert.ledger import Ledger
 from embodia.datasets.dataset import Dataset
+from embodia.datasets.held_out import Split
 from embodia.errors import InputError
+from embodia.lineage import splits
 from embodia.platform import tracking
 from embodia.platform.code import code_version
 from embodia.platform.redaction import redacted
@@ -22,8 +24,8 @@ if TYPE_CHECKING:
 _POLL_SECONDS = 30  # between two looks for new checkpoints
 
 
-def of_dataset(dataset: Dataset) -> DataRecord:
-    """Return the record of a data set, with the sources that it was ingested from."""
+def of_dataset(dataset: Dataset, split: Split | None = None) -> DataRecord:
+    """Return the record of a data set, with the sources that it was ingested from and a run's `split`."""
     return DataRecord(
         location=str(dataset.root),
         fingerprint=dataset.fingerprint,
@@ -31,11 +33,14 @@ def of_dataset(dataset: Dataset) -> DataRecord:
         frames=int(dataset.lengths.sum()),
         sources=tuple(Ledger.read(dataset.root).sources),
         card=dataset.described,
+        edits=dataset.edits.digest,
+        held_out=split.held_out if split else None,
+        checksums=splits.checksums_to_record(dataset, split) if split else None,
     )
 
 
 def of_training(
-    name: str, recipe: "Recipe", datasets: Sequence[Dataset], run: Path, so_far: Training | None
+    name: str, recipe: "Recipe", data: Sequence[DataRecord], run: Path, so_far: Training | None
 ) -> Training:
     """Return the record of a training run. `so_far` is that of the checkpoint which it resumes from."""
     earlier_code = so_far.code if so_far else ()
@@ -44,7 +49,7 @@ def of_training(
         recipe_name=name,
         recipe=redacted(recipe.model_dump(mode="json")),
         code=tuple(dict.fromkeys([*earlier_code, code_version()])),
-        data=tuple(map(of_dataset, datasets)),
+        data=tuple(data),
         parent=so_far.parent if so_far else checkpoint_behind(recipe.model),
     )
 
@@ -71,22 +76,17 @@ def of_policy(evaluated: "EvalPolicy") -> PolicyRecord:
     return PolicyRecord.model_validate(fields)
 
 
-def trainings_behind(policy: PolicyRecord) -> list[Training]:
-    """Return the training of a policy and those of all that it was made from, newest first."""
-    return [ancestor.training for ancestor in policy.ancestry() if ancestor.training]
-
-
 def log_data(run: tracking.Run, data: Sequence[DataRecord], context: str) -> None:
     """Log each distinct data set as an input of an MLflow run. `context` says what it was used for."""
     distinct = {(record.location, record.fingerprint): record for record in data}
     for record in distinct.values():
-        run.log_dataset(record.model_dump(mode="json", exclude={"card"}), context)
+        run.log_dataset(record.summary() | {"held_out": len(record.held_out or ())}, context)
 
 
 def version_tags(policy: PolicyRecord) -> dict[str, Any]:
     """Return the tags that describe a policy as a model version in MLflow's registry."""
     tags: dict[str, Any] = {"identity": policy.identity, "location": policy.location, "step": policy.step}
-    trainings = trainings_behind(policy)
+    trainings = policy.trainings()
     if trainings:
         training = trainings[0]
         tags["recipe"] = training.recipe_name

@@ -154,14 +154,15 @@ def _describe_policy(
     described["made_from"] = ancestors[0].identity if ancestors else None
     described["training"] = None
     if policy.training:
-        data = [record.model_dump(include={"location", "fingerprint"}) for record in policy.training.data]
+        shown = {"location", "fingerprint", "edits", "held_out"}
+        data = [record.model_dump(mode="json", include=shown) for record in policy.training.data]
         described["training"] = policy.training.model_dump(mode="json", exclude={"parent"}) | {"data": data}
     return described
 
 
 def _describe_dataset(record: DataRecord, near: Path) -> dict[str, Any]:
     """Describe a data set and its sources. If it is lost, the record still says where they were."""
-    described = record.model_dump(mode="json", exclude={"card"}) | links.to_dataset(record, near)
+    described = record.summary() | links.to_dataset(record, near)
     if "found" in described:
         return described | of_dataset(location(described["found"]), record.sources)
     sources = [_describe_source(name, {}, near) for name in record.sources]

@@ -104,10 +104,12 @@ def training(variant: Variant, train: Train, *, ranks_by_error: bool, here: bool
 def _require_held_out(train: Train) -> None:
     recipe = train.recipe
     has_held_out = (
-        dataset in train.placeholders or len(split(dataset, recipe.data, recipe.policy.window)[1])
+        recipe.data.held_out
+        if dataset in train.placeholders
+        else len(split(dataset, recipe.data, recipe.policy.window)[1])
         for dataset in train.datasets
     )
-    if not (recipe.data.held_out and any(has_held_out)):
+    if not any(has_held_out):
         raise InputError(
             "without a suite, a sweep is ranked on held-out episodes, and there are none. "
             "Raise train.set.data.held_out."

@@ -31,7 +31,7 @@ def of_recordings(recordings: Recordings, episodes: Sequence[IngestTask]) -> str
 
 
 def of_dataset(dataset: Dataset) -> str:
-    """Fingerprint a data set by its contents.
+    """Fingerprint a data set by its contents and its edits.
 
     A recording that was only touched is converted again, but to the same contents, so it costs no training.
     """
@@ -43,7 +43,8 @@ def of_dataset(dataset: Dataset) -> str:
         source.stamp(name) if source.remote else _size_and_hash_of_ends(dataset.root / name)
         for name in source.ending(".mp4")
     ]
-    return base_model.digest([dataset.fingerprint, rows_hash.hexdigest(), videos])
+    edits = [dataset.edits.digest] if dataset.edits.digest else []  # so that an unedited one is as it was
+    return base_model.digest([dataset.fingerprint, rows_hash.hexdigest(), videos, *edits])
 
 
 def _size_and_hash_of_ends(file: Path) -> tuple[int, str]:

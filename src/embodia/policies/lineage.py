@@ -22,6 +22,15 @@ class DataRecord(Schema):
     sources: tuple[str, ...] = ()  # what `ingest` made it from
     # A data set that does not describe itself has a card, which is part of its fingerprint.
     card: dict[str, Any] | None = None
+    edits: str | None = None  # the digest of the edits, of which the run's folder has a copy
+    # Version 0.1.0 recorded neither of the next two.
+    held_out: tuple[int, ...] | None = None  # the numbers of the episodes that were kept from training
+    # This is the base64 of a CRC-32 for each recorded episode, and then one for each trimmed one that trained.
+    checksums: str | None = None
+
+    def summary(self) -> dict[str, Any]:
+        """Return the fields that people read, as JSON values."""
+        return self.model_dump(mode="json", exclude={"card", "checksums"})
 
 
 class Training(Schema):
@@ -54,6 +63,10 @@ class PolicyRecord(Schema):
             yield from self.exported_from.ancestry()
         elif self.training and self.training.parent:
             yield from self.training.parent.ancestry()
+
+    def trainings(self) -> list[Training]:
+        """Return the training of this policy and those of all that it was made from, newest first."""
+        return [ancestor.training for ancestor in self.ancestry() if ancestor.training]
 
 
 Training.model_rebuild()

@@ -7,8 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch.distributed as dist
 
-from embodia.datasets.dataset import Dataset
-from embodia.datasets.mix import Mix, split
+from embodia.datasets.mix import Mix
 from embodia.datasets.windows import Window
 from embodia.policies import Policy
 from embodia.training.job import TrainJob
@@ -35,12 +34,13 @@ class DataMix(SampleSource):
         self._layout = layout
         self._policy = policy
         self._flops_by_dataset = [sample.flops for sample in job.workload.samples]
-        datasets = list(map(Dataset, job.data, job.cards))
-        self._robots = [job.spec.robot_for(dataset.embodiment) for dataset in datasets]
-        splits = [split(dataset, job.recipe.data, policy.window) for dataset in datasets]
-        self.training = [training for training, _ in splits]
-        self.held_out = [(robot, held_out) for robot, (_, held_out) in zip(self._robots, splits, strict=True)]
-        self._mix = Mix(self.training, job.recipe.data, job.recipe.seed)
+        windows = job.windows(policy.window)
+        self.training = [training for training, _ in windows]
+        self._robots = [job.spec.robot_for(training.dataset.embodiment) for training in self.training]
+        self.held_out = [
+            (robot, held_out) for robot, (_, held_out) in zip(self._robots, windows, strict=True)
+        ]
+        self._mix = Mix(self.training, job.recipe.data, job.recipe.seed, job.splits)
 
     def batches(self, start_step: int) -> Iterator[list[Any]]:
         threads = thread_count(self._recipe)

@@ -4,6 +4,11 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from embodia.datasets.card import Card
+from embodia.datasets.dataset import Dataset
+from embodia.datasets.edits import Edits
+from embodia.datasets.held_out import Split
+from embodia.datasets.mix import split
+from embodia.datasets.windows import Windows, WindowShape
 from embodia.platform.storage.files import Journal
 from embodia.policies import PolicySpec
 from embodia.policies.lineage import Training
@@ -23,12 +28,21 @@ class TrainJob:
     workload: Workload
     data: tuple[Path, ...]
     cards: tuple[Card | None, ...]  # of each data set
+    edits: tuple[Edits, ...]  # of each data set, as they were when the run began
+    splits: tuple[Split, ...]  # of each data set
     lineage: Training
     run: Path  # the folder for checkpoints and journals
     asked_at: float  # the Unix time at which the command was given, or the last attempt failed
     per_node: int | None = None  # ranks in each node, if the user gave a number
     recovers: bool = False  # whether this attempt follows a failure
     compile_obstacle: str | None = None  # why it runs eagerly, although its recipe asked to compile
+
+    def windows(self, shape: WindowShape) -> list[tuple[Windows, Windows]]:
+        """Open each data set, and return its windows for training and its held-out ones."""
+        return [
+            split(Dataset(root, card, edits=edits), self.recipe.data, shape, sides)
+            for root, card, edits, sides in zip(self.data, self.cards, self.edits, self.splits, strict=True)
+        ]
 
     @property
     def metrics(self) -> Journal:

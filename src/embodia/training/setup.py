@@ -6,8 +6,6 @@ import torch
 import torch.distributed as dist
 
 from embodia.checkpoints import Checkpoint
-from embodia.datasets.dataset import Dataset
-from embodia.datasets.mix import split
 from embodia.platform import compiling, devices
 from embodia.training import out_of_memory
 from embodia.training.data_mix import DataMix
@@ -28,8 +26,7 @@ def settle_compiling(job: TrainJob) -> TrainJob:
     dist.all_gather_object(obstacles, compiling.why_cannot_compile(devices.current(), dtype))
     if not any(obstacles):
         return job
-    datasets = map(Dataset, job.data, job.cards)
-    windows = [split(dataset, recipe.data, recipe.policy.window)[0] for dataset in datasets]
+    windows = [training for training, _ in job.windows(recipe.policy.window)]
     return replace(
         job,
         recipe=recipe.model_copy(update={"compile": False}),

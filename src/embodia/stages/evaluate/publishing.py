@@ -123,7 +123,7 @@ def _log_training_data(run: tracking.Run, verdict: Verdict, logged: set[str]) ->
     data: list[DataRecord] = []
     for name, policy in verdict.policies.items():
         if name not in logged:
-            for training in records.trainings_behind(policy):
+            for training in policy.trainings():
                 data += training.data
     records.log_data(run, data, "training")
 

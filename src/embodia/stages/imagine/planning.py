@@ -4,14 +4,13 @@ from collections.abc import Mapping
 
 from embodia.checkpoints.policy_ref import StoredPolicy
 from embodia.datasets.dataset import Dataset
-from embodia.datasets.mix import DataSettings, held_out_episodes
 from embodia.embodiment import Embodiment
 from embodia.errors import InputError, unknown_name
 from embodia.eval.eval_policy import EvalPolicy, matching_robot
 from embodia.lineage import records
+from embodia.lineage.splits import exposure, unseen_episodes
 from embodia.platform.storage import Source
 from embodia.policies import PredictionMode, WorldModel
-from embodia.policies.lineage import PolicyRecord
 from embodia.stages.imagine.episodes import StateSource, state_source, stops_after_one_chunk
 from embodia.stages.imagine.sources import DatasetSource, EpisodeSource, episode_source, open_data
 from embodia.stages.imagine.worker import ImaginePlan, ImagineTask, world_model_of
@@ -23,8 +22,7 @@ _WRITTEN_EPISODES_SHOWN = 3
 _NOTES_ON_SCORING = {
     "held_out": "The errors are of episodes that training held out, which the new data set lacks.",
     "other_data": "The checkpoint was not trained on this data set, so any episode can be scored.",
-    "unknown": "Training may have seen the episodes that are scored: the checkpoint does not name "
-    "its data, or the data set has changed since.",
+    "unknown": "Training may have seen the episodes that are scored: the checkpoint does not name its data.",
     None: "Nothing is scored. That takes a data set with episodes that training never saw, as the "
     "recipe's data.held_out keeps.",
 }
@@ -128,10 +126,14 @@ def list_tasks(
     record = records.of_policy(EvalPolicy(policy.name, policy.identity, policy.step, {}, policy))
     scored_on: str | None = None
     scorable: list[int] = []
+    held_out: set[int] = set()
     if isinstance(source, DatasetSource):
-        scored_on, scorable = unseen_episodes(record, source.dataset)
-    held_out = set(scorable) if scored_on == "held_out" else set()
-    written = [episode for episode in range(len(source)) if episode not in held_out][:limit]
+        dataset = source.dataset
+        scored_on, scorable = unseen_episodes(record, dataset)
+        held_out = exposure(record.trainings(), dataset).held_out.union(dataset.edits.having("held_out"))
+        if scored_on == "held_out":
+            scorable = [episode for episode in scorable if episode in held_out]
+    written = [episode for episode in source.episodes if episode not in held_out][:limit]
     scored = scorable[:limit]
     shown = {*scored[:_SCORED_EPISODES_SHOWN], *written[:_WRITTEN_EPISODES_SHOWN]}
     scored_set = set(scored)
@@ -144,29 +146,6 @@ def list_tasks(
     if not scored:
         return None, tasks
     return scored_on, tasks
-
-
-def unseen_episodes(policy: PolicyRecord, dataset: Dataset) -> tuple[str, list[int]]:
-    """Return the episodes that no training behind the policy saw, after a word for how that is known.
-
-    The word is `held_out` or `other_data`. If it is `unknown`, all episodes are returned all the same.
-    """
-    trainings = records.trainings_behind(policy)
-    held_out_by_training = []
-    has_changed = False
-    for training in trainings:
-        for data in training.data:
-            if data.fingerprint == dataset.fingerprint:
-                settings = DataSettings(**training.recipe["data"])
-                held_out_by_training.append(set(held_out_episodes(dataset, settings).tolist()))
-            elif data.location == str(dataset.root):
-                has_changed = True
-    all_episodes = list(range(len(dataset.lengths)))
-    if has_changed or not trainings:
-        return "unknown", all_episodes
-    if held_out_by_training:
-        return "held_out", sorted(set.intersection(*held_out_by_training))
-    return "other_data", all_episodes
 
 
 def notes(plan: ImaginePlan, scored_on: str | None) -> list[str]:

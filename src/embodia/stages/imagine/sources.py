@@ -59,10 +59,8 @@ class DatasetSource:
         self.embodiment = dataset.embodiment
         self.location = str(dataset.root)
         self.fingerprint = dataset.fingerprint
+        self.episodes: Sequence[int] = dataset.kept.tolist()
         self._task = task
-
-    def __len__(self) -> int:
-        return len(self.dataset.lengths)
 
     def name(self, episode: int) -> str:
         """Return an episode's name, for messages and records."""
@@ -80,18 +78,18 @@ class DatasetSource:
     def open(self, episode: int, seed: int) -> SourceEpisode:
         """Return an episode. Its pictures are decoded only as they are read."""
         dataset = self.dataset
-        first_row = int(dataset.first_rows[episode])
         frames = int(dataset.lengths[episode])
-        rows = {key: values[first_row : first_row + frames] for key, values in dataset.rows.items()}
+        states = dataset.episode_rows(STATE, episode)
+        actions = dataset.episode_rows(ACTION, episode)
 
         def decode(camera: str) -> Iterator[np.ndarray]:
             for start in range(0, frames, _FRAMES_DECODED_AT_ONCE):
                 last = min(start + _FRAMES_DECODED_AT_ONCE, frames) - 1
                 yield from Span(dataset, episode, start, last).pictures(camera)
 
-        task = dataset.tasks[int(rows["task_index"][0])] or self._task or ""
+        task = dataset.task_at(episode) or self._task or ""
         footage = {camera.name: partial(decode, camera.name) for camera in self.embodiment.cameras}
-        return SourceEpisode(task, (seed, episode), frames, footage, rows[STATE], rows[ACTION])
+        return SourceEpisode(task, (seed, episode), frames, footage, states, actions)
 
 
 class VideoSource:
@@ -108,14 +106,12 @@ class VideoSource:
         cameras = tuple(camera for camera in robot.cameras if camera.name in self._cameras)
         self.embodiment = robot.model_copy(update={"cameras": cameras, "state": ()})
         self._episodes = list(videos_by_episode(source, self._cameras).items())
+        self.episodes: Sequence[int] = range(len(self._episodes))
         stamps = [(name, source.stamp(name)) for name in source.ending(*VIDEO_SUFFIXES, ".txt")]
         self.location = str(source)
         self.fingerprint = hashlib.sha256(repr(stamps).encode(errors="replace")).hexdigest()[:16]
         if not task:
             self._require_instructions()
-
-    def __len__(self) -> int:
-        return len(self._episodes)
 
     def name(self, episode: int) -> str:
         """Return the location of an episode's first video."""

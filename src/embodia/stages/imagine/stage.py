@@ -79,7 +79,8 @@ class Imagine:
 
     def inputs(self) -> dict[str, Any]:
         plan, source = self._plan_and_source
-        return {
+        edits = source.dataset.edits.digest if isinstance(source, DatasetSource) else None
+        return ({"data edits": edits} if edits else {}) | {
             "checkpoint": plan.policy.identity,
             "embodiment": plan.robot_index,
             "data fingerprint": source.fingerprint,

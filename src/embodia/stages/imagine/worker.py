@@ -118,7 +118,7 @@ class ImagineWorker:
         self._convert_actions = gripper_conversion(recorded.action, self._robot.action)
         self._convert_states = gripper_conversion(recorded.state, self._robot.state if recorded.state else ())
         if isinstance(source, DatasetSource):
-            self._mean_action = source.dataset.rows[ACTION].mean(axis=0, dtype=np.float64)
+            self._mean_action = source.dataset.kept_rows(ACTION).mean(axis=0, dtype=np.float64)
 
     def __call__(self, tasks: Sequence[ImagineTask]) -> int:
         """Store an outcome for each task, and return how many there were."""

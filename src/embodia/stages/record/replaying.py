@@ -172,10 +172,11 @@ def _read_dataset(source: Source) -> tuple[Embodiment | None, Iterator[_SourceEp
     dataset = Dataset(source.location)
 
     def read() -> Iterator[_SourceEpisode]:
-        episodes = zip(dataset.episodes.to_pylist(), dataset.first_rows, dataset.lengths, strict=True)
-        for labels, first_row, length in episodes:
-            if labels.get("success") is not False:
-                yield labels.get("episode_id"), dataset.rows[ACTION][first_row : first_row + length], {}
+        kept_episodes = dataset.episodes.take(dataset.kept).to_pylist()
+        for episode, labels in zip(dataset.kept.tolist(), kept_episodes, strict=True):
+            # Actions that start later would not fit the scene's first state.
+            if labels.get("success") is not False and dataset.edits.of(episode).keeps_start:
+                yield labels.get("episode_id"), dataset.episode_rows(ACTION, episode), {}
 
     return dataset.embodiment, read()
 

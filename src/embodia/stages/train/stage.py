@@ -14,14 +14,15 @@ import torch.distributed as dist
 from embodia import checkpoints
 from embodia.checkpoints import Checkpoint, resuming
 from embodia.checkpoints.policy_ref import PlannedPolicy
-from embodia.checkpoints.resolve import starting_point
+from embodia.checkpoints.resolve import checkpoint_behind, starting_point
 from embodia.datasets.card import load_card
 from embodia.datasets.dataset import Dataset
+from embodia.datasets.held_out import Split, split_for
 from embodia.datasets.mix import Mix, split
 from embodia.datasets.windows import Windows
 from embodia.embodiment import Embodiment
 from embodia.errors import InputError
-from embodia.lineage import records
+from embodia.lineage import records, splits
 from embodia.platform import cluster, drivers, progress, tracking
 from embodia.platform.cluster import ranks, termination, torchrun
 from embodia.platform.config import settings
@@ -31,6 +32,7 @@ from embodia.platform.storage.output import claim
 from embodia.policies import PolicySpec, inference
 from embodia.policies.workload import Workload
 from embodia.stages.protocol import StageResult
+from embodia.stages.train import data as run_data
 from embodia.stages.train import launching, under_torchrun
 from embodia.training.estimate import layouts
 from embodia.training.job import METRICS, TrainJob
@@ -134,6 +136,8 @@ class Train:
         with claim(out, "train", self.inputs(), work=checkpoints.FOLDER) as out:
             saved = resuming.readable(out)
             reused = bool(saved) and saved[-1].step >= recipe.steps and saved[-1].seems_intact
+            if saved and saved[-1].manifest.training:
+                run_data.warn_of_later_edits(self.datasets, saved[-1].manifest.training, out)
             if reused:
                 _warn_of_unused_inference_settings(recipe, saved[-1])
             else:
@@ -151,37 +155,49 @@ class Train:
 
 
 def training_windows(
-    recipe: Recipe, datasets: Sequence[Dataset], placeholders: Collection[Dataset] = ()
+    recipe: Recipe,
+    datasets: Sequence[Dataset],
+    placeholders: Collection[Dataset] = (),
+    sides: Sequence[Split] = (),
 ) -> list[Windows]:
     """Return the windows of each data set that the recipe trains on. A placeholder gets a single window."""
     shape = recipe.policy.window
+    sides = sides or [split_for(dataset, recipe.data.held_out) for dataset in datasets]
     one_window = np.array([[0, 0, shape.reach + 1]])
     windows = [
         Windows(dataset, one_window, shape)
         if dataset in placeholders
-        else split(dataset, recipe.data, shape)[0]
-        for dataset in datasets
+        else split(dataset, recipe.data, shape, own_sides)[0]
+        for dataset, own_sides in zip(datasets, sides, strict=True)
     ]
-    Mix(windows, recipe.data, recipe.seed)  # it refuses weights that do not go with the data sets
+    Mix(windows, recipe.data, recipe.seed, sides)  # it refuses weights that do not go with the data sets
     return windows
 
 
 def plan_job(recipe: Recipe, datasets: Sequence[Dataset], out: Path, name: str = "recipe") -> TrainJob:
     """Settle what the ranks of a new or resumed run are told. A new run may get its base model written."""
-    windows = training_windows(recipe, datasets)
     saved = resuming.readable(out)
+    so_far = saved[-1].manifest.training if saved else None
+    if so_far:
+        datasets = run_data.as_at_start(datasets, so_far, out)
+        sides = [splits.split_of_resumed_run(so_far, *numbered) for numbered in enumerate(datasets)]
+    else:
+        sides = run_data.of_new_run(datasets, recipe.data.held_out, checkpoint_behind(recipe.model), out)
+    windows = training_windows(recipe, datasets, sides=sides)
     if saved:
         spec = _resumed_spec(recipe, saved[-1])
     else:
         spec = recipe.policy.define(starting_point(recipe.model, recipe.policy), windows, out)
-    earlier_training = saved[-1].manifest.training if saved else None
+    data_records = list(map(records.of_dataset, datasets, sides))
     return TrainJob(
         recipe=recipe,
         spec=spec,
         workload=recipe.workload(spec, windows),
         data=tuple(dataset.root for dataset in datasets),
         cards=tuple(dataset.card for dataset in datasets),
-        lineage=records.of_training(name, recipe, datasets, out, earlier_training),
+        edits=tuple(dataset.edits for dataset in datasets),
+        splits=tuple(sides),
+        lineage=records.of_training(name, recipe, data_records, out, so_far),
         run=out,
         asked_at=time.time(),
     )

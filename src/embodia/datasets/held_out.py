@@ -1,0 +1,47 @@
+"""This module decides which episodes of a data set are held out from training.
+
+An episode's side depends on its number and on the fraction alone. So it stays as episodes are added, dropped
+or filtered, and a smaller fraction holds out some of the same episodes as a larger one.
+"""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from embodia.datasets import layout
+from embodia.datasets.dataset import Dataset
+
+# Each episode has a threshold, and is held out if the fraction is above it. Steps of the golden ratio spread
+# the thresholds evenly over any run of episodes, and never fall into step with tasks that take turns.
+_GOLDEN_STEP = (5**0.5 - 1) / 2
+# The first thresholds are chosen so that a very small data set also gets its share. Episode 0 always trains.
+_FIRST_THRESHOLDS = (1.0, 0.33, 0.65, 0.15, 0.85, 0.45, 0.55, 0.22, 0.75, 0.03)
+
+
+@dataclass(frozen=True)
+class Split:
+    """A split names the episodes of one data set that a run does not train on."""
+
+    held_out: tuple[int, ...]
+    scored: tuple[int, ...]  # those of them that are real, and that no earlier training of the model saw
+
+
+def split_for(dataset: Dataset, fraction: float) -> Split:
+    """Return the split of a run that starts afresh: `fraction` of the episodes, and those marked by hand.
+
+    Only real episodes are drawn or scored, as a score on generated ones would say nothing about the robot.
+    """
+    real = real_episodes(dataset)
+    drawn = real[_thresholds(len(dataset.lengths))[real] < fraction]
+    held_out = np.union1d(drawn, dataset.edits.having("held_out")).astype(int)
+    return Split(tuple(held_out.tolist()), tuple(np.intersect1d(held_out, real).tolist()))
+
+
+def real_episodes(dataset: Dataset) -> np.ndarray:
+    """Return the numbers of the episodes that no world model generated."""
+    return np.flatnonzero([origin is None for origin in layout.generated(dataset.episodes)])
+
+
+def _thresholds(count: int) -> np.ndarray:
+    later = np.arange(1, count - len(_FIRST_THRESHOLDS) + 1)
+    return np.concatenate([_FIRST_THRESHOLDS, -later * _GOLDEN_STEP % 1])[:count]

@@ -1,0 +1,143 @@
+"""This module tells which episodes the trainings behind a policy saw, so that none of them counts as held out.
+
+A run records a checksum of each episode's actions and states. An episode is thus known again after its data
+set has been moved, appended to, exported or ingested anew.
+"""
+
+import base64
+import zlib
+from collections.abc import Iterable
+from typing import NamedTuple
+
+import numpy as np
+
+from embodia.datasets.dataset import Dataset
+from embodia.datasets.edits import Edits
+from embodia.datasets.episode import ACTION, STATE
+from embodia.datasets.held_out import Split, real_episodes, split_for
+from embodia.datasets.mix import DataSettings, wanted_episodes
+from embodia.policies.lineage import DataRecord, PolicyRecord, Training
+
+_CHECKSUM = np.dtype("<u4")  # two episodes rarely share one, and then both count as seen
+
+
+class Exposure(NamedTuple):
+    """An exposure says what some trainings did with the episodes of one data set."""
+
+    seen: set[int]  # some training may have trained on these
+    held_out: set[int]  # some training held these out, and none saw them
+
+
+def exposure(trainings: Iterable[Training], dataset: Dataset) -> Exposure:
+    """Return which episodes of `dataset` the trainings saw, in it or in any copy, and which they held out."""
+    seen: set[int] = set()
+    held_out: set[int] = set()
+    checksums = None
+    for training in trainings:
+        for record in training.data:
+            if record.checksums is None:
+                own = _exposure_by_place(training, record, dataset)
+            else:
+                checksums = _recorded_checksums(dataset) if checksums is None else checksums
+                own = _exposure_by_checksum(record, checksums)
+            seen |= own.seen
+            held_out |= own.held_out
+    return Exposure(seen, held_out - seen)
+
+
+def unseen_episodes(policy: PolicyRecord, dataset: Dataset) -> tuple[str, list[int]]:
+    """Return the episodes on which a policy can be scored fairly, after a word for why.
+
+    They are `held_out` if its trainings saw some of the data set, and then include those added since. They
+    are all of it if it is `other_data`, and also if the policy's training is `unknown`.
+    """
+    if not policy.trainings():
+        return "unknown", dataset.kept.tolist()
+    seen, held_out = exposure(policy.trainings(), dataset)
+    unseen = [episode for episode in dataset.kept.tolist() if episode not in seen]
+    return "held_out" if seen or held_out else "other_data", unseen
+
+
+def split_of_new_run(dataset: Dataset, fraction: float, parent: PolicyRecord | None) -> Split:
+    """Return the split of a run that starts from `parent`, under whose trainings each episode keeps its side.
+
+    A fraction of 0 asks to train on everything that is not marked by hand.
+    """
+    split = split_for(dataset, fraction)
+    if parent is None:
+        return split
+    seen, held_out_before = exposure(parent.trainings(), dataset)
+    held_out = (set(split.held_out) - seen) | set(dataset.edits.having("held_out"))
+    if fraction:
+        held_out |= held_out_before
+    return _with_scored(held_out, seen, dataset)
+
+
+def split_of_resumed_run(training: Training, index: int, dataset: Dataset) -> Split:
+    """Return the split with which a run began, for the data set at `index` among its data."""
+    record = training.data[index]
+    held_out = _shuffled_split(training, record, dataset) if record.held_out is None else record.held_out
+    seen = exposure(training.parent.trainings(), dataset).seen if training.parent else set()
+    return _with_scored(set(held_out), seen, dataset)
+
+
+def _with_scored(held_out: set[int], seen: set[int], dataset: Dataset) -> Split:
+    scored = (held_out - seen).intersection(real_episodes(dataset).tolist())
+    return Split(tuple(sorted(held_out)), tuple(sorted(scored)))
+
+
+def checksums_to_record(dataset: Dataset, split: Split) -> str:
+    """Return `DataRecord.checksums` for a run with this split."""
+    trimmed = sorted(set(dataset.edits.having("trim")).difference(split.held_out))
+    first_rows = dataset.first_rows[trimmed]
+    as_trimmed = _checksums(dataset, first_rows, first_rows + dataset.lengths[trimmed])
+    return base64.b64encode(_recorded_checksums(dataset).tobytes() + as_trimmed.tobytes()).decode()
+
+
+def _recorded_checksums(dataset: Dataset) -> np.ndarray:
+    """Return the checksum of each episode as it was recorded, before any trim."""
+    first_rows = dataset.first_rows - dataset.edits.first_frames(len(dataset.lengths))
+    return _checksums(dataset, first_rows, np.append(first_rows[1:], len(dataset.rows[ACTION])))
+
+
+def _checksums(dataset: Dataset, first_rows: np.ndarray, end_rows: np.ndarray) -> np.ndarray:
+    actions = dataset.rows[ACTION]
+    states = dataset.rows[STATE]
+    checksums = [
+        zlib.crc32(actions[first:end].tobytes() + states[first:end].tobytes())
+        for first, end in zip(first_rows, end_rows, strict=True)
+    ]
+    return np.array(checksums, _CHECKSUM)
+
+
+def _exposure_by_checksum(record: DataRecord, checksums: np.ndarray) -> Exposure:
+    """Compare the checksums of a data set's episodes with those that a run recorded."""
+    recorded = np.frombuffer(base64.b64decode(record.checksums or ""), _CHECKSUM)
+    was_held_out = np.isin(np.arange(len(recorded)), record.held_out or ())
+    is_seen = np.isin(checksums, recorded[~was_held_out])
+    is_held_out = np.isin(checksums, recorded[was_held_out])
+    # An episode that is still in its place keeps its side, even if another has the same numbers.
+    shared = min(len(checksums), record.episodes)
+    in_place = np.flatnonzero(checksums[:shared] == recorded[:shared])
+    is_seen[in_place] = ~was_held_out[in_place]
+    return Exposure(set(np.flatnonzero(is_seen).tolist()), set(np.flatnonzero(is_held_out).tolist()))
+
+
+def _exposure_by_place(training: Training, record: DataRecord, dataset: Dataset) -> Exposure:
+    """Judge a run of version 0.1.0, which recorded only the place and the size of each data set."""
+    recorded = Dataset(dataset.root, dataset.card, edits=Edits())
+    if recorded.lengths[: record.episodes].sum() == record.frames:  # it is the same, or has been appended to
+        held_out = set(_shuffled_split(training, record, recorded))
+        return Exposure(set(range(record.episodes)) - held_out, held_out)
+    if record.location == str(dataset.root):  # it has changed in a way that cannot be followed
+        return Exposure(set(range(len(dataset.lengths))), set())
+    return Exposure(set(), set())
+
+
+def _shuffled_split(training: Training, record: DataRecord, dataset: Dataset) -> list[int]:
+    """Return the episodes that a run of version 0.1.0 held out: the first of one shuffle of those it wanted."""
+    settings = DataSettings(**training.recipe["data"])
+    candidates = np.intersect1d(wanted_episodes(dataset, settings), real_episodes(dataset))
+    candidates = candidates[candidates < record.episodes]
+    count = min(round(settings.held_out * len(candidates)), len(candidates) - 1)
+    return sorted(np.random.default_rng(0).permutation(candidates)[:count].tolist())

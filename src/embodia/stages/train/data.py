@@ -1,0 +1,67 @@
+"""This module settles the edits and the held-out episodes of a run, which stay as they were at its start."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+from embodia.datasets.dataset import Dataset
+from embodia.datasets.edits import Edits
+from embodia.datasets.held_out import Split
+from embodia.errors import InputError
+from embodia.lineage import splits
+from embodia.platform import progress
+from embodia.platform.storage.files import read_stored, write_json
+from embodia.policies.lineage import DataRecord, PolicyRecord, Training
+
+EDITS_FOLDER = "edits"  # in a run's folder
+
+
+def of_new_run(
+    datasets: Sequence[Dataset], fraction: float, parent: PolicyRecord | None, run: Path
+) -> list[Split]:
+    """Copy the data sets' edits into the run's folder, and return their splits."""
+    chosen = []
+    for dataset in datasets:
+        if dataset.edits.digest:
+            write_json(_edits_file(run, dataset.edits.digest), dataset.edits.as_stored())
+        split = splits.split_of_new_run(dataset, fraction, parent)
+        unscored = sorted(set(dataset.edits.having("held_out")).difference(split.scored))
+        if unscored:
+            progress.say(
+                f"warning: {len(unscored)} of the episodes that are marked as held out in {dataset.root} are "
+                "not scored, as they are generated or the starting model was trained on them."
+            )
+        chosen.append(split)
+    return chosen
+
+
+def as_at_start(datasets: Sequence[Dataset], training: Training, run: Path) -> list[Dataset]:
+    """Return the data sets with the edits that the run began with."""
+    return [
+        dataset
+        if dataset.edits.digest == record.edits
+        else Dataset(dataset.root, dataset.card, dataset.name, _recorded_edits(record, run))
+        for dataset, record in zip(datasets, training.data, strict=True)
+    ]
+
+
+def warn_of_later_edits(datasets: Sequence[Dataset], training: Training, run: Path) -> None:
+    """Tell the user about each data set that was edited after the run began."""
+    for dataset, record in zip(datasets, training.data, strict=True):
+        if dataset.edits.digest != record.edits:
+            progress.say(
+                f"warning: {dataset.root} was edited after this run began, and a run keeps the edits that it "
+                f"began with. To train on the new ones, give another --out, and --model {run} to go on from it."
+            )
+
+
+def _recorded_edits(record: DataRecord, run: Path) -> Edits:
+    if record.edits is None:
+        return Edits()
+    file = _edits_file(run, record.edits)
+    if not file.exists():
+        raise InputError(f"{file} is gone, and holds the edits that the run began with. Restore it.")
+    return read_stored(file, Edits)
+
+
+def _edits_file(run: Path, digest: str) -> Path:
+    return run / EDITS_FOLDER / f"{digest}.json"
