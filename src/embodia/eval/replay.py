@@ -25,7 +25,8 @@ def choose_episodes(
 ) -> dict[Cell, dict[int, int]]:
     """Choose the episodes to replay, and return their indices by task and variation, and then by scene seed.
 
-    They are the first `most` that did not fail or lose their start, of each task in `simulated` that the data set has.
+    They are the first `most` of each task in `simulated` that did not fail, and are not dropped or trimmed at
+    their start.
     """
     episodes: dict[Cell, dict[int, int]] = defaultdict(dict)
     other_tasks = set()

@@ -1,4 +1,4 @@
-"""This module tells which episodes the trainings behind a policy saw, so that none of them counts as held out.
+"""This module tells which episodes a policy and its ancestors trained on, so that none counts as held out.
 
 A run records a checksum of each episode's actions and states. An episode is thus known again after its data
 set has been moved, appended to, exported or ingested anew.
@@ -135,7 +135,7 @@ def _exposure_by_place(training: Training, record: DataRecord, dataset: Dataset)
 
 
 def _shuffled_split(training: Training, record: DataRecord, dataset: Dataset) -> list[int]:
-    """Return the episodes that a run of version 0.1.0 held out: the first of one shuffle of those it wanted."""
+    """Return the episodes that a run of version 0.1.0 held out, which were the first of one shuffle."""
     settings = DataSettings(**training.recipe["data"])
     candidates = np.intersect1d(wanted_episodes(dataset, settings), real_episodes(dataset))
     candidates = candidates[candidates < record.episodes]

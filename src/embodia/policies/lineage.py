@@ -25,7 +25,7 @@ class DataRecord(Schema):
     edits: str | None = None  # the digest of the edits, of which the run's folder has a copy
     # Version 0.1.0 recorded neither of the next two.
     held_out: tuple[int, ...] | None = None  # the numbers of the episodes that were kept from training
-    # This is the base64 of a CRC-32 for each recorded episode, and then one for each trimmed one that trained.
+    # This is the base64 of a CRC-32 for each recorded episode, and then for each trimmed one that trained.
     checksums: str | None = None
 
     def summary(self) -> dict[str, Any]:

@@ -1,37 +1,34 @@
 """This module serves MLflow's web pages for the embedded store, from this process and on loopback."""
 
-import contextlib
 import logging
 import os
 import signal
-import socket
 import warnings
 from collections.abc import Callable
 from socketserver import BaseServer
 from typing import Any
 
-from embodia.errors import InputError
 from embodia.platform import tracking
+from embodia.platform.pages import HOST, listen
 from embodia.platform.tracking import mlflow_store
 
-_HOST = "127.0.0.1"
 _USUAL_PORT = 5000
 
 
 def serve(port: int | None, ready: Callable[[str], None]) -> None:
     """Serve the pages until Ctrl-C, and call `ready` with their URL once they can be opened."""
-    with _listen(port) as listener:
+    with listen(port, _USUAL_PORT) as listener:
         _, experiment = mlflow_store.open_store()
         tracking.catch_up()
         from werkzeug.serving import make_server
 
-        server = make_server(_HOST, 0, _web_app(), threaded=True, fd=listener.fileno())
+        server = make_server(HOST, 0, _web_app(), threaded=True, fd=listener.fileno())
         for name in ("mlflow", "werkzeug"):  # they log every request, and files that a page only tries
             logging.getLogger(name).setLevel(logging.CRITICAL)
         warnings.filterwarnings("ignore", module="mlflow")
         signal.signal(signal.SIGTERM, signal.default_int_handler)
         port = listener.getsockname()[1]
-        ready(f"http://{_HOST}:{port}/#/experiments/{experiment}/runs?workflowType=machine_learning")
+        ready(f"http://{HOST}:{port}/#/experiments/{experiment}/runs?workflowType=machine_learning")
         BaseServer.serve_forever(server)  # werkzeug's own swallows Ctrl-C
 
 
@@ -48,15 +45,3 @@ def _web_app() -> Any:
     os.environ.update(MLFLOW_SERVER_ENABLE_JOB_EXECUTION="false", MLFLOW_ENABLE_AI_GATEWAY="false")
     security.init_security_middleware(app)  # against requests that other sites make the browser send
     return app
-
-
-def _listen(port: int | None) -> socket.socket:
-    """Listen on `port`. Without one, take MLflow's usual port, or any free port if that is in use."""
-    if port is None:
-        with contextlib.suppress(OSError):
-            return socket.create_server((_HOST, _USUAL_PORT))
-    try:
-        return socket.create_server((_HOST, port or 0))
-    except OSError as error:
-        cause = os.strerror(error.errno or 0)
-        raise InputError(f"Port {port} cannot be used ({cause}). Choose another with --port.") from error

@@ -50,7 +50,7 @@ def warn_of_later_edits(datasets: Sequence[Dataset], training: Training, run: Pa
         if dataset.edits.digest != record.edits:
             progress.say(
                 f"warning: {dataset.root} was edited after this run began, and a run keeps the edits that it "
-                f"began with. To train on the new ones, give another --out, and --model {run} to go on from it."
+                f"began with. To train on with the new ones, give a new --out and --model {run}"
             )
 
 
