@@ -84,6 +84,20 @@ class Tab:
         self.key("keyDown", code)
         self.key("keyUp", code)
 
+    def click(self, selector):
+        self.run(f"document.querySelector({json.dumps(selector)}).click()")
+
+    def type(self, selector, text):
+        self.run(f"document.querySelector({json.dumps(selector)}).select()")
+        self._browser.ask("Input.insertText", self._session, text=text)
+
+    def wait_until(self, script):
+        support.wait_until(lambda: self.run(script), self._browser.process)
+
+    def resize(self, width, height):
+        size = {"width": width, "height": height, "deviceScaleFactor": 1, "mobile": width < 600}
+        self._browser.ask("Emulation.setDeviceMetricsOverride", self._session, **size)
+
     def screenshot(self, file):
         file.write_bytes(base64.b64decode(self._browser.ask("Page.captureScreenshot", self._session)["data"]))
 

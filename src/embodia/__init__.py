@@ -6,6 +6,7 @@ Every other module is internal.
 
 from embodia.api import (
     doctor,
+    edit,
     evaluate,
     export,
     imagine,
@@ -20,6 +21,7 @@ from embodia.api import (
     serve,
     train,
     ui,
+    view,
 )
 from embodia.errors import InputError, Unfinished
 from embodia.version import __version__ as __version__
@@ -28,6 +30,7 @@ __all__ = [
     "InputError",
     "Unfinished",
     "doctor",
+    "edit",
     "evaluate",
     "export",
     "imagine",
@@ -42,4 +45,5 @@ __all__ = [
     "serve",
     "train",
     "ui",
+    "view",
 ]

@@ -22,6 +22,7 @@ def dataset(lengths, **columns):
         root="data",
         kept=np.arange(len(lengths)),
         edits=Edits(),
+        check_rows=lambda: None,
         lengths=np.array(lengths),
         episodes=pa.table({"length": lengths} | columns),
     )

@@ -183,6 +183,19 @@ def test_the_page_shows_text_as_text_and_records_only_while_a_key_is_down(page, 
         tab.wait_for("Another tab is driving")
 
 
+def test_a_second_press_skips_no_scene(page, tmp_path):
+    start(page, tmp_path, episodes=1)
+    with chromium(tmp_path / "profile") as browser:
+        tab = Tab(browser, f"http://localhost:{page.port}")
+        tab.wait_for("Seed 0 ")
+        press = "dispatchEvent(new KeyboardEvent('keydown', {code: 'Backspace'}));"
+        assert "Discarded." in tab.run(f"{press} {press} document.body.innerText")  # before any answer
+        tab.wait_for("Seed 1 ")
+        tab.tap("ArrowUp")
+        tab.wait_for("Step 1 ")
+        assert "Seed 1 " in tab.text
+
+
 @contextmanager
 def recording(out, log):
     command = [support.EMBODIA, "record", TASK, out, "--keyboard", "--episodes", "2", "--json"]

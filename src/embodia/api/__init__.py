@@ -7,10 +7,11 @@ that `import embodia` is instant.
 
 from embodia.api.opening import load_policy, open_dataset
 from embodia.api.stages import evaluate, export, imagine, ingest, record, run, serve, train
-from embodia.api.tools import doctor, init, inspect, plan, ui
+from embodia.api.tools import doctor, edit, init, inspect, plan, ui, view
 
 __all__ = [
     "doctor",
+    "edit",
     "evaluate",
     "export",
     "imagine",
@@ -25,4 +26,5 @@ __all__ = [
     "serve",
     "train",
     "ui",
+    "view",
 ]

@@ -1,6 +1,7 @@
 """This module offers the commands that help around the stages as functions."""
 
-from collections.abc import Sequence
+import threading
+from collections.abc import Iterable, Sequence
 from dataclasses import asdict
 from pathlib import Path
 
@@ -17,6 +18,9 @@ from embodia.api.arguments import (
     several,
     text,
 )
+from embodia.errors import InputError, unknown_name
+
+_OUTCOMES = {"success": True, "failure": False}
 
 
 @command
@@ -41,6 +45,69 @@ def inspect(
 
     require_positive(limit=limit)
     return inspect(path, card=text(card), limit=limit, out=out, overrides=keys(overrides))
+
+
+@command
+def view(
+    dataset: Location,
+    *,
+    port: int | None = None,
+    card: Location | None = None,
+    ready: Callback = None,
+    stop: threading.Event | None = None,
+) -> Summary:
+    """Serve a page on which a data set is watched and edited, until Ctrl-C or until `stop` is set.
+
+    `ready` is called with the summary, which has the `url`, as soon as the page can be opened.
+    """
+    from embodia.tools.view import view
+
+    require_within(0, 65535, port=port)
+    return view(dataset, text(card), port, ready, stop or threading.Event())
+
+
+@command
+def edit(
+    dataset: Location,
+    *,
+    episodes: str | int | Sequence[int] | None = None,
+    finding: str | None = None,
+    drop: bool = False,
+    restore: bool = False,
+    task: str | None = None,
+    outcome: str | None = None,
+    trim: str | None = None,
+    trim_idle: bool = False,
+    hold_out: bool = False,
+    reset: bool = False,
+    card: Location | None = None,
+) -> Summary:
+    """Make one change to the `episodes` of a data set, as in [2, 5] or "2,5-7", or those with `finding`."""
+    from embodia.datasets.editing import Change
+    from embodia.tools.edit import edit
+
+    if (episodes is None) == (finding is None):
+        raise InputError("Choose the episodes with either --episodes or --finding.")
+    flags = [drop, restore, trim_idle, hold_out, reset]
+    if flags.count(True) + len(given(task=task, outcome=outcome, trim=trim)) != 1:
+        raise InputError(
+            "Give one change: --drop, --restore, --task, --outcome, --trim, --trim-idle, --hold-out "
+            "or --reset."
+        )
+    if outcome is not None and outcome not in _OUTCOMES:
+        raise unknown_name("outcome", outcome, _OUTCOMES)
+    change = Change(
+        dropped=drop if drop or restore else None,
+        task=task,
+        success=_OUTCOMES.get(outcome or ""),
+        held_out=hold_out or None,
+        trim=trim,
+        trim_idle=trim_idle,
+        reset=reset,
+    )
+    if isinstance(episodes, Iterable) and not isinstance(episodes, str):
+        episodes = ",".join(map(str, episodes))
+    return edit(dataset, text(card), None if episodes is None else str(episodes), finding, change)
 
 
 @command

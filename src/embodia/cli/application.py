@@ -8,6 +8,7 @@ import typer
 
 from embodia.cli import (
     doctor,
+    edit,
     evaluate,
     export,
     imagine,
@@ -20,6 +21,7 @@ from embodia.cli import (
     serve,
     train,
     ui,
+    view,
 )
 from embodia.errors import InputError, Unfinished
 from embodia.version import __version__
@@ -53,7 +55,10 @@ def _before_any_command(
     """
     from embodia.platform import processes
 
-    if context.invoked_subcommand != "ui":  # it may start the user's browser, which must outlive it
+    if context.invoked_subcommand not in (
+        "ui",
+        "view",
+    ):  # they may start the user's browser, which must outlive them
         context.with_resource(processes.ending_with_this_process())
 
 
@@ -62,6 +67,8 @@ app.command("run")(run.command)
 app.command("record")(record.command)
 app.command("ingest")(ingest.command)
 app.command("inspect")(inspect.command)
+app.command("view")(view.command)
+app.command("edit")(edit.command)
 app.command("plan")(plan.command)
 app.command("train")(train.command)
 app.command("eval")(evaluate.command)

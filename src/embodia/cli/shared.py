@@ -1,12 +1,17 @@
 """This module holds the options and the output that the commands have in common."""
 
 import json
+import os
+import sys
+import webbrowser
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Annotated, Any
 
 import typer
 
 _REJECTIONS_SHOWN = 10
+_NUMBERS_SHOWN = 12
 
 Json = Annotated[bool, typer.Option("--json", help="Print the result to stdout as one JSON object.")]
 Compile = Annotated[
@@ -32,8 +37,13 @@ Model = Annotated[
         "a checkpoint, or the output of lerobot-train."
     ),
 ]
+DatasetCard = Annotated[
+    str | None,
+    typer.Option(help="The card that describes a LeRobot data set, if its own metadata does not suffice."),
+]
 Assignments = list[str] | None
 
+DATASET_HELP = "A data set that `embodia ingest` made, or any other in LeRobot's format v3."
 RECIPE_HELP = "How to train: a built-in recipe, such as tiny, own-robot or nano-droid, or a YAML file."
 POLICY_HELP = (
     "A checkpoint, a training run (for its last checkpoint), or a model's folder or name on the "
@@ -79,6 +89,20 @@ def say_rejections(rejected: list[dict[str, str]], listed_in: str) -> None:
         say(f"Set aside {rejection['source']}: {rejection['reason']}")
     if len(rejected) > _REJECTIONS_SHOWN:
         say(f"{len(rejected)} episodes were set aside in all; {listed_in} lists them.")
+
+
+def numbered(noun: str, numbers: Sequence[int]) -> str:
+    """Name a few things by their numbers, as in "episodes 2, 5", and many by their count."""
+    if len(numbers) > _NUMBERS_SHOWN:
+        return f"{len(numbers):,} {noun}s"
+    plural = noun if len(numbers) == 1 else f"{noun}s"
+    return f"{plural} {', '.join(map(str, numbers))}"
+
+
+def open_in_browser(url: str) -> None:
+    """Open a page for a user who sits at this machine's screen."""
+    if sys.stderr.isatty() and ("DISPLAY" in os.environ or "WAYLAND_DISPLAY" in os.environ):
+        webbrowser.open(url)
 
 
 def print_json(value: dict[str, Any]) -> None:

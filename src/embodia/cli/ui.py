@@ -1,8 +1,5 @@
 """This module holds the command `embodia ui`."""
 
-import os
-import sys
-import webbrowser
 from typing import Annotated, Any
 
 from typer import Option
@@ -31,15 +28,11 @@ def command(
         say(f"MLflow shows {mlflow_store.database()} until Ctrl-C: {summary['url']}")
         if as_json:
             shared.print_json(summary)
-        elif sys.stderr.isatty() and _has_display():
-            webbrowser.open(summary["url"])
+        else:
+            shared.open_in_browser(summary["url"])
 
     summary = api.ui(port=port, ready=ready)
     if mlflow_store.server():
         say(f"The records are at {summary['url']}. Unset MLFLOW_TRACKING_URI to see this machine's.")
         if as_json:
             shared.print_json(summary)
-
-
-def _has_display() -> bool:
-    return "DISPLAY" in os.environ or "WAYLAND_DISPLAY" in os.environ

@@ -29,6 +29,7 @@ class Edit(Schema):
     task: str | None = None
     success: bool | None = None
     trim: tuple[NonNegativeInt, NonNegativeInt] | None = None  # the recorded frames that stay, [start, end)
+    cut_findings: tuple[str, ...] = ()  # the recording's findings that lie in the frames which are cut off
     held_out: bool = False
     ALWAYS_STORED = ()
 
@@ -79,6 +80,10 @@ class Edits(Schema):
         """List the episodes whose edit sets `flag`, which is "dropped", "held_out" or "trim"."""
         return [episode for episode, edit in self.episodes.items() if getattr(edit, flag)]
 
+    def kept(self, episode_count: int) -> np.ndarray:
+        """Return the numbers of the episodes that are not dropped."""
+        return np.setdiff1d(np.arange(episode_count), self.having("dropped")).astype(np.int64)
+
     @property
     def digest(self) -> str | None:
         """A hash of the edits, or None if there are none."""
@@ -107,7 +112,7 @@ class Edits(Schema):
         return first_frames
 
     def applied_to(self, episodes: pa.Table) -> pa.Table:
-        """Return the table meta/episodes with the edited lengths, tasks, outcomes and keep ranges.
+        """Return the table meta/episodes with the edited lengths, tasks, outcomes, keep ranges and findings.
 
         A dropped episode keeps its row, so that every episode keeps its number.
         """
@@ -119,6 +124,8 @@ class Edits(Schema):
             "success": pa.bool_(),
             "keep_ranges": pa.list_(pa.list_(pa.int64())),
         }
+        if "findings" in episodes.column_names:
+            types["findings"] = pa.list_(pa.string())
         columns = {name: episode_column(episodes, name) for name in types}
         for episode, edit in self.episodes.items():
             frames = edit.frames(columns["length"][episode])
@@ -128,6 +135,9 @@ class Edits(Schema):
                 columns["tasks"][episode] = [edit.task]
             if edit.success is not None:
                 columns["success"][episode] = edit.success
+            if edit.cut_findings and "findings" in columns:
+                recorded = columns["findings"][episode] or ()
+                columns["findings"][episode] = [name for name in recorded if name not in edit.cut_findings]
         episodes = episodes.drop_columns([name for name in types if name in episodes.column_names])
         for name, values in columns.items():
             episodes = episodes.append_column(name, pa.array(values, types[name]))

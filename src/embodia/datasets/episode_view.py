@@ -1,6 +1,6 @@
 """This module shows a data set as a sequence of episodes, for `embodia.open_dataset`."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -10,6 +10,8 @@ from embodia.datasets.episode import ACTION, STATE
 from embodia.datasets.windows import Span
 from embodia.embodiment import Observation
 from embodia.errors import unknown_name
+
+_FRAMES_DECODED_AT_ONCE = 32
 
 
 @dataclass(frozen=True)
@@ -25,7 +27,7 @@ class EpisodeView:
     @property
     def task(self) -> str:
         """The instruction at the first frame."""
-        return self.dataset.tasks[int(self._rows("task_index")[0])]
+        return self.dataset.task_at(self.index)
 
     @property
     def success(self) -> bool | None:
@@ -61,24 +63,40 @@ class EpisodeView:
         return Observation(pictures, self.states[frame])
 
     def _rows(self, key: str) -> np.ndarray:
-        first = self.dataset.first_rows[self.index]
-        return self.dataset.rows[key][first : first + len(self)].copy()
+        return self.dataset.episode_rows(key, self.index).copy()
 
     def __repr__(self) -> str:
         return f"<episode {self.index} of {self.dataset.name}: {len(self)} frames, {self.task!r}>"
 
 
 class EpisodeDataset(Dataset):
-    """This data set can be indexed and iterated by episode."""
+    """This data set is indexed by an episode's number. Counting and iterating skip dropped episodes."""
 
     def __len__(self) -> int:
-        return len(self.lengths)
+        return len(self.kept)
 
     def __getitem__(self, episode: int) -> EpisodeView:
-        return EpisodeView(self, range(len(self))[episode])
+        number = int(self.kept[episode]) if episode < 0 else range(len(self.lengths))[episode]
+        if self.edits.of(number).dropped:
+            raise IndexError(f"Episode {number} of {self.name} is dropped. `kept` lists the others.")
+        return EpisodeView(self, number)
 
     def __iter__(self) -> Iterator[EpisodeView]:
-        return (self[episode] for episode in range(len(self)))
+        return (self[episode] for episode in self.kept.tolist())
 
     def __repr__(self) -> str:
         return f"<data set {self.root}: {len(self)} episodes of {self.embodiment.robot}>"
+
+
+def each_picture(dataset: Dataset, episode: int, camera: str) -> Iterator[np.ndarray]:
+    """Yield a camera's pictures through a whole episode, decoding a few at a time."""
+    length = int(dataset.lengths[episode])
+    for start in range(0, length, _FRAMES_DECODED_AT_ONCE):
+        last = min(start + _FRAMES_DECODED_AT_ONCE, length) - 1
+        yield from Span(dataset, episode, start, last).pictures(camera)
+
+
+def mean_action(dataset: Dataset, episodes: Sequence[int]) -> np.ndarray:
+    """Return the mean of the actions in some episodes, float64 [action_dim]."""
+    sums = [dataset.episode_rows(ACTION, episode).sum(axis=0, dtype=np.float64) for episode in episodes]
+    return np.sum(sums, axis=0) / dataset.lengths[list(episodes)].sum()

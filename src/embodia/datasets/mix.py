@@ -12,16 +12,18 @@ import numpy as np
 from pydantic import Field, PositiveFloat, PositiveInt, field_validator
 
 from embodia.arithmetic import ceil_div
-from embodia.datasets import layout
+from embodia.datasets import findings, layout
 from embodia.datasets.dataset import Dataset
 from embodia.datasets.edits import episode_column
 from embodia.datasets.episode import Generated
 from embodia.datasets.findings import FINDINGS
 from embodia.datasets.held_out import Split, split_for
+from embodia.datasets.shuffling import epoch_order
 from embodia.datasets.windows import Window, Windows, WindowShape
 from embodia.errors import InputError, suggestion
 from embodia.schema import Schema
 
+_FROM_METADATA = {"aborted", "one_off_task"}  # these findings need no check by `ingest`
 _PERIOD = 10_000  # the data sets' turns repeat after about this many spans
 
 
@@ -52,7 +54,7 @@ def split(
 
     By default, the episodes take the sides that they have in a run which starts afresh.
     """
-    if settings.without and "findings" not in dataset.episodes.column_names:
+    if not is_checked_for(dataset, settings.without):
         raise InputError(f"{dataset.root} has no findings for data.without. Run `embodia ingest` on it.")
     if not len(dataset.kept):
         raise InputError(f"Every episode of {dataset.root} is dropped. Restore some with `embodia edit`.")
@@ -74,6 +76,11 @@ def split(
             "Shorten the policy's chunk, or let it pad windows with --set policy.pad_windows=true."
         )
     return training, held_out
+
+
+def is_checked_for(dataset: Dataset, names: Iterable[str]) -> bool:
+    """Tell whether it is known which of a data set's episodes have these findings."""
+    return "findings" in dataset.episodes.column_names or _FROM_METADATA.issuperset(names)
 
 
 def _without_leaks(windows: Windows, datasets: Sequence[Dataset], splits: Sequence[Split]) -> Windows:
@@ -104,16 +111,17 @@ def _without_leaks(windows: Windows, datasets: Sequence[Dataset], splits: Sequen
 def wanted_episodes(dataset: Dataset, settings: DataSettings) -> np.ndarray:
     """Return the indices of the episodes that pass the recipe's filters, and are not dropped."""
 
-    def is_wanted(success: bool | None, tasks: list[str] | None, findings: list[str] | None) -> bool:
-        if settings.successful_only and success is False:
-            return False
-        text = "\n".join(tasks or ()).casefold()
-        if settings.tasks is not None and not any(task.casefold() in text for task in settings.tasks):
-            return False
-        return set(settings.without).isdisjoint(findings or ())
-
-    columns = [episode_column(dataset.episodes, name) for name in ("success", "tasks", "findings")]
-    return np.intersect1d(np.flatnonzero(list(map(is_wanted, *columns))), dataset.kept)
+    is_wanted = np.zeros(len(dataset.lengths), bool)
+    is_wanted[dataset.kept] = True
+    if settings.successful_only:
+        is_wanted &= [success is not False for success in episode_column(dataset.episodes, "success")]
+    if settings.tasks is not None:
+        texts = ["\n".join(tasks or ()).casefold() for tasks in episode_column(dataset.episodes, "tasks")]
+        is_wanted &= [any(task.casefold() in text for task in settings.tasks) for text in texts]
+    if settings.without:
+        names = findings.of_table(dataset.episodes, range(len(dataset.lengths)))
+        is_wanted &= [set(settings.without).isdisjoint(own) for own in names]
+    return np.flatnonzero(is_wanted)
 
 
 def _stretches(dataset: Dataset, episodes: np.ndarray) -> np.ndarray:
@@ -173,10 +181,9 @@ class Mix:
 
     def _make_shuffle(self, source: int, epoch: int) -> tuple[np.ndarray, int]:
         """Draw an order of the spans, and a shift that gives windows other neighbours in every epoch."""
-        rng = np.random.default_rng([self._seed, source, epoch])
-        order = rng.permutation(np.arange(self._spans_per_epoch[source], dtype=np.uint32))
-        shift = int(rng.integers(len(self.sources[source])))
-        return order, shift
+        return epoch_order(
+            [self._seed, source, epoch], self._spans_per_epoch[source], len(self.sources[source])
+        )
 
 
 def _interleave(turns_per_source: np.ndarray) -> list[list[int]]:

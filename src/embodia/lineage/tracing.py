@@ -19,7 +19,7 @@ from embodia.eval import results
 from embodia.eval.verdict import Verdict
 from embodia.lineage import links
 from embodia.platform.storage.blocks import open_seekable
-from embodia.platform.storage.files import location, read_json, read_stored
+from embodia.platform.storage.files import STORE_SCHEMES, location, read_json, read_stored
 from embodia.platform.storage.output import BOOKKEEPING, StageRequest
 from embodia.policies import Exported
 from embodia.policies.lineage import DataRecord, PolicyRecord
@@ -31,7 +31,7 @@ _BROKEN = (links.GONE, links.CHANGED)
 
 def trace(name: str | Path) -> dict[str, Any] | None:
     """Trace results, an export, a checkpoint or a run. Anything else, such as recordings, gives None."""
-    if "://" in str(name).removeprefix("file://").removeprefix("s3://"):
+    if "://" in str(name) and not str(name).startswith(("file://", *STORE_SCHEMES)):
         return None
     path = location(name)
     results_file = path if path.is_file() else path / results.SUMMARY

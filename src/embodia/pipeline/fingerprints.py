@@ -7,8 +7,6 @@ import hashlib
 from collections.abc import Sequence
 from pathlib import Path, PurePosixPath
 
-import numpy as np
-
 from embodia.checkpoints.resolve import last_checkpoint
 from embodia.datasets.convert.ledger import IngestTask
 from embodia.datasets.convert.sources import Recordings
@@ -37,7 +35,8 @@ def of_dataset(dataset: Dataset) -> str:
     """
     rows_hash = hashlib.sha256()
     for key in sorted(dataset.rows):
-        rows_hash.update(np.ascontiguousarray(dataset.rows[key]).data)
+        for block in dataset.blocks(key):
+            rows_hash.update(block.data)
     source = Source(str(dataset.root))
     videos = [
         source.stamp(name) if source.remote else _size_and_hash_of_ends(dataset.root / name)

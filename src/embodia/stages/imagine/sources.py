@@ -10,15 +10,14 @@ from typing import Any
 import numpy as np
 from PIL import Image
 
-from embodia.datasets import layout, limits, pictures
+from embodia.datasets import layout, limits, pictures, plain_text
 from embodia.datasets.card import load_card
 from embodia.datasets.convert import alignment
 from embodia.datasets.dataset import Dataset
 from embodia.datasets.episode import ACTION, STATE, BadEpisode
-from embodia.datasets.readers import csv_table
+from embodia.datasets.episode_view import each_picture
 from embodia.datasets.readers.folder import VIDEO_SUFFIXES
 from embodia.datasets.video.clip import Clip
-from embodia.datasets.windows import Span
 from embodia.embodiment import Embodiment
 from embodia.errors import InputError
 from embodia.platform.storage import Source
@@ -26,7 +25,6 @@ from embodia.platform.storage.files import existing
 from embodia.policies import WorldModel
 from embodia.stages.imagine.episodes import SourceEpisode
 
-_FRAMES_DECODED_AT_ONCE = 32
 # Below this fraction of the policy's frame rate, repeated frames would pass for a robot that stands still.
 _MIN_RELATIVE_FPS = 0.9
 _SEPARATORS = "_-. /"  # between an episode's name and a camera's, in the path of a video
@@ -41,6 +39,7 @@ def open_data(data: str, card: str | None) -> Dataset | Source:
         dataset = Dataset(path, load_card(card) if card and is_foreign else None)
         if any(layout.generated(dataset.episodes)):
             raise InputError(f"{path} holds generated episodes. Give the real data that they came from.")
+        dataset.check_rows()
         return dataset
     source = Source(path)
     if not source.ending(*VIDEO_SUFFIXES):
@@ -82,13 +81,11 @@ class DatasetSource:
         states = dataset.episode_rows(STATE, episode)
         actions = dataset.episode_rows(ACTION, episode)
 
-        def decode(camera: str) -> Iterator[np.ndarray]:
-            for start in range(0, frames, _FRAMES_DECODED_AT_ONCE):
-                last = min(start + _FRAMES_DECODED_AT_ONCE, frames) - 1
-                yield from Span(dataset, episode, start, last).pictures(camera)
-
         task = dataset.task_at(episode) or self._task or ""
-        footage = {camera.name: partial(decode, camera.name) for camera in self.embodiment.cameras}
+        footage = {
+            camera.name: partial(each_picture, dataset, episode, camera.name)
+            for camera in self.embodiment.cameras
+        }
         return SourceEpisode(task, (seed, episode), frames, footage, states, actions)
 
 
@@ -166,7 +163,7 @@ class VideoSource:
 
     def _instruction(self, stem: str) -> str:
         file = self._instruction_file(stem)
-        text = csv_table.decode(self._source.read(file)).strip() if file else ""
+        text = plain_text.decode(self._source.read(file), file).strip() if file else ""
         return text or self._task or ""
 
     def _instruction_file(self, stem: str) -> str | None:

@@ -12,6 +12,7 @@ from embodia.checkpoints.loading import PolicyCache
 from embodia.checkpoints.policy_ref import StoredPolicy
 from embodia.datasets.convert import staging
 from embodia.datasets.episode import ACTION, STATE, BadEpisode, Episode, Generated
+from embodia.datasets.episode_view import mean_action
 from embodia.datasets.video.preview import Preview
 from embodia.embodiment import Embodiment, gripper_conversion
 from embodia.errors import InputError
@@ -118,7 +119,7 @@ class ImagineWorker:
         self._convert_actions = gripper_conversion(recorded.action, self._robot.action)
         self._convert_states = gripper_conversion(recorded.state, self._robot.state if recorded.state else ())
         if isinstance(source, DatasetSource):
-            self._mean_action = source.dataset.kept_rows(ACTION).mean(axis=0, dtype=np.float64)
+            self._mean_action = mean_action(source.dataset, source.episodes)
 
     def __call__(self, tasks: Sequence[ImagineTask]) -> int:
         """Store an outcome for each task, and return how many there were."""

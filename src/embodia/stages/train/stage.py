@@ -17,6 +17,7 @@ from embodia.checkpoints.policy_ref import PlannedPolicy
 from embodia.checkpoints.resolve import checkpoint_behind, starting_point
 from embodia.datasets.card import load_card
 from embodia.datasets.dataset import Dataset
+from embodia.datasets.findings import units
 from embodia.datasets.held_out import Split, split_for
 from embodia.datasets.mix import Mix, split
 from embodia.datasets.windows import Windows
@@ -133,7 +134,8 @@ class Train:
         """Claim the folder, and train with `launch` unless the run is already finished."""
         asked_at = time.time()
         recipe = self.recipe
-        with claim(out, "train", self.inputs(), work=checkpoints.FOLDER) as out:
+        advice = f"To train on from its weights with these changes, give a new --out and --model {out}"
+        with claim(out, "train", self.inputs(), work=checkpoints.FOLDER, advice=advice) as out:
             saved = resuming.readable(out)
             reused = bool(saved) and saved[-1].step >= recipe.steps and saved[-1].seems_intact
             if saved and saved[-1].manifest.training:
@@ -143,6 +145,8 @@ class Train:
             else:
                 job = replace(plan_job(recipe, self.datasets, out, str(self.recipe_name)), asked_at=asked_at)
                 self._check_ranks(job.workload, rank_count)
+                for note in units.between(self.datasets):
+                    progress.say(f"warning: {note}")
                 self._launch_tracked(job, launch)
             return StageResult(out, reused, _summary(out))
 

@@ -1,0 +1,73 @@
+"""This module holds the command `embodia edit`."""
+
+from typing import Annotated
+
+from typer import Argument, Option
+
+from embodia import api
+from embodia.cli import shared
+
+
+def command(
+    dataset: Annotated[str, Argument(help=shared.DATASET_HELP)],
+    episodes: Annotated[
+        str | None, Option(metavar="2,5-7", help="The episodes to change, by their numbers.")
+    ] = None,
+    finding: Annotated[
+        str | None,
+        Option(metavar="NAME", help="Change the episodes with this finding, such as idle or aborted."),
+    ] = None,
+    drop: Annotated[bool, Option("--drop", help="Leave the episodes out wherever the data is used.")] = False,
+    restore: Annotated[bool, Option("--restore", help="Bring dropped episodes back.")] = False,
+    task: Annotated[str | None, Option(metavar="TEXT", help="Give the episodes this instruction.")] = None,
+    outcome: Annotated[
+        str | None, Option(metavar="success|failure", help="Say whether the episodes succeeded.")
+    ] = None,
+    trim: Annotated[
+        str | None,
+        Option(
+            metavar="START:END",
+            help="Keep these of the recorded frames, counted as in a Python slice. A bare colon keeps all.",
+        ),
+    ] = None,
+    trim_idle: Annotated[
+        bool, Option("--trim-idle", help="Cut off the frames at both ends in which the robot rests.")
+    ] = False,
+    hold_out: Annotated[
+        bool, Option("--hold-out", help="Keep the episodes from training, to score policies on them.")
+    ] = False,
+    reset: Annotated[bool, Option("--reset", help="Take back every edit of the episodes.")] = False,
+    card: shared.DatasetCard = None,
+    as_json: shared.Json = False,
+) -> None:
+    """Drop, relabel, trim or hold out episodes of a data set.
+
+    Choose the episodes with --episodes or --finding, and give one change. No recording is altered, every
+    episode keeps its number, and each edit can be taken back. `embodia view` makes the same edits by eye.
+    """
+    from embodia.platform.progress import say
+
+    summary = api.edit(
+        dataset,
+        episodes=episodes,
+        finding=finding,
+        drop=drop,
+        restore=restore,
+        task=task,
+        outcome=outcome,
+        trim=trim,
+        trim_idle=trim_idle,
+        hold_out=hold_out,
+        reset=reset,
+        card=card,
+    )
+    changed = summary["changed"]
+    say(f"Changed {shared.numbered('episode', changed)}." if changed else "Nothing changed.")
+    for note in summary["notes"]:
+        say(note)
+    counts = {"dropped": summary["dropped"], "trimmed": summary["trimmed"], "held out": summary["held_out"]}
+    edited = ", ".join(f"{len(numbers)} {state}" for state, numbers in counts.items() if numbers)
+    remaining = f"{dataset} has {summary['episodes']:,} episodes and {summary['frames']:,} frames in use"
+    say(f"{remaining} ({edited})." if edited else f"{remaining}.")
+    if as_json:
+        shared.print_json(summary)

@@ -1,0 +1,55 @@
+"""This module holds `embodia edit`, which drops, relabels, trims or holds out episodes of a data set."""
+
+from pathlib import Path
+from typing import Any
+
+from embodia.datasets import findings
+from embodia.datasets.card import load_card
+from embodia.datasets.dataset import Dataset
+from embodia.datasets.editing import Change, Editor, parse_episodes
+from embodia.datasets.edits import Edits
+from embodia.datasets.mix import is_checked_for
+from embodia.errors import InputError, unknown_name
+
+
+def edit(
+    path: str | Path, card: str | None, episodes: str | None, finding: str | None, change: Change
+) -> dict[str, Any]:
+    """Make a change to the `episodes`, or else to those with `finding`, and return a summary."""
+    recorded = Dataset(path, load_card(card) if card else None, edits=Edits())
+    if episodes is not None:
+        chosen = parse_episodes(episodes, len(recorded.lengths))
+    else:
+        chosen = _with_finding(recorded, str(finding), change)
+    outcome = Editor(recorded).change(chosen, change)
+    edits = outcome.edits
+    notes = outcome.notes
+    if not chosen:
+        notes.append(f"No episode has the finding {finding}.")
+    elif change.dropped is False and not outcome.before:
+        notes.append("None of them is dropped. To take back their other edits, give --reset.")
+    kept = edits.kept(len(recorded.lengths))
+    return {
+        "changed": sorted(outcome.before),
+        "episodes": len(kept),
+        "frames": int(edits.applied_to(recorded.episodes)["length"].to_numpy()[kept].sum()),
+        "dropped": edits.having("dropped"),
+        "trimmed": edits.having("trim"),
+        "held_out": edits.having("held_out"),
+        "notes": notes,
+    }
+
+
+def _with_finding(recorded: Dataset, finding: str, change: Change) -> list[int]:
+    """Return the episodes that have a finding. To take edits back, it is looked for in the recordings."""
+    if finding not in findings.FINDINGS:
+        raise unknown_name("finding", finding, findings.FINDINGS)
+    if not is_checked_for(recorded, [finding]):
+        raise InputError(
+            f"{recorded.root} has not been checked for '{finding}', as `embodia ingest` did not make it. "
+            "Ingest it, or give the --episodes that `embodia inspect` names."
+        )
+    edits = Edits() if change.reset else Edits.read(recorded.root)
+    # Dropped episodes are compared too, or dropping the shortest would make the next ones look aborted.
+    names = findings.of_table(edits.applied_to(recorded.episodes), range(len(recorded.lengths)))
+    return [episode for episode, own in enumerate(names) if finding in own]
