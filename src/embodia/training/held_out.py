@@ -14,6 +14,7 @@ import torch.distributed as dist
 from embodia.datasets.windows import Window, Windows
 from embodia.embodiment import Observation, Situation
 from embodia.policies import Policy
+from embodia.training import unreadable
 from embodia.training.layout import Layout
 from embodia.training.prefetch import prefetched
 
@@ -44,7 +45,9 @@ def measure(
         micro_batches, weights = _local_micro_batches(windows, count, layout)
         prepare = partial(_prepare, policy, robot)
         with closing(prefetched(prepare, micro_batches, threads, lambda window: window.span)) as prepared:
-            for weight, examples in zip(weights, prepared, strict=True):
+            for weight in weights:
+                with unreadable.agreeing():
+                    examples = next(prepared)
                 totals += _score(policy, robot, examples) * weight
     global_totals = torch.tensor(totals, dtype=torch.float32, device=device)
     dist.all_reduce(global_totals)

@@ -16,6 +16,7 @@ from embodia.training.layout import Layout
 from embodia.training.reporting import Reporter
 from embodia.training.setup import build_trainer, choose_layout, settle_compiling
 from embodia.training.trainer import Trainer
+from embodia.training.unreadable import UnreadableSample
 
 _MOST_SKIPPED_IN_A_ROW = 100  # as in NVIDIA's recipes
 
@@ -43,9 +44,31 @@ def _train(job: TrainJob, layout: Layout) -> None:
         reporter.started(trainer)
         if job.recipe.save_untrained and resume is None:
             trainer.save()
-        _take_steps(job, trainer, reporter, start_step)
-        with trainer.groups.long_timeout():
-            trainer.saver.close()
+        try:
+            _take_steps(job, trainer, reporter, start_step)
+        except UnreadableSample as error:
+            _save_last_step(trainer, reporter)
+            kept = (
+                f"from its checkpoint of step {trainer.saved_step}"
+                if trainer.saved_step
+                else "from the start"
+            )
+            raise InputError(f"{error} Then repeat this command: training goes on {kept}.") from error
+        _finish_saving(trainer)
+
+
+def _save_last_step(trainer: Trainer, reporter: Reporter) -> None:
+    """Save the last whole step, after the ranks have given up on the data that comes next."""
+    reporter.flush()
+    # A source's own state has moved on into the step that was given up.
+    if trainer.optimizer.done > (trainer.saved_step or 0) and not trainer.source.state_dict():
+        trainer.save()
+    _finish_saving(trainer)
+
+
+def _finish_saving(trainer: Trainer) -> None:
+    with trainer.groups.long_timeout():
+        trainer.saver.close()
 
 
 def _take_steps(job: TrainJob, trainer: Trainer, reporter: Reporter, start_step: int) -> None:
@@ -73,10 +96,14 @@ def _take_steps(job: TrainJob, trainer: Trainer, reporter: Reporter, start_step:
             trainer.saver.commit()
 
         checkpoint_due = step % recipe.save_every == 0 or step == recipe.steps
-        # Step 1 is scored too, so that unreadable held-out episodes fail before there is work to lose.
-        if (checkpoint_due or step == 1) and not stopping:
-            metrics |= trainer.measure_held_out()
         saving = checkpoint_due or stopping
+        try:
+            # Step 1 is scored too, so that unreadable held-out episodes are found at the start.
+            if (checkpoint_due or step == 1) and not stopping:
+                metrics |= trainer.measure_held_out()
+        except UnreadableSample:
+            reporter.metrics(metrics, urgent=True)
+            raise
         reporter.metrics(metrics, urgent=saving)
         if saving:
             trainer.save()

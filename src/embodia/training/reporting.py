@@ -103,7 +103,12 @@ class Reporter:
         self._unwritten.append(row)
         due = time.monotonic() - self._written_at > _SECONDS_BETWEEN_UPLOADS
         if urgent or due or not is_remote(self._job.run):
-            self._written_at = time.monotonic()
+            self.flush()
+
+    def flush(self) -> None:
+        """Write the metrics that are still waiting."""
+        self._written_at = time.monotonic()
+        if self._unwritten:
             with suppress(OSError):  # the rows then go with the next write
                 self._job.metrics.append(*self._unwritten)
                 self._unwritten = []

@@ -2,6 +2,8 @@
 
 import time
 from collections import defaultdict
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from statistics import fmean, median_low
 from typing import Any, NamedTuple
 
@@ -13,7 +15,7 @@ from embodia.checkpoints import Checkpoint, Manifest
 from embodia.checkpoints.saving import Saver
 from embodia.platform import devices, host_memory, torch_compat
 from embodia.platform.tensors import TensorFiles
-from embodia.training import held_out
+from embodia.training import held_out, unreadable
 from embodia.training.distributed import parallelize
 from embodia.training.distributed.groups import Groups
 from embodia.training.job import TrainJob
@@ -69,6 +71,7 @@ class Trainer:
             files = resume.resume_files(self.groups.shard.rank(), layout.shard)
             self.optimizer.restore(TensorFiles(files), resume.step)
             source.load_state_dict(resume.source_state)
+        self.saved_step = self.optimizer.done if resume else None  # that of the latest checkpoint
         self.samples = SampleQueue(source.batches(self.optimizer.done))
         if self.device.type == "cpu":
             host_memory.keep_freed()
@@ -134,9 +137,13 @@ class Trainer:
         )
         with self.groups.long_timeout():
             self.saver.begin(manifest, self.optimizer.state, source_state)
+        self.saved_step = self.optimizer.done
 
-    def work(self) -> StepWork:
-        """Take one optimizer step, in which the host never waits for the device."""
+    def work(self, loading: Callable[[], AbstractContextManager[None]] = nullcontext) -> StepWork:
+        """Take one optimizer step, in which the host never waits for the device, unless `loading` does.
+
+        Each load's samples are taken inside that context.
+        """
         loss_sums: dict[str, Any] = defaultdict(float)
         waited = 0.0
         flops = 0.0
@@ -145,9 +152,10 @@ class Trainer:
         self.sharding.before_step(self.optimizer.done)
         for load in self.local_batch.loads:
             first = load[0].start
-            asked_at = time.perf_counter()
-            samples = self.samples.take(load[-1].stop - first)
-            waited += time.perf_counter() - asked_at
+            with loading():
+                asked_at = time.perf_counter()
+                samples = self.samples.take(load[-1].stop - first)
+                waited += time.perf_counter() - asked_at
             flops += self.policy.flops(samples) / self.layout.sequence
             encoded = self.policy.encode(samples)
             for micro_batch in load:
@@ -162,10 +170,13 @@ class Trainer:
         return StepWork(loss_sums, gradient_norm, flops, waited)
 
     def step(self) -> dict[str, float]:
-        """Take one optimizer step, and return its metrics over all ranks."""
+        """Take one optimizer step, and return its metrics over all ranks.
+
+        After `UnreadableSample` the weights are those of the step before, and only saving is left to do.
+        """
         started = time.perf_counter()
         lr = self.optimizer.lr
-        losses, gradient_norm, flops, waited = self.work()
+        losses, gradient_norm, flops, waited = self.work(unreadable.agreeing)
         busy = waited + _STEP_PER_FORWARD_TIME * self._forward_time.read()
 
         # One collective carries all figures. Each of the lists that result has a value for every rank.
