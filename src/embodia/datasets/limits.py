@@ -1,4 +1,8 @@
-"""This module sets the sizes beyond which an episode is refused, before the memory or the time is spent."""
+"""This module sets the sizes beyond which input is refused, before the memory or the time is spent."""
+
+from typing import Annotated
+
+from pydantic import Field
 
 from embodia.datasets.episode import BadEpisode
 
@@ -7,6 +11,10 @@ LARGEST_RECORD = 2**31 - 1  # bytes, which is also the most that protobuf parses
 MOST_FRAMES = 500_000
 MOST_SAMPLES = 20 * MOST_FRAMES  # for a stream that runs faster than the frames
 WIDEST_STREAM = 1024  # values a row. Wider streams are depth maps and point clouds, which suit no table
+LONGEST_WINDOW = 16_384  # frames in a policy's chunk of actions, or in its history
+MOST_SAMPLING_STEPS = 100_000
+
+Side = Annotated[int, Field(gt=0, le=LONGEST_SIDE)]  # a picture's height or width in a recipe
 
 
 def check_picture(width: int, height: int) -> None:

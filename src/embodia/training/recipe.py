@@ -27,6 +27,11 @@ from embodia.policies.workload import Workload
 from embodia.schema import Schema, keys_at_default, stable_dump
 from embodia.training.objective import ImitationSettings, ObjectiveSettings, parse_objective
 
+_LARGEST_BATCH = 2**20
+_MOST_LOADER_THREADS = 4096
+_LARGEST_SEED = 2**64 - 1  # torch takes no more
+_LONGEST_TIMEOUT = 1e12  # seconds; a timedelta holds little more
+
 
 class OptimizerSettings(Schema):
     """These settings are the `optimizer` section of a recipe, which configures AdamW.
@@ -60,9 +65,9 @@ class Recipe(Schema):
     objective: SerializeAsAny[ObjectiveSettings] = ImitationSettings()
     data: DataSettings = DataSettings()
     optimizer: OptimizerSettings
-    batch: PositiveInt  # windows in an optimizer step, over all ranks
+    batch: int = Field(gt=0, le=_LARGEST_BATCH)  # windows in an optimizer step, over all ranks
     precision: Precision = "bfloat16"
-    seed: NonNegativeInt = 0
+    seed: int = Field(0, ge=0, le=_LARGEST_SEED)
 
     steps: PositiveInt
     save_every: PositiveInt = 1000
@@ -77,8 +82,8 @@ class Recipe(Schema):
     compress_gradients: bool = False  # to 8 bits, between nodes
     fp32_gradient_sums: bool = False  # between ranks; NVIDIA sums them in the run's precision
     compile: bool = True
-    loader_threads: Literal["auto"] | PositiveInt = "auto"
-    collective_timeout: PositiveFloat = 300  # seconds
+    loader_threads: Literal["auto"] | Annotated[int, Field(gt=0, le=_MOST_LOADER_THREADS)] = "auto"
+    collective_timeout: float = Field(300, gt=0, le=_LONGEST_TIMEOUT)  # seconds
     plan_card: str = "droid"  # the robot that `plan` assumes when it is given no data
 
     ALWAYS_STORED = ("policy", "data", "precision", "seed")
@@ -101,7 +106,8 @@ class Recipe(Schema):
             return validate(value)
         except ValidationError:
             least = 2 if info.field_name == "shard" else 1
-            raise ValueError(f"give auto, or a whole number from {least} up") from None
+            most = f"to {_MOST_LOADER_THREADS}" if info.field_name == "loader_threads" else "up"
+            raise ValueError(f"give auto, or a whole number from {least} {most}") from None
 
     @property
     def compute_bytes(self) -> int:

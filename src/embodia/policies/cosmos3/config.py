@@ -6,6 +6,7 @@ from typing import Annotated, Literal, Self
 
 from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
 
+from embodia.datasets import limits
 from embodia.datasets.windows import WindowShape
 from embodia.policies import Exported, PolicySettings
 from embodia.policies.augment_settings import Augment
@@ -13,7 +14,9 @@ from embodia.schema import Schema
 
 # A mode says what the model predicts: video and actions, video from actions, actions from video, or video.
 Mode = Literal["policy", "forward_dynamics", "inverse_dynamics", "video"]
-Side = Annotated[int, Field(gt=0, multiple_of=16)]  # a canvas holds whole latents, of 16 pixels each
+CanvasSide = Annotated[limits.Side, Field(multiple_of=16)]  # a canvas holds whole latents, of 16 pixels each
+
+_LARGEST_LORA_RANK = 2**16
 
 # These are the files of a diffusers folder that a policy reads.
 MODEL_FILES = (
@@ -31,8 +34,8 @@ class RobotSettings(Schema):
 
     domain: NonNegativeInt | None = None  # which action heads it uses
     cameras: tuple[str, ...] | None = None  # in the order of the layout
-    view_size: tuple[PositiveInt, PositiveInt] | None = None  # height and width of each camera's picture
-    canvas: tuple[Side, Side] | None = None  # height and width
+    view_size: tuple[limits.Side, limits.Side] | None = None  # height and width of each camera's picture
+    canvas: tuple[CanvasSide, CanvasSide] | None = None  # height and width
     framing: str | None = None  # the prompt's sentences on the layout
     prompt: Literal["json", "plain"] = "json"
     state_row: bool = True  # whether the present state precedes the actions, as a token of its own
@@ -58,7 +61,8 @@ class Cosmos3Config(PolicySettings):
     """These keys configure Cosmos3. The defaults are NVIDIA's, where its recipes agree."""
 
     type: str = "cosmos3"
-    chunk: int = Field(16, gt=0, multiple_of=4)  # actions in one prediction; a latent covers 4 frames
+    # A chunk is the actions of one prediction. A latent covers 4 frames.
+    chunk: int = Field(16, gt=0, le=limits.LONGEST_WINDOW, multiple_of=4)
     pad_windows: bool = False
     robot: RobotSettings = RobotSettings()
     robots: dict[str, RobotSettings] = Field(default_factory=dict)  # in place of `robot`, by name
@@ -70,14 +74,14 @@ class Cosmos3Config(PolicySettings):
     prompt_dropout: float = Field(0.1, ge=0, le=1)
     action_lr_factor: PositiveFloat = 5
     reset_action_heads: bool | None = None  # by default, unless we trained the model
-    lora_rank: PositiveInt | None = None
+    lora_rank: int | None = Field(None, gt=0, le=_LARGEST_LORA_RANK)
 
     prompt_cache_gib: NonNegativeFloat = 8
     cache_latents: bool = True
     cache_pictures: bool = True
     SPEED_KEYS = ("prompt_cache_gib", "cache_latents", "cache_pictures")
 
-    sampling_steps: PositiveInt = 30
+    sampling_steps: int = Field(30, gt=0, le=limits.MOST_SAMPLING_STEPS)
     guidance: PositiveFloat = 1  # the scale of classifier-free guidance; 1 turns it off
     guide_above: NonNegativeInt = 0  # a timestep, from 0 to 1000
     execute: PositiveInt | None = None  # actions of each chunk; by default, all

@@ -1,15 +1,18 @@
 """This module makes a Cosmos3 small enough for a laptop, in a folder like NVIDIA's, with random weights."""
 
 import copy
+import math
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+import psutil
 import torch
 from torch import Tensor
 
 from embodia.datasets.windows import Windows
 from embodia.embodiment import Embodiment
+from embodia.errors import InputError
 from embodia.policies.cosmos3.model.vae import VideoEncoder
 from embodia.policies.cosmos3.transforms.prompt import START_OF_GENERATION, captions
 from embodia.policies.cosmos3.transforms.transform import Transform
@@ -46,6 +49,7 @@ _CHAT_TEMPLATE = (
     "{% if turn.content is string %}{{ turn.content }}{% else %}{{ turn.content[0].text }}{% endif %}"
     "<|im_end|>\n{% endfor %}{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
 )
+_COLOURS = 3
 _CLIPS_FOR_STATISTICS = 64
 _TASKS_FOR_VOCABULARY = 1000
 
@@ -60,6 +64,7 @@ def make(folder: Path, data: Sequence[Windows], transforms: Mapping[Embodiment, 
     clips = []
     for windows in data:
         transform = transforms[windows.dataset.embodiment]
+        _check_memory(windows, transform)
         tasks = list(windows.dataset.tasks.values())[:_TASKS_FOR_VOCABULARY]
         prompts += [transform.prompt(caption, 0) for task in tasks for caption in captions(task)]
         for window in windows.spread(_CLIPS_FOR_STATISTICS):
@@ -68,6 +73,20 @@ def make(folder: Path, data: Sequence[Windows], transforms: Mapping[Embodiment, 
     channels_needed = [transform.channels_needed for transform in transforms.values()]
     action_dim = max(TRANSFORMER["action_dim"], *channels_needed)
     write(folder, make_tokenizer(prompts), clips, transformer={"action_dim": action_dim})
+
+
+def _check_memory(windows: Windows, transform: Transform) -> None:
+    """Refuse clips that this machine cannot hold. The model is made before a job's memory is planned."""
+    view_pixels = len(transform.config.cameras) * math.prod(transform.config.view_size)
+    as_bytes = min(len(windows), _CLIPS_FOR_STATISTICS) * transform.pixels_per_clip
+    as_floats = max(transform.pixels_per_clip, (transform.chunk + 1) * view_pixels)  # one clip at a time
+    needed = _COLOURS * (as_bytes + torch.float32.itemsize * as_floats)
+    present = psutil.virtual_memory().total + psutil.swap_memory().total
+    if needed > present:
+        raise InputError(
+            f"Fitting the tiny model to {windows.dataset.name} takes over {needed / 2**30:,.0f} GiB. This "
+            f"machine has {present / 2**30:,.0f}. Lower policy.chunk, policy.robot.canvas or its view_size."
+        )
 
 
 def write(
