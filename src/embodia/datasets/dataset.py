@@ -56,6 +56,7 @@ class Dataset:
         self.name = name or self.root.name
         self._info = self._read_info()
         self._stamps: dict[Path, str] = {}
+        self._picture_sizes: dict[str, tuple[int, int]] = {}
         if (self.root / layout.SIDE_FILE).exists():
             self.card = None
             self.embodiment = read_stored(self.root / layout.SIDE_FILE, layout.SideFile).embodiment
@@ -161,9 +162,6 @@ class Dataset:
             if is_kept.any():
                 yield block[key][is_kept]
 
-    def kept_rows(self, key: str) -> np.ndarray:
-        return np.concatenate(list(self.kept_blocks(key)))
-
     def column_names(self, key: str) -> list[str]:
         """Return a name for each column of `rows[key]`, where `key` is `ACTION` or `STATE`.
 
@@ -189,7 +187,13 @@ class Dataset:
         return fingerprint(self.root, self.described)
 
     def picture_size(self, camera: str) -> tuple[int, int]:
-        """Return the height and the width of a camera's pictures, in pixels."""
+        """Return the height and the width at which a camera's first video is shown, in pixels."""
+        if camera not in self._picture_sizes:
+            path, _ = self.video(camera, 0)
+            self._picture_sizes[camera] = decoding.shown_size(path, self._declared_size(camera))
+        return self._picture_sizes[camera]
+
+    def _declared_size(self, camera: str) -> tuple[int, int]:
         shape = self._info["features"][self._video_keys[camera]]["shape"]
         channels_last = shape[2] == 3
         return (shape[0], shape[1]) if channels_last else (shape[1], shape[2])
@@ -206,6 +210,8 @@ class Dataset:
         """Return a text that changes when the file with an episode's pictures is replaced or trimmed."""
         path, _ = self.video(camera, episode)
         if path not in self._stamps:
+            if not path.exists():
+                raise decoding.DamagedVideo(f"{path} is missing. Ingest or copy the data set again.")
             self._stamps[path] = file_stamp(path)
         trim = self.edits.of(episode).trim
         return f"{self._stamps[path]} {trim}" if trim else self._stamps[path]
@@ -262,7 +268,7 @@ class Dataset:
 
     def _check_pictures(self) -> None:
         for camera in self._video_keys:
-            height, width = self.picture_size(camera)
+            height, width = self._declared_size(camera)
             try:
                 limits.check_picture(width, height)
             except BadEpisode as error:

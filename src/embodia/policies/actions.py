@@ -3,6 +3,7 @@
 States and actions come as rows: arrays [steps, width], whose columns follow the embodiment's parts.
 """
 
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import pairwise
@@ -11,6 +12,7 @@ from typing import NamedTuple
 import numpy as np
 
 from embodia.datasets import rotations
+from embodia.datasets.normalisation import Guard, jitters
 from embodia.embodiment import (
     Affine,
     Embodiment,
@@ -21,9 +23,10 @@ from embodia.embodiment import (
     gripper_conversion,
     width,
 )
+from embodia.platform.storage.columns import by_column
 from embodia.schema import Schema
 
-_SMALLEST_RANGE = 1e-6  # a column that varies less counts as constant
+_MEASURES = ("min", "max", "q01", "q99", "jitters")
 
 
 class PoseColumns(NamedTuple):
@@ -116,16 +119,27 @@ class Range(Schema):
     ALWAYS_STORED = ()
 
     @staticmethod
-    def of(rows: np.ndarray) -> "Range":
-        """Return the range between the 1% and the 99% quantile of each column.
+    def of(
+        rows: Iterable[np.ndarray],
+        vector: str = "",
+        names: Sequence[str | None] = (),
+        others: Sequence[np.ndarray] = (),
+    ) -> "Range":
+        """Return the range between each column's 1% and 99% quantile, as far as `Guard` leaves it so.
 
-        A column that hardly ever moves gets its extremes instead, and a constant one is only centred.
+        The rows come singly or in blocks. The blocks in `others` are normalised with the range too, but are
+        not measured. A warning calls the columns by their `names`, and the whole by `vector`.
         """
-        low, high = np.quantile(rows, [0.01, 0.99], axis=0) if rows.size else np.zeros((2, 0))
-        extremes = (rows.min(axis=0), rows.max(axis=0))
-        only_centred = (low - 1, high + 1)
-        for fallback in (extremes, only_centred):
-            low, high = np.where(high - low < _SMALLEST_RANGE, fallback, (low, high))
+        summaries = []
+        for column in by_column(map(np.atleast_2d, rows)):
+            is_jittery = jitters(column)  # before the quantiles reorder it
+            quantiles = np.quantile(column, [0.01, 0.99], overwrite_input=True)
+            summaries.append([column.min(), column.max(), *quantiles, is_jittery])
+        values = np.array(summaries, float).reshape(-1, len(_MEASURES)).T
+        measured = dict(zip(_MEASURES, values, strict=True))
+        guard = Guard(measured, np.concatenate(others) if others else None)
+        low, high = guard.range(measured["q01"], measured["q99"])
+        guard.warn(vector, names)
         return Range(low=low.tolist(), high=high.tolist())
 
     def affine(self) -> Affine:

@@ -1,9 +1,12 @@
 """This module computes the statistics in LeRobot's `meta/stats.json`, exactly and over the whole data set."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import numpy as np
+
+from embodia.datasets.normalisation import Guard, jitters
+from embodia.platform.storage.columns import by_column
 
 QUANTILES = {"q01": 0.01, "q10": 0.1, "q50": 0.5, "q90": 0.9, "q99": 0.99}
 
@@ -26,6 +29,28 @@ def of_numbers(blocks: Iterable[np.ndarray]) -> dict[str, Any]:
             summaries.append(_summarise(block))
     statistics = dict(zip(_STATISTICS, np.hstack(summaries).tolist(), strict=True))
     return statistics | {"count": [rows]}
+
+
+def of_rows(blocks: Iterable[np.ndarray]) -> dict[str, np.ndarray]:
+    """Return each column's statistics and whether it `jitters`, given blocks that follow one another."""
+    summaries = [
+        np.append(_summarise(column[:, None]), jitters(column)) for column in by_column(blocks, float)
+    ]
+    return dict(zip((*_STATISTICS, "jitters"), np.array(summaries).T, strict=True))
+
+
+def safe_to_train_on(statistics: dict[str, Any], key: str, names: Sequence[str]) -> dict[str, Any]:
+    """Return what `of_numbers` gave for a feature, widened only where LeRobot's training would blow up."""
+    measured = {name: np.array(statistics[name]) for name in _STATISTICS}
+    guard = Guard(measured)
+    low, high, mean, std = (measured[name] for name in ("q01", "q99", "mean", "std"))
+    bad_quantiles = guard.blows_up(low, high)
+    bad_deviation = guard.blows_up(mean - std, mean + std)
+    low, high = np.where(bad_quantiles, guard.range(low, high), (low, high))
+    std = np.where(bad_deviation, guard.deviation(mean, std), std)
+    changed = bad_quantiles | bad_deviation
+    guard.warn(key, [name if is_changed else None for name, is_changed in zip(names, changed, strict=True)])
+    return statistics | {"q01": low.tolist(), "q99": high.tolist(), "std": std.tolist()}
 
 
 def _without_gaps(column: np.ndarray) -> np.ndarray:

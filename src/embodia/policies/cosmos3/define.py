@@ -3,20 +3,18 @@
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
-import numpy as np
 import torch
 
 from embodia.datasets import layout
-from embodia.datasets.episode import ACTION, STATE
 from embodia.datasets.windows import Windows
 from embodia.embodiment import Embodiment
 from embodia.errors import InputError, suggestion
 from embodia.platform.storage.files import read_stored
 from embodia.platform.storage.folders import filling
 from embodia.policies import Exported, PolicySpec, Robot
-from embodia.policies.actions import ActionSpace, Range, poses
+from embodia.policies.actions import ActionSpace, poses
 from embodia.policies.base_model import BaseModelRef
-from embodia.policies.cosmos3 import tiny
+from embodia.policies.cosmos3 import ranges, tiny
 from embodia.policies.cosmos3.config import MODEL_FILES, Cosmos3Config, RobotSettings
 from embodia.policies.cosmos3.model.architecture import Architecture
 from embodia.policies.cosmos3.model.generator import Generator
@@ -36,7 +34,6 @@ DROID_DOMAIN = 8
 _UNUSED_DOMAINS = (31, 29, 28, 27, 26, 25, 24, 19, 18, 14, 11, 10)  # by NVIDIA and by LeRobot
 _DOMAINS = 32  # in the published models; domain 0 is for video without actions
 
-_WINDOWS_FOR_RANGES = 4096
 _BLANK_VIEW = (32, 32)  # for a robot without a camera
 
 
@@ -87,8 +84,8 @@ def check_model(folder: Path) -> Architecture:
 
 
 def check_robots(settings: Cosmos3Config, data: Sequence[Windows], arch: Architecture | None) -> None:
-    """Raise what `define` would raise about the data, without needing the model's files."""
-    for robot in _robots(settings, data, inherited=()):
+    """Raise what `define` would raise about the data, without the model's files or the data's statistics."""
+    for robot in _robots(settings, data, inherited=(), measure=False):
         if arch:
             _check_fit(robot.name, Transform(robot, settings.chunk), arch)
 
@@ -110,11 +107,12 @@ def _check_fit(name: str, transform: Transform, arch: Architecture) -> None:
 
 
 def _robots(
-    settings: Cosmos3Config, data: Sequence[Windows], inherited: Sequence[Robot]
+    settings: Cosmos3Config, data: Sequence[Windows], inherited: Sequence[Robot], measure: bool = True
 ) -> tuple[Robot, ...]:
     """Return a robot for each embodiment in the data, which takes the name of its first data set.
 
-    The `inherited` robots are those whose action heads the starting model keeps.
+    The `inherited` robots are those whose action heads the starting model keeps. Without `measure`, no
+    robot is normalised.
     """
     _check_robot_names(settings, data)
     earlier = {robot.embodiment: TransformConfig(**robot.convention) for robot in inherited}
@@ -135,6 +133,8 @@ def _robots(
                 continue
 
         wanted = settings.robot_called(*(windows.dataset.name for windows in robot_data), embodiment.robot)
+        if not measure:
+            wanted = wanted.model_copy(update={"normalise": False})
         taken = {robot.convention["domain"]: robot.name for robot in robots}
         if wanted.domain in taken:
             raise InputError(
@@ -203,7 +203,7 @@ def _transform_config(
         state_range = earlier.state_range
     elif wanted.normalise:
         space = ActionSpace(dataset.embodiment, rot6d=config.rot6d, relative=config.relative_poses)
-        action_range, state_range = _ranges(space, data, config.relative_poses)
+        action_range, state_range = ranges.measure(space, data, config.relative_poses)
     if wanted.domain is not None:
         domain = wanted.domain
     return config.model_copy(
@@ -255,17 +255,3 @@ def _camera_order[View](views: dict[str, View]) -> tuple[str, ...]:
     if len(views) == 3:
         return tuple(sorted(views, key=lambda name: kinds.count(views[name])))
     return tuple(sorted(views, key=lambda name: views[name] == "wrist"))
-
-
-def _ranges(space: ActionSpace, data: Sequence[Windows], relative: bool) -> tuple[Range, Range]:
-    """Return the range of the data's actions and that of its states, as the model sees them."""
-    if relative:  # the values depend on the window, so they come from an even sample of windows
-        windows = [window for source in data for window in source.spread(_WINDOWS_FOR_RANGES)]
-        pieces = [(window.actions, window.states) for window in windows]
-    else:
-        pieces = [(source.dataset.kept_rows(ACTION), source.dataset.kept_rows(STATE)) for source in data]
-    action_range = Range.of(np.concatenate([space.actions(rows, states[-1]) for rows, states in pieces]))
-    if space.state_is_an_action:
-        return action_range, action_range
-    state_range = Range.of(np.concatenate([space.states(states, states[-1]) for _, states in pieces]))
-    return action_range, state_range

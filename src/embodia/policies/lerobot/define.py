@@ -72,7 +72,7 @@ def define(
     """Fit the settings to a starting model and to the data, and write the base model into `run`."""
     fitted = _fit(settings, model, data)
     flops = fitted.workload(torch.float32).samples[0].flops
-    stats = statistics.of_data(data, fitted.embodiment, fitted.views)
+    stats = statistics.of_data(() if fitted.trained_before else data, fitted.embodiment, fitted.views)
     torch.manual_seed(0)
     if model == NEW:
         policy = library.create(fitted.requested_config)

@@ -9,6 +9,7 @@ import torch
 from embodia.arithmetic import ceil_div
 from embodia.datasets.convert import statistics
 from embodia.datasets.episode import ACTION, STATE
+from embodia.datasets.normalisation import Guard, Measured
 from embodia.datasets.windows import Windows
 from embodia.embodiment import Embodiment, width
 from embodia.policies.lerobot.transform import View
@@ -18,7 +19,6 @@ type Statistics = dict[str, dict[str, Any]]  # by a batch's key, and then by a n
 _IMAGENET = {"mean": [[[0.485]], [[0.456]], [[0.406]]], "std": [[[0.229]], [[0.224]], [[0.225]]]}
 _PICTURES_AVERAGED = 128
 _LEAST_DEVIATION = 0.01  # of a camera that sees nothing move
-_SMALLEST_RANGE = 1e-6  # a column that varies less counts as constant
 
 
 def of_data(data: Sequence[Windows], robot: Embodiment, views: Mapping[str, View]) -> Statistics:
@@ -29,8 +29,9 @@ def of_data(data: Sequence[Windows], robot: Embodiment, views: Mapping[str, View
     result: Statistics = dict.fromkeys(views, _IMAGENET)
     for key, parts in ((STATE, robot.state), (ACTION, robot.action)):
         if parts:
-            rows = [windows.dataset.kept_rows(key) for windows in data] or [np.zeros((1, width(parts)))]
-            result[key] = _widened(statistics.of_numbers([np.concatenate(rows)]))
+            blocks = (block for windows in data for block in windows.dataset.kept_blocks(key))
+            measured = statistics.of_rows(blocks if data else [np.zeros((1, width(parts)))])
+            result[key] = _widened(measured, key, data[0].dataset.column_names(key) if data else ())
     return result
 
 
@@ -52,17 +53,18 @@ def mean_pictures(data: Sequence[Windows], views: Mapping[str, View]) -> Statist
     return result
 
 
-def _widened(measured: Mapping[str, Any]) -> dict[str, list[Any]]:
-    """Widen the statistics of columns that hardly move, which LeRobot would divide by 1e-8.
+def _widened(measured: Measured, key: str, names: Sequence[str]) -> dict[str, list[Any]]:
+    """Widen the statistics of columns that nearly rest, for each of LeRobot's modes of normalisation."""
+    guard = Guard(measured)
+    stats = {name: values for name, values in measured.items() if name != "jitters"}
+    stats["std"] = guard.deviation(measured["mean"], measured["std"])
+    stats["min"], stats["max"] = guard.range(measured["min"], measured["max"])
 
-    Such a column's quantiles become its extremes, and a constant column is only centred.
-    """
-    stats = {name: np.array(values) for name, values in measured.items() if name != "count"}
-    constant = stats["max"] - stats["min"] < _SMALLEST_RANGE
-    stats["std"] = np.where(constant, 1, stats["std"])
-    stats["min"] = np.where(constant, stats["min"] - 1, stats["min"])
-    stats["max"] = np.where(constant, stats["max"] + 1, stats["max"])
-    for low, high in (("q01", "q99"), ("q10", "q90")):
-        narrow = stats[high] - stats[low] < _SMALLEST_RANGE
-        stats[low], stats[high] = np.where(narrow, (stats["min"], stats["max"]), (stats[low], stats[high]))
+    def widen(low: str, high: str) -> None:
+        ends = guard.range(measured[low], measured[high])
+        stats[low], stats[high] = np.where(guard.still, (stats["min"], stats["max"]), ends)
+
+    widen("q01", "q99")
+    guard.warn(key, names)
+    widen("q10", "q90")  # ordinary columns, such as a gripper's, rest between these two and merit no warning
     return {name: values.tolist() for name, values in stats.items()}
