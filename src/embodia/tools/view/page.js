@@ -47,7 +47,7 @@ async function loadTable() {
   element("undo").disabled = !table.can_undo;
   element("scope").options[1].textContent = `Edit all ${table.matching.toLocaleString("en")} listed`;
   offer("task", [["All tasks", ""]], table.tasks.map(([task, n]) => [`${task || "No task"} (${n})`, JSON.stringify(task)]));
-  offer("finding", [["With or without findings", ""], ["Any finding", "any"]], table.findings.map(([name, n]) => [`${name} (${n})`, name]));
+  offer("finding", [["Flagged or not", ""], ["Any finding", "any"]], table.findings.map(([name, n]) => [`${name} (${n})`, name]));
   for (const heading of document.querySelectorAll("[data-sort]")) {
     const direction = order.descending ? "descending" : "ascending";
     heading.ariaSort = heading.dataset.sort === order.sort ? direction : "none";
