@@ -3,7 +3,7 @@
 Every mistake is reported with its place: a file and a line, or the override that caused it.
 """
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -68,9 +68,10 @@ def parse_overrides(assignments: Sequence[str]) -> dict[str, Any]:
         if not equals or not key.strip():
             raise InputError(f"--set {assignment} is not of the form key=value. An example: --set seed=1")
         try:
-            value, _ = yaml_text.parse(text)
+            yaml_text.check_characters(key.strip())
+            value, _ = yaml_text.parse(text.strip())
         except yaml_text.Invalid as error:
-            raise InputError(f"--set {assignment}: the value is not valid YAML. Put it in quotes.") from error
+            raise InputError(f"--set {assignment}: {error} Put a text in quotes.") from error
         overrides[key.strip()] = value
     return overrides
 
@@ -111,21 +112,24 @@ def validate[T: BaseModel](
         where = f"{place}: {key}" if place else f"--set {key}"
         assign(values, key, value, where)
     try:
-        loaded = schema.model_validate(values)
+        return schema.model_validate(values)
     except ValidationError as error:
         keys, problem = _first_mistake(error)
         parts = [origin(keys), _dotted(keys), problem]
         raise InputError(": ".join(filter(None, parts))) from error
-    mistyped = next(_booleans_taken_for_numbers(values, loaded.model_dump()), None)
-    if mistyped is not None:
-        raise InputError(f"{origin(mistyped)}: {_dotted(mistyped)}: give a number, not true or false")
-    return loaded
 
 
 def read(path: Path) -> tuple[dict[str, Any], yaml.Node]:
     """Return the mapping in a YAML file, and the tree in which `line_of` looks up lines."""
     try:
-        values, tree = yaml_text.parse(path.read_bytes())
+        with path.open("rb") as file:
+            data = file.read(yaml_text.MAX_BYTES + 1)
+        if len(data) > yaml_text.MAX_BYTES:
+            raise InputError(
+                f"{path} is over the limit of {yaml_text.MAX_BYTES / 1e6:g} MB for a YAML file. "
+                "Check that it is the right file, and shorten it."
+            )
+        values, tree = yaml_text.parse(data)
     except OSError as error:
         raise InputError(f"{path} cannot be read: {error.strerror}.") from error
     except yaml_text.Invalid as error:
@@ -200,24 +204,10 @@ def _first_mistake(error: ValidationError) -> tuple[Keys, str]:
     keys = list(first["loc"])
     if first["type"] == "unknown_key":  # `Schema` reports this for the section around the key
         keys.append(first["ctx"]["key"])
+    if first["type"] == "boolean_for_number":
+        keys += first["ctx"]["keys"]
     if first["type"] == "missing":
         return keys, "this key is required"
     if first["type"] == "string_type" and isinstance(first["input"], int | float):
         return keys, "this must be text. Put it in quotes"
     return keys, first["msg"].removeprefix("Value error, ")
-
-
-def _booleans_taken_for_numbers(given: Any, validated: Any, *keys: str | int) -> Iterator[Keys]:
-    """Yield the keys at which pydantic took true or false for a number.
-
-    Its strict mode would refuse these, but also 1e4 for a count and a list for a pair.
-    """
-    if isinstance(given, bool) and type(validated) in (int, float):
-        yield keys
-    elif isinstance(given, dict) and isinstance(validated, dict):
-        for key in given:
-            if key in validated:
-                yield from _booleans_taken_for_numbers(given[key], validated[key], *keys, key)
-    elif isinstance(given, list) and isinstance(validated, list | tuple):
-        for index, (given_item, validated_item) in enumerate(zip(given, validated, strict=False)):
-            yield from _booleans_taken_for_numbers(given_item, validated_item, *keys, index)
