@@ -1,20 +1,15 @@
 """This module reads RLDS data sets as TensorFlow Datasets (TFDS) stores them."""
 
-import math
 import re
-import zlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import contextmanager
-from functools import lru_cache, partial
+from functools import lru_cache
 from itertools import islice
-from typing import Any, BinaryIO
-
-import numpy as np
+from typing import BinaryIO
 
 from embodia.datasets.card import Card, load_card
 from embodia.datasets.episode import BadEpisode
-from embodia.datasets.pictures import Stills
-from embodia.datasets.readers import Entry, Reader, droid_labels, tfrecord
+from embodia.datasets.readers import Entry, Reader, droid_labels, rlds_features, tfrecord
 from embodia.datasets.recording import Recording
 from embodia.errors import InputError
 from embodia.platform.storage import Source
@@ -43,7 +38,11 @@ class RldsReader(Reader):
             split["name"]: list(map(int, split.get("shardLengths", []))) for split in info.get("splits", [])
         }
         feature_tree = source.read_json(beside(self._info_file, "features.json"))
-        self._features = dict(_leaf_features(feature_tree))
+        if "featuresDict" not in feature_tree:
+            raise InputError(
+                f"The features.json of {source} has no featuresDict. Write it again with a current TFDS."
+            )
+        self._features = dict(rlds_features.leaves(feature_tree))
 
     @staticmethod
     def recognises(source: Source) -> bool:
@@ -70,9 +69,7 @@ class RldsReader(Reader):
             if offset is None:
                 offset = _find_record(file, _known_offsets(self.source.locate(entry.file)), index)
             example = tfrecord.read_example(file, offset)
-        recording = Recording()
-        for name, values in sorted(example.items()):  # a record lists them in any order
-            _add_feature(recording, name, values, self._features.get(name, {}))
+        recording = rlds_features.to_recording(example, self._features)
         recording.episode_id = droid_labels.episode_id(recording.texts.get("episode_metadata/file_path", ""))
         yield recording
 
@@ -81,11 +78,17 @@ class RldsReader(Reader):
         return load_card("droid") if is_droid else None
 
     def problems(self) -> list[str]:
-        present = len(list(self._shards()))
+        present = {shard for shard, _ in self._shards()}
         listed = sum(map(len, self._shard_lengths.values()))
-        if present == listed:
-            return []
-        return [f"dataset_info.json lists {listed} shards, and {present} are here."]
+        problems = []
+        if len(present) != listed:
+            problems.append(f"dataset_info.json lists {listed} shards, and {len(present)} are here.")
+        strays = [name for name in self.source.names if ".tfrecord" in name and name not in present]
+        if strays:
+            problems.append(
+                f"Shards such as {strays[0]} are of no split in dataset_info.json, and are not read."
+            )
+        return problems
 
     def _shards(self) -> Iterator[tuple[str, int | None]]:
         """Yield each shard that is present, with the number of records that is listed for it, if any.
@@ -130,50 +133,3 @@ def _find_record(file: BinaryIO, known_offsets: list[int], index: int) -> int:
     if index >= len(known_offsets):
         raise BadEpisode("the file is truncated before this record. Copy it again.")
     return known_offsets[index]
-
-
-def _leaf_features(node: dict[str, Any], name: str = "") -> Iterator[tuple[str, dict[str, Any]]]:
-    """Yield each leaf of the tree in features.json, under the name that a record gives it."""
-    if "featuresDict" in node:
-        for key, child in node["featuresDict"]["features"].items():
-            yield from _leaf_features(child, f"{name}/{key}" if name else key)
-    elif "sequence" in node:
-        yield from _leaf_features(node["sequence"]["feature"], name)
-    else:
-        yield name, node
-
-
-def _add_feature(recording: Recording, name: str, values: Sequence[Any], feature: dict[str, Any]) -> None:
-    """Add a record's values as pictures, a text or numbers, whichever features.json declares them to be."""
-    if feature.get("image", {}).get("dtype", "uint8") != "uint8":
-        recording.unusable[name] = "it is a depth image"
-    elif "image" in feature:
-        recording.pictures[name] = Stills(len(values), partial(iter, values))
-    elif "text" in feature or feature.get("tensor", {}).get("dtype") == "string":
-        first_text = next((value for value in values if value), b"")
-        recording.texts[name] = first_text.decode(errors="replace")
-    elif "tensor" in feature:
-        _add_tensor(recording, name, values, feature["tensor"])
-
-
-def _add_tensor(recording: Recording, name: str, values: Sequence[Any], spec: dict[str, Any]) -> None:
-    shape = [int(size) for size in spec.get("shape", {}).get("dimensions", [])]
-    if min(shape, default=1) < 1 or not recording.admits(name, math.prod(shape)):
-        recording.unusable.setdefault(name, "its size varies")
-        return
-    dtype = np.dtype(spec["dtype"])
-    try:
-        flat = _decode_tensor(values, spec.get("encoding", "none"), dtype, math.prod(shape))
-        recording.add_numbers(name, flat.reshape(-1, *shape))
-    except (ValueError, zlib.error):
-        recording.unusable[name] = f"it does not have the shape {shape} that features.json gives"
-
-
-def _decode_tensor(values: Sequence[Any], encoding: str, dtype: np.dtype, row_width: int) -> np.ndarray:
-    """Return a tensor's rows end to end, from a list of numbers or from each row's raw or zipped bytes."""
-    if encoding == "none":
-        return np.array(values, np.float32 if dtype.kind == "f" else dtype)  # a float list holds only float32
-    if encoding == "zlib":
-        most_bytes = row_width * dtype.itemsize + 1  # one byte more shows a row that is too long
-        values = [zlib.decompressobj().decompress(row, most_bytes) for row in values]
-    return np.frombuffer(b"".join(values), dtype.newbyteorder("<"))
