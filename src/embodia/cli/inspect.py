@@ -1,5 +1,6 @@
 """This module holds the command `embodia inspect`."""
 
+import shlex
 from collections import defaultdict
 from collections.abc import Iterator
 from typing import Annotated, Any
@@ -10,6 +11,7 @@ from embodia import api
 from embodia.cli import inspect_lineage, shared
 
 _REJECTIONS_SHOWN = 10
+_DETAILS_SHOWN = 5  # for each finding
 _TASK_CHARACTERS_SHOWN = 100
 
 
@@ -71,9 +73,16 @@ def _data_lines(summary: dict[str, Any]) -> Iterator[str]:
         yield from inspect_lineage.of_dataset(lineage)
     yield from summary["notes"]
     yield from summary["problems"]
-    yield from _finding_lines(summary["findings"])
+    yield from _finding_lines(summary)
     yield from _rejection_lines(summary["rejected"])
     yield f"Pictures and plots: {summary['page']}"
+    if lineage:
+        dataset = shlex.quote(summary["source"])
+        yield f"To play and edit the episodes: embodia view {dataset}"
+        if summary["findings"]:
+            yield f"To act on a finding: embodia edit {dataset} --finding NAME --drop (or --trim-idle)"
+    else:
+        yield "To play and edit the episodes, run `embodia ingest` and then `embodia view` on the data set."
 
 
 def _robot_lines(summary: dict[str, Any]) -> Iterator[str]:
@@ -94,13 +103,24 @@ def _robot_lines(summary: dict[str, Any]) -> Iterator[str]:
     yield f"  tasks    {len(tasks)}{example}"
 
 
-def _finding_lines(findings: list[dict[str, Any]]) -> Iterator[str]:
+def _finding_lines(summary: dict[str, Any]) -> Iterator[str]:
+    """Yield every flagged episode's number under each finding, with the details of the first few."""
+    from embodia.tools.inspect.web_page import episode_list
+
+    total = summary["episodes"]
+    if total and not summary["findings"]:
+        yield "No findings: every usable episode passed the checks."
     by_name = defaultdict(list)
-    for finding in findings:
+    for finding in summary["findings"]:
         by_name[finding["name"]].append(finding)
     for name, cases in by_name.items():
-        first = cases[0]
-        yield f"{name} in {len(cases)} episodes, first in episode {first['episode']}: {first['detail']}"
+        yield f"{name} in {len(cases)} of {total} episodes: {episode_list(case['episode'] for case in cases)}"
+        for case in cases[:_DETAILS_SHOWN]:
+            file = case["source"].removeprefix(summary["source"]).lstrip("/: ")
+            where = "" if summary["lineage"] or not file else f" ({file})"
+            yield f"  episode {case['episode']}{where}: {case['detail']}"
+        if len(cases) > _DETAILS_SHOWN:
+            yield f"  The page and --json give the details of the other {len(cases) - _DETAILS_SHOWN}."
 
 
 def _rejection_lines(rejected: list[dict[str, str]]) -> Iterator[str]:

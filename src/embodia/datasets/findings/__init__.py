@@ -3,7 +3,7 @@
 A finding is only recorded. A recipe's `data.without` chooses which ones keep an episode from training.
 """
 
-from embodia.datasets.findings.comparing import compare, of_dataset, of_table
+from embodia.datasets.findings.comparing import compare, of_table
 from embodia.datasets.findings.episode_findings import digest, find, locate
 from embodia.datasets.findings.finding import FINDINGS, Finding, details
 from embodia.datasets.findings.motion import active_frames
@@ -17,6 +17,5 @@ __all__ = [
     "digest",
     "find",
     "locate",
-    "of_dataset",
     "of_table",
 ]

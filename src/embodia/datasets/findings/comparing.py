@@ -9,11 +9,8 @@ from collections.abc import Iterable, Iterator, Mapping
 import numpy as np
 import pyarrow as pa
 
-from embodia.datasets.dataset import Dataset
 from embodia.datasets.edits import episode_column
-from embodia.datasets.episode import ACTION, STATE, Episode
-from embodia.datasets.findings.episode_findings import locate
-from embodia.datasets.findings.finding import FINDINGS, Finding
+from embodia.datasets.findings.finding import Finding
 
 _FEWEST_TO_COMPARE = 3  # episodes
 _ABORTED = 0.4  # an aborted episode is shorter than this fraction of the lower quartile of the lengths
@@ -21,7 +18,6 @@ _MOST_ONE_OFFS = (
     0.25  # if more of the episodes have a text of their own, that is how the data set is labelled
 )
 _TASK_CHARACTERS_SHOWN = 80
-_OF_NUMBERS = {"idle", "motionless", "jump"}  # these findings are made again when an episode is trimmed
 
 
 def compare(lengths: Mapping[int, int], tasks: Mapping[int, str]) -> dict[int, list[Finding]]:
@@ -48,20 +44,6 @@ def of_table(episodes: pa.Table, kept: Iterable[int]) -> list[list[str]]:
     for episode, stored in enumerate(episode_column(episodes, "findings")):
         names = [name for name in stored or () if not (name == "empty_task" and tasks[episode])]
         names_by_episode.append(names + [finding.name for finding in compared.get(episode, ())])
-    return names_by_episode
-
-
-def of_dataset(dataset: Dataset) -> list[list[str]]:
-    """Return what `of_table` does, without the findings that a trim has cut away. This reads those rows."""
-    names_by_episode = of_table(dataset.episodes, dataset.kept)
-    for episode in dataset.edits.having("trim"):
-        names = set(names_by_episode[episode])
-        if names.isdisjoint(_OF_NUMBERS) or not dataset.lengths[episode]:
-            continue
-        columns = {key: dataset.episode_rows(key, episode) for key in (ACTION, STATE)}
-        trimmed = Episode(dataset.task_at(episode), columns, cameras={}, embodiment=dataset.embodiment)
-        remaining = {finding.name for finding in locate(trimmed, dataset.embodiment.fps)}
-        names_by_episode[episode] = sorted((names - _OF_NUMBERS) | remaining, key=FINDINGS.index)
     return names_by_episode
 
 

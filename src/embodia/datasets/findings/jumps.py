@@ -13,12 +13,14 @@ from embodia.datasets.findings.motion import SENSOR_NOISE, parts, still_columns,
 from embodia.embodiment import Part, RotationForm
 
 _FEWEST_FRAMES = 4
+_FEWEST_COMMANDS = 10  # fewer do not show whether a command of unknown meaning is smooth
 _STEPS_OF_A_SPIKE = 2  # one wrong value makes a step away and a step back
 _USUAL_STEP_QUANTILE = 0.9
 _FACTOR = 10  # a jump is more than this many times a usual step
 _TRAVEL = 0.25  # a jump also covers more than this fraction of the part's travel
 _RADIANS = 0.5  # or, for a rotation, more than this angle
 _COMMAND_TRAVEL = 1.5  # or, for what may be a velocity, this many times the travel of all other steps
+_NEIGHBOUR = 0.25  # a step is part of a quick movement if the one beside it goes this much as far
 _SMALLEST = 10 * SENSOR_NOISE
 _FOLLOWING = 0.25  # a command is a position if the state usually stays within this fraction of its travel
 
@@ -36,6 +38,8 @@ def in_episode(episode: Episode) -> Iterator[Finding]:
     for key in (STATE, ACTION):
         for part, values in parts(episode, key):
             if part.meaning == "other" and key == ACTION and not _follows_state(values, episode):
+                if len(values) < _FEWEST_COMMANDS:
+                    continue
                 jumps = _column_jumps(values, _COMMAND_TRAVEL).max(axis=1)
             elif part.meaning in ("joint_position", "position", "rotation", "other"):
                 jumps = _part_jumps(part, values)
@@ -102,7 +106,9 @@ def _column_jumps(values: np.ndarray, least_travel: float) -> np.ndarray:
     is_largest = sizes > np.sort(sizes, axis=0)[-1 - _STEPS_OF_A_SPIKE]
     is_far = sizes > least_travel * _ranges(np.where(is_unusual & is_largest, 0, steps))
     keeps_changing = np.median(sizes, axis=0) > 0
-    return np.where(is_unusual & is_far & keeps_changing & ~still_columns(values), sizes, 0)
+    padded = np.pad(steps, [(1, 1), (0, 0)])
+    is_alone = np.maximum(padded[:-2] * np.sign(steps), padded[2:] * np.sign(steps)) < _NEIGHBOUR * sizes
+    return np.where(is_unusual & is_far & is_alone & keeps_changing & ~still_columns(values), sizes, 0)
 
 
 def _usual(sizes: np.ndarray) -> np.ndarray:
@@ -139,7 +145,8 @@ def _steps_the_short_way(values: np.ndarray) -> np.ndarray:
         has_norm = np.abs(_norms_of_runs(values[1:], size) - norm) < _TURN_TOLERANCE * norm
         is_negated = _norms_of_runs(sums, size) < _TURN_TOLERANCE * norm
         for step, first in np.argwhere(has_norm & is_negated):
-            steps[step, first : first + size] = sums[step, first : first + size]
+            run = np.s_[step, first : first + size]
+            steps[run] = np.where(np.abs(sums[run]) < np.abs(steps[run]), sums[run], steps[run])
     for turn in _FULL_TURNS:
         stays_within_turn = np.ptp(values, axis=0) < (1 + _TURN_TOLERANCE) * turn
         wraps = stays_within_turn & (np.abs(steps) > (1 - _TURN_TOLERANCE) * turn)

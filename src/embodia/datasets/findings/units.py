@@ -18,7 +18,7 @@ from embodia.datasets.findings.motion import still_columns
 from embodia.embodiment import Embodiment, Part, columns
 
 _OUTLIERS = 0.02  # this fraction of a column's values is ignored at each end, so that a spike sets no scale
-_LEAST_FACTOR = 20  # the nearest units are 57 apart, and other movements may hide some of that
+_LEAST_FACTOR = 15  # the nearest units are 57 apart, and other movements may hide some of that
 _SAME_UNITS = 5  # episodes whose sizes are within this factor are surely in the same units
 _LARGEST_IN_SI = math.tau  # a joint in radians, a position in metres and a fraction all stay below this
 _AGREEING_COLUMNS = 3  # smaller values count only if this many columns differ by nearly the same factor
@@ -111,7 +111,8 @@ def _quantities(embodiment: Embodiment, episodes: Sequence[Bounds]) -> Iterator[
             factors = _part_factors(np.maximum(np.abs(low[:, where]), np.abs(high[:, where])))
             yield name, factors
             for column in range(where.start, where.stop) if _may_hold_gripper(part) else ():
-                of_column = np.where(factors == 1, _gripper_factors(low[:, column], high[:, column]), 1)
+                unexplained = np.where(factors == 1, high[:, column], np.nan)
+                of_column = _gripper_factors(low[:, column], unexplained)
                 yield name if part.size == 1 else f"{kind} column {column}", of_column
 
 
@@ -134,24 +135,29 @@ def _part_factors(peak_values: np.ndarray) -> np.ndarray:
     """Return each episode's factor, given the peaks of a part's columns, [episodes, size]."""
     peaks = np.ma.masked_where(~(peak_values > 0), peak_values)
     usual = _usual_peaks(peaks)
-    ratios = peaks / usual
-    is_beyond_si = np.ma.maximum(peaks, usual) > _LARGEST_IN_SI
+    is_beyond_si = np.ma.filled(np.ma.maximum(peaks, usual) > _LARGEST_IN_SI, False)
     factors = np.ones(len(peaks))
-    for differs in (ratios > _LEAST_FACTOR, ratios < 1 / _LEAST_FACTOR):
-        differs = np.ma.filled(differs, False)
+    for power in (1, -1):  # larger values, and then smaller ones
+        ratios = (peaks / usual) ** power
+        typical = np.ma.median(ratios, axis=1).filled(1)
+        differs = np.ma.filled(ratios > _SAME_UNITS, False)
         counts = differs.sum(axis=1)
-        for episode in np.flatnonzero((counts > 1) & (counts > ratios.count(axis=1) / 2)):
-            differing = ratios[episode, differs[episode]].compressed()
-            agree = (
-                len(differing) >= _AGREEING_COLUMNS and differing.max() < _AGREEING_FACTOR * differing.min()
-            )
-            if agree or is_beyond_si[episode, differs[episode]].any():
-                factors[episode] = np.median(differing)
+        mostly_differs = (counts > 1) & (counts > ratios.count(axis=1) / 2)
+        differing = np.ma.masked_where(~differs, ratios)
+        spread = np.ma.filled(differing.max(axis=1) / differing.min(axis=1), np.inf)
+        columns_agree = (counts >= _AGREEING_COLUMNS) & (spread < _AGREEING_FACTOR)
+        is_credible = mostly_differs & (columns_agree | (differs & is_beyond_si).any(axis=1))
+        is_odd = is_credible & (typical > _LEAST_FACTOR)
+        if is_odd.any():
+            # Once other units are known to occur, each episode belongs to the side that it is nearer to.
+            is_odd |= typical > np.sqrt(np.median(typical[is_odd]))
+            by_column = np.ma.median(peaks[is_odd], axis=0) / np.ma.median(peaks[~is_odd], axis=0)
+            factors[is_odd] = np.ma.median(by_column)
     return factors
 
 
 def _gripper_factors(low: np.ndarray, high: np.ndarray) -> np.ndarray:
-    """Return each episode's factor in a column that opens from near 0, to at most 1 on one side only."""
+    """Return each episode's factor in a column that opens from near 0, to 1 in some and far in others."""
     opens = (low >= -_GRIPPER_TOLERANCE * high) & (low < high / 2)
     factors = np.ones(len(high))
     is_small = opens & (high <= 1 + _GRIPPER_TOLERANCE)
@@ -188,19 +194,25 @@ def _mismatch(
     episodes: list[int], factors: Mapping[str, float], is_larger: bool, places: str, others: str
 ) -> Mismatch:
     """Put a difference into words. `factors` holds one for each quantity, and each is above 1."""
-    quantities_by_factor = defaultdict(list)
+    quantities_by_factor: dict[float, list[str]] = defaultdict(list)
     for quantity, factor in factors.items():
-        quantities_by_factor[round(float(f"{factor:.2g}"))].append(quantity)
+        alike = (other for other in quantities_by_factor if _are_alike(factor, other))
+        quantities_by_factor[next(alike, factor)].append(quantity)
     sizes = " and ".join(
-        f"{factor} times ({', '.join(names)})" for factor, names in quantities_by_factor.items()
+        f"{float(f'{factor:.2g}'):.0f} times ({', '.join(quantities)})"
+        for factor, quantities in quantities_by_factor.items()
     )
     first = next(iter(factors.values()))
     nearest = min(_KNOWN_FACTORS, key=lambda known: abs(math.log(first / known)))
-    is_known = 1 / _AGREEING_FACTOR < first / nearest < _AGREEING_FACTOR
-    likeness = f", as {_KNOWN_FACTORS[nearest]}" if is_known else ""
+    likeness = f", as {_KNOWN_FACTORS[nearest]}" if _are_alike(first, nearest) else ""
     larger, smaller = (places, others) if is_larger else (others, places)
     note = (
         f"The units seem to differ: the values of {larger} are {sizes} those of {smaller}{likeness}. "
         "One normalisation cannot serve both, so convert one side or leave it out."
     )
-    return Mismatch(episodes, f"values {sizes} {'larger' if is_larger else 'smaller'} than usual", note)
+    detail = f"its values are {sizes} the usual" if is_larger else f"the usual values are {sizes} its own"
+    return Mismatch(episodes, detail, note)
+
+
+def _are_alike(factor: float, other: float) -> bool:
+    return max(factor / other, other / factor) < _AGREEING_FACTOR

@@ -4,7 +4,7 @@ import gc
 import json
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
-from functools import lru_cache, partial
+from functools import lru_cache
 from itertools import islice
 from typing import Any
 
@@ -14,16 +14,14 @@ import numpy as np
 from embodia.datasets import limits
 from embodia.datasets.episode import BadEpisode, reading
 from embodia.datasets.pictures import Stills
-from embodia.datasets.readers import episodes_to_probe
+from embodia.datasets.readers import episodes_to_probe, hdf5_pictures
 from embodia.datasets.recording import Recording
 from embodia.platform.storage import Source
 
 SUFFIXES = (".h5", ".hdf5")
-RAW_PICTURES_NDIM = 4  # [frames, height, width, channels]
+RAW_PICTURES_NDIM = hdf5_pictures.RAW_PICTURES_NDIM
 
 _NUMERIC_KINDS = "biuf"  # NumPy's codes for booleans, integers, unsigned integers and floats
-_BYTES_KINDS = "SO"  # and for byte strings, of fixed and of varying length
-_IMAGE_SIGNATURES = (b"\xff\xd8\xff", b"\x89PN")  # the first three bytes of a JPEG and of a PNG file
 
 
 @contextmanager
@@ -106,10 +104,17 @@ def read(root: h5py.Group, jpeg_prefix: str | None = None) -> Recording:
 def _add_array(recording: Recording, name: str, array: h5py.Dataset, may_be_jpeg: bool) -> None:
     if array.external or array.is_virtual:
         recording.unusable[name] = "its values lie in another file"
-    elif array.ndim == 0:
+        return
+    if array.ndim == 0:
         _add_scalar(recording, name, array)
-    elif _holds_pictures(array, may_be_jpeg):
-        recording.pictures[name] = Stills(len(array), partial(_read_pictures, array))
+        return
+    try:
+        footage = hdf5_pictures.footage(name, array, may_be_jpeg)
+    except hdf5_pictures.NotRgb as error:
+        recording.unusable[name] = str(error)
+        return
+    if footage is not None:
+        recording.pictures[name] = footage
     elif array.dtype.kind in _NUMERIC_KINDS and recording.admits(name, int(np.prod(array.shape[1:]))):
         limits.check_length(len(array), limits.MOST_SAMPLES)
         limits.check_record(f"'{name}'", array.nbytes)
@@ -121,38 +126,6 @@ def _add_scalar(recording: Recording, name: str, scalar: h5py.Dataset) -> None:
         recording.texts[name] = text(scalar[()])
     elif scalar.dtype.kind in _NUMERIC_KINDS and scalar.shape is not None:  # an empty one has no shape
         recording.add_numbers(name, np.array([scalar[()]]))
-
-
-def _holds_pictures(array: h5py.Dataset, may_be_jpeg: bool) -> bool:
-    """Tell whether an array holds RGB or RGBA pixels, or image files. Pixels are checked for their size."""
-    if array.ndim == RAW_PICTURES_NDIM:
-        _, height, width, channels = array.shape
-        if array.dtype != np.uint8 or channels not in (3, 4):
-            return False
-        limits.check_picture(width, height)
-        return True
-    if array.ndim == 2:
-        return may_be_jpeg and array.dtype == np.uint8
-    holds_bytes = array.ndim == 1 and array.dtype.kind in _BYTES_KINDS
-    return holds_bytes and len(array) > 0 and _is_image_file(array[0])
-
-
-def _is_image_file(row: Any) -> bool:
-    return isinstance(row, bytes | np.ndarray) and bytes(row[:3]) in _IMAGE_SIGNATURES
-
-
-def _read_pictures(array: h5py.Dataset) -> Iterator[np.ndarray | bytes]:
-    """Yield each picture as uint8 [height, width, 3], or as the bytes of its file."""
-    rows_per_read = array.chunks[0] if array.chunks else 1  # or each chunk would be unzipped many times
-    limits.check_record(f"a chunk of '{array.name}'", rows_per_read * array.nbytes // max(len(array), 1))
-    for start in range(0, len(array), rows_per_read):
-        for row in array[start : start + rows_per_read]:
-            if array.ndim == RAW_PICTURES_NDIM:
-                yield row[..., :3]  # without any alpha channel
-            elif isinstance(row, np.generic):
-                yield row.tobytes()
-            else:
-                yield bytes(row)
 
 
 def drop_last_row(recording: Recording, *prefixes: str, rows: int) -> None:

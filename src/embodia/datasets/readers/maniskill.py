@@ -1,16 +1,19 @@
 """This module reads ManiSkill's trajectory files, and says what its robots' numbers mean."""
 
+import re
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from functools import lru_cache
 from typing import Any
 
 from embodia.datasets.card import Card, CardPart, guess_camera, side_by_side, unlabelled_part
 from embodia.datasets.episode import BadEpisode, reading
 from embodia.datasets.origin import Origin
-from embodia.datasets.readers import Entry, Reader, hdf5
+from embodia.datasets.readers import Entry, Reader, hdf5, maniskill_setup
+from embodia.datasets.readers.maniskill_setup import JOINTS, PANDA_JOINT_COUNT, UNKNOWN_ROBOT, is_panda
 from embodia.datasets.recording import Recording
-from embodia.embodiment import Embodiment, Part, gripper_conversion
-from embodia.errors import InputError
+from embodia.embodiment import Embodiment, Part, gripper_conversion, width
+from embodia.errors import InputError, Unreachable
 from embodia.platform.storage import Source
 
 # The files store no instruction, so these tasks get one here.
@@ -24,8 +27,8 @@ NOMINAL = "nominal"  # the variation that changes nothing
 VARIED = "embodia_variation"  # the reset option that holds a replay's variation, as its `name` and `draw`
 DROID_PREFIX = "Droid"  # starts the name of a task that has been given DROID's cameras and rate
 
-_DEFAULT_FPS = 20
-_JOINTS = "obs/agent/qpos"
+# A camera's colours are called `Color` if they come straight from the shader. A wrapper may flatten them.
+_CAMERA_STREAM = re.compile(r"obs/(?:[^/]+/(?P<camera>[^/]+)/)?(?:rgb|Color)")
 _POSITION = {"name": "position", "size": 3, "meaning": "position_delta", "unit": "0.1 m"}
 _ROTATION = {
     "name": "rotation",
@@ -54,7 +57,6 @@ _PANDA_ACTIONS: dict[str, list[dict[str, Any]]] = {
     ],
     "pd_joint_pos": [_PANDA_JOINTS, _GRIPPER],
 }
-_PANDA_STATE_WIDTH = 9  # seven joints and two fingers
 _DROID_STATE_WIDTH = 8  # seven joints and one finger
 _DROID_PARTS: list[dict[str, Any]] = [
     {"name": "joint", "size": 7, "meaning": "joint_position", "unit": "rad"},
@@ -78,6 +80,10 @@ def _panda_action(control_mode: str) -> tuple[Part, ...]:
     return tuple(Part(**part) for part in _PANDA_ACTIONS[control_mode])
 
 
+def _panda_action_width(control_mode: str) -> int | None:
+    return width(_panda_action(control_mode)) if control_mode in _PANDA_ACTIONS else None
+
+
 # These convert ManiSkill's numbers to DROID's. Of the two fingers, the state takes the first.
 DROID_STATE = gripper_conversion(
     (Part(**_PANDA_JOINTS), Part(**_PANDA_FINGERS | {"size": 1})), DROID.embodiment.state
@@ -94,11 +100,11 @@ def robot_card(
     """
     if not joints:
         state: tuple[CardPart, ...] = ()
-    elif _is_panda(robot):
-        state = side_by_side(_JOINTS, [_PANDA_JOINTS, _PANDA_FINGERS])
+    elif is_panda(robot) and joints == PANDA_JOINT_COUNT:
+        state = side_by_side(JOINTS, [_PANDA_JOINTS, _PANDA_FINGERS])
     else:
-        state = unlabelled_part("joints", _JOINTS, joints)
-    if _is_panda(robot) and control_mode in _PANDA_ACTIONS:
+        state = unlabelled_part("joints", JOINTS, joints)
+    if is_panda(robot) and _panda_action_width(control_mode) == actions:
         robot = "panda"
         action = side_by_side("actions", _PANDA_ACTIONS[control_mode])
     else:
@@ -124,8 +130,7 @@ class ManiSkillReader(Reader):
 
     def __init__(self, source: Source) -> None:
         super().__init__(source)
-        control_modes = (entry.key["control_mode"] for entry in self.episodes() if not entry.damage)
-        self._control_mode = next(control_modes, "")
+        self._first = next((entry.key for entry in self.episodes() if not entry.damage), {})
 
     @staticmethod
     def recognises(source: Source) -> bool:
@@ -135,9 +140,11 @@ class ManiSkillReader(Reader):
         for name in self.source.ending(".h5"):
             try:
                 with reading("the JSON file beside it"):
-                    metadata = self.source.read_json(name.removesuffix(".h5") + ".json")
+                    metadata = _read_metadata(self.source, name)
                     episodes = metadata["episodes"]
-                    entries = [_entry(name, metadata["env_info"], episode) for episode in episodes]
+                    entries = [_entry(name, metadata["env_info"] or {}, episode) for episode in episodes]
+            except Unreachable:
+                raise
             except (BadEpisode, InputError) as error:
                 entries = [Entry((name,), damage=str(error))]
             yield from entries
@@ -146,30 +153,39 @@ class ManiSkillReader(Reader):
     def open(self, entry: Entry) -> Iterator[Recording]:
         key = entry.key
         mode = key["control_mode"]
-        if mode != self._control_mode:
-            raise BadEpisode(f"its control mode is {mode}, and the first episode's is {self._control_mode}.")
+        first_mode = self._first["control_mode"]
+        if mode != first_mode:
+            raise BadEpisode(f"its control mode is {mode}, and the first episode's is {first_mode}.")
+        arguments = _environment_arguments(self.source, entry.file)
         with hdf5.open_file(self.source, entry.file) as file:
-            recording = hdf5.read(hdf5.group(file, entry.label))
+            trajectory = hdf5.group(file, entry.label)
+            recording = hdf5.read(trajectory)
             numbers = recording.numbers
+            maniskill_setup.join_agents(numbers)
             hdf5.drop_last_row(recording, "obs", "env_states", rows=len(numbers.get("actions", ())))
-            if "obs" in numbers and _is_panda(key["robot"]):  # a flat observation starts with the joints
-                numbers[_JOINTS] = numbers["obs"][:, :_PANDA_STATE_WIDTH]
+            robot = maniskill_setup.robot_name(arguments, key["task"], trajectory, numbers)
+            robot = robot or ("panda" if _could_be_panda(recording, mode) else UNKNOWN_ROBOT)
+            maniskill_setup.add_joints(numbers, robot)
+            if "robot_uids" in arguments and not key["robot"].startswith(self._first["robot"]):
+                recording.notes.append(f"Its robot is {robot}, unlike the first episode's.")
 
             simulator = "maniskill"
             task = key["task"]
-            if task.startswith(DROID_PREFIX) and {_JOINTS, "actions"} <= numbers.keys():
+            if task.startswith(DROID_PREFIX) and {JOINTS, "actions"} <= numbers.keys():
                 simulator = "maniskill-droid"
                 task = task.removeprefix(DROID_PREFIX)
-                numbers["droid/state"] = DROID_STATE(numbers[_JOINTS][:, :_DROID_STATE_WIDTH])
+                numbers["droid/state"] = DROID_STATE(numbers[JOINTS][:, :_DROID_STATE_WIDTH])
                 numbers["droid/action"] = DROID_ACTION(numbers["actions"])
 
-            if key["seed"] is not None:
+            if task and key["seed"] is not None:
                 variation, draw = key.get("varied", (NOMINAL, None))
                 recording.episode_id = str(Origin(f"{simulator}:{task}", variation, key["seed"], draw))
             recording.implied_task = INSTRUCTIONS.get(task, task)
-            recording.texts["robot"] = key["robot"]
-            recording.fps = key["fps"]
+            recording.texts["robot"] = robot
+            recording.fps = maniskill_setup.stored_rate(arguments)
             recording.success = key["success"]
+            if recording.success is None and len(numbers.get("success", ())):
+                recording.success = bool(numbers["success"][-1, 0])
             yield recording
 
     def usual_card(self, first: Recording) -> Card | None:
@@ -177,33 +193,53 @@ class ManiSkillReader(Reader):
             return None
         if "droid/action" in first.numbers:
             return DROID
-        # A camera's stream is obs/sensor_data/<camera>/rgb.
-        streams = [name for name in first.pictures if name.endswith("/rgb") and name.count("/") == 3]
+        robot = first.texts["robot"]
+        fps = first.fps or maniskill_setup.default_rate(self._first["task"])
         card = robot_card(
-            first.texts["robot"],
-            self._control_mode,
-            cameras=[name.split("/")[2] for name in streams],
-            fps=first.fps or _DEFAULT_FPS,
-            joints=first.numbers[_JOINTS].shape[1] if _JOINTS in first.numbers else 0,
+            robot,
+            self._first["control_mode"],
+            cameras=(),
+            fps=fps,
+            joints=first.numbers[JOINTS].shape[1] if JOINTS in first.numbers else 0,
             actions=first.numbers["actions"].shape[1],
         )
-        if first.fps:
-            return card
-        assumed = {"fps": f"{_DEFAULT_FPS}, ManiSkill's default, as the files name no rate."}
-        return card.model_copy(update={"assumed": assumed})
+        streams = filter(None, map(_CAMERA_STREAM.fullmatch, first.pictures))
+        sources = {stream["camera"] or "camera": stream[0] for stream in streams}
+        assumed = {}
+        if not first.fps:
+            assumed["fps"] = f"{fps}, ManiSkill's default, as the files name no rate."
+        if robot == UNKNOWN_ROBOT:
+            assumed["robot"] = "unknown, as the files name none. Name it with --set robot=NAME."
+        cameras = tuple(guess_camera(name, source) for name, source in sources.items())
+        return card.model_copy(update={"cameras": cameras, "assumed": assumed})
 
 
-def _is_panda(robot: str) -> bool:
-    return robot in ("panda", "panda_wristcam")
+def _could_be_panda(recording: Recording, control_mode: str) -> bool:
+    """Tell whether the widths of the joints and the action fit a Panda, which most tasks use."""
+    expected = {JOINTS: PANDA_JOINT_COUNT, "actions": _panda_action_width(control_mode)}
+    stored = {name: values.shape[1] for name, values in recording.numbers.items()}
+    return all(size is None or stored.get(name, size) == size for name, size in expected.items())
+
+
+def _read_metadata(source: Source, file: str) -> dict[str, Any]:
+    return source.read_json(file.removesuffix(".h5") + ".json")
+
+
+@lru_cache(maxsize=1)
+def _environment_arguments(source: Source, file: str) -> dict[str, Any]:
+    """Return what a file's environment was made with. One that Gymnasium did not make has no record."""
+    return (_read_metadata(source, file)["env_info"] or {}).get("env_kwargs") or {}
 
 
 def _entry(file: str, env_info: dict[str, Any], episode: dict[str, Any]) -> Entry:
     """Make the entry of one trajectory, from what the JSON file says of it and of its environment."""
-    env_kwargs = env_info.get("env_kwargs", {})
+    env_kwargs = env_info.get("env_kwargs") or {}
+    sim_config = env_kwargs.get("sim_config")
+    # The key is hashed into stored data sets, so it keeps this form although `open` reads the rate anew.
     key = {
-        "task": env_info["env_id"],
+        "task": env_info.get("env_id", ""),
         "robot": str(env_kwargs.get("robot_uids", "panda")),
-        "fps": env_kwargs.get("sim_config", {}).get("control_freq"),
+        "fps": sim_config.get("control_freq") if isinstance(sim_config, dict) else None,
         "seed": int(episode["episode_seed"]) if episode.get("episode_seed") is not None else None,
         "control_mode": str(episode["control_mode"]),
         "success": bool(episode["success"]) if episode.get("success") is not None else None,

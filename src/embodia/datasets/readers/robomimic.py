@@ -1,13 +1,21 @@
 """This module reads robomimic's HDF5 layout, which robosuite, LIBERO and Isaac Lab write too."""
 
 import re
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, suppress
 from typing import Any
 
 import h5py
 
-from embodia.datasets.card import Card, CardPart, guess_camera, load_card, side_by_side, unlabelled_part
+from embodia.datasets.card import (
+    Card,
+    CardPart,
+    Treatment,
+    guess_camera,
+    load_card,
+    side_by_side,
+    unlabelled_part,
+)
 from embodia.datasets.episode import BadEpisode, reading
 from embodia.datasets.readers import Entry, Reader, hdf5
 from embodia.datasets.recording import TASK, Recording
@@ -15,6 +23,7 @@ from embodia.platform.storage import Source
 from embodia.platform.storage.files import natural_order
 
 _DEFAULT_FPS = 20
+_RATE_DECIMALS = 4  # a step such as 1/120 s is stored rounded
 # An action of 1 moves robosuite's default controller by this much, in metres and then in radians.
 _DEFAULT_OUTPUT_MAX = [0.05, 0.05, 0.05, 0.5, 0.5, 0.5]
 _POSE_DELTA: list[dict[str, Any]] = [
@@ -28,10 +37,20 @@ _END_EFFECTOR_STATE: dict[str, dict[str, Any]] = {
     "obs/robot0_eef_quat": {"name": "rotation", "meaning": "rotation", "unit": "1", "rotation": "quat_xyzw"},
     "obs/robot0_gripper_qpos": {"name": "fingers", "meaning": "other", "unit": "m"},
 }
+_ISAAC_ENVIRONMENT_TYPE = 2  # robomimic's number for a Gym environment, which Isaac Lab stores
+_ISAAC_QUATERNIONS = ("/root_pose", "/eef_quat")  # its streams with these endings hold quaternions
 
 
 class RobomimicReader(Reader):
     """This reader takes files of many episodes, each of which is a group under `data/`."""
+
+    def __init__(self, source: Source) -> None:
+        super().__init__(source)
+        self._first_conventions: dict[str, str] = {}
+        for name in source.ending(*hdf5.SUFFIXES):
+            with suppress(BadEpisode), reading(), hdf5.open_file(source, name) as file:
+                self._first_conventions = _conventions(file)
+                break
 
     @staticmethod
     def recognises(source: Source) -> bool:
@@ -55,7 +74,7 @@ class RobomimicReader(Reader):
             recording = hdf5.read(demo)
             _drop_next_observations(recording)
             settings = _environment_settings(data)
-            recording.fps = settings.get("control_freq")
+            recording.fps = _rate(data)
             recording.success = bool(demo.attrs["success"]) if "success" in demo.attrs else None
             recording.texts |= {
                 TASK: _instruction(data, demo),
@@ -63,15 +82,31 @@ class RobomimicReader(Reader):
                 "convention": hdf5.text(data.attrs.get("macros_image_convention", "")),
                 "controller": _controller_type(settings),
             }
+            self._check_conventions(_conventions(file))
+            if any(name.endswith(_ISAAC_QUATERNIONS) for name in recording.numbers):
+                order = _quaternion_order(file)
+                recording.texts["quaternions"] = order
+                recording.notes.append(f"Isaac Lab stored its quaternions as {order}, and they are kept so.")
             yield recording
+
+    def _check_conventions(self, conventions: Mapping[str, str]) -> None:
+        """Refuse a file that the first file's card would describe wrongly, although its shapes fit."""
+        for what, value in conventions.items():
+            expected = self._first_conventions.get(what, value)
+            if value != expected:
+                raise BadEpisode(
+                    f"its {what} is {value}, and the first file's is {expected}. Ingest it by itself."
+                )
 
     def usual_card(self, first: Recording) -> Card | None:
         if "actions" not in first.numbers:
             return None
         is_libero = "obs/agentview_rgb" in first.pictures and "obs/ee_ori" in first.numbers
         if is_libero:
-            upright = first.texts["convention"] == "opencv"
-            return load_card("libero").overridden({"pictures.flip": "none"} if upright else {})
+            overrides: dict[str, Any] = {"fps": first.fps} if first.fps else {}
+            if first.texts["convention"] == "opencv":
+                overrides["pictures.flip"] = "none"
+            return load_card("libero").overridden(overrides)
         assumed = {}
         if not first.fps:
             assumed["fps"] = f"{_DEFAULT_FPS}, as the file names no rate. Change it with --fps."
@@ -82,6 +117,7 @@ class RobomimicReader(Reader):
             cameras=tuple(guess_camera(re.sub(r"^obs/|_image$", "", name), name) for name in first.pictures),
             state=_state_parts(first),
             action=_action_parts(first),
+            pictures=Treatment(flip="vertical" if first.texts["convention"] == "opengl" else None),
             assumed=assumed,
         )
 
@@ -99,11 +135,40 @@ def _environment_settings(data: h5py.Group) -> dict[str, Any]:
     return hdf5.json_attribute(data, "env_args").get("env_kwargs") or hdf5.json_attribute(data, "env_info")
 
 
+def _rate(data: h5py.Group) -> float | None:
+    """Return robosuite's control rate, or the one that follows from Isaac Lab's physics step."""
+    simulation = hdf5.json_attribute(data, "env_args").get("sim_args") or {}
+    if simulation.get("dt") and simulation.get("decimation"):
+        return round(1 / (simulation["dt"] * simulation["decimation"]), _RATE_DECIMALS)
+    return _environment_settings(data).get("control_freq")
+
+
+def _quaternion_order(file: h5py.File) -> str:
+    """Return the order of an Isaac Lab file's quaternions, which changed with the format's first version."""
+    return "xyzw" if int(file.attrs.get("format_version", 0)) >= 1 else "wxyz"
+
+
+def _conventions(file: h5py.File) -> dict[str, str]:
+    """Return what a file says about the meaning of its numbers and pictures."""
+    data = hdf5.group(file, "data")
+    settings = _environment_settings(data)
+    conventions = {"picture convention": hdf5.text(data.attrs.get("macros_image_convention", ""))}
+    if settings.get("controller_configs"):
+        is_delta = _takes_deltas(_controller(settings))
+        conventions["kind of action"] = "a delta" if is_delta else "an absolute target"
+    if hdf5.json_attribute(data, "env_args").get("type") == _ISAAC_ENVIRONMENT_TYPE:
+        conventions["order of quaternions"] = _quaternion_order(file)
+    return {what: value for what, value in conventions.items() if value}
+
+
 def _instruction(data: h5py.Group, demo: h5py.Group) -> str:
     """Return the episode's own instruction, or else the file's."""
     text = hdf5.json_attribute(demo, "ep_meta").get("lang")
     if not text:
         text = hdf5.json_attribute(data, "problem_info").get("language_instruction", "")
+    if not text:
+        arguments = hdf5.json_attribute(data, "env_args")
+        text = arguments.get("lang") or arguments.get("prompt") or ""
     return "".join(text).strip('"')  # it may be stored as a list of pieces
 
 
@@ -113,18 +178,24 @@ def _robot_name(settings: dict[str, Any]) -> str:
     return name.lower()
 
 
+def _controller(settings: dict[str, Any]) -> dict[str, Any]:
+    """Return the settings of the controller of the only or the right arm, which are empty if unknown."""
+    controller = settings.get("controller_configs")
+    return controller.get("body_parts", {}).get("right", controller) if isinstance(controller, dict) else {}
+
+
+def _takes_deltas(controller: dict[str, Any]) -> bool:
+    return controller.get("control_delta", True) and controller.get("input_type", "delta") == "delta"
+
+
 def _controller_type(settings: dict[str, Any]) -> str:
     """Return the controller's type if it takes deltas at robosuite's default scale, and "unknown" if not.
 
     The units of the action rest on that scale.
     """
-    controller = settings.get("controller_configs")
-    if not isinstance(controller, dict):
-        return "unknown"
-    controller = controller.get("body_parts", {}).get("right", controller)
-    takes_deltas = controller.get("control_delta", True) and controller.get("input_type", "delta") == "delta"
+    controller = _controller(settings)
     has_default_scale = controller.get("output_max", _DEFAULT_OUTPUT_MAX) == _DEFAULT_OUTPUT_MAX
-    return controller.get("type", "") if takes_deltas and has_default_scale else "unknown"
+    return controller.get("type", "unknown") if _takes_deltas(controller) and has_default_scale else "unknown"
 
 
 def _action_parts(first: Recording) -> tuple[CardPart, ...]:
@@ -147,4 +218,19 @@ def _state_parts(first: Recording) -> tuple[CardPart, ...]:
     for name in ("obs/joint_pos", "obs/robot0_joint_pos"):
         if name in widths:
             return unlabelled_part("joints", name, widths[name])
+    if (widths.get("obs/eef_pos"), widths.get("obs/eef_quat")) == (3, 4):
+        return _isaac_pose_parts(first.texts["quaternions"], widths.get("obs/gripper_pos"))
     return ()
+
+
+def _isaac_pose_parts(order: str, fingers: int | None) -> tuple[CardPart, ...]:
+    position = {"name": "position", "meaning": "position", "size": 3, "unit": "m"}
+    rotation = {
+        "name": "rotation",
+        "meaning": "rotation",
+        "size": 4,
+        "unit": "1",
+        "rotation": f"quat_{order}",
+    }
+    pose = side_by_side("obs/eef_pos", [position]) + side_by_side("obs/eef_quat", [rotation])
+    return pose + unlabelled_part("fingers", "obs/gripper_pos", fingers) if fingers else pose

@@ -1,6 +1,6 @@
 """This module checks a single episode for `inspect`, and draws its preview."""
 
-from collections.abc import Mapping
+from collections.abc import Container, Mapping
 from dataclasses import dataclass, field
 
 from embodia.datasets import findings
@@ -9,6 +9,7 @@ from embodia.datasets.convert import mapping
 from embodia.datasets.convert.ledger import IngestTask
 from embodia.datasets.convert.sources import Recordings
 from embodia.datasets.episode import ACTION, CRASHED, STATE, BadEpisode, Episode
+from embodia.datasets.findings import jumps, units
 from embodia.datasets.recording import Recording
 from embodia.datasets.video.preview import Preview
 from embodia.datasets.video.sampling import PictureSample
@@ -22,7 +23,7 @@ _FPS_WITHOUT_CARD = 30  # only spaces the frames of a preview
 class EpisodeReport:
     """A report holds what the check of one episode found."""
 
-    number: int  # of the episode in its source, from 0
+    number: int  # of the episode in its source, from 0. It counts the episodes that an edit dropped
     source: str
     frames: int = 0
     task: str = ""
@@ -30,6 +31,7 @@ class EpisodeReport:
     digest: str | None = None  # equal for duplicates; None unless a card was applied
     skew: float | None = None  # seconds
     findings: dict[str, str] = field(default_factory=dict)  # details, by the finding's name
+    bounds: units.Bounds = field(default_factory=dict)  # for comparing units
     notes: tuple[str, ...] = ()
     streams: dict[str, str] = field(default_factory=dict)  # described only with a preview
     messages: dict[str, int] = field(default_factory=dict)  # counts, by topic
@@ -45,11 +47,11 @@ class EpisodeChecker:
     """
 
     recordings: Recordings
-    preview_count: int  # the episodes below this number get a preview
+    previewed: Container[int]  # the numbers of the episodes that get a preview
 
     def __call__(self, numbered: tuple[int, IngestTask]) -> EpisodeReport:
         number, episode = numbered
-        preview = Preview() if number < self.preview_count else None
+        preview = Preview() if number in self.previewed else None
         report = EpisodeReport(number, episode.name, preview=preview)
         try:
             with self.recordings.open(episode.entry) as recording:
@@ -64,7 +66,9 @@ class EpisodeChecker:
         if report.preview:
             report.streams = recording.describe()
         try:
-            if self.recordings.card is not None:
+            if self.recordings.card is None:
+                _check_raw_streams(report, recording)
+            else:
                 _check_with_card(report, recording, self.recordings.card)
         except BadEpisode as error:
             report.rejection = redacted(str(error))
@@ -76,6 +80,14 @@ def report_of_crash(numbered: tuple[int, IngestTask]) -> EpisodeReport:
     """Return the report of an episode that crashed the process which read it."""
     number, episode = numbered
     return EpisodeReport(number, episode.name, rejection=CRASHED)
+
+
+def _check_raw_streams(report: EpisodeReport, recording: Recording) -> None:
+    """Look for jumps, which is the one check that needs no card."""
+    found = []
+    for name, values in recording.numbers.items():
+        found += jumps.in_stream(name, values, recording.labels.get(name, ()))
+    report.findings = findings.details(found)
 
 
 def _check_with_card(report: EpisodeReport, recording: Recording, card: Card) -> None:
@@ -92,6 +104,7 @@ def _check_with_card(report: EpisodeReport, recording: Recording, card: Card) ->
     report.task = episode.task
     report.success = episode.success
     report.digest = findings.digest(episode)
+    report.bounds = units.bounds(episode.columns)
     report.skew = episode.skew
     report.notes = episode.notes
     if report.preview:

@@ -6,20 +6,25 @@ Any other output, such as a checkpoint, is traced to its sources instead.
 import hashlib
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
+from itertools import count
 from pathlib import Path
 from typing import Any
+
+import pyarrow.parquet as pq
 
 from embodia.datasets import dataset, findings, layout
 from embodia.datasets.convert.ledger import IngestTask, finished_source, list_tasks
 from embodia.datasets.convert.sources import Recordings, open_source
+from embodia.datasets.edits import Edits, episode_column
 from embodia.datasets.video.preview import Preview
 from embodia.errors import InputError
 from embodia.lineage import tracing
 from embodia.platform import progress
 from embodia.platform.cluster import forking, stream
 from embodia.platform.storage import Source
+from embodia.platform.storage.blocks import open_seekable
 from embodia.platform.storage.files import home, location
-from embodia.tools.inspect import web_page
+from embodia.tools.inspect import comparisons, web_page
 from embodia.tools.inspect.episode_check import EpisodeChecker, EpisodeReport, report_of_crash
 
 _FIRST_EPISODES_SHOWN = 4
@@ -46,10 +51,23 @@ def inspect(
     source = finished_source(path)
     page = _page_path(source, out)
     web_page.check_free(page)
-    recordings = open_source(source, card, overrides)
-    episodes = list_tasks(recordings, limit)
+    recordings = open_source(source, card, overrides, limit=limit)
+    root = location(source.location) if source.may_be_ours else None
+    dropped = set(Edits.read(root).having("dropped") if root else ())
+    numbers = (number for number in count() if number not in dropped)
+    episodes = dict(zip(numbers, list_tasks(recordings, limit), strict=False))
     reports = _check_all(recordings, episodes)
-    summary = _summary(recordings, reports) | {"kind": "data", "lineage": _lineage(source)}
+
+    usable = [report for report in reports if report.rejection is None]
+    made_by_us = root if root and source.exists(layout.SIDE_FILE) else None
+    notes = _notes(recordings, usable)
+    if recordings.card:
+        origins = _origins(made_by_us) if made_by_us else {}
+        notes += comparisons.add_findings(usable, recordings.card.embodiment, origins)
+    if dropped:
+        notes.append(f"Dropped by edits, and not checked: {web_page.episode_list(dropped)}.")
+    lineage = _lineage(made_by_us) if made_by_us else None
+    summary = _summary(recordings, reports) | {"notes": notes, "kind": "data", "lineage": lineage}
     web_page.write(page, summary, _previews(recordings, episodes, reports))
     return summary | {"page": str(page)}
 
@@ -65,62 +83,63 @@ def _page_path(source: Source, out: str | Path | None) -> Path:
     return page
 
 
-def _lineage(source: Source) -> dict[str, Any] | None:
-    """Return where a data set came from, if Embodia made it."""
-    if not (source.may_be_ours and source.exists(layout.SIDE_FILE)):
-        return None
-    root = location(source.location)
+def _lineage(root: Path) -> dict[str, Any]:
+    """Return where a data set that Embodia made came from."""
     return {"fingerprint": dataset.fingerprint(root)} | tracing.of_dataset(root)
 
 
-def _check_all(recordings: Recordings, episodes: Sequence[IngestTask]) -> list[EpisodeReport]:
+def _origins(root: Path) -> dict[int, str]:
+    """Return the recording that each episode of a data set was made from, by the episode's number."""
+    origins = {}
+    for file in dataset.episode_files(root):
+        with open_seekable(file) as stream, pq.ParquetFile(stream) as table:
+            episodes = table.read(["episode_index", "source"], use_threads=False)
+        origins |= dict(
+            zip(*(episode_column(episodes, name) for name in ("episode_index", "source")), strict=True)
+        )
+    return {number: origin for number, origin in origins.items() if origin}
+
+
+def _check_all(recordings: Recordings, episodes: Mapping[int, IngestTask]) -> list[EpisodeReport]:
     """Return a report for each episode, in their order. Only a large source is spread over Ray."""
-    checker = EpisodeChecker(recordings, _FIRST_EPISODES_SHOWN)
-    is_small = sum(episode.size for episode in episodes) <= _MAX_BYTES_WITHOUT_RAY or len(episodes) == 1
+    checker = EpisodeChecker(recordings, list(episodes)[:_FIRST_EPISODES_SHOWN])
+    is_small = (
+        sum(episode.size for episode in episodes.values()) <= _MAX_BYTES_WITHOUT_RAY or len(episodes) == 1
+    )
     parallel_map = forking.map_forked if is_small else stream.map_stream
     reports = []
     with progress.bar("inspect", len(episodes)) as show_progress:
-        for report in parallel_map(checker, list(enumerate(episodes)), crashed=report_of_crash):
+        for report in parallel_map(checker, list(episodes.items()), crashed=report_of_crash):
             reports.append(report)
             show_progress(len(reports))
-    reports.sort(key=lambda report: report.number)
-    _mark_duplicates(reports)
-    return reports
-
-
-def _mark_duplicates(reports: Sequence[EpisodeReport]) -> None:
-    first_with_digest: dict[str, int] = {}
-    for report in reports:
-        if not report.digest:
-            continue
-        original = first_with_digest.setdefault(report.digest, report.number)
-        if original != report.number:
-            report.findings["duplicate"] = f"of episode {original}"
+    return sorted(reports, key=lambda report: report.number)
 
 
 def _previews(
-    recordings: Recordings, episodes: Sequence[IngestTask], reports: Sequence[EpisodeReport]
+    recordings: Recordings, episodes: Mapping[int, IngestTask], reports: Sequence[EpisodeReport]
 ) -> list[tuple[EpisodeReport, Preview]]:
     """Return the episodes that the page shows. All but the first few are read again for their previews."""
-    always_previewing = EpisodeChecker(recordings, len(episodes))
+    shown = _numbers_to_show(reports)
+    previewing = EpisodeChecker(recordings, shown)
     previews = []
-    for number in _numbers_to_show(reports):
-        if number < _FIRST_EPISODES_SHOWN:
-            preview = reports[number].preview
-        else:
-            preview = always_previewing((number, episodes[number])).preview
+    for report in reports:
+        if report.number not in shown:
+            continue
+        preview = report.preview
+        if preview is None and report.rejection is None:
+            preview = previewing((report.number, episodes[report.number])).preview
         if preview:
-            previews.append((reports[number], preview))
+            previews.append((report, preview))
     return previews
 
 
-def _numbers_to_show(reports: Sequence[EpisodeReport]) -> list[int]:
+def _numbers_to_show(reports: Sequence[EpisodeReport]) -> set[int]:
     """Choose the first episodes, and a few examples of each finding."""
     numbers = {report.number for report in reports[:_FIRST_EPISODES_SHOWN]}
     for name in findings.FINDINGS:
         examples = [report.number for report in reports if name in report.findings]
         numbers.update(examples[:_EPISODES_SHOWN_PER_FINDING])
-    return sorted(numbers)
+    return numbers
 
 
 def _summary(recordings: Recordings, reports: Sequence[EpisodeReport]) -> dict[str, Any]:
@@ -150,7 +169,6 @@ def _summary(recordings: Recordings, reports: Sequence[EpisodeReport]) -> dict[s
             {"source": report.source, "reason": report.rejection} for report in reports if report.rejection
         ],
         "problems": recordings.problems(),
-        "notes": _notes(recordings, usable),
     }
 
 
@@ -159,7 +177,9 @@ def _notes(recordings: Recordings, usable: Sequence[EpisodeReport]) -> list[str]
     if recordings.card:
         card_notes = recordings.card.doubts()
     else:
-        card_notes = ["Without a card, only the streams are listed. `embodia ingest` drafts one."]
+        card_notes = [
+            "Without a card, the streams are only listed and checked for jumps. `embodia ingest` drafts one."
+        ]
     counts = _most_common_first(note for report in usable for note in report.notes)
     return card_notes + [f"In {count} of {len(usable)} episodes: {note}" for note, count in counts.items()]
 

@@ -1,6 +1,7 @@
 """This module writes the page of `inspect`: a single HTML file, with no script and nothing to fetch."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
+from itertools import groupby
 from pathlib import Path
 from typing import Any
 
@@ -28,8 +29,17 @@ def check_free(page: Path) -> None:
 def write(page: Path, summary: Mapping[str, Any], previews: Sequence[tuple[EpisodeReport, Preview]]) -> None:
     """Write the summary, and then a section for each previewed episode."""
     try:
-        pages.write(page, _TEMPLATE, **summary, previews=previews)
+        pages.write(page, _TEMPLATE, **summary, previews=previews, episode_list=episode_list)
     except OSError as error:
         raise InputError(
             f"{page} cannot be written ({error.strerror}). Choose another with --out."
         ) from error
+
+
+def episode_list(numbers: Iterable[int]) -> str:
+    """Write episodes' numbers in the form that `embodia edit --episodes` takes, such as "2,5-7"."""
+    pieces = []
+    for _, pairs in groupby(enumerate(sorted(numbers)), key=lambda pair: pair[1] - pair[0]):
+        run = [number for _, number in pairs]
+        pieces.append(f"{run[0]}-{run[-1]}" if len(run) > 1 else str(run[0]))
+    return ",".join(pieces)
