@@ -29,6 +29,28 @@ def store(rotations: Rotation, form: RotationForm) -> np.ndarray:
     return rotations.as_quat(scalar_first=form == "quat_wxyz")
 
 
+def closest_euler(values: np.ndarray, references: np.ndarray) -> np.ndarray:
+    """Return the Euler angles, [rows, 3], of the same rotations that lie closest to `references`."""
+    other_solution = values * [1, -1, 1] + np.pi
+    candidates = np.stack([values, other_solution])
+    candidates += 2 * np.pi * np.round((references - candidates) / (2 * np.pi))
+    return _closest(candidates, references)
+
+
+def closest_axis_angle(values: np.ndarray, references: np.ndarray) -> np.ndarray:
+    """Return the rotation vectors, [rows, 3], of the same rotations that lie closest to `references`."""
+    lengths = np.linalg.norm(values, axis=1, keepdims=True)
+    axes = np.divide(values, lengths, out=np.zeros_like(values), where=lengths > 0)
+    the_other_way_round = values - 2 * np.pi * axes
+    return _closest(np.stack([values, the_other_way_round]), references)
+
+
+def _closest(candidates: np.ndarray, references: np.ndarray) -> np.ndarray:
+    """Choose for each row among `candidates`, [choices, rows, size]."""
+    choices = np.linalg.norm(candidates - references, axis=2).argmin(axis=0)
+    return candidates[choices, np.arange(len(references))]
+
+
 def _from_rot6d(values: np.ndarray) -> Rotation:
     """Complete rotation matrices from their first two columns."""
     x = values[:, :3].astype(float)

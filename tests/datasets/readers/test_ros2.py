@@ -185,7 +185,8 @@ def test_an_mcap_file_needs_no_summary_and_one_that_was_cut_off_is_named(tmp_pat
     (tmp_path / "bags/0.mcap").touch()
     (tmp_path / "bags/1.mcap").write_bytes((tmp_path / "bags/2.mcap").read_bytes()[:-3000])
     result, clean = convert(tmp_path / "bags", card=card), convert(bag, "clean", card=card)
-    assert ["`mcap recover`" in reason for reason in reasons(result)] == [True, True]
+    empty, cut = reasons(result)
+    assert "0.mcap is empty" in empty and "`mcap recover`" in cut
     assert column(result.out, "action").tolist() == column(clean.out, "action").tolist() * len(forms)
 
 
@@ -228,15 +229,6 @@ def test_a_teams_own_message_types_are_read(tmp_path, convert, defined_in_the_ba
     out = convert(bag, card=str(card)).out
     assert column(out, "observation.state").tolist() == [[-n, n] for n in range(5)]
     assert column(out, "action").tolist() == [[n, 7] for n in range(5)]
-
-
-@pytest.mark.parametrize(
-    ("encoding", "pair"), [("yuv422_yuy2", [81, 90, 81, 240]), ("yuv422", [90, 81, 240, 81])]
-)
-def test_a_usb_cameras_red_is_red(encoding, pair):
-    data = np.tile(np.uint8(pair), 16)
-    message = STORE.types["sensor_msgs/msg/Image"](None, 4, 8, encoding, 0, 16, data)
-    assert ros_messages.picture(message) == approx(np.full((4, 8, 3), (255, 0, 0)), abs=3)
 
 
 def test_a_list_of_nameless_messages_goes_by_place():

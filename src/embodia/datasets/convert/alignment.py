@@ -4,12 +4,14 @@ All times are in seconds. `times` are those of a stream's samples, and `frame_ti
 """
 
 from collections.abc import Mapping
+from functools import partial
 
 import numpy as np
 
-from embodia.datasets import limits
+from embodia.datasets import angles, limits
 from embodia.datasets.card import CardPart
 from embodia.datasets.episode import BadEpisode
+from embodia.datasets.timestamps import nearest
 
 LARGEST_SKEW = 0.5  # seconds. Beyond it, a value would be made up and not interpolated
 
@@ -47,7 +49,11 @@ def timeline(cameras: Mapping[str, np.ndarray], numbers: Mapping[str, np.ndarray
         return camera_times  # every picture is kept, and the numbers are those of its very moment
     first_time = camera_times[0] if len(camera_times) else start + margins[last_to_start]
     frames = int((end - first_time) * fps) + 1
-    limits.check_length(frames)
+    if frames > limits.MOST_FRAMES:
+        raise BadEpisode(
+            f"its {end - first_time:.4g} s at {fps:g} fps make {frames:,} steps, over the limit of "
+            f"{limits.MOST_FRAMES:,}. Lower the fps, check the unit of its times, or split it."
+        )
     return first_time + np.arange(frames) / fps
 
 
@@ -56,13 +62,6 @@ def _runs_evenly(times: np.ndarray, fps: float) -> bool:
     if not len(gaps):
         return False
     return bool(abs(gaps.mean() - 1) < _RATE_TOLERANCE and np.abs(gaps - 1).max() < _JITTER_TOLERANCE)
-
-
-def nearest(times: np.ndarray, frame_times: np.ndarray) -> np.ndarray:
-    """Return the index of the sample that was recorded closest to each frame. `times` need not be sorted."""
-    order = np.argsort(times, kind="stable")
-    midpoints = (times[order][1:] + times[order][:-1]) / 2
-    return order[np.searchsorted(midpoints, frame_times)]
 
 
 def skew(name: str, times: np.ndarray, frame_times: np.ndarray) -> float:
@@ -79,20 +78,33 @@ def skew(name: str, times: np.ndarray, frame_times: np.ndarray) -> float:
 def resample(part: CardPart, times: np.ndarray, values: np.ndarray, frame_times: np.ndarray) -> np.ndarray:
     """Return a part's `values`, [samples, size], at each frame's time, as float64 [frames, size].
 
-    A part that holds takes its latest sample, a rotation is interpolated by slerp, and all else linearly.
+    A part that holds takes its latest sample, and a rotation is interpolated by slerp. All else is
+    interpolated linearly, and an angle that wraps goes the short way round.
     """
+    if part.hold:
+        order = np.argsort(times, kind="stable")  # of two commands with one timestamp, the later one holds
+        latest = np.searchsorted(times[order], frame_times + _ROUNDING) - 1
+        return values[order[np.maximum(latest, 0)]].astype(np.float64)
     times, rows = np.unique(times, return_index=True)  # timestamps repeat, and arrive out of order
     values = values[rows].astype(np.float64)
-    if part.hold or len(times) == 1:
-        latest = np.searchsorted(times, frame_times + _ROUNDING) - 1
-        return values[np.maximum(latest, 0)]
-    if part.meaning == "rotation":
+    if part.meaning == "rotation" and len(times) > 1:
         return _slerp(part, times, values, np.clip(frame_times, times[0], times[-1]))
-    return np.stack([np.interp(frame_times, times, column) for column in values.T], axis=1)
+    interpolate = (
+        partial(angles.interpolate, turn=angles.full_turn(part.unit)) if _may_wrap(part) else np.interp
+    )
+    return np.stack([interpolate(frame_times, times, column) for column in values.T], axis=1)
+
+
+def _may_wrap(part: CardPart) -> bool:
+    """Tell whether a part may hold absolute angles. A delta or a speed is free to leap."""
+    if part.unit == "unknown":
+        return part.meaning in ("joint_position", "other")
+    is_absolute = part.meaning in ("joint_position", "position", "other")
+    return is_absolute and angles.full_turn(part.unit) is not None
 
 
 def _slerp(part: CardPart, times: np.ndarray, values: np.ndarray, frame_times: np.ndarray) -> np.ndarray:
-    """Interpolate rotations the short way round, and return them in the part's own form."""
+    """Interpolate rotations the short way round, and return them in the part's own form, unit and range."""
     from scipy.spatial.transform import Slerp
 
     from embodia.datasets import rotations
@@ -101,12 +113,21 @@ def _slerp(part: CardPart, times: np.ndarray, values: np.ndarray, frame_times: n
     is_quaternion = part.rotation.startswith("quat")
     if is_quaternion and not values.any(axis=1).all():
         raise BadEpisode(f"'{part.source}' has a quaternion of all zeros, which is no rotation.")
+    in_degrees = part.size == 3 and angles.full_turn(part.unit) == angles.DEGREES_PER_TURN
+    if in_degrees:
+        values = np.radians(values)
     interpolate = Slerp(times, rotations.load(values, part.rotation))
     resampled = rotations.store(interpolate(frame_times), part.rotation)
+    nearest_samples = values[nearest(times, frame_times)]
     if is_quaternion:
         # q and -q are one rotation. Start with the sign of the first frame's sample, and never jump to -q.
-        first_sample = values[nearest(times, frame_times[:1])]
-        previous = np.vstack([first_sample, resampled[:-1]])
+        previous = np.vstack([nearest_samples[0], resampled[:-1]])
         changes_sign = (resampled * previous).sum(axis=1) < 0
         resampled[np.logical_xor.accumulate(changes_sign)] *= -1
-    return resampled
+    elif part.rotation == "axis_angle":
+        resampled = rotations.closest_axis_angle(resampled, nearest_samples)
+    elif part.rotation == "euler_xyz":
+        resampled = rotations.closest_euler(resampled, nearest_samples)
+        for column, recorded in zip(resampled.T, values.T, strict=True):
+            column[:] = angles.into_range(column, recorded, angles.RADIANS_PER_TURN)
+    return np.degrees(resampled) if in_degrees else resampled

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from embodia.datasets import limits
+from embodia.datasets import limits, timestamps
 from embodia.datasets.card import Card, CardPart, TimeColumn
 from embodia.datasets.convert import alignment
 from embodia.datasets.episode import BadEpisode
@@ -68,10 +68,29 @@ class Clock:
         self._frame_times = alignment.timeline(cameras, numbers, card.fps)
         self.frames = len(self._frame_times)
         streams = cameras | numbers
-        self.skew = max(alignment.skew(name, times, self._frame_times) for name, times in streams.items())
+        sampled = streams | self._times_by_column([part for part in parts if not part.hold])
+        self.skew = max(alignment.skew(name, times, self._frame_times) for name, times in sampled.items())
+        for name, times in numbers.items():
+            if timestamps.run_backwards(times):
+                self.notes.append(
+                    f"The times of '{name}' run backwards, and its rows are sorted by them. "
+                    "If its clock started again, that mixes two recordings: split it."
+                )
         seconds_cut_off = max(map(np.ptp, streams.values())) - np.ptp(self._frame_times)
         if seconds_cut_off > 1 + 1 / card.fps:
             self.notes.append("Over a second is cut off, in which not every stream was recorded.")
+
+    def _times_by_column(self, parts: list[CardPart]) -> dict[str, np.ndarray]:
+        """Return the times of each of the parts' columns that only some rows of its stream report."""
+        recording = self._recording
+        times = {}
+        for part in parts:
+            if part.source not in recording.reported:
+                continue
+            for position in column_positions(recording, part):
+                name = f"{part.source}.{recording.labels[part.source][position]}"
+                times[name] = self._times[part.source][recording.reported[part.source][:, position]]
+        return times
 
     def values(self, part: CardPart) -> np.ndarray:
         """Return a part's values at each frame, [frames, size]. Raise `BadEpisode` if any is not finite."""
@@ -83,12 +102,21 @@ class Clock:
             raise BadEpisode(f"'{part.source}' is NaN, infinite or no number in column {name}, step {row}.")
         if not self._times:
             return values
-        return alignment.resample(part, self._times[part.source], values, self._frame_times)
+        times = self._times[part.source]
+        if part.source not in self._recording.reported:
+            return alignment.resample(part, times, values, self._frame_times)
+        reported = self._recording.reported[part.source][:, positions]
+        resampled = np.empty((self.frames, part.size))
+        for column, rows in enumerate(reported.T):  # each column comes from the rows that report it
+            resampled[:, column] = alignment.resample(part, times[rows], values[rows], self._frame_times)[
+                :, column
+            ]
+        return resampled
 
     def rows(self, stream: str, length: int) -> np.ndarray | None:
         """Return which of a stream's `length` rows goes with each frame, or None if that cannot be told."""
         if stream in self._times:
-            return alignment.nearest(self._times[stream], self._frame_times)
+            return timestamps.nearest(self._times[stream], self._frame_times)
         if length == 1:  # a fact about the whole episode
             return np.zeros(self.frames, int)
         if length == self.frames and not self._times:
@@ -98,15 +126,19 @@ class Clock:
 
 def column_positions(recording: Recording, part: CardPart) -> list[int]:
     """Return the indices of a part's columns in its stream, or raise `BadEpisode` if the stream lacks any."""
-    width = recording.numbers[part.source].shape[1]
-    return part.positions(width, recording.labels.get(part.source, ()))
+    recording.check_columns(part.source, part.names)
+    labels = recording.labels.get(part.source, [])
+    positions = part.positions(recording.numbers[part.source].shape[1], labels)
+    if labels and not part.names:
+        recording.check_columns(part.source, [labels[position] for position in positions])
+    return positions
 
 
 def _times_from(column: TimeColumn, recording: Recording) -> dict[str, np.ndarray]:
     """Return the times of each stream that a time column accounts for, in seconds since the earliest row.
 
-    A stream with a row for each time shares those times. Any other video keeps its own, counted from the
-    first row, provided that it lasts about as long.
+    A stream with a row for each time shares those times. Other pictures go by the times in their file names.
+    Any other video keeps its own, counted from the first row, provided that it lasts about as long.
     """
     names = (column.name,) if column.name else ()
     part = CardPart(name="time", meaning="other", size=1, source=column.source, names=names)
@@ -118,7 +150,12 @@ def _times_from(column: TimeColumn, recording: Recording) -> dict[str, np.ndarra
     streams = recording.numbers | recording.pictures
     times = {name: seconds for name, stream in streams.items() if len(stream) == len(seconds)}
     for name, footage in recording.pictures.items():
-        if name not in times and isinstance(footage, Clip) and _lasts_as_long(footage, seconds):
+        if name in times:
+            continue
+        stamps_in_names = recording.stamps_on_clock(name, stamps)
+        if stamps_in_names is not None:
+            times[name] = (stamps_in_names - stamps.min()) / _PER_SECOND[column.unit]
+        elif isinstance(footage, Clip) and _lasts_as_long(footage, seconds):
             times[name] = footage.times
     return times
 

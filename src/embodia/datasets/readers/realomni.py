@@ -4,8 +4,7 @@ import re
 import tempfile
 from collections import defaultdict
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
-from functools import partial
+from contextlib import contextmanager
 from itertools import islice
 from pathlib import Path
 from typing import Any, BinaryIO
@@ -19,23 +18,17 @@ from embodia.datasets import limits
 from embodia.datasets.card import Card, load_card
 from embodia.datasets.episode import BadEpisode, reading
 from embodia.datasets.readers import Entry, Reader
+from embodia.datasets.readers.video_spool import H264, VideoSpool, codec_named
 from embodia.datasets.recording import TASK, Recording
-from embodia.datasets.video.clip import Clip
 from embodia.platform.storage import Source
 
 _KNOWN_TOPIC = re.compile(
     r"/robot\d/(sensor/(camera\d/compressed|magnetic_encoder|imu)|vio/eef_pose|annotation_v2)"
 )
+_DEVICE_TOPICS = ("camera_info", "robot_info", "system_info")  # every file has these, and no card needs them
 _MESSAGES_TO_RECOGNISE = 200
 _NOT_A_TASK = re.compile(r"[\d\W_]*|\[?stage[ _]?\d+\]?", re.IGNORECASE)  # a folder's number, or its stage
 _STAGE_TAG = re.compile(r"\s*\[stage ?\d+\]", re.IGNORECASE)
-
-# An H.264 stream is a series of NAL units. Each has a start code, and then a byte that holds its type.
-_NAL_HEADER = re.compile(b"\x00\x00\x01(.)", re.DOTALL)
-_NAL_TYPE_MASK = 0b11111
-_NAL_PREDICTED_FRAME = 1
-_NAL_KEYFRAME = 5
-_NAL_SEQUENCE_PARAMETERS = 7
 
 # The columns of a topic's timestamps, which are in nanoseconds.
 _HEADER_TIME = 0
@@ -73,40 +66,6 @@ class RealOmniReader(Reader):
         return load_card("realomni")
 
 
-class _VideoSpool:
-    """This class copies each camera's H.264 to a scratch file of its own, from its first keyframe on."""
-
-    def __init__(self, scratch: Path, open_files: ExitStack) -> None:
-        self._scratch = scratch
-        self._open_files = open_files
-        self._files: dict[str, BinaryIO] = {}
-        self._topics_with_frames: set[str] = set()
-
-    def add(self, topic: str, data: bytes) -> bool:
-        """Write one message's data if it can be decoded, and tell whether that added a frame."""
-        nal_types = {match[1][0] & _NAL_TYPE_MASK for match in _NAL_HEADER.finditer(data)}
-        if topic not in self._files:
-            if _NAL_SEQUENCE_PARAMETERS not in nal_types:
-                return False
-            path = self._scratch / str(len(self._files))
-            self._files[topic] = self._open_files.enter_context(path.open("wb"))
-        if _NAL_PREDICTED_FRAME in nal_types and topic not in self._topics_with_frames:
-            return False
-        self._files[topic].write(data)
-        if not nal_types & {_NAL_PREDICTED_FRAME, _NAL_KEYFRAME}:
-            return False
-        self._topics_with_frames.add(topic)
-        return True
-
-    def clip(self, topic: str) -> Clip:
-        """Return a camera's video. The scratch files must have been closed by now."""
-        return Clip(topic, partial(_open_scratch_file, self._files[topic].name))
-
-
-def _open_scratch_file(name: str) -> BinaryIO:
-    return Path(name).open("rb")
-
-
 def _messages(file: BinaryIO) -> Iterator[Any]:
     """Iterate over the messages in file order, which needs no index and holds one chunk at a time."""
     reader = NonSeekingReader(file, validate_crcs=True, record_size_limit=limits.LARGEST_RECORD)
@@ -142,29 +101,28 @@ def _read(file: BinaryIO, scratch: Path) -> Recording:
     recording = Recording()
     rows: dict[str, list[list[float]]] = defaultdict(list)
     stamps: dict[str, list[tuple[int, int]]] = defaultdict(list)
-    with ExitStack() as open_files:
-        videos = _VideoSpool(scratch, open_files)
-        for topic, message, log_time in _decoded_messages(file, recording.messages):
-            if topic.endswith("annotation_v2"):
-                _add_task(recording, message)
-            elif _is_camera(topic):
-                if videos.add(topic, message.data):
-                    stamps[topic].append((_header_time(message), log_time))
-            else:
-                row = _sensor_row(topic, message)
-                if row:
-                    rows[topic].append(row)
-                    stamps[topic].append((_header_time(message), log_time))
+    videos: dict[str, VideoSpool] = {}
+    for topic, message, log_time in _decoded_messages(file, recording.messages):
+        if topic.endswith("annotation_v2"):
+            _add_task(recording, message)
+        elif _is_camera(topic):
+            if topic not in videos:
+                videos[topic] = VideoSpool(scratch, codec_named(getattr(message, "format", "")) or H264)
+            if videos[topic].add(message.data):
+                stamps[topic].append((_header_time(message), log_time))
+        else:
+            row = _sensor_row(topic, message)
+            if row:
+                rows[topic].append(row)
+                stamps[topic].append((_header_time(message), log_time))
 
     recording.times = _seconds_from_start(stamps)
     recording.numbers = {topic: np.array(rows[topic]) for topic in sorted(rows)}
-    for topic in sorted(filter(_is_camera, recording.messages)):
-        if topic not in recording.times:
-            recording.unusable[topic] = "it has no H.264 keyframe"
-            continue
-        recording.pictures[topic] = videos.clip(topic)
-        if len(recording.pictures[topic]) != len(recording.times[topic]):
-            raise BadEpisode(f"'{topic}' does not hold one frame in each message.")
+    for topic in sorted(videos):
+        videos[topic].add_to(recording, topic)
+    for topic in recording.messages:
+        if not _KNOWN_TOPIC.fullmatch(topic) and not topic.endswith(_DEVICE_TOPICS):
+            recording.unusable[topic] = "only RealOmni's cameras, poses, encoders and IMUs are read"
     return recording
 
 

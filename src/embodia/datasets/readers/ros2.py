@@ -1,8 +1,6 @@
-"""This module finds ROS 2 bags, in MCAP or SQLite, and opens them without ROS."""
+"""This module finds ROS 2 and ROS 1 bags, and opens them without ROS."""
 
-import io
 import re
-import shutil
 import tempfile
 from collections import defaultdict
 from collections.abc import Iterator
@@ -11,21 +9,17 @@ from pathlib import Path, PurePosixPath
 from typing import Any
 
 import yaml
-import zstandard
-from rosbags import rosbag2
 
 from embodia.datasets.episode import BadEpisode
-from embodia.datasets.readers import Entry, Reader, ros_bag, ros_types
+from embodia.datasets.readers import Entry, Reader, ros1_files, ros_bag, ros_storage, ros_types
 from embodia.datasets.recording import Recording
+from embodia.errors import StandIn
 from embodia.platform.storage import Source
 from embodia.platform.storage.source import beside
 
 _SUFFIXES = (".mcap", ".db3", ".mcap.zstd", ".db3.zstd")
 _METADATA = "metadata.yaml"
-_MCAP_MAGIC = b"\x89MCAP0\r\n"  # at both ends of a file
-# An MCAP file's header starts with its profile, after the magic, a 1-byte opcode and an 8-byte length.
-_PROFILE_OFFSET = len(_MCAP_MAGIC) + 1 + 8
-_ROS2_PROFILE = b"\x04\x00\x00\x00ros2"  # a string's length, and then the string
+_LARGEST_METADATA_MB = 2  # a thousand topics take less, and YAML is slow to parse
 
 
 class Ros2Reader(Reader):
@@ -36,12 +30,14 @@ class Ros2Reader(Reader):
 
     @staticmethod
     def recognises(source: Source) -> bool:
+        if source.ending(*ros1_files.SUFFIXES):
+            return True
         names = source.ending(*_SUFFIXES)
         if not names:
             return False
         if not names[0].endswith(".mcap") or source.called(_METADATA):
             return True
-        return _has_ros2_profile(source, names)  # other formats use bare MCAP files too
+        return _has_ros_profile(source, names)  # other formats use bare MCAP files too
 
     def episodes(self) -> Iterator[Entry]:
         metadata_files = set(self.source.called(_METADATA))
@@ -56,6 +52,18 @@ class Ros2Reader(Reader):
                 yield Entry((bag, *storage_files, *definition_files))
             else:
                 yield Entry((*storage_files, *definition_files))
+        # A converted copy is named after its ROS 1 bag, and the episode must not be read twice.
+        copies = {
+            str(path).removesuffix(".mcap")
+            for name in self.source.ending(*_SUFFIXES)
+            for path in (PurePosixPath(name), PurePosixPath(name).parent)
+        }
+        names = [
+            name
+            for name in self.source.ending(*ros1_files.SUFFIXES)
+            if name.removesuffix(".bag") not in copies
+        ]
+        yield from map(Entry, ros1_files.recordings(self.source, names))
 
     @contextmanager
     def open(self, entry: Entry) -> Iterator[Recording]:
@@ -65,10 +73,14 @@ class Ros2Reader(Reader):
         with ExitStack() as stack:
             scratch = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="embodia-")))
             # File by file: given a folder, rosbags skips topics whose QoS text differs from the metadata's.
-            paths = [self._fetch(name, scratch / str(index)) for index, name in enumerate(storage_files)]
-            readers = [stack.enter_context(rosbag2.Reader(path)) for path in paths]
+            files = [
+                stack.enter_context(ros_storage.open_file(self.source, name, scratch / str(index)))
+                for index, name in enumerate(storage_files)
+            ]
             compressed_messages = str(metadata.get("compression_mode", "")).lower() == "message"
-            recording = ros_bag.read(ros_bag.Bag(readers, definitions, compressed_messages))
+            recording = ros_bag.read(ros_storage.Bag(files, definitions, compressed_messages), scratch)
+            if len(files) > 1 and entry.file.lower().endswith(ros1_files.SUFFIXES):
+                recording.notes.append("Numbered .bag files with no pause between them are read as one bag.")
             for topic in metadata.get("topics_with_message_count", []):
                 recording.messages.setdefault(topic["topic_metadata"]["name"], 0)
             count = sum(recording.messages.values())
@@ -88,8 +100,16 @@ class Ros2Reader(Reader):
 
     def _read_metadata(self, entry: Entry) -> tuple[dict[str, Any], list[str]]:
         """Return the bag's metadata, which may be empty, and its storage files in the order to read them."""
-        present = [name for name in entry.files if name.lower().endswith(_SUFFIXES)]
-        document = yaml.safe_load(self.source.read(entry.file)) if entry.file.endswith(_METADATA) else None
+        present = [name for name in entry.files if name.lower().endswith(_SUFFIXES + ros1_files.SUFFIXES)]
+        if not entry.file.endswith(_METADATA):
+            return {}, present
+        size, _ = self.source.stamp(entry.file)
+        if size > _LARGEST_METADATA_MB * 1e6:
+            raise BadEpisode(
+                f"it takes {size / 1e6:.0f} MB, over the limit of {_LARGEST_METADATA_MB} MB. "
+                "`ros2 bag reindex` writes it again."
+            )
+        document = yaml.safe_load(self.source.read(entry.file))
         if not document:
             return {}, present
         metadata = document["rosbag2_bagfile_information"]
@@ -99,38 +119,15 @@ class Ros2Reader(Reader):
                 raise BadEpisode(f"it lists the file {name}, which is missing.")
         return metadata, listed
 
-    def _fetch(self, name: str, stem: Path) -> Path:
-        """Make a storage file available, uncompressed, at the local path `stem` plus its suffix.
 
-        Even a local file needs this plain name, because SQLite interprets signs such as ? and # in a path.
-        """
-        path = stem.with_suffix(PurePosixPath(name.removesuffix(".zstd")).suffix.lower())
-        if name.endswith(".zstd"):
-            with self.source.open(name) as compressed, path.open("wb") as plain:
-                shutil.copyfileobj(zstandard.ZstdDecompressor().stream_reader(compressed), plain)
-        else:
-            self.source.fetch(name, path)
-        if path.suffix == ".mcap" and not _ends_with_magic(path):
-            raise BadEpisode(
-                f"{PurePosixPath(name).name} is truncated. Copy it again; or if the recorder was cut off, "
-                "`mcap recover` saves what it holds."
-            )
-        return path
-
-
-def _has_ros2_profile(source: Source, names: list[str]) -> bool:
-    """Tell whether the first of these files that starts as MCAP does says that it is from ROS 2."""
-    size = _PROFILE_OFFSET + len(_ROS2_PROFILE)
+def _has_ros_profile(source: Source, names: list[str]) -> bool:
+    """Tell whether the first of these files that starts as MCAP does says that it is from ROS."""
     for name in names:
-        with source.open(name, read_ahead=False) as file:
-            start = file.read(size)
-        if len(start) == size and start.startswith(_MCAP_MAGIC):
-            return start[_PROFILE_OFFSET:] == _ROS2_PROFILE
+        try:
+            with source.open(name, read_ahead=False) as file:
+                profile = ros_storage.mcap_profile(file)
+        except StandIn:
+            continue
+        if profile is not None:
+            return profile in ros_storage.ROS_PROFILES
     return False
-
-
-def _ends_with_magic(mcap: Path) -> bool:
-    with mcap.open("rb") as file:
-        size = file.seek(0, io.SEEK_END)
-        file.seek(max(size - len(_MCAP_MAGIC), 1))  # never 0, where the opening magic would match
-        return file.read() == _MCAP_MAGIC

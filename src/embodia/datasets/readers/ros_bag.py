@@ -1,28 +1,26 @@
-"""This module turns the messages of an open ROS 2 bag into streams that share one clock."""
+"""This module turns the messages of an open ROS bag into streams that share one clock."""
 
 from collections import defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from functools import partial
 from itertools import chain
+from pathlib import Path
 from typing import Any
 
 import numpy as np
-import zstandard
-from rosbags import rosbag2
-from rosbags.serde import SerdeError
 
-from embodia.datasets import limits
+from embodia.datasets import limits, timestamps
 from embodia.datasets.pictures import Stills
-from embodia.datasets.readers import ros_messages, ros_types
+from embodia.datasets.readers import ros_images, ros_messages, ros_times, ros_trajectories
+from embodia.datasets.readers.ros_messages import Trajectory, Unread
+from embodia.datasets.readers.ros_storage import Bag
+from embodia.datasets.readers.video_spool import VideoSpool
 from embodia.datasets.recording import Recording
 
-_LOG_TYPES = ("rcl_interfaces/", "rosbag2_interfaces/")  # these messages are counted, and not read
-_SAME_CLOCK_NS = 0.5e9  # two topics' headers share a clock if their delays differ by less than this
-
-# The columns of a topic's timestamps, which are in nanoseconds.
-_ARRIVAL_TIME = 0
-_HEADER_TIME = 1
+_FARTHEST_START_NS = 60e9  # a trajectory's stamp that lies farther from its arrival is on another clock
+_DISTANT_TARGET = 0.5  # seconds. Teleoperation sends targets that are nearer than this
+_LOST_PACKET = 1.8  # a gap of this many times the median suggests that a packet of video was lost
 
 
 @dataclass
@@ -36,179 +34,207 @@ class _Samples:
 type _SamplesByLabels = dict[tuple[str, ...], _Samples]
 
 
-class Bag:
-    """A bag is the open storage files of one episode, with what it takes to decode their messages."""
+@dataclass
+class _Topic:
+    """This class gathers what one topic's messages hold."""
 
-    def __init__(
-        self, readers: list[rosbag2.Reader], definitions: ros_types.Definitions, compressed_messages: bool
-    ) -> None:
-        self._readers = readers
-        self._definitions = definitions
-        self._compressed_messages = compressed_messages
+    stamps: list[tuple[int, int]] = field(default_factory=list)  # each message's arrival and header time
+    streams: dict[str, _SamplesByLabels] = field(default_factory=dict)
+    # These are the trajectories under each path, by the index of their message.
+    trajectories: dict[str, dict[int, Trajectory]] = field(default_factory=dict)
+    first_picture: Any = None  # the first message, if the topic is a camera
+    video: VideoSpool | None = None
 
-    def messages(self, topic: str | None = None) -> Iterator[tuple[Any, int, Any]]:
-        """Yield the connection, arrival time in nanoseconds and content of each message, or of one topic's.
+    @property
+    def has_plans(self) -> bool:
+        """Whether any trajectory has several points. Single points are ordinary commands."""
+        trajectories = chain.from_iterable(by_index.values() for by_index in self.trajectories.values())
+        return any(len(trajectory.points) > 1 for trajectory in trajectories)
 
-        The content is None for a log message, and for one that cannot be decoded.
-        """
-        for reader in self._readers:
-            connections = [
-                connection for connection in reader.connections if topic in (None, connection.topic)
-            ]
-            if not connections:
-                continue  # rosbags would take an empty list to mean all of them
-            decoders = {
-                connection.id: ros_types.decoder(connection, self._definitions)
-                for connection in connections
-                if not connection.msgtype.startswith(_LOG_TYPES)
-            }
-            for connection, arrival_time, data in reader.messages(connections):
-                yield connection, arrival_time, self._decode(decoders.get(connection.id), data)
-
-    def pictures(self, topic: str) -> Iterator[np.ndarray | bytes]:
-        """Read the bag again, for the pictures of one camera."""
-        return (ros_messages.picture(message) for _, _, message in self.messages(topic))
-
-    def _decode(self, decoder: Callable[[bytes], Any] | None, data: bytes) -> Any:
-        if decoder is None:
-            return None
-        if self._compressed_messages:
-            data = zstandard.decompress(data, limits.LARGEST_RECORD)
-        try:
-            return decoder(data)
-        except SerdeError:  # an old bag's type may differ from today's of that name
-            return None
+    def add_row(self, recording: Recording, row: ros_messages.Row, message_index: int) -> None:
+        name, values, labels = row
+        if recording.admits(name, len(values)):
+            samples = self.streams.setdefault(name, defaultdict(_Samples))[labels]
+            samples.rows.append(values.copy())  # a view would keep its whole message alive
+            samples.message_indexes.append(message_index)
 
 
-def read(bag: Bag) -> Recording:
-    """Read everything but the pictures' pixels, which are read later while the bag is still open."""
+def read(bag: Bag, scratch: Path) -> Recording:
+    """Read everything but the pictures' pixels, which are read later from the open bag or from `scratch`."""
     recording = Recording()
-    stamps: dict[str, list[tuple[int, int]]] = defaultdict(list)
-    streams: dict[tuple[str, str], _SamplesByLabels] = defaultdict(lambda: defaultdict(_Samples))
-    cameras = set()
+    topics: dict[str, _Topic] = defaultdict(_Topic)
     for connection, arrival_time, message in bag.messages():
-        topic = connection.topic
-        recording.messages[topic] = recording.messages.get(topic, 0) + 1
-        limits.check_length(recording.messages[topic], limits.MOST_SAMPLES)
+        name = connection.topic
+        recording.messages[name] = recording.messages.get(name, 0) + 1
+        limits.check_length(recording.messages[name], limits.MOST_SAMPLES)
         if message is None:
-            if not connection.msgtype.startswith(_LOG_TYPES):
-                recording.unusable[topic] = (
-                    f"its type is not defined, or does not fit; put {connection.msgtype}.msg, and the "
-                    "files of the types within it, in the source's folder"
-                )
             continue
-        message_index = len(stamps[topic])
-        stamps[topic].append((arrival_time, ros_messages.header_time(message)))
-        if connection.msgtype in ros_messages.IMAGE_TYPES:
-            cameras.add(topic)
-            reason = ros_messages.why_no_picture(message)
-            if reason:
-                recording.unusable[topic] = reason
-            continue
-        for name, value, labels in ros_messages.fields(message, topic):
-            if isinstance(value, str):
-                recording.texts[name] = recording.texts.get(name) or value
-            elif recording.admits(name, len(value)):
-                samples = streams[topic, name][labels]
-                samples.rows.append(value.copy())  # a view would keep its whole message alive
-                samples.message_indexes.append(message_index)
+        if isinstance(message, Unread):
+            recording.unusable[name] = message.reason
+        elif not ros_images.is_camera(message):
+            _take_fields(recording, name, topics[name], message)
+            topics[name].stamps.append((arrival_time, ros_messages.header_time(message)))
+        elif _take_picture(recording, name, topics[name], message, scratch):
+            topics[name].stamps.append((arrival_time, ros_images.capture_time(message)))
 
-    times = _seconds_on_one_clock({topic: np.array(pairs, np.int64) for topic, pairs in stamps.items()})
-    for topic in sorted(cameras - recording.unusable.keys()):
-        recording.pictures[topic] = Stills(len(times[topic]), partial(bag.pictures, topic))
-        recording.times[topic] = times[topic]
-    for topic, name in sorted(streams):
-        if topic not in recording.unusable:
-            _add_stream(recording, name, streams[topic, name], times[topic])
+    clock = _times_on_one_clock(recording, topics)
+    start = min((nanoseconds.min() for nanoseconds in clock.values()), default=0)
+    end = max((nanoseconds.max() for nanoseconds in clock.values()), default=0)
+    for name, topic in sorted(topics.items()):
+        if name in recording.unusable:
+            continue
+        times = (clock.get(name, np.empty(0)) - start) / 1e9
+        if topic.first_picture is not None:
+            _add_camera(recording, name, topic, times, bag)
+        elif topic.has_plans:
+            for path, trajectories in topic.trajectories.items():
+                plans = [
+                    _plan(trajectory, topic.stamps[index][0], int(clock[name][index]), int(start))
+                    for index, trajectory in trajectories.items()
+                ]
+                ros_trajectories.add_streams(recording, path, plans, (end - start) / 1e9)
+        else:
+            _take_single_points(recording, topic)
+        for stream in sorted(topic.streams):
+            _add_stream(recording, stream, topic.streams[stream], times)
+        if not any(stream == name or stream.startswith(f"{name}.") for stream in _stream_names(recording)):
+            recording.unusable[name] = "its messages hold no number, single text or picture"
     return recording
 
 
-def _seconds_on_one_clock(stamps: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
-    """Turn each topic's stamps, [messages, 2], into seconds since the first message of any topic.
-
-    The headers' clock is used if any topic has one that runs. It may be a simulator's.
-    """
-    stamped = {topic: pairs for topic, pairs in stamps.items() if _header_clock_runs(pairs)}
-    if stamped:
-        times = _on_header_clock(stamps, stamped)
-    else:
-        times = {topic: pairs[:, _ARRIVAL_TIME] for topic, pairs in stamps.items()}
-    start = min((nanoseconds.min() for nanoseconds in times.values()), default=0)
-    return {topic: (nanoseconds - start) / 1e9 for topic, nanoseconds in times.items()}
+def _stream_names(recording: Recording) -> Iterator[str]:
+    return chain(recording.numbers, recording.pictures, recording.texts, recording.unusable)
 
 
-def _header_clock_runs(stamps: np.ndarray) -> bool:
-    """Tell whether every header has a time, and the times are not all the same."""
-    header_times = stamps[:, _HEADER_TIME]
-    return bool(header_times.all() and np.ptp(header_times) > 0)
-
-
-def _delays(stamps: np.ndarray) -> np.ndarray:
-    """Return how long after its header's time each message arrived."""
-    return stamps[:, _ARRIVAL_TIME] - stamps[:, _HEADER_TIME]
-
-
-def _on_header_clock(stamps: dict[str, np.ndarray], stamped: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
-    """Return each topic's times in nanoseconds, on the header clock of the busiest `stamped` topic.
-
-    The topics that share that clock keep their headers' times, and the least delayed of them is the
-    reference. Any other message gets its arrival time, less the delay of the reference's latest message.
-    """
-    median_delays = {topic: np.median(_delays(pairs)) for topic, pairs in stamped.items()}
-    busiest = max(stamped, key=lambda topic: len(stamped[topic]))
-    on_clock = [
-        topic
-        for topic, delay in median_delays.items()
-        if abs(delay - median_delays[busiest]) < _SAME_CLOCK_NS
-    ]
-    reference = stamped[min(on_clock, key=lambda topic: median_delays[topic])]
-    reference_delays = _delays(reference)
-    times = {}
-    for topic, pairs in stamps.items():
-        if topic in on_clock:
-            times[topic] = pairs[:, _HEADER_TIME]
+def _take_fields(recording: Recording, name: str, topic: _Topic, message: Any) -> None:
+    message_index = len(topic.stamps)
+    for path, value, labels in ros_messages.fields(message, name):
+        if isinstance(value, str):
+            recording.texts[path] = recording.texts.get(path) or value
+        elif isinstance(value, Unread):
+            recording.unusable[path] = value.reason
+        elif isinstance(value, Trajectory):
+            topic.trajectories.setdefault(path, {})[message_index] = value
         else:
-            arrivals = pairs[:, _ARRIVAL_TIME]
-            latest = np.searchsorted(reference[:, _ARRIVAL_TIME], arrivals, side="right") - 1
-            times[topic] = arrivals - reference_delays[np.maximum(latest, 0)]
-    return times
+            topic.add_row(recording, (path, value, labels), message_index)
+
+
+def _take_single_points(recording: Recording, topic: _Topic) -> None:
+    """Take each trajectory's only point as the command from the moment at which it was sent."""
+    for path, trajectories in topic.trajectories.items():
+        points = [point for trajectory in trajectories.values() for point in trajectory.points]
+        if any(ros_messages.time_from_start(point) > _DISTANT_TARGET for point in points):
+            recording.notes.append(
+                f"Each message of '{path}' has only one point. It counts as the command from the moment at "
+                "which it is sent, and not from its time_from_start."
+            )
+        for message_index, trajectory in trajectories.items():
+            for point in trajectory.points:
+                for row in ros_messages.point_rows(trajectory, point, path):
+                    topic.add_row(recording, row, message_index)
+
+
+def _take_picture(recording: Recording, name: str, topic: _Topic, message: Any, scratch: Path) -> bool:
+    """Check a camera's message, and tell whether it adds a picture."""
+    if not len(message.data):  # drivers send such a message when they miss a frame
+        return False
+    reason = ros_images.why_no_picture(message)
+    if reason:
+        recording.unusable.setdefault(name, reason)
+        return True
+    codec = ros_images.codec(message)
+    if topic.first_picture is None:
+        topic.first_picture = message
+        topic.video = VideoSpool(scratch, codec) if codec else None
+    if codec != ros_images.codec(topic.first_picture):
+        recording.unusable.setdefault(name, "its messages change from one codec to another")
+    return topic.video.add(message.data.tobytes()) if topic.video else True
+
+
+def _times_on_one_clock(recording: Recording, topics: dict[str, _Topic]) -> dict[str, np.ndarray]:
+    """Return the times of each topic's messages in nanoseconds."""
+    stamps = {}
+    for name, topic in topics.items():
+        if not topic.stamps:
+            continue
+        # A plan's header says when it is to start, and not when it was sent.
+        pairs = [(arrival_time, 0) for arrival_time, _ in topic.stamps] if topic.has_plans else topic.stamps
+        stamps[name] = np.array(pairs, np.int64)
+        if ros_times.was_set_back(stamps[name]):
+            recording.notes.append(f"The stamps of '{name}' run backwards, so it is timed by its arrival.")
+    return ros_times.on_one_clock(stamps)
+
+
+def _plan(trajectory: Trajectory, arrival_time: int, on_clock: int, origin: int) -> ros_trajectories.Plan:
+    """Place a trajectory, given its arrival by the recorder's clock and by the bag's, in nanoseconds."""
+    waits = [trajectory.stamp - time for time in (on_clock, arrival_time) if trajectory.stamp]
+    wait = next((wait for wait in waits if abs(wait) < _FARTHEST_START_NS), 0)
+    arrival = on_clock - origin
+    return ros_trajectories.Plan(trajectory, start=(arrival + wait) / 1e9, arrival=arrival / 1e9)
+
+
+def _add_camera(recording: Recording, name: str, topic: _Topic, times: np.ndarray, bag: Bag) -> None:
+    recording.times[name] = times
+    if topic.video:
+        topic.video.add_to(recording, name)
+        gaps = np.diff(recording.times[name])
+        if len(gaps) and gaps.max() > _LOST_PACKET * np.median(gaps):
+            recording.notes.append(
+                f"The video '{name}' has gaps. If messages were lost, it is smeared up to the next keyframe."
+            )
+        return
+    recording.pictures[name] = Stills(len(times), partial(_pictures, bag, name))
+    if ros_images.names_no_order(topic.first_picture):
+        recording.notes.append(
+            f"'{name}' is {topic.first_picture.encoding}, which names no colour order. "
+            "It is taken as BGR, unless the card says `colour: rgb`."
+        )
+
+
+def _pictures(bag: Bag, topic: str) -> Iterator[np.ndarray]:
+    """Read the bag again, for the pictures of one camera."""
+    return (ros_images.picture(message) for _, _, message in bag.messages(topic) if len(message.data))
 
 
 def _add_stream(recording: Recording, name: str, groups: _SamplesByLabels, topic_times: np.ndarray) -> None:
     """Add one field of a topic as a stream, with the times of the messages that had the field."""
-    has_ragged_rows = any(len(set(map(len, samples.rows))) > 1 for samples in groups.values())
-    is_partly_unnamed = () in groups and len(groups) > 1
-    if has_ragged_rows or is_partly_unnamed:
+    if any(len(set(map(len, samples.rows))) > 1 for samples in groups.values()):
         recording.unusable[name] = "its messages differ in length"
+        return
+    if () in groups and len(groups) > 1:
+        recording.unusable[name] = "some of its messages do not have a name for each value"
         return
     message_indexes = np.sort(np.concatenate([samples.message_indexes for samples in groups.values()]))
     recording.times[name] = topic_times[message_indexes]
     labels = list(dict.fromkeys(chain.from_iterable(groups)))
+    if len(groups) == 1:
+        [(own_labels, samples)] = groups.items()
+        labels = list(own_labels)  # a name that is repeated must keep its place
+        recording.numbers[name] = np.stack(samples.rows)
+    elif recording.admits(name, len(labels)):
+        recording.numbers[name], reported = _merge(groups, labels, message_indexes, recording.times[name])
+        if not reported.all():
+            recording.reported[name] = reported
     if labels:
         recording.labels[name] = labels
-    if len(groups) == 1:
-        [samples] = groups.values()
-        recording.numbers[name] = np.stack(samples.rows)
-    else:
-        recording.numbers[name] = _merge(groups, labels, message_indexes, recording.times[name])
 
 
 def _merge(
     groups: _SamplesByLabels, labels: list[str], message_indexes: np.ndarray, times: np.ndarray
-) -> np.ndarray:
-    """Return [messages, labels] for a topic that several nodes share, each with its own joints or order.
+) -> tuple[np.ndarray, np.ndarray]:
+    """Return [messages, labels] for a topic that several nodes share, and which of its cells were reported.
 
-    A column that a message lacks is interpolated in time from the messages that have it.
+    Each node has its own joints or order. A cell that a message lacks repeats the nearest that was reported.
     """
     table = np.zeros((len(message_indexes), len(labels)))
-    known = np.zeros(table.shape, bool)
+    reported = np.zeros(table.shape, bool)
     for group_labels, samples in groups.items():
         rows = np.searchsorted(message_indexes, samples.message_indexes)
         columns = [labels.index(label) for label in group_labels]
         cells = np.ix_(rows, columns)
         table[cells] = np.stack(samples.rows)
-        known[cells] = True
-    for column, is_known in zip(table.T, known.T, strict=True):
-        known_times, first_at_time = np.unique(times[is_known], return_index=True)
-        column[~is_known] = np.interp(times[~is_known], known_times, column[is_known][first_at_time])
-    return table
+        reported[cells] = True
+    for column, is_reported in zip(table.T, reported.T, strict=True):
+        neighbours = timestamps.nearest(times[is_reported], times[~is_reported])
+        column[~is_reported] = column[is_reported][neighbours]
+    return table, reported

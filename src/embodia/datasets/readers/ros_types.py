@@ -11,10 +11,24 @@ from typing import Any
 from rosbags.interfaces import Connection, MessageDefinitionFormat
 from rosbags.typesys import Stores, TypesysError, get_types_from_idl, get_types_from_msg, get_typestore
 
+from embodia.datasets import plain_text
 from embodia.errors import InputError
 from embodia.platform.storage import Source
 
 _IDL_FILE_SEPARATOR = "=" * 80 + "\n"
+
+# These camera types are common, and are no part of ROS itself.
+_VIDEO_TYPES = (
+    (
+        "foxglove_msgs/msg/CompressedVideo",
+        "builtin_interfaces/Time timestamp\nstring frame_id\nuint8[] data\nstring format",
+    ),
+    (
+        "ffmpeg_image_transport_msgs/msg/FFMPEGPacket",
+        "std_msgs/Header header\nint32 width\nint32 height\nstring encoding\nuint64 pts\nuint8 flags\n"
+        "bool is_bigendian\nuint8[] data",
+    ),
+)
 
 type Definitions = tuple[tuple[str, str], ...]  # each type's name, and the text of its .msg file
 
@@ -30,7 +44,7 @@ def read_definitions(source: Source, names: list[str]) -> Definitions:
     for name in names:
         path_parts = source.locate(name).removesuffix(".msg").split("/")
         type_name = "/".join(path_parts[-3:])  # <package>/msg/<Type>
-        text = source.read(name).decode("utf-8-sig", errors="replace")
+        text = plain_text.decode(source.read(name), name, errors="replace")
         try:
             _parse_msg(type_name, text)
         except TypesysError as error:
@@ -39,7 +53,7 @@ def read_definitions(source: Source, names: list[str]) -> Definitions:
     return tuple(definitions)
 
 
-def decoder(connection: Connection, definitions: Definitions) -> Callable[[bytes], Any] | None:
+def decoder(connection: Connection, definitions: Definitions, is_ros1: bool) -> Callable[[bytes], Any] | None:
     """Return a function that decodes a connection's messages, or None if their type is unknown.
 
     Each type is looked up by itself, so that a definition which cannot be read costs only its own topics.
@@ -50,12 +64,12 @@ def decoder(connection: Connection, definitions: Definitions) -> Callable[[bytes
     if in_bag.format != MessageDefinitionFormat.NONE and in_bag.data:
         store = _store_from_bag(type_name, in_bag.data, in_bag.format == MessageDefinitionFormat.IDL)
     if store is None:
-        store = _fallback_store(definitions)
+        store = _fallback_store(definitions, is_ros1)
     try:
         store.get_msgdef(type_name)  # fails if a type within it is unknown
-    except (KeyError, TypesysError):
+    except (KeyError, TypesysError, RecursionError):
         return None
-    return partial(store.deserialize_cdr, typename=type_name)
+    return partial(store.deserialize_ros1 if is_ros1 else store.deserialize_cdr, typename=type_name)
 
 
 @lru_cache(maxsize=1024)
@@ -82,11 +96,11 @@ def _store_from_bag(type_name: str, text: str, is_idl: bool) -> Any:
         return None
 
 
-@lru_cache(maxsize=1)
-def _fallback_store(definitions: Definitions) -> Any:
+@lru_cache(maxsize=2)
+def _fallback_store(definitions: Definitions, is_ros1: bool) -> Any:
     """Return a type store of ROS's latest types and the source's, which win where both have a name."""
-    types = dict(get_typestore(Stores.LATEST).fielddefs)
-    for type_name, text in definitions:
+    types = dict(get_typestore(Stores.ROS1_NOETIC if is_ros1 else Stores.LATEST).fielddefs)
+    for type_name, text in _VIDEO_TYPES + definitions:
         types |= _parse_msg(type_name, text)
     return _new_store(types)
 
