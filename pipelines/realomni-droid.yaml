@@ -1,7 +1,8 @@
 # A robot's data, mixed with RealOmni's recordings of people who hold grippers. Each embodiment gets its own
 # action heads, and DROID's is the one that is scored. The weights have not been tuned on real data.
 data:
-  droid: {source: "hf://datasets/lerobot/droid_1.0.1", card: droid, weight: 3}
+  # To leave out idle frames: --set data.droid.set.droid_labels=FOLDER, with keep_ranges_1_0_1.json.
+  droid: {source: "hf://datasets/nvidia/Cosmos3-DROID", card: droid, weight: 3}
   realomni:
     source: ./realomni  # a folder of its MCAP files
     set: {pictures.height: 480}  # from 1300

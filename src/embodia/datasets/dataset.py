@@ -1,4 +1,4 @@
-"""This module opens a LeRobot v3 data set where it lies, on a disk or in S3."""
+"""This module opens a LeRobot data set where it lies, on a disk or in S3."""
 
 import hashlib
 import json
@@ -15,10 +15,11 @@ from embodia.datasets import layout, limits
 from embodia.datasets.card import Card, CardPart
 from embodia.datasets.edits import Edits
 from embodia.datasets.episode import ACTION, IMAGES, BadEpisode
+from embodia.datasets.readers import lerobot_in_place
 from embodia.datasets.rows import TASK_INDEX, RowReader, file_stamp, reading
 from embodia.datasets.video import decoding
 from embodia.embodiment import columns
-from embodia.errors import InputError, suggestion
+from embodia.errors import InputError
 from embodia.platform.storage import mapped
 from embodia.platform.storage.blocks import open_seekable
 from embodia.platform.storage.files import each, existing, inside, read_json, read_stored
@@ -30,8 +31,9 @@ _BYTES_HASHED_AT_ONCE = 2**22
 class Dataset:
     """A data set maps its episodes' numbers into memory, and decodes their pictures on demand.
 
-    One that `ingest` made describes itself, and ignores `card`. Any other needs a card, whose sources name
-    the data set's features. Opening reads only meta/. Episodes are numbered from 0.
+    One that `ingest` made describes itself, and ignores `card`. Any other is described by `card`, whose
+    sources name its features, or else by the card that `ingest` would choose. Opening reads only meta/, and
+    one row for that choice. Episodes are numbered from 0.
 
     The user's edits are applied: a trimmed episode starts at its first remaining frame, and a dropped one
     keeps its number and is missing from `kept`. Giving `edits` applies those in place of the stored ones.
@@ -54,32 +56,42 @@ class Dataset:
     ) -> None:
         self.root = existing(root, "a data set that `embodia ingest` made")
         self.name = name or self.root.name
-        self._info = self._read_info()
         self._stamps: dict[Path, str] = {}
         self._picture_sizes: dict[str, tuple[int, int]] = {}
-        if (self.root / layout.SIDE_FILE).exists():
-            self.card = None
-            self.embodiment = read_stored(self.root / layout.SIDE_FILE, layout.SideFile).embodiment
-            self._video_keys = {camera.name: IMAGES + camera.name for camera in self.embodiment.cameras}
-        elif card is not None:
-            self.card = card
-            self.embodiment = card.embodiment
-            self._video_keys = {camera.name: camera.source for camera in card.cameras}
-        else:
-            raise InputError(f"{self.root} does not say what its numbers mean. Describe them with --card.")
-        self._reader = RowReader(self.root, self.embodiment, self.card)
+        recorded = self._open_ours() if (self.root / layout.SIDE_FILE).exists() else self._open_foreign(card)
+        self._reader = RowReader(self.root, self.embodiment, self.card, self._labels)
         with reading(self.root / "meta"):
-            if self.card:
-                self._check_card(self.card)
             self._check_pictures()
-            recorded = pa.concat_tables(each(_read_metadata, episode_files(self.root), self.root))
-            recorded = recorded.sort_by("episode_index").combine_chunks()
             self._recorded_lengths: np.ndarray = recorded["length"].to_numpy()
             if not (self._recorded_lengths >= 0).all():
                 raise ValueError("an episode's length is negative or missing")
-            self.tasks = layout.task_texts(_read_metadata(self.root / layout.TASKS).to_pylist())
         self._apply(Edits.read(self.root) if edits is None else edits, recorded)
         pa.default_memory_pool().release_unused()
+
+    def _open_ours(self) -> pa.Table:
+        """Read the metadata of a data set that describes itself, and return its table of episodes."""
+        self._info = self._read_info()
+        self.card: Card | None = None
+        self.embodiment = read_stored(self.root / layout.SIDE_FILE, layout.SideFile).embodiment
+        self._video_keys = {camera.name: IMAGES + camera.name for camera in self.embodiment.cameras}
+        with reading(self.root / "meta"):
+            self._labels = {
+                key: feature.get("names") or [] for key, feature in self._info["features"].items()
+            }
+            self.tasks = layout.task_texts(_read_metadata(self.root / layout.TASKS).to_pylist())
+            recorded = pa.concat_tables(each(_read_metadata, episode_files(self.root), self.root))
+            return recorded.sort_by("episode_index").combine_chunks()
+
+    def _open_foreign(self, card: Card | None) -> pa.Table:
+        """Read the metadata of a data set that another program wrote, and return its table of episodes."""
+        foreign = lerobot_in_place.describe(self.root, card)
+        self._info = foreign.info
+        self.card = foreign.card
+        self.embodiment = foreign.card.embodiment
+        self._video_keys = {camera.name: camera.source for camera in foreign.card.cameras}
+        self._labels = foreign.labels
+        self.tasks = foreign.tasks
+        return foreign.episodes
 
     def __getstate__(self) -> dict[str, Any]:
         """Leave out the rows, which a worker maps by itself."""
@@ -97,12 +109,18 @@ class Dataset:
         edited_tasks = dict.fromkeys(edit.task for edit in edits.episodes.values() if edit.task is not None)
         self.tasks |= dict(enumerate(edited_tasks, max(self.tasks, default=-1) + 1))
 
-    @cached_property
-    def _records(self) -> np.ndarray:
+    def _data_files(self) -> list[Path]:
+        """List the files that hold the rows, in the order of the episodes."""
+        if self.card:
+            return [inside(self.root, name) for name in lerobot_in_place.data_files(self.root, self.card)]
         with reading(self.root / "meta"):
             chunks, numbers = (self.episodes[f"data/{name}_index"].to_numpy() for name in ("chunk", "file"))
         places = dict.fromkeys(zip(chunks, numbers, strict=True))
-        files = [self._path("data_path", chunk, number) for chunk, number in places]
+        return [self._path("data_path", chunk, number) for chunk, number in places]
+
+    @cached_property
+    def _records(self) -> np.ndarray:
+        files = self._data_files()
         return self._reader.of_all(files, self.episodes["episode_index"].to_numpy(), self._recorded_lengths)
 
     @cached_property
@@ -171,7 +189,7 @@ class Dataset:
         description = self.card or self.embodiment
         for part, where in columns(description.action if key == ACTION else description.state):
             source, start = (part.source, part.start) if isinstance(part, CardPart) else (key, where.start)
-            stored = _stored_names(self._info["features"].get(source, {}))[start : start + part.size]
+            stored = getattr(part, "names", ()) or self._labels.get(source, [])[start : start + part.size]
             numbered = [f"{part.name}_{number}" for number in range(part.size)]
             names += stored if len(stored) == part.size else numbered
         return names
@@ -235,36 +253,12 @@ class Dataset:
 
     def _read_info(self) -> dict[str, Any]:
         if not (self.root / layout.INFO).is_file():
-            raise InputError(
-                f"{self.root} is not a finished LeRobot data set: it has no {layout.INFO}. "
-                "Make one from recordings with `embodia ingest`."
-            )
+            raise lerobot_in_place.unfinished_error(self.root)
         info = read_json(self.root / layout.INFO)
         version = info.get("codebase_version")
         if version != "v3.0":
             raise InputError(f"{self.root} is LeRobot {version}, not v3.0. Convert it with `embodia ingest`.")
         return info
-
-    def _check_card(self, card: Card) -> None:
-        """Refuse a card that does not fit this data set, or that only `ingest` can apply."""
-        if _needs_conversion(card):
-            raise InputError(
-                f"The card changes pictures, shifts a stream or picks columns by name, so {self.root} cannot "
-                "train where it lies. Convert it with `embodia ingest --card`."
-            )
-        features = self._info.get("features", {})
-        for key in [*self._reader.features, *self._video_keys.values()]:
-            if key not in features:
-                hint = suggestion(key, features)
-                raise InputError(f"{self.root} has no feature '{key}', which the card names. {hint}")
-        for key in self._video_keys.values():
-            if features[key]["dtype"] != "video":
-                raise InputError(
-                    f"{self.root} does not store {key} as video. Convert it with `embodia ingest`."
-                )
-        if not np.isclose(self._info["fps"], self.embodiment.fps, rtol=1e-3):
-            rates = f"{self._info['fps']:g} Hz, and the card says {self.embodiment.fps:g}"
-            raise InputError(f"{self.root} was recorded at {rates}. Mend the card's `fps`.")
 
     def _check_pictures(self) -> None:
         for camera in self._video_keys:
@@ -292,14 +286,6 @@ def episode_files(root: Path) -> list[Path]:
     return sorted((root / "meta/episodes").glob("*/*.parquet"), key=str)
 
 
-def _needs_conversion(card: Card) -> bool:
-    """Tell whether a card does more than pick cameras, and columns by their position."""
-    treatments = [card.treatment(camera) for camera in card.cameras]
-    if any(treatment.changes_pixels or treatment.shift for treatment in treatments):
-        return True
-    return any(part.shift or part.names for part in card.action + card.state)
-
-
 def _read_metadata(file: Path) -> pa.Table:
     """Read a Parquet file in meta/, without its columns of statistics."""
     with open_seekable(file) as stream, pq.ParquetFile(stream) as table:
@@ -309,11 +295,3 @@ def _read_metadata(file: Path) -> pa.Table:
 
 def _by_key(records: np.ndarray) -> dict[str, np.ndarray]:
     return {key: records[key] for key in records.dtype.names or ()}
-
-
-def _stored_names(feature: dict[str, Any]) -> list[str]:
-    """Return the names of a feature's columns in info.json, or none unless it has one for each."""
-    names = feature.get("names")
-    if isinstance(names, dict):  # as in {"motors": [...]}
-        names = next(iter(names.values()), None)
-    return list(map(str, names)) if isinstance(names, list) and [len(names)] == feature.get("shape") else []

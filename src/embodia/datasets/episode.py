@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Literal
 import numpy as np
 
 from embodia.embodiment import Embodiment
-from embodia.errors import InputError
+from embodia.errors import InputError, StandIn
 from embodia.schema import Schema
 
 if TYPE_CHECKING:
@@ -47,6 +47,8 @@ def reading(what: str = "it") -> Iterator[None]:
     """
     try:
         yield
+    except StandIn as error:
+        raise BadEpisode(str(error)) from error
     except (BadEpisode, InputError):
         raise
     except Exception as error:
@@ -87,6 +89,10 @@ class Episode:
     widths: dict[str, int] = field(default_factory=dict)
     notes: tuple[str, ...] = ()  # sentences for the user
     generated: Generated | None = None
+    # These are the source's names for the columns of the streams in `widths`, and of the extra features.
+    labels: dict[str, list[str]] = field(default_factory=dict)
+    # This gives each instruction that replaces the one before it, by the frame at which it does.
+    later_tasks: dict[int, str] = field(default_factory=dict)
 
     def __len__(self) -> int:
         return len(self.columns[ACTION])

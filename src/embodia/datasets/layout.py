@@ -38,6 +38,12 @@ def fill(template: str, **values: Any) -> str:
     return _PLACEHOLDER.sub(substitute, template)
 
 
+def file_indices(file_number: int, prefix: str = "") -> dict[str, int]:
+    """Return the `chunk_index` and the `file_index` by which LeRobot locates the nth file of a kind."""
+    chunk, file = divmod(file_number, FILES_PER_CHUNK)
+    return {f"{prefix}chunk_index": chunk, f"{prefix}file_index": file}
+
+
 def task_texts(rows: Iterable[Mapping[str, Any]]) -> dict[int, str]:
     """Return the instruction for each `task_index`, given the rows of the tasks' table."""
     # Older versions of LeRobot keep the text in an unnamed index.

@@ -3,7 +3,7 @@
 They come as records: a structured array with one element for each frame, and a field for each of the three.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -30,8 +30,11 @@ _READ_BUFFER_BYTES = 2**20
 class RowReader:
     """A row reader gives the records of one data set. `card` is None for one that describes itself."""
 
-    def __init__(self, root: Path, embodiment: Embodiment, card: Card | None) -> None:
+    def __init__(
+        self, root: Path, embodiment: Embodiment, card: Card | None, labels: Mapping[str, Sequence[str]]
+    ) -> None:
         self._root = root
+        self._labels = labels  # the names of the features' columns, by which a card may pick them
         self._card = card
         if card:
             self.features = list(dict.fromkeys(part.source for part in card.action + card.state))
@@ -56,7 +59,7 @@ class RowReader:
             stamps = each(file_stamp, files, self._root)
             if not is_remote(self._root):  # a copy may keep the time of modification, but never this one
                 stamps += [str(file.stat().st_ctime_ns) for file in files]
-            return str(self._root), self._card, stamps, episodes.tobytes(), lengths.tobytes()
+            return str(self._root), self._card, self._labels, stamps, episodes.tobytes(), lengths.tobytes()
 
         total = sum(lengths.tolist())
         return mapped.shared_array(key, self._dtype, total, lambda: self._blocks(files, episodes, lengths))
@@ -104,7 +107,7 @@ class RowReader:
     def _records(self, rows: pa.Table, file: Path) -> np.ndarray:
         numbers = {key: _as_matrix(rows[key]) for key in self.features}
         records = np.empty(len(rows), self._dtype)
-        for key, values in (self._card.columns(numbers) if self._card else numbers).items():
+        for key, values in (self._card.columns(numbers, self._labels) if self._card else numbers).items():
             if not np.isfinite(values).all():
                 raise InputError(f"{file}: {key} has NaNs. `embodia ingest` sets such episodes aside.")
             records[key] = values.reshape(records[key].shape)

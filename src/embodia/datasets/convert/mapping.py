@@ -8,12 +8,15 @@ import numpy as np
 from embodia.datasets import pictures
 from embodia.datasets.card import Card, Treatment
 from embodia.datasets.convert.clock import Clock, column_positions
+from embodia.datasets.edits import ranges_within
 from embodia.datasets.episode import CAPTION_SEPARATOR, EXTRA, BadEpisode, Episode, Picture, reading
+from embodia.datasets.readers import droid_labels
 from embodia.datasets.recording import TASK, Recording
 from embodia.datasets.video.clip import Clip
 from embodia.errors import suggestion
 
 _LONGEST_FOR_LEROBOT = 2048  # seconds. Later float32 timestamps round by more than LeRobot allows
+_TIMESTAMP_TOLERANCE = 1e-3  # seconds
 
 
 def misfits(recording: Recording, card: Card) -> list[str]:
@@ -40,7 +43,11 @@ def misfits(recording: Recording, card: Card) -> list[str]:
             except BadEpisode as error:
                 problems.append(str(error))
     if card.task and not any(name in recording.texts for name in card.task):
-        problems.append(f"it has no text '{card.task[0]}'. {suggestion(card.task[0], recording.texts)}")
+        name = card.task[0]
+        if name in recording.unusable:
+            problems.append(f"'{name}' is unusable: {recording.unusable[name]}.")
+        else:
+            problems.append(f"it has no text '{name}'. {suggestion(name, recording.texts)}")
     return list(dict.fromkeys(problems))
 
 
@@ -61,31 +68,49 @@ def to_episode(recording: Recording, card: Card) -> Episode:
         columns[key] = np.concatenate(
             [clock.values(part)[frames + part.shift] for part in parts], axis=1, dtype=np.float32
         )
-    notes = recording.notes + clock.notes
-    notes += [f"'{name}' is not kept: {reason}." for name, reason in recording.unusable.items()]
+    notes = recording.notes + clock.notes + _notes_on_left_out(recording, card)
+    notes += droid_labels.notes(recording, card.droid_labels)
     if len(frames) > _LONGEST_FOR_LEROBOT * card.fps:
         notes.append("LeRobot needs a tolerance_s above its default to read an episode of over 34 minutes.")
+    sources_by_position = [part.source for part in card.action + card.state if not part.names]
+    labels = {
+        source: recording.labels[source] for source in sources_by_position if source in recording.labels
+    }
     for stream, name, values in _leftover_numbers(recording, card):
         rows = clock.rows(stream, len(values))
         if rows is None:
             notes.append(f"'{stream}' is not kept: it does not have a row for each frame.")
-        else:
-            columns[_extra_key(name, columns)] = values[rows[frames]]
+            continue
+        key = _extra_key(name, columns)
+        columns[key] = values[rows[frames]]
+        if name == stream and stream in recording.labels:
+            labels[key] = recording.labels[stream]
 
-    sources_by_position = [part.source for part in card.action + card.state if not part.names]
+    tasks = _tasks_by_frame(recording, card, clock, frames)
     return Episode(
         columns=columns,
         cameras=_cameras(recording, card, clock, frames),
-        task=task(recording, card),
+        task=tasks.pop(0),
         success=_success(recording, card),
         embodiment=card.embodiment,
         episode_id=recording.episode_id,
-        keep_ranges=_ranges_within(recording.keep_ranges, frames),
+        keep_ranges=ranges_within(recording.keep_ranges, range(frames[0], frames[-1] + 1)),
         skew=clock.skew,
         widths={source: recording.numbers[source].shape[1] for source in sources_by_position},
         notes=tuple(notes),
         generated=recording.generated,
+        labels=labels,
+        later_tasks=tasks,
     )
+
+
+def _notes_on_left_out(recording: Recording, card: Card) -> list[str]:
+    """Name the streams that could not be read, and the pictures that the card does not take."""
+    taken = {camera.source for camera in card.cameras}
+    reasons = {
+        name: "it is not among the card's `cameras`" for name in recording.pictures if name not in taken
+    }
+    return [f"'{name}' is not kept: {reason}." for name, reason in (recording.unusable | reasons).items()]
 
 
 def _frames_after_shifts(card: Card, clock: Clock) -> np.ndarray:
@@ -106,6 +131,8 @@ def _leftover_numbers(recording: Recording, card: Card) -> Iterator[tuple[str, s
     an unused column is given whole.
     """
     for stream, values in recording.numbers.items():
+        if stream == "timestamp" and _only_tells_rate(values, recording.fps):
+            continue  # the writer makes this column anew
         parts = [part for part in card.action + card.state if part.source == stream]
         unused = set(range(values.shape[1]))
         for part in parts:
@@ -115,6 +142,12 @@ def _leftover_numbers(recording: Recording, card: Card) -> Iterator[tuple[str, s
                 yield stream, f"{stream}.{recording.labels[stream][column]}", values[:, [column]]
         elif unused:
             yield stream, stream, values
+
+
+def _only_tells_rate(timestamps: np.ndarray, fps: float | None) -> bool:
+    if not fps:
+        return False
+    return np.allclose(timestamps, np.arange(len(timestamps))[:, None] / fps, atol=_TIMESTAMP_TOLERANCE)
 
 
 def _extra_key(name: str, taken: Iterable[str]) -> str:
@@ -143,9 +176,7 @@ def _cameras(
 def _treated_pictures(footage: pictures.Footage, rows: np.ndarray, treatment: Treatment) -> Iterable[Picture]:
     """Return the pictures at `rows`. An unchanged run of a video stays a clip, so that it can be copied."""
     if isinstance(footage, Clip):
-        _, height = footage.size
-        if treatment.height and height <= treatment.height:
-            treatment = treatment.model_copy(update={"height": None})
+        treatment = treatment.for_size(*footage.size)
         if not treatment.changes_pixels and (np.diff(rows) == 1).all():
             return footage.cut(rows[0], len(rows))
     return (pictures.treat(picture, treatment) for picture in pictures.pick(footage, rows.tolist()))
@@ -153,11 +184,27 @@ def _treated_pictures(footage: pictures.Footage, rows: np.ndarray, treatment: Tr
 
 def task(recording: Recording, card: Card) -> str:
     """Return the instruction, which joins the distinct wordings in the card's texts and in `TASK`."""
-    wordings = []
-    for name in (*card.task, TASK):
-        text = recording.texts.get(name, "")
-        wordings += [wording.strip() for wording in text.split(CAPTION_SEPARATOR)]
+    return _join_wordings(recording.texts.get(name, "") for name in (*card.task, TASK))
+
+
+def _join_wordings(texts: Iterable[str]) -> str:
+    wordings = (wording.strip() for text in texts for wording in text.split(CAPTION_SEPARATOR))
     return CAPTION_SEPARATOR.join(filter(None, dict.fromkeys(wordings)))
+
+
+def _tasks_by_frame(recording: Recording, card: Card, clock: Clock, frames: np.ndarray) -> dict[int, str]:
+    """Return each instruction by the frame at which it starts. The first starts at frame 0."""
+    tasks = {0: task(recording, card)}
+    if not recording.later_tasks:
+        return tasks
+    source = card.action[0].source
+    rows = clock.rows(source, len(recording.numbers[source]))
+    assert rows is not None
+    for row, text in sorted(recording.later_tasks.items()):
+        frame = int(np.searchsorted(rows[frames], row))
+        if frame < len(frames):
+            tasks[frame] = _join_wordings([text])
+    return tasks
 
 
 def _success(recording: Recording, card: Card) -> bool | None:
@@ -171,12 +218,3 @@ def _success(recording: Recording, card: Card) -> bool | None:
     streams = recording.numbers if rule.contains is None else recording.texts
     hint = suggestion(rule.source, streams)
     raise BadEpisode(f"it has no stream '{rule.source}' to tell its success. {hint}")
-
-
-def _ranges_within(ranges: list[tuple[int, int]] | None, frames: np.ndarray) -> list[tuple[int, int]] | None:
-    """Return what is left of keep ranges within `frames`, counted from the first of those."""
-    if ranges is None:
-        return None
-    shifted = np.array(ranges, int).reshape(-1, 2) - frames[0]
-    clipped = np.clip(shifted, 0, len(frames)).tolist()
-    return [(start, end) for start, end in clipped if start < end]

@@ -12,6 +12,7 @@ from typing import Any
 
 import av
 import numpy as np
+from pydantic import Field
 from safetensors.numpy import save
 
 from embodia.datasets import findings, limits
@@ -55,6 +56,13 @@ class Staged(Schema):
     widths: dict[str, int]
     notes: tuple[str, ...]
     generated: Generated | None = None
+    labels: dict[str, list[str]] = Field(default_factory=dict)
+    later_tasks: dict[int, str] = Field(default_factory=dict)
+
+    @property
+    def tasks(self) -> list[str]:
+        """The episode's distinct instructions, in their order."""
+        return list(dict.fromkeys([self.task, *self.later_tasks.values()]))
 
 
 def is_staged(folder: Path) -> bool:
@@ -126,6 +134,8 @@ def _write_files(episode: Episode, source: str, fps: float, folder: Path, encodi
         widths=episode.widths,
         notes=episode.notes,
         generated=episode.generated,
+        labels=episode.labels,
+        later_tasks=episode.later_tasks,
     )
 
 

@@ -16,15 +16,17 @@ _READ_BUFFER_BYTES = 1 << 16
 
 
 @contextmanager
-def open_parquet(source: Source, name: str) -> Iterator[pq.ParquetFile]:
+def open_parquet(
+    source: Source, name: str, footer: pq.FileMetaData | None = None
+) -> Iterator[pq.ParquetFile]:
     """Open a Parquet file so that it is read page by page, and not a row group's whole column at once.
 
     A page is the least that Arrow reads. It holds one about three times over, and writers put up to 1,024
-    pictures in a page.
+    pictures in a page. Giving the `footer` of an earlier opening spares reading it again.
     """
     with (
         source.open(name) as stream,
-        pq.ParquetFile(stream, buffer_size=_READ_BUFFER_BYTES, pre_buffer=False) as file,
+        pq.ParquetFile(stream, metadata=footer, buffer_size=_READ_BUFFER_BYTES, pre_buffer=False) as file,
     ):
         yield file
 

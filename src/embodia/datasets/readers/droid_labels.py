@@ -15,6 +15,11 @@ from embodia.platform.storage.source import beside
 
 KEEP_RANGES = "keep_ranges_1_0_1.json"
 ANNOTATIONS = "droid_language_annotations.json"
+# Each port of DROID to LeRobot has a built-in card, and is recognised by the name of one of its cameras.
+LEROBOT_PORTS = {
+    "observation.image.exterior_image_1_left": "cosmos3-droid",
+    "observation.images.exterior_1_left": "droid-lerobot",
+}
 _EPISODE_PATHS = "episode_id_to_path.json"
 _MOVEMENT_ENABLED = "observation/controller_info/movement_enabled"
 _EPISODE_ID = re.compile(r"[^/]+/(?:success|failure)/\d{4}-\d\d-\d\d/[^/]+")
@@ -73,6 +78,21 @@ def apply(recording: Recording, folder: str, version: tuple[Any, ...]) -> None:
         moving_rows = np.flatnonzero(recording.numbers[_MOVEMENT_ENABLED])
         spans = (moving_rows[start:end] for start, end in recording.keep_ranges)
         recording.keep_ranges = [(int(span[0]), int(span[-1]) + 1) for span in spans if len(span)]
+
+
+def notes(recording: Recording, folder: str | None) -> list[str]:
+    """Say why a DROID episode has no keep ranges, if so. `folder` is the card's `droid_labels`."""
+    has_id = episode_id(recording.episode_id or "") is not None
+    is_droid = has_id or not LEROBOT_PORTS.keys().isdisjoint(recording.pictures)
+    if not is_droid or recording.keep_ranges is not None:
+        return []
+    if not has_id:
+        cause = "this copy of DROID does not say which recording an episode is, as nvidia/Cosmos3-DROID does"
+    elif folder:
+        cause = f"the episode is not in {KEEP_RANGES}, or `droid_labels` lacks that file"
+    else:
+        cause = f"{KEEP_RANGES} is not in the source. Give its folder with --set droid_labels=FOLDER"
+    return [f"DROID's keep ranges cannot be applied, so idle frames are trained on too: {cause}."]
 
 
 def _lookup_key(path: str) -> str:

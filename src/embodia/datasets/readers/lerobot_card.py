@@ -5,20 +5,16 @@ import re
 from embodia.datasets import layout
 from embodia.datasets.card import Card, CardCamera, CardPart, guess_camera, load_card, side_by_side
 from embodia.datasets.episode import ACTION, IMAGES, STATE
+from embodia.datasets.readers import droid_labels, lerobot_features, lerobot_so_arms
 from embodia.datasets.readers.lerobot_meta import Metadata
 from embodia.datasets.recording import Recording
 from embodia.platform.storage.files import parse_stored
 
-# Each port of DROID has a built-in card, and is recognised by the name of one of its cameras.
-_DROID_CARDS = {
-    "observation.image.exterior_image_1_left": "cosmos3-droid",
-    "observation.images.exterior_1_left": "droid-lerobot",
-}
 _CAMERA_PREFIX = re.compile(r"^(observation\.images?|observation|video)\.")
 
 
 def usual_card(meta: Metadata, first: Recording) -> Card | None:
-    """Return the card of one of our own data sets, of a port of DROID, or else of LeRobot's usual layout."""
+    """Return the card of one of our own data sets, of DROID, of an SO arm, or else of the usual layout."""
     if meta.source.exists(meta.root + layout.SIDE_FILE):
         return _card_from_side_file(meta)
     droid_card = droid_card_name(meta)
@@ -26,31 +22,50 @@ def usual_card(meta: Metadata, first: Recording) -> Card | None:
         return load_card(droid_card)
     if ACTION not in first.numbers:
         return None
+    cameras = _cameras(meta)
+    arm_card = lerobot_so_arms.card_of_robot_type(meta, cameras)
+    if arm_card:
+        return arm_card
     return Card(
         format="lerobot",
         robot=str(meta.info.get("robot_type") or "unknown"),
         fps=meta.fps,
-        cameras=tuple(guess_camera(_CAMERA_PREFIX.sub("", key), key) for key in _camera_keys(meta, first)),
+        cameras=cameras,
         state=_parts(meta, first, STATE, "state") if STATE in first.numbers else (),
         action=_parts(meta, first, ACTION, "action"),
     )
 
 
+def fitted(meta: Metadata, card: Card) -> Card:
+    """Give the built-in card of an SO arm the data set's cameras, rate and joints. Leave any other as is."""
+    if card.robot in lerobot_so_arms.CARDS and card == load_card(card.robot):
+        return lerobot_so_arms.fitted(card, meta, _cameras(meta))
+    return card
+
+
 def droid_card_name(meta: Metadata) -> str | None:
     """Return the name of the built-in card if the data set is a port of DROID."""
-    return next((name for key, name in _DROID_CARDS.items() if key in meta.features), None)
+    return next((name for key, name in droid_labels.LEROBOT_PORTS.items() if key in meta.features), None)
 
 
-def _camera_keys(meta: Metadata, first: Recording) -> list[str]:
-    """Return the features that are colour cameras, in the metadata's order.
+def _cameras(meta: Metadata) -> tuple[CardCamera, ...]:
+    """Describe the features that are colour cameras, in the metadata's order.
 
     A camera that no episode has a file for is left out. One that only some lack sets those episodes aside.
     """
-    present = set(first.pictures)
-    for key in meta.keys("video"):
-        if any(f"/{key}/" in name for name in meta.source.names):
-            present.add(key)
-    return [key for key in meta.features if key in present and not meta.is_depth(key)]
+    present = meta.keys("image") + [key for key in meta.keys("video") if _has_videos(meta, key)]
+    depth = lerobot_features.depth_keys(meta)
+    return tuple(
+        guess_camera(_CAMERA_PREFIX.sub("", key), key)
+        for key in meta.features
+        if key in present and key not in depth and not lerobot_features.is_named_as_depth(key)
+    )
+
+
+def _has_videos(meta: Metadata, key: str) -> bool:
+    if any(meta.source.exists(meta.video(row, key)[0]) for row in meta.episodes[:1]):
+        return True
+    return any(f"/{key}/" in name for name in meta.source.under(f"{meta.root}videos/"))
 
 
 def _parts(meta: Metadata, first: Recording, stream: str, modality: str) -> tuple[CardPart, ...]:

@@ -1,36 +1,71 @@
 """This module finds where the metadata of a LeRobot data set disagrees with its files."""
 
-import math
-from collections.abc import Iterator
+from collections import Counter
+from collections.abc import Iterator, Sequence
 from functools import partial
 from typing import Any
 
 import numpy as np
 
+from embodia.datasets import limits
 from embodia.datasets.episode import BadEpisode, reading
-from embodia.datasets.readers import arrow
+from embodia.datasets.readers import arrow, lerobot_tables, lerobot_videos
 from embodia.datasets.readers.lerobot_meta import Metadata
 from embodia.datasets.video.clip import Clip
-from embodia.errors import InputError
+from embodia.errors import InputError, Unreachable
+
+_EXAMPLES = 3
 
 
 def disagreements(meta: Metadata) -> Iterator[str]:
     """Yield a sentence for each disagreement."""
-    episodes = list(meta.episodes())
+    episodes = meta.episodes
     yield from _check_counts(meta, episodes)
-    yield from _check_videos_exist(meta, episodes)
+    yield from _check_rows(meta)
+    for key in meta.keys("video"):
+        yield from _check_video_files(meta, key)
+        yield from check_video_times(meta, key)
     if not episodes:
         return
     try:
         with reading():
             yield from _check_features(meta, episodes[0])
+    except Unreachable:
+        raise
     except (BadEpisode, InputError):
         return  # the episode's own check names the damage
 
 
+def check_video_times(meta: Metadata, key: str) -> Iterator[str]:
+    """Yield a sentence for each way in which one camera's episodes run into one another in their videos."""
+    neighbours = lerobot_videos.neighbours(meta, key)
+    rivals = {episode: found.rival for episode, found in neighbours.items() if found.rival is not None}
+    pairs = sorted({(min(pair), max(pair)) for pair in rivals.items()})
+    if pairs:
+        listed = _some([f"{first} and {second}" for first, second in pairs])
+        yield f"these episodes claim the same seconds of one video of {key}: {listed}."
+    too_long = []
+    for row in meta.episodes:
+        episode = int(row["episode_index"])
+        length = row.get("length") or 1
+        if episode in neighbours and episode not in rivals and length <= limits.MOST_FRAMES:
+            start = meta.video(row, key)[1] or 0
+            last_frame = start + (length - 1) / meta.fps
+            if last_frame > neighbours[episode].next_start - 0.5 / meta.fps:
+                too_long.append(episode)
+    if too_long:
+        yield f"these episodes are longer than their part of a video of {key}: {_some(too_long)}."
+
+
+def _some(items: Sequence[Any]) -> str:
+    """List the first few items, and count the others."""
+    listed = "; ".join(map(str, items[:_EXAMPLES]))
+    return f"{listed}; and {len(items) - _EXAMPLES} more" if len(items) > _EXAMPLES else listed
+
+
 def _check_counts(meta: Metadata, episodes: list[dict[str, Any]]) -> Iterator[str]:
     """Compare the totals, the splits and the row ranges with the list of episodes."""
-    lengths = [episode.get("length", 0) for episode in episodes]
+    lengths = [episode.get("length") or 0 for episode in episodes]
     totals = {"total_episodes": len(episodes), "total_frames": sum(map(int, lengths))}
     for name, total in totals.items():
         if meta.info.get(name, total) != total:
@@ -39,6 +74,10 @@ def _check_counts(meta: Metadata, episodes: list[dict[str, Any]]) -> Iterator[st
         end = str(span).partition(":")[2]
         if end.isdigit() and int(end) > len(episodes):
             yield f"the split {split} is {span}, and there are {len(episodes)} episodes."
+    listings = Counter(int(episode["episode_index"]) for episode in episodes)
+    repeated = [episode for episode, count in listings.items() if count > 1]
+    if repeated:
+        yield f"these episodes are listed more than once: {_some(repeated)}."
     starts = np.cumsum([0, *lengths])
     if any(
         episode.get("dataset_from_index", start) != start
@@ -47,12 +86,38 @@ def _check_counts(meta: Metadata, episodes: list[dict[str, Any]]) -> Iterator[st
         yield "the episodes' row ranges do not follow one another."
 
 
-def _check_videos_exist(meta: Metadata, episodes: list[dict[str, Any]]) -> Iterator[str]:
-    for key in meta.keys("video"):
-        videos = dict.fromkeys(meta.video(episode, key)[0] for episode in episodes)
-        missing = [name for name in videos if not meta.source.exists(name)]
-        if missing:
-            yield f"{key} is declared, and {len(missing)} of its {len(videos)} videos are missing."
+def _check_rows(meta: Metadata) -> Iterator[str]:
+    """Compare the list of episodes with the data files. A remote source is spared reading all of those."""
+    if not meta.shares_files:
+        named = {meta.data_file(row) for row in meta.episodes}
+        unused = [name for name in meta.data_files() if name not in named]
+        if unused:
+            yield f"no episode uses these tables, which are not read: {_some(unused)}."
+    elif not meta.source.remote:
+        counts = lerobot_tables.row_counts(meta)
+        rows = {int(row["episode_index"]): row for row in meta.episodes}
+        unlisted = sorted(counts.keys() - rows.keys())
+        if unlisted:
+            yield f"these episodes have rows and are not listed, so they are not read: {_some(unlisted)}."
+        moved = [
+            episode
+            for episode, files in counts.items()
+            if episode in rows and meta.data_file(rows[episode]) not in files
+        ]
+        if moved:
+            yield f"these episodes have their rows in another file than the one named: {_some(moved)}."
+
+
+def _check_video_files(meta: Metadata, key: str) -> Iterator[str]:
+    """Compare the videos that one camera's episodes name with those that are there."""
+    named = dict.fromkeys(meta.video(row, key)[0] for row in meta.episodes)
+    listed = dict.fromkeys(meta.source.under(f"{meta.root}videos/"))
+    missing = [name for name in named if name not in listed and not meta.source.exists(name)]
+    if missing:
+        yield f"{key} is declared, and {len(missing)} of its {len(named)} videos are missing."
+    unused = [name for name in listed if f"/{key}/" in name and name.endswith(".mp4") and name not in named]
+    if unused:
+        yield f"no episode uses these videos: {_some(unused)}."
 
 
 def _check_features(meta: Metadata, episode: dict[str, Any]) -> Iterator[str]:
@@ -62,14 +127,14 @@ def _check_features(meta: Metadata, episode: dict[str, Any]) -> Iterator[str]:
         numeric_columns = [field.name for field in schema if arrow.is_numeric(field.type)]
         first_row = next(file.iter_batches(1, columns=numeric_columns, use_threads=False))
     for key, feature in meta.features.items():
-        declared_shape = feature.get("shape") or []
+        declared_shape = meta.shape(key)
         if feature.get("dtype") == "video":
             yield from _check_video(meta, episode, key, declared_shape)
         elif key not in schema.names:
             yield f"{key} is declared, and the table has no such column."
         elif key in numeric_columns:
             width = np.size(first_row[key][0].as_py())
-            if not declared_shape or width != math.prod(declared_shape):
+            if not declared_shape or width != meta.declared_width(key):
                 yield f"{key} is declared with the shape {declared_shape}, and has {width} to a row."
 
 
