@@ -122,6 +122,29 @@ def test_episodes_that_claim_the_same_seconds_are_set_aside(tmp_path, convert, s
         Dataset(root)
 
 
+def test_starts_that_count_on_from_another_file_give_no_episode_anothers_pictures(tmp_path, convert):
+    root = write_set(tmp_path / "rec", [6, 6, 6])
+    write_frames(root / f"videos/{FRONT}/chunk-000/file-000.mp4", range(6))
+    write_frames(root / f"videos/{FRONT}/chunk-000/file-001.mp4", range(6, 18))
+    edit_table(root / EPISODES, {f"videos/{FRONT}/file_index": [0, 1, 1]})
+    assert frames_of(convert(root)) == [*range(6)]
+    assert "ends too early: 1; 2." in problems(root)
+    with pytest.raises(InputError, match="ends too early"):
+        Dataset(root)
+
+
+@pytest.mark.parametrize("deleted", [0, 1, 2])
+def test_an_episode_that_was_deleted_from_the_tables_alone(tmp_path, convert, deleted):
+    root = write_set(tmp_path / "rec", [6, 6, 6])
+    for name in (DATA, EPISODES):
+        write_table(root / name, pq.read_table(root / name, filters=[("episode_index", "!=", deleted)]))
+    result = convert(root)
+    assert (
+        frames_of(result) == shown(Dataset(root)) == [frame for frame in range(18) if frame // 6 != deleted]
+    )
+    assert ("goes on after its last episode" in notes(result)) == (deleted == 2)
+
+
 def test_an_episode_with_more_rows_than_its_part_of_the_video(tmp_path, convert):
     root = write_set(tmp_path / "rec")
     write_frames(root / f"videos/{FRONT}/chunk-000/file-000.mp4", [*range(5), *range(6, 12)])

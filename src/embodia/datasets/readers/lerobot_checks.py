@@ -45,14 +45,20 @@ def check_video_times(meta: Metadata, key: str) -> Iterator[str]:
         listed = _some([f"{first} and {second}" for first, second in pairs])
         yield f"these episodes claim the same seconds of one video of {key}: {listed}."
     too_long = []
+    misplaced = []
     for row in meta.episodes:
         episode = int(row["episode_index"])
         length = row.get("length") or 1
-        if episode in neighbours and episode not in rivals and length <= limits.MOST_FRAMES:
-            start = meta.video(row, key)[1] or 0
-            last_frame = start + (length - 1) / meta.fps
-            if last_frame > neighbours[episode].next_start - 0.5 / meta.fps:
-                too_long.append(episode)
+        if episode not in neighbours or episode in rivals or length > limits.MOST_FRAMES:
+            continue
+        file, start, _ = meta.video(row, key)
+        last_frame = (start or 0) + (length - 1) / meta.fps
+        if last_frame > neighbours[episode].next_start - 0.5 / meta.fps:
+            too_long.append(episode)
+        if lerobot_videos.is_misplaced(meta, file, neighbours[episode]):
+            misplaced.append(episode)
+    if misplaced:
+        yield f"these episodes start after a gap in a video of {key} that ends too early: {_some(misplaced)}."
     if too_long:
         yield f"these episodes are longer than their part of a video of {key}: {_some(too_long)}."
 
@@ -146,8 +152,9 @@ def _check_video(
     if not meta.source.exists(name):
         return
     clip = Clip(name, partial(meta.source.open, name), end=0)
-    if not set(clip.size) <= set(declared_shape):
-        yield f"{key} is declared as {declared_shape}, and its video is {clip.size[0]}x{clip.size[1]}."
+    width, height = clip.stored_size
+    if not {width, height} <= set(declared_shape):
+        yield f"{key} is declared as {declared_shape}, and its video is {width}x{height}."
     declared_codec = meta.video_info(key).get("video.codec", clip.codec)
     if declared_codec != clip.codec:
         yield f"{key} is declared as {declared_codec}, and its video is {clip.codec}."

@@ -8,6 +8,8 @@ import math
 from collections import defaultdict
 from dataclasses import dataclass
 from functools import partial
+from itertools import pairwise
+from typing import NamedTuple
 
 import numpy as np
 
@@ -19,8 +21,17 @@ from embodia.datasets.video.clip import Clip
 from embodia.platform.storage.source import beside
 
 _EXACT = 0.1  # a timestamp within this fraction of a frame is that frame's, however it was rounded
+_SPARE_FRAMES = 3  # a video may go on for fewer frames than this after its last episode, without a note
 
 type Video = tuple[str, float | None, float | None]  # what `Metadata.video` returns
+
+
+class _Claim(NamedTuple):
+    """A claim is the part of a video that the metadata gives to an episode, in seconds."""
+
+    start: float
+    end: float
+    episode: int
 
 
 @dataclass
@@ -29,6 +40,8 @@ class Neighbours:
 
     next_start: float = math.inf  # the second at which the next episode starts
     rival: int | None = None  # an episode that claims some of the same seconds
+    # If no episode claims some seconds before this one, this is the second at which the last episode ends.
+    end_to_verify: float | None = None
 
 
 @computed_once
@@ -36,24 +49,50 @@ def neighbours(meta: Metadata, camera: str) -> dict[int, Neighbours]:
     """Return the neighbours of each episode in one camera's videos. Before v3, no episode has any."""
     found: dict[int, Neighbours] = {}
     for claims in _claims_by_file(meta, camera).values():
-        latest_end = -math.inf
-        latest = previous = None
-        for start, end, episode in sorted(claims):
-            found[episode] = Neighbours()
-            if previous is not None:
-                found[previous].next_start = start
-            if latest is not None and start < latest_end - 0.5 / meta.fps:
-                found[episode].rival = latest
-                found[latest].rival = episode
-            if end > latest_end:
-                latest_end = end
-                latest = episode
-            previous = episode
+        found |= _neighbours_in_file(sorted(claims), 1 / meta.fps)
     return found
 
 
-def _claims_by_file(meta: Metadata, camera: str) -> dict[str, list[tuple[float, float, int]]]:
-    """Return the start, the end and the episode of each part of each video that the metadata gives out."""
+def _neighbours_in_file(claims: list[_Claim], frame: float) -> dict[int, Neighbours]:
+    """Compare the sorted claims on one video, whose frames last `frame` seconds."""
+    found = {claim.episode: Neighbours() for claim in claims}
+    for claim, following in pairwise(claims):
+        found[claim.episode].next_start = following.start
+    furthest = None  # the claim that reaches furthest so far
+    follows_gap = False
+    for claim in claims:
+        claimed_until = furthest.end if furthest else 0
+        if furthest and claim.start < claimed_until - frame / 2:
+            found[claim.episode].rival = furthest.episode
+            found[furthest.episode].rival = claim.episode
+        follows_gap |= claim.start > claimed_until + _SPARE_FRAMES * frame
+        if follows_gap:
+            found[claim.episode].end_to_verify = claims[-1].end
+        if not furthest or claim.end > furthest.end:
+            furthest = claim
+    return found
+
+
+def is_misplaced(meta: Metadata, file: str, around: Neighbours) -> bool:
+    """Tell whether an episode's start lies later in the metadata than in the video.
+
+    Unclaimed seconds are harmless if the video holds them. If it ends early instead, the starts after them
+    are stale, or count on from the previous file.
+    """
+    return around.end_to_verify is not None and not _lasts_until(meta, file, around.end_to_verify)
+
+
+@computed_once
+def _lasts_until(meta: Metadata, file: str, end: float) -> bool:
+    try:
+        Clip(file, partial(meta.source.open, file), end - _SPARE_FRAMES / meta.fps, end)
+    except BadEpisode:
+        return False
+    return True
+
+
+def _claims_by_file(meta: Metadata, camera: str) -> dict[str, list[_Claim]]:
+    """Return the claims on each of a camera's videos."""
     claims = defaultdict(list)
     rows = {int(row["episode_index"]): row for row in meta.episodes} if meta.shares_files else {}
     for episode, row in rows.items():
@@ -64,7 +103,7 @@ def _claims_by_file(meta: Metadata, camera: str) -> dict[str, list[tuple[float, 
             length = 0  # this episode is refused, and should not take the others with it
         # The shorter of the two counts, so that one wrong number does not cost the next episode its pictures.
         seconds = min(length / meta.fps, math.inf if end is None else end - start)
-        claims[file].append((start, start + max(seconds, 1 / meta.fps), episode))
+        claims[file].append(_Claim(start, start + max(seconds, 1 / meta.fps), episode))
     return claims
 
 
@@ -83,6 +122,11 @@ def find_pictures(
         )
     if not meta.source.exists(file):
         raise BadEpisode(f"its video is missing from {beside(file, '')}.")
+    if is_misplaced(meta, file, around):
+        raise BadEpisode(
+            f"the metadata leaves a gap in {file} before this episode, and the video ends before its last "
+            "episode does, so this one would get another's pictures. Mend `from_timestamp` in meta/episodes."
+        )
     frame = 1 / meta.fps
     if start is None:
         clip = Clip(file, partial(meta.source.open, file))
@@ -91,12 +135,17 @@ def find_pictures(
     else:
         if end is None:
             end = start + len(timestamps) * frame
-        reach = min(around.next_start, max(end, start + timestamps.max() + frame))
+        reach = min(around.next_start, max(end, start + timestamps.max() + frame) + _SPARE_FRAMES * frame)
         # The stored times are rounded, so cut between frames.
         clip = Clip(file, partial(meta.source.open, file), start - frame / 2, reach - frame / 2)
         times = clip.times + (clip.first_time - start if len(clip) else 0)
         own_count = int((times < end - start - frame / 2).sum())
     rows, note = _pair(timestamps, times, own_count, frame, file)
+    if around.next_start == math.inf and len(clip) >= max(own_count, rows[-1] + 1) + _SPARE_FRAMES:
+        note = (
+            "A video goes on after its last episode. If episodes were deleted from the tables and not from "
+            "the videos, check with `embodia view` that the others have their own pictures."
+        )
     return at_rows(clip, rows), note
 
 
