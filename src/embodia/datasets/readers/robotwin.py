@@ -57,6 +57,7 @@ class RoboTwinReader(Reader):
             for name, footage in recording.pictures.items():
                 if isinstance(footage, Stills):
                     recording.pictures[name] = Stills(len(footage), partial(_read_as_rgb, footage))
+                recording.numbers.pop(f"{name.rpartition('/')[0]}/shape", None)  # the pictures tell it
             if _FREQUENCY in recording.numbers:
                 recording.fps = _PHYSICS_HZ / _steps_per_row(recording)
             if len(entry.files) > 1:  # the file's `unseen` instructions are kept for evaluation

@@ -23,6 +23,7 @@ from embodia.platform.storage.blocks import open_seekable
 # Caches of pictures and of latents are named by this. Raise it whenever `decode` changes its pictures.
 REVISION = 2
 
+_FIX = "Repeat the `embodia ingest` that made the data set, which mends it, or copy it again."
 _SEEK_BACK_SECONDS = 0.5  # the first step back, after a seek has landed too late
 
 _spare_buffers: deque[np.ndarray] = deque()
@@ -53,7 +54,7 @@ def frame_buffer(frames: int, height: int, width: int) -> np.ndarray:
 def shown_size(path: Path, declared: tuple[int, int]) -> tuple[int, int]:
     """Return the height and the width at which a video is shown, given those that its data set declares.
 
-    The two differ if the data set declares the stored size of a video that is turned or stretched.
+    The two differ if the video is turned or stretched, or `ingest` has since replaced it by an upright one.
     """
     with _refusing(path):
         limits.check_picture(declared[1], declared[0])
@@ -61,7 +62,8 @@ def shown_size(path: Path, declared: tuple[int, int]) -> tuple[int, int]:
     with suppress(DamagedVideo), _open(path) as (container, stream):
         for frame in container.decode(stream):
             width, height = Display.of(frame, stream.codec_context, stream.sample_aspect_ratio).size
-            return (height, width) if (frame.height, frame.width) == declared else declared
+            is_declared = (frame.height, frame.width) in (declared, declared[::-1])
+            return (height, width) if is_declared else declared
     return declared
 
 
@@ -89,7 +91,7 @@ def decode(path: Path, start: float, fps: float, out: np.ndarray) -> None:
                 return
     raise DamagedVideo(
         f"{path} has no {out.shape[2]}x{out.shape[1]} frame at {start + filled / fps:.3f} s, where the data "
-        "set's metadata puts one. Ingest or copy the data set again."
+        f"set's metadata puts one. {_FIX}"
     )
 
 
@@ -108,9 +110,7 @@ def _open(path: Path) -> Iterator[tuple[Any, Any]]:
             stream.thread_count = 1  # the loader's threads each decode a video
             yield container, stream
     except (av.FFmpegError, IndexError, FileNotFoundError) as error:
-        raise DamagedVideo(
-            f"{path} cannot be decoded ({error}). Ingest or copy the data set again."
-        ) from error
+        raise DamagedVideo(f"{path} cannot be decoded ({error}). {_FIX}") from error
     except StandIn as error:
         raise DamagedVideo(str(error)) from error
 

@@ -103,7 +103,7 @@ def _display_matrix(frame: av.VideoFrame) -> tuple[float, float, float, float]:
     """Return the a, b, c and d by which the stored pixel (x, y) is shown at (ax + cy, bx + dy)."""
     try:
         # `frame.side_data` would tie the frame into a cycle, which keeps its memory until a collection.
-        matrix = SideDataContainer(frame).get(Type.DISPLAYMATRIX)
+        matrix = SideDataContainer(frame).get(Type.DISPLAYMATRIX)  # type: ignore[call-arg]
     except ValueError:  # PyAV lists no side data if one kind is new to it, as in an iPhone's spatial video
         angle = math.radians(-frame.rotation)
         return math.cos(angle), math.sin(angle), -math.sin(angle), math.cos(angle)
