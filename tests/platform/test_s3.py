@@ -21,7 +21,7 @@ def put(path, text):
         scratch.write_text(text)
 
 
-@pytest.fixture(params=["tmp_path", "s3_path"])
+@pytest.fixture(params=["tmp_path", "s3_path", "gs_path"])
 def folder(request):
     return request.getfixturevalue(request.param) / "a [1]"
 

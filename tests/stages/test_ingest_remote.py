@@ -3,68 +3,18 @@
 import gc
 import json
 import os
-import re
 import shutil
 import subprocess
 import sys
 import threading
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
-from urllib.parse import quote, unquote, urlsplit
 
 import fsspec
 import h5py
 import pytest
 
 from embodia.errors import InputError
-from embodia.platform.storage import network
 from tests.datasets.helpers import contents, convert, episodes, sample, write_aloha
-
-
-class Handler(BaseHTTPRequestHandler):
-    def do_GET(self):
-        path, root = unquote(urlsplit(self.path).path), self.server.root
-        if path.startswith("/api/"):
-            files = [
-                {"type": "file", "path": f.name, "size": f.stat().st_size, "oid": f.name}
-                for f in root.iterdir()
-            ]
-            return self.answer(
-                json.dumps(files if "/tree/" in path else {"id": "team/demos"}).encode(), "application/json"
-            )
-        file = root / path.removeprefix("/datasets/team/demos/resolve/main").lstrip("/")
-        if file.is_dir():
-            links = (f'<a href="{quote(child.name)}{"/" * child.is_dir()}">-</a>' for child in file.iterdir())
-            return self.answer("".join(links).encode(), "text/html")
-        if not file.exists() or (self.command == "GET" and file.name in self.server.failing):
-            return self.send_error(503 if file.exists() else 404)
-        data, span = file.read_bytes(), re.fullmatch(r"bytes=(\d+)-(\d+)", self.headers.get("Range", ""))
-        data = data[int(span[1]) : int(span[2]) + 1] if span else data
-        if self.command == "GET":
-            self.server.sent[file.name] = self.server.sent.get(file.name, 0) + len(data)
-        return self.answer(data, "application/octet-stream", 206 if span else 200)
-
-    do_HEAD = do_GET
-
-    def answer(self, data, kind, status=200):
-        self.send_response(status)
-        self.send_header("Content-Type", kind)
-        self.send_header("Content-Length", str(len(data)))
-        self.end_headers()
-        if self.command == "GET":
-            self.wfile.write(data)
-
-    def log_message(self, *_):
-        pass
-
-
-@pytest.fixture
-def server(tmp_path):
-    with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
-        server.root, server.sent, server.failing = tmp_path / "served", {}, set()
-        server.url = f"http://127.0.0.1:{server.server_port}"
-        threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
-        yield server
-        server.shutdown()
+from tests.web import Handler, bytes_sent
 
 
 def write_three(folder):
@@ -79,7 +29,7 @@ def data_and_videos(out):
 def test_limit_downloads_only_those_episodes(tmp_path, server):
     write_three(server.root / "折叠 [1]")
     remote = convert(server.url, tmp_path / "remote", limit=2)
-    assert server.sent.keys() == {"episode_0.hdf5", "episode_1.hdf5"}
+    assert bytes_sent(server).keys() == {"episode_0.hdf5", "episode_1.hdf5"}
     assert data_and_videos(remote.out) == data_and_videos(
         convert(server.root, tmp_path / "local", limit=2).out
     )
@@ -88,19 +38,18 @@ def test_limit_downloads_only_those_episodes(tmp_path, server):
 def test_limit_downloads_only_part_of_a_shard(tmp_path, server):
     shutil.copytree(sample("rlds-bridge"), server.root)
     remote = convert(f"{server.url}/bridge_dataset/", tmp_path / "remote", card="bridge", limit=3)
-    assert sum(size for name, size in server.sent.items() if "tfrecord" in name) < 3475142 * 5 / 25
+    assert sum(size for name, size in bytes_sent(server).items() if "tfrecord" in name) < 3475142 * 5 / 25
     local = convert(server.root, tmp_path / "local", card="bridge", limit=3)
     assert data_and_videos(remote.out) == data_and_videos(local.out)
 
 
-def test_a_failing_server_stops_the_job_and_blames_no_episode(tmp_path, server, monkeypatch):
-    monkeypatch.setattr(network, "FIRST_WAIT_SECONDS", 0.001)
+def test_a_failing_server_stops_the_job_and_blames_no_episode(tmp_path, server):
     write_three(server.root)
-    server.failing = {"episode_1.hdf5"}
+    server.fault = lambda method, path: 503 if (method, path) == ("GET", "/episode_1.hdf5") else None
     with pytest.raises(InputError, match=r"episode_1\.hdf5 cannot be read .*run this again"):
         convert(server.url, tmp_path / "out")
     assert gc.isenabled()
-    server.failing = set()
+    server.fault = lambda *_: None
     summary = convert(server.url, tmp_path / "out").summary
     assert (summary["episodes"], summary["rejected"]) == (3, [])
 
@@ -162,4 +111,4 @@ def test_a_hub_repository(tmp_path, server):
     ]
     summary = json.loads(subprocess.check_output(command, env=environment, cwd=tmp_path))
     assert (summary["source"], summary["frames"]) == ("hf://datasets/team/demos", 12)
-    assert server.sent.keys() == {"episode_0.hdf5", "episode_1.hdf5"}
+    assert bytes_sent(server).keys() == {"episode_0.hdf5", "episode_1.hdf5"}

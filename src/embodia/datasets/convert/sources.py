@@ -19,6 +19,7 @@ from embodia.platform.storage import Source, files, stand_ins
 from embodia.platform.storage.source import beside
 
 _LAST_RESORT = "folder"  # this format yields to any other, as those hold tables and videos too
+_ROS2_SUFFIXES = (".mcap", ".db3", ".zstd")
 _FILES_SEARCHED_FOR_STAND_INS = 50
 
 
@@ -197,7 +198,10 @@ def _recognised_formats(source: Source) -> list[str]:
     """Return the names of the readers that recognise a source."""
     formats = plugins.available("readers")
     matches = [name for name in formats if plugins.load("readers", name).recognises(source)]
-    return [name for name in matches if name != _LAST_RESORT] or matches
+    matches = [name for name in matches if name != _LAST_RESORT] or matches
+    if len(matches) > 1 and not source.ending(*_ROS2_SUFFIXES):  # ROS 1 bags may lie beside their conversion
+        return [name for name in matches if name != "ros2"]
+    return matches
 
 
 def _detect_format(source: Source) -> str:

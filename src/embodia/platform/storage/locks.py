@@ -8,6 +8,7 @@ import _thread
 import fcntl
 import itertools
 import os
+import random
 import threading
 import time
 import uuid
@@ -23,7 +24,7 @@ from filelock import FileLock, Timeout
 
 from embodia.errors import InputError
 from embodia.platform import processes, progress
-from embodia.platform.storage.files import is_remote
+from embodia.platform.storage.files import is_remote, objects
 
 RENEW_SECONDS = 2.0  # between two renewals of a lease, and between two checks of a permit
 LEASE_SECONDS = 12.0  # after which a lease that was not renewed is free
@@ -178,12 +179,37 @@ def _read_lease(path: Any) -> _LeaseState | None:
     return _LeaseState(head.metadata.get("holder", ""), head.version)
 
 
+@contextmanager
+def _turn_to_take(lease: Any, holder: str) -> Iterator[None]:
+    """Let one taker of a lease at a time into the block, also in a store that has no conditional writes.
+
+    Each writes a mark, and enters if it then sees no other. Of two, at least the later sees the earlier.
+    """
+    mark = lease.with_name(f"{lease.name}.takers") / holder
+    first_seen: dict[str, float] = {}
+    try:
+        while True:
+            mark.write_with_metadata(b"", {})
+            others = {name.rpartition("/")[2] for name in objects(mark.parent)} - {holder}
+            if not others:
+                break
+            mark.unlink(missing_ok=True)
+            first_seen = {other: first_seen.get(other, time.monotonic()) for other in others}
+            for other, since in first_seen.items():
+                if time.monotonic() - since > LEASE_SECONDS:  # its taker was killed
+                    mark.with_name(other).unlink(missing_ok=True)
+            time.sleep(random.SystemRandom().uniform(0, RENEW_SECONDS))
+        yield
+    finally:
+        with suppress(OSError):
+            mark.unlink(missing_ok=True)
+
+
 class _Lease:
     """A lease is an object that its holder keeps changing. One that stands still is free.
 
     So no clocks need agree. A holder that finds its lease taken over interrupts its own main thread.
-    Conditional writes decide between several takers. In a store that refuses or ignores conditions, each
-    taker writes, waits for the others' writes to land, and has won if the lease still names it.
+    Conditional writes keep a taker or a renewal that comes late from overwriting it, if the store has them.
     """
 
     def __init__(self, path: Any, holder: str) -> None:
@@ -217,21 +243,16 @@ class _Lease:
 
     def _take(self, over: _LeaseState | None) -> None:
         """Write the lease in place of the state `over`, or raise `Taken` if another was quicker."""
-        try:
-            self._write(over)
-        except OSError as error:
-            if _read_lease(self._path) == over:
-                raise
-            if not self._is_ours():  # the write may have landed though its answer was lost
-                raise Taken from error
-        if self._has_conditions:
-            with suppress(OSError):
-                self._write(over)  # this condition has ceased to hold, so only a store that ignores it agrees
-                self._has_conditions = False
-        if not self._has_conditions:
-            time.sleep(RENEW_SECONDS)
-            if not self._is_ours():
+        with _turn_to_take(self._path, self._holder):
+            if _read_lease(self._path) != over:
                 raise Taken
+            try:
+                self._write(over)
+            except OSError as error:
+                if _read_lease(self._path) == over:
+                    raise
+                if not self._is_ours():  # the write may have landed though its answer was lost
+                    raise Taken from error
 
     def _is_ours(self) -> bool:
         state = _read_lease(self._path)

@@ -142,10 +142,16 @@ class RemoteFile(io.RawIOBase):
         self._failure: Exception | None = None
 
     def __exit__(self, kind: Any, error: BaseException | None, traceback: Any) -> None:
+        failure = self._failure
         self.close()
         is_interrupted = error is not None and not isinstance(error, Exception)
-        if self._failure and self._failure is not error and not is_interrupted:
-            raise self._failure
+        if failure and failure is not error and not is_interrupted:
+            raise failure
+
+    def close(self) -> None:
+        # Its traceback may hold a handle of HDF5's to this file. That cycle would crash Python as it exits.
+        self._failure = None
+        super().close()
 
     def readinto(self, buffer: Any) -> int:
         if self._failure:  # PyAV would print a second error, so the file seems to end here

@@ -118,7 +118,7 @@ class Source:
         self._refuse_outside(folder)
         if self._remote:
             inner = filter(listing.is_folder, self._remote.list_folder(folder))
-            return [name.removeprefix(folder).rstrip("/") for name in inner]
+            return listing.visible(name.removeprefix(folder).rstrip("/") for name in inner)
         return listing.visible(path.name for path in Path(self.locate(folder)).glob("*/"))
 
     def locate(self, name: str) -> str:

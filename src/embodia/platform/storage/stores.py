@@ -72,10 +72,27 @@ class StorePath(CloudPath):
         fixed_folders = before_wildcards.split("/")[:-1]
         depth = None if "**" in pattern else pattern.count("/") + 1 - len(fixed_folders)
         regex = re.compile(glob_translate(pattern))
-        for name in self.fs.find("/".join([folder, *fixed_folders]), maxdepth=depth, withdirs=True):
+        for name in self._names_under("/".join([folder, *fixed_folders]), depth):
             relative = name.removeprefix(folder).strip("/")
             if relative and regex.match(relative):
                 yield self / relative
+
+    def _names_under(self, folder: str, depth: int | None) -> list[str]:
+        """List the objects and folders under a folder. fsspec's `maxdepth` would skip one that fails."""
+        if depth is None:
+            return self.fs.find(folder, withdirs=True)
+        try:
+            listing = self.fs.ls(folder, detail=True)
+        except FileNotFoundError:
+            return []
+        names = set()
+        for details in listing:
+            name = details["name"].rstrip("/")
+            if name != folder:
+                names.add(name)
+                if depth > 1 and details["type"] == "directory":
+                    names.update(self._names_under(name, depth - 1))
+        return sorted(names)
 
     def rglob(self, pattern: Any, **_: Any) -> Iterator[Self]:
         """Yield the paths at any depth under this folder that match `pattern`."""

@@ -1,0 +1,1 @@
+from tests.web import server  # noqa: F401
