@@ -29,7 +29,10 @@ def load_policy(
 
 
 def open_dataset(path: Location, *, card: Location | None = None) -> "EpisodeDataset":
-    """Open a LeRobot v3 data set as a sequence of episodes. One that `ingest` did not make needs a `card`."""
+    """Open a LeRobot data set as a sequence of episodes, with its edits applied.
+
+    `card` describes one that `ingest` did not make, in place of the card that `ingest` would choose.
+    """
     from embodia.datasets.card import load_card
     from embodia.datasets.episode_view import EpisodeDataset
 

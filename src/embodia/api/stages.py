@@ -178,12 +178,30 @@ def export(
     *,
     to: str | None = None,
     embodiment: str | None = None,
+    card: Location | None = None,
+    public: bool = False,
     overrides: Overrides = None,
 ) -> Summary:
-    """Write a checkpoint as a folder that the library `to` loads, such as "diffusers" or "lerobot"."""
-    from embodia.stages.export import Export
+    """Write a checkpoint for the library `to`, or a data set as a plain LeRobot one with its edits applied.
 
-    return Export(policy, to, embodiment, keys(overrides)).run(out).summary
+    `policy` names either. `out` is a folder, or a repository on the hub as hf://[datasets/]OWNER/NAME.
+    """
+    from embodia.stages.export import Export, ExportDataset, export_to_hub, is_dataset, is_hub_address
+
+    stage: Export | ExportDataset
+    if is_dataset(policy):
+        if to not in (None, "lerobot") or embodiment or overrides:
+            raise InputError(f"{policy} is a data set. --to, --embodiment and --set are for policies.")
+        stage = ExportDataset(policy, text(card))
+    elif card:
+        raise InputError(f"--card describes a data set, and {policy} is none. Leave it out.")
+    else:
+        stage = Export(policy, to, embodiment, keys(overrides))
+    if is_hub_address(out):
+        return export_to_hub(stage, out, public)
+    if public:
+        raise InputError("--public is for an export to the hub, as in hf://OWNER/NAME. Leave it out.")
+    return stage.run(out).summary
 
 
 @command

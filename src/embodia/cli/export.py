@@ -1,6 +1,5 @@
 """This module holds the command `embodia export`."""
 
-from pathlib import Path
 from typing import Annotated
 
 from typer import Argument, Option
@@ -10,8 +9,20 @@ from embodia.cli import shared
 
 
 def command(
-    policy: Annotated[str, Argument(help="A checkpoint, or a training run for its last checkpoint.")],
-    out: Annotated[Path, Argument(help="The new folder to write.")],
+    policy: Annotated[
+        str,
+        Argument(
+            metavar="POLICY|DATASET",
+            help="A checkpoint, a training run for its last checkpoint, or a data set.",
+        ),
+    ],
+    out: Annotated[
+        str,
+        Argument(
+            help="The new folder to write, or a repository on the Hugging Face Hub: hf://OWNER/NAME for a "
+            "policy, and hf://datasets/OWNER/NAME for a data set."
+        ),
+    ],
     to: Annotated[
         str | None,
         Option(
@@ -21,16 +32,30 @@ def command(
         ),
     ] = None,
     embodiment: shared.Embodiment = None,
+    card: shared.DatasetCard = None,
+    public: Annotated[
+        bool, Option("--public", help="Let everyone see the repository on the hub. By default it is private.")
+    ] = False,
     assignments: Annotated[shared.Assignments, shared.set_option(shared.INFERENCE_SETTING)] = None,
     as_json: shared.Json = False,
 ) -> None:
-    """Write a checkpoint in another library's format.
+    """Write a policy or a data set for other programs, in a folder or on the hub.
 
-    A checkpoint holds only the trained tensors. The export is a whole model, which loads without Embodia.
+    A policy becomes a whole model, which loads without Embodia. A data set becomes a plain LeRobot one, with
+    its edits carried out and its episodes numbered anew.
     """
     from embodia.platform.progress import say
 
-    summary = api.export(policy, out, to=to, embodiment=embodiment, overrides=shared.overrides(assignments))
-    say(f"{summary['checkpoint']} is in {summary['out']}, for {summary['to']}")
+    overrides = shared.overrides(assignments)
+    summary = api.export(
+        policy, out, to=to, embodiment=embodiment, card=card, public=public, overrides=overrides
+    )
+    place = summary.get("url", summary["out"])
+    if summary.get("private"):
+        place += " (private)"
+    if "dataset" in summary:
+        say(f"{summary['episodes']:,} episodes and {summary['frames']:,} frames are in {place}")
+    else:
+        say(f"{summary['checkpoint']} is in {place}, for {summary['to']}")
     if as_json:
         shared.print_json(summary)

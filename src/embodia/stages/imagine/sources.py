@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 from PIL import Image
 
-from embodia.datasets import layout, limits, pictures, plain_text
+from embodia.datasets import layout, limits, pictures, plain_text, timestamps
 from embodia.datasets.card import load_card
 from embodia.datasets.convert import alignment
 from embodia.datasets.dataset import Dataset
@@ -150,7 +150,7 @@ class VideoSource:
     def _resample(self, clip: Clip, ticks: np.ndarray) -> Iterator[np.ndarray]:
         """Yield the picture that is nearest to each of `ticks`, in seconds, at the size of a view."""
         height, width = self._view_size
-        for picture in pictures.pick(clip, alignment.nearest(clip.times, ticks).tolist()):
+        for picture in pictures.pick(clip, timestamps.nearest(clip.times, ticks).tolist()):
             image = Image.fromarray(pictures.rgb(picture))
             yield np.asarray(image.resize((width, height), Image.Resampling.BILINEAR))
 

@@ -5,6 +5,7 @@ from pathlib import Path
 
 from embodia.datasets.dataset import Dataset
 from embodia.datasets.edits import Edits
+from embodia.datasets.findings import units
 from embodia.datasets.held_out import Split
 from embodia.errors import InputError
 from embodia.lineage import splits
@@ -52,6 +53,15 @@ def warn_of_later_edits(datasets: Sequence[Dataset], training: Training, run: Pa
                 f"warning: {dataset.root} was edited after this run began, and a run keeps the edits that it "
                 f"began with. To train on with the new ones, give a new --out and --model {run}"
             )
+
+
+def say_doubts(datasets: Sequence[Dataset]) -> None:
+    """Say what `ingest` would have of a data set that it did not make, and where units seem to differ."""
+    for dataset in datasets:
+        for doubt in dataset.card.doubts() if dataset.card else ():
+            progress.say(f"{dataset.name}: {doubt}")
+    for note in units.between(datasets):
+        progress.say(f"warning: {note}")
 
 
 def _recorded_edits(record: DataRecord, run: Path) -> Edits:

@@ -17,7 +17,6 @@ from embodia.checkpoints.policy_ref import PlannedPolicy
 from embodia.checkpoints.resolve import checkpoint_behind, starting_point
 from embodia.datasets.card import load_card
 from embodia.datasets.dataset import Dataset
-from embodia.datasets.findings import units
 from embodia.datasets.held_out import Split, split_for
 from embodia.datasets.mix import Mix, split
 from embodia.datasets.windows import Windows
@@ -145,8 +144,7 @@ class Train:
             else:
                 job = replace(plan_job(recipe, self.datasets, out, str(self.recipe_name)), asked_at=asked_at)
                 self._check_ranks(job.workload, rank_count)
-                for note in units.between(self.datasets):
-                    progress.say(f"warning: {note}")
+                run_data.say_doubts(self.datasets)
                 self._launch_tracked(job, launch)
             return StageResult(out, reused, _summary(out))
 

@@ -1,4 +1,4 @@
-"""This module holds the export stage, which writes a checkpoint as a folder that another library loads."""
+"""This module exports a checkpoint as a folder that another library loads."""
 
 import shutil
 from collections.abc import Mapping
