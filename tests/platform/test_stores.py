@@ -2,6 +2,7 @@
 
 import http.client
 import os
+import pickle
 import subprocess
 import sys
 import threading
@@ -13,7 +14,9 @@ import pytest
 
 from embodia.datasets.dataset import Dataset
 from embodia.errors import InputError, Unreachable
+from embodia.platform.cluster import ray_train
 from embodia.platform.storage import Source, copies, files, locks
+from tests import support
 from tests.datasets.helpers import contents, convert, number_in, write_aloha
 from tests.web import QuietHandler, serving
 
@@ -180,6 +183,21 @@ def test_gcs_retries_and_names_what_is_wrong(gcs, gs_path):
             files.location(str(gs_path))
     with pytest.raises(InputError, match="no bucket 'mistyped'"):
         files.location("gs://mistyped/a")
+
+
+def test_a_run_in_gcs_resumes(gs_path, one_rank, trained, models, droid):
+    for steps in (2, 4):
+        support.train(support.job(gs_path, models["qwen"], [droid], steps=steps, save_every=2))
+    np.testing.assert_allclose(support.metrics(gs_path), support.metrics(trained), atol=1e-4)
+
+
+def test_ray_train_can_keep_its_files_in_gcs(gs_path):
+    options = pickle.loads(pickle.dumps(ray_train._storage_options(gs_path / "ray")))
+    store = options["storage_filesystem"]
+    store.create_dir(options["storage_path"])
+    with store.open_output_stream(f"{options['storage_path']}/marker") as file:
+        file.write(b"here")
+    assert (gs_path / "ray/marker").read_bytes() == b"here"
 
 
 def test_the_oldest_copy_that_is_not_in_use_makes_room(gs_path, tmp_path, monkeypatch):

@@ -4,6 +4,7 @@ An episode is read more than once, and the episodes in one file share its index,
 same bytes would be fetched again and again. A piece is a file on the disk, named START-STOP after its range.
 """
 
+import errno
 import fcntl
 import hashlib
 import os
@@ -15,6 +16,8 @@ from collections.abc import Callable
 from contextlib import ExitStack, suppress
 from pathlib import Path
 
+import tenacity
+
 from embodia.errors import InputError
 from embodia.platform.storage.files import home
 
@@ -24,6 +27,7 @@ _LARGEST_PIECE = 16 << 20
 _READ_AHEAD_SHARE = 0.25  # of the bytes just before a piece. No more than that is fetched in vain
 _BYTES_LOADED_AT_ONCE = 256 << 10
 _BYTES_BETWEEN_TRIMS = 64 << 20
+_ATTEMPTS = 20
 _PIECES = "*-*"
 
 
@@ -43,12 +47,14 @@ class Downloads:
         """Return some bytes from `start` on, of a file of `size` bytes. `key` names it and its version."""
         digest = hashlib.sha256(key.encode(errors="backslashreplace")).hexdigest()[:32]
         folder = _node_folder() / self._name / digest
-        data = b""
+        retrying = tenacity.Retrying(  # another process may trim the cache, or fail to fetch a piece
+            retry=tenacity.retry_if_exception_type(FileNotFoundError),
+            stop=tenacity.stop_after_attempt(_ATTEMPTS),
+            reraise=True,
+        )
+        count = max(stop - start, _BYTES_LOADED_AT_ONCE)
         try:
-            while not data:
-                with suppress(FileNotFoundError):  # another process has just trimmed the cache
-                    piece = self._piece_at(folder, size, fetch, start, stop)
-                    data = _load(piece, start, max(stop - start, _BYTES_LOADED_AT_ONCE))
+            data = retrying(lambda: _load(self._piece_at(folder, size, fetch, start, stop), start, count))
         except OSError as error:
             raise InputError(
                 f"Downloads cannot be kept in {_node_folder()} ({error.strerror}). Free some space or set "
@@ -105,13 +111,13 @@ def _unbroken_bytes_before(position: int, spans: list[range]) -> int:
 
 
 def _load(piece: Path, start: int, count: int) -> bytes:
-    """Wait for a piece, and return up to `count` bytes from `start` on. One that failed gives none."""
+    """Wait for a piece, and return up to `count` bytes from `start` on. Remove one that failed."""
     span = _span(piece)
     with piece.open("rb") as file:
         fcntl.flock(file, fcntl.LOCK_SH)
         if os.fstat(file.fileno()).st_size < len(span):
             piece.unlink()
-            return b""
+            raise FileNotFoundError(errno.ENOENT, "a piece was cut short")
         os.utime(piece)
         file.seek(start - span.start)
         return file.read(min(count, span.stop - start))

@@ -9,6 +9,8 @@ from http import HTTPStatus
 from http.client import responses
 from typing import Any
 
+import tenacity
+
 from embodia.errors import InputError, Unreachable
 from embodia.platform.redaction import redacted
 
@@ -28,8 +30,6 @@ def request[Result](location: str, call: Callable[[], Result]) -> Result:
 
     A failure that lasts raises `Unreachable`, whose message names `location` and the cause.
     """
-    import tenacity
-
     backoff = tenacity.wait_exponential_jitter(FIRST_WAIT_SECONDS, jitter=FIRST_WAIT_SECONDS)
 
     def seconds_to_wait(state: Any) -> float:
