@@ -4,6 +4,7 @@ All times are in seconds, on the bag's clock.
 """
 
 from collections import defaultdict
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -52,7 +53,7 @@ def add_streams(recording: Recording, path: str, plans: list[Plan], end: float) 
         table = np.stack([_follow(plans, {**points, **stops}, times) for points in columns.values()], axis=1)
         if _holds_quaternions(stream, len(columns)):
             quaternions = table.reshape(len(table), -1, _QUATERNION_SIZE)
-            quaternions /= np.maximum(np.linalg.norm(quaternions, axis=2, keepdims=True), 1e-12)
+            quaternions /= np.maximum(np.linalg.norm(quaternions, axis=2, keepdims=True), np.finfo(float).tiny)
         recording.numbers[stream] = table
         recording.times[stream] = times
         if labels:
@@ -68,7 +69,7 @@ def _points_by_column(plans: list[Plan], path: str) -> dict[str, dict[_Column, d
     streams: dict[str, dict[_Column, dict[int, _Points]]] = defaultdict(lambda: defaultdict(dict))
     last_rows: dict[str, np.ndarray] = {}
     for number, plan in enumerate(plans):
-        pairs = defaultdict(list)
+        pairs: dict[tuple[str, _Column], list[tuple[float, float]]] = defaultdict(list)
         for point in plan.trajectory.points:
             time = plan.start + ros_messages.time_from_start(point)
             for stream, row, labels in ros_messages.point_rows(plan.trajectory, point, path):
@@ -76,7 +77,8 @@ def _points_by_column(plans: list[Plan], path: str) -> dict[str, dict[_Column, d
                     continue
                 if _holds_quaternions(stream, len(row)):
                     row = last_rows[stream] = _with_signs_of(last_rows.get(stream, row), row)
-                for column, value in zip(labels or range(len(row)), row, strict=True):
+                columns: Sequence[_Column] = labels or range(len(row))
+                for column, value in zip(columns, row, strict=True):
                     pairs[stream, column].append((time, value))
         for (stream, column), points in pairs.items():
             times, values = np.array(points, float).T
