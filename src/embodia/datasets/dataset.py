@@ -141,17 +141,18 @@ class Dataset:
         edited = self.edits.of(episode).task
         if edited is not None:
             return edited
-        index = int(self.rows[TASK_INDEX][self.first_rows[episode] + frame])
+        index = int(self.episode_rows(TASK_INDEX, episode, frame, frame + 1)[0])
         if index not in self.tasks:
             raise InputError(
                 f"{self.root / layout.TASKS} lacks task {index}. Run `embodia ingest` on the data set."
             )
         return self.tasks[index]
 
-    def episode_rows(self, key: str, episode: int) -> np.ndarray:
-        """Return one episode's part of `rows[key]`. Do not write to it."""
-        first = self.first_rows[episode]
-        return self.rows[key][first : first + self.lengths[episode]]
+    def episode_rows(self, key: str, episode: int, start: int = 0, stop: int | None = None) -> np.ndarray:
+        """Return a copy of one episode's part of `rows[key]`, or of its frames from `start` to `stop`."""
+        first = int(self.first_rows[episode])
+        end = int(self.lengths[episode] if stop is None else stop)
+        return np.ascontiguousarray(mapped.read(self._records, first + int(start), first + end)[key])
 
     def read_episode(self, episode: int) -> dict[str, np.ndarray]:
         """Return one episode's part of `rows`, by reading only the data file that holds it."""

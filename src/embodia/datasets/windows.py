@@ -119,7 +119,9 @@ class Window:
         last = self.dataset.lengths[self.episode] - 1
         frames = np.arange(self.frame + start, self.frame + stop)
         frames = np.minimum(np.maximum(frames, 0), last)
-        return self.dataset.rows[key][self.dataset.first_rows[self.episode] + frames]
+        first = frames.min(initial=last)
+        rows = self.dataset.episode_rows(key, self.episode, first, frames.max(initial=first) + 1)
+        return rows[frames - first]
 
 
 class Windows:

@@ -22,6 +22,7 @@ FEWEST_BYTES = 2**20  # a smaller array is not worth a file
 MOST_BYTES_UNUSED = 8 * 2**30
 
 _BYTES_PER_BLOCK = 2**21
+_HUGE_PAGE = 2**21  # the kernel may map this many bytes around each one that is read
 
 type Blocks = Callable[[], Iterable[np.ndarray]]  # yields the consecutive pieces of an array
 
@@ -54,15 +55,24 @@ def shared_array(key: Callable[[], object], dtype: np.dtype, length: int, blocks
     return np.concatenate([np.empty(0, dtype), *blocks()])
 
 
-def sweep(array: np.ndarray) -> Iterator[tuple[int, np.ndarray]]:
-    """Yield the start and a copy of each block of an array, without leaving a mapped one resident."""
+def read(array: np.ndarray, start: int, stop: int) -> np.ndarray:
+    """Return a copy of a part of what `shared_array` gave, and leave the pages to the node's page cache.
+
+    Pages that stayed mapped would count once for each rank, wherever a scheduler adds up resident sizes.
+    """
+    part = array[start:stop].copy()
     mapping = getattr(array.base, "obj", None)
+    if isinstance(mapping, mmap.mmap) and len(part):
+        first = max(start * array.itemsize // _HUGE_PAGE - 1, 0) * _HUGE_PAGE
+        mapping.madvise(mmap.MADV_DONTNEED, first, part.nbytes + 3 * _HUGE_PAGE)
+    return part
+
+
+def sweep(array: np.ndarray) -> Iterator[tuple[int, np.ndarray]]:
+    """Yield the start of each block of an array, and what `read` gives for it."""
     block_length = max(_BYTES_PER_BLOCK // array.itemsize, 1)
     for start in range(0, len(array), block_length):
-        block = array[start : start + block_length].copy()
-        if isinstance(mapping, mmap.mmap):
-            mapping.madvise(mmap.MADV_DONTNEED)  # the pages stay in the node's page cache
-        yield start, block
+        yield start, read(array, start, start + block_length)
 
 
 def _mapped(path: Path, size: int, blocks: Blocks) -> mmap.mmap:

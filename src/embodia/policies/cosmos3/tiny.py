@@ -84,8 +84,8 @@ def _check_memory(windows: Windows, transform: Transform) -> None:
     present = psutil.virtual_memory().total + psutil.swap_memory().total
     if needed > present:
         raise InputError(
-            f"Fitting the tiny model to {windows.dataset.name} takes over {needed / 2**30:,.0f} GiB. This "
-            f"machine has {present / 2**30:,.0f}. Lower policy.chunk, policy.robot.canvas or its view_size."
+            f"Fitting the tiny model to {windows.dataset.name} takes over {needed / 2**30:,.0f} GiB, and "
+            f"this machine has {present / 2**30:,.0f}. Lower policy.chunk, or the canvas or the view_size."
         )
 
 
