@@ -63,7 +63,8 @@ def test_a_resting_column_stays_small_also_when_it_moves_later_and_is_named(kind
     capsys.readouterr()
     action_range, _ = ranges.measure(ActionSpace(robot, rot6d=False, relative=False), data, relative=False)
     assert np.abs(action_range.affine()(with_a_later_move)).max() <= 50
-    assert [line.split()[3] for line in capsys.readouterr().err.splitlines()] == ["arm_1"]
+    [message] = capsys.readouterr().err.splitlines()
+    assert "arm_1 of `action`" in message
     for stats in map(of_data(data, robot, {}).get, (ACTION, STATE)):
         assert largest_in_lerobot(with_a_later_move, stats) <= 50
     assert "arm_1 of `observation.state`" in capsys.readouterr().err

@@ -7,6 +7,7 @@ import pytest
 
 from embodia.errors import InputError
 from embodia.tools.plan import plan
+from embodia.training.layout import Cluster, Layout
 from tests import support
 
 BILLION = 10**9
@@ -32,6 +33,11 @@ BILLION = 10**9
 def test_a_recipe_key_over_its_limit_is_named(recipe, key, value):
     with pytest.raises(InputError, match=key.rpartition(".")[2]):
         plan(recipe, overrides={key: value})
+
+
+def test_a_span_longer_than_the_batch_takes_no_memory():
+    layout = Layout(Cluster(1, 1, 1e9), batch=4, accumulation=2, shard=1, frozen_shard=1, span=10**15)
+    assert layout.local_batch(0).loads == ((range(2), range(2, 4)),)
 
 
 def test_a_tiny_model_is_not_fitted_to_clips_that_no_memory_holds(droid, tmp_path):

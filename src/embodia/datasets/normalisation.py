@@ -10,8 +10,7 @@ import numpy as np
 
 from embodia.platform import progress
 
-LARGEST_NORMALISED = 50  # no recorded value may lie further from 0 after normalisation
-
+_LARGEST_NORMALISED = 50  # no recorded value may lie further from 0 after normalisation
 _FARTHEST_WHEN_WIDENED = 10  # where a widened range puts the farthest value
 _CONSTANT_RANGE = 1e-6  # a column that varies less is constant
 # A range may be noise if it is below both a millimetre or a milliradian, and a share of the widest column's.
@@ -70,8 +69,8 @@ class Guard:
 
     def blows_up(self, low: np.ndarray, high: np.ndarray) -> np.ndarray:
         """Tell for each column whether mapping `low` to -1 and `high` to 1 makes some value too large."""
-        half = np.maximum(high - low, _CONSTANT_RANGE / LARGEST_NORMALISED) / 2
-        return self._reach((low + high) / 2) > LARGEST_NORMALISED * half
+        half = np.maximum(high - low, _CONSTANT_RANGE / _LARGEST_NORMALISED) / 2
+        return self._reach((low + high) / 2) > _LARGEST_NORMALISED * half
 
     def _reach(self, centre: np.ndarray) -> np.ndarray:
         return np.abs(self._all_values - centre).max(axis=0)
@@ -80,16 +79,18 @@ class Guard:
         """Name the columns that were only centred or widened so far. One that has no name is passed over."""
         for column, name in enumerate(names):
             if name and (self._widened[column] or self.still[column]):
-                progress.say(f"warning: The column {name} of `{vector}` {self._explain(column)}")
+                progress.say(self._message(column, f"The column {name} of `{vector}`"))
 
-    def _explain(self, column: int) -> str:
+    def _message(self, column: int, subject: str) -> str:
         low, high = (self._measured[name][column] for name in ("q01", "q99"))
-        least, most = self._all_values[:, column].min(), self._all_values[:, column].max()
         if self._widened[column]:
+            values = self._all_values[:, column]
             return (
-                f"nearly always lies between {low:.3g} and {high:.3g}, but spans {least:.3g} to {most:.3g}. "
-                "Its normalisation is widened to take those values in. If they are glitches, find their "
-                "episodes with `embodia inspect` and drop them."
+                f"warning: {subject} nearly always lies between {low:.3g} and {high:.3g}, but spans "
+                f"{values.min():.3g} to {values.max():.3g}. Its normalisation is widened to take those "
+                "values in. If they are glitches, drop their episodes with `embodia edit`."
             )
-        how = "is constant" if self._constant[column] else "holds only noise"
-        return f"{how} at {(low + high) / 2:.3g}, so its normalisation only centres it."
+        centred = f"at {(low + high) / 2:.3g}, so its normalisation only centres it."
+        if self._constant[column]:  # as an unused gripper is, in much ordinary data
+            return f"{subject} is constant {centred}"
+        return f"warning: {subject} holds only noise {centred}"

@@ -100,7 +100,7 @@ class Layout:
     def local_batch(self, data_rank: int) -> LocalBatch:
         """Return the local batch of a data-parallel rank, which is `rank // sequence`."""
         samples_per_load = max(_SAMPLES_PER_LOAD, self.span)
-        micro_batches_per_load = max(samples_per_load // self.micro_batch, 1)
+        micro_batches_per_load = min(max(samples_per_load // self.micro_batch, 1), self.accumulation)
         return _local_batch(
             self.batch, data_rank, self.data_parallel, self.accumulation, micro_batches_per_load
         )
