@@ -53,7 +53,8 @@ def add_streams(recording: Recording, path: str, plans: list[Plan], end: float) 
         table = np.stack([_follow(plans, {**points, **stops}, times) for points in columns.values()], axis=1)
         if _holds_quaternions(stream, len(columns)):
             quaternions = table.reshape(len(table), -1, _QUATERNION_SIZE)
-            quaternions /= np.maximum(np.linalg.norm(quaternions, axis=2, keepdims=True), np.finfo(float).tiny)
+            norms = np.linalg.norm(quaternions, axis=2, keepdims=True)
+            np.divide(quaternions, norms, out=quaternions, where=norms > 0)
         recording.numbers[stream] = table
         recording.times[stream] = times
         if labels:
