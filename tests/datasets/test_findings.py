@@ -66,6 +66,17 @@ def test_a_spike_is_a_jump_at_any_length_and_in_any_unit(frames, part, scale):
     assert "(b)" in in_raw_stream.detail
 
 
+def test_a_lasting_step_is_a_jump_among_the_large_steps_of_a_low_rate():
+    values = np.sin(np.arange(40)[:, None] / 4 + np.arange(6))
+    values[25:, 0] += 1.5
+    assert [finding.frames for finding in found(episode_of(values), "jump")] == [range(24, 26)] * 2
+
+
+@pytest.mark.parametrize("path", [[0, 0.01, 0.012, 0.013, 0.14], [0, 0, 0, 0.001, 0.4, 0.8]])
+def test_a_short_episode_that_ends_as_the_arm_starts_has_no_jump(path):
+    assert not found(episode_of(np.array(path)[:, None] + [0, -2.2], meaning="joint_position"), "jump")
+
+
 @pytest.mark.parametrize("turn", [math.tau, 360])
 @pytest.mark.parametrize("part", [{}, {"meaning": "joint_position"}])
 @pytest.mark.parametrize("lowest", [0, -0.5])

@@ -105,7 +105,7 @@ def _robot_lines(summary: dict[str, Any]) -> Iterator[str]:
 
 def _finding_lines(summary: dict[str, Any]) -> Iterator[str]:
     """Yield every flagged episode's number under each finding, with the details of the first few."""
-    from embodia.tools.inspect.web_page import episode_list
+    from embodia.datasets.findings import episode_list
 
     total = summary["episodes"]
     if total and not summary["findings"]:

@@ -5,7 +5,7 @@ A finding is only recorded. A recipe's `data.without` chooses which ones keep an
 
 from embodia.datasets.findings.comparing import compare, of_table
 from embodia.datasets.findings.episode_findings import digest, find, locate
-from embodia.datasets.findings.finding import FINDINGS, Finding, details
+from embodia.datasets.findings.finding import FINDINGS, Finding, details, episode_list
 from embodia.datasets.findings.motion import active_frames
 
 __all__ = [
@@ -15,6 +15,7 @@ __all__ = [
     "compare",
     "details",
     "digest",
+    "episode_list",
     "find",
     "locate",
     "of_table",

@@ -1,8 +1,9 @@
-"""This module defines the finding, and lists its kinds."""
+"""This module defines the finding, lists its kinds, and puts findings into words."""
 
 from collections import defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass
+from itertools import groupby
 
 FINDINGS = (
     "frozen_camera",
@@ -33,3 +34,12 @@ def details(findings: Iterable[Finding]) -> dict[str, str]:
     for finding in findings:
         by_name[finding.name].append(finding.detail)
     return {name: "; ".join(by_name[name]) for name in FINDINGS if name in by_name}
+
+
+def episode_list(numbers: Iterable[int]) -> str:
+    """Write episodes' numbers in the form that `embodia edit --episodes` takes, such as "2,5-7"."""
+    pieces = []
+    for _, pairs in groupby(enumerate(sorted(numbers)), key=lambda pair: pair[1] - pair[0]):
+        run = [number for _, number in pairs]
+        pieces.append(f"{run[0]}-{run[-1]}" if len(run) > 1 else str(run[0]))
+    return ",".join(pieces)

@@ -7,24 +7,28 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
+from embodia.datasets import angles
 from embodia.datasets.episode import ACTION, STATE, Episode
 from embodia.datasets.findings.finding import Finding
 from embodia.datasets.findings.motion import SENSOR_NOISE, parts, still_columns, travel
 from embodia.embodiment import Part, RotationForm
 
-_FEWEST_FRAMES = 4
+_FEWEST_FRAMES = 5
 _FEWEST_COMMANDS = 10  # fewer do not show whether a command of unknown meaning is smooth
 _STEPS_OF_A_SPIKE = 2  # one wrong value makes a step away and a step back
 _USUAL_STEP_QUANTILE = 0.9
 _FACTOR = 10  # a jump is more than this many times a usual step
+_LONE_FACTOR = 5  # or a lone step of this many times the largest other
 _TRAVEL = 0.25  # a jump also covers more than this fraction of the part's travel
 _RADIANS = 0.5  # or, for a rotation, more than this angle
 _COMMAND_TRAVEL = 1.5  # or, for what may be a velocity, this many times the travel of all other steps
+_SHORT_EPISODE = 20  # so few frames may hold just the start of a movement, whose travel says little
+_MAGNITUDE = 0.1  # there, a jump must also exceed this fraction of the part's values
 _NEIGHBOUR = 0.25  # a step is part of a quick movement if the one beside it goes this much as far
 _SMALLEST = 10 * SENSOR_NOISE
 _FOLLOWING = 0.25  # a command is a position if the state usually stays within this fraction of its travel
 
-_FULL_TURNS = (math.tau, 360)
+_FULL_TURNS = (angles.RADIANS_PER_TURN, angles.DEGREES_PER_TURN)
 _TURN_TOLERANCE = 0.1  # as a fraction of a turn, or of a rotation's norm
 # A quaternion equals its negative, and so does an axis-angle vector of half a turn. These are their norms.
 _NORMS_BY_SIZE = {4: 1, 3: math.pi}
@@ -58,7 +62,9 @@ def in_stream(name: str, values: np.ndarray, labels: Sequence[str] = ()) -> Iter
     values = np.where(np.isfinite(values).all(axis=0), values, 0).astype(np.float64)
     jumps = _column_jumps(values, _COMMAND_TRAVEL if "action" in name else _TRAVEL)
     jumps[:, [column for column, label in enumerate(labels) if _FREE_TO_LEAP.search(label)]] = 0
-    column = jumps.max(axis=0).argmax()
+    if len(values) < _SHORT_EPISODE:
+        jumps[-1] = 0  # a column may only begin to move there
+    column = int(jumps.max(axis=0).argmax())
     yield from _largest(jumps[:, column], f"{name} ({labels[column] if labels else f'column {column}'})")
 
 
@@ -80,9 +86,11 @@ def _follows_state(command: np.ndarray, episode: Episode) -> bool:
 
 def _part_jumps(part: Part, values: np.ndarray) -> np.ndarray:
     """Return the size of each step of a part that is a jump, and 0 for the others, [frames - 1]."""
+    is_short = len(values) < _SHORT_EPISODE
     if part.rotation:
-        radian = math.degrees(1) if part.unit.startswith("deg") else 1
-        sizes = _angles_turned(values / radian, part.rotation) * radian
+        radian = (angles.full_turn(part.unit) or math.tau) / math.tau
+        steps = _turns(values / radian, part.rotation) * radian
+        sizes = np.linalg.norm(steps, axis=1)
         too_far = _RADIANS * radian
     else:
         steps = np.diff(values, axis=0) if part.meaning == "position" else _steps_the_short_way(values)
@@ -91,7 +99,14 @@ def _part_jumps(part: Part, values: np.ndarray) -> np.ndarray:
             steps[:, [len(np.unique(column)) <= 2 for column in values.T]] = 0  # these are switches
         sizes = np.abs(steps).max(axis=1)
         too_far = max(_TRAVEL * _ranges(steps).max(), _SMALLEST)
-    return np.where(sizes > max(too_far, _FACTOR * _usual(sizes)), sizes, 0)
+        if is_short:
+            too_far = max(too_far, _MAGNITUDE * np.median(np.abs(values).max(axis=1)))
+    leading_columns = np.abs(steps).argmax(axis=1)
+    is_alone = _are_alone(steps)[np.arange(len(steps)), leading_columns]
+    stands_out = is_alone & (sizes > _LONE_FACTOR * _largest_but_a_spike(sizes))
+    if not is_short:
+        stands_out |= sizes > _FACTOR * _usual(sizes)
+    return np.where(stands_out & (sizes > too_far), sizes, 0)
 
 
 def _column_jumps(values: np.ndarray, least_travel: float) -> np.ndarray:
@@ -102,20 +117,29 @@ def _column_jumps(values: np.ndarray, least_travel: float) -> np.ndarray:
     """
     steps = _steps_the_short_way(values)
     sizes = np.abs(steps)
-    is_unusual = sizes > np.maximum(_FACTOR * _usual(sizes), _SMALLEST)
-    is_largest = sizes > np.sort(sizes, axis=0)[-1 - _STEPS_OF_A_SPIKE]
-    is_far = sizes > least_travel * _ranges(np.where(is_unusual & is_largest, 0, steps))
+    other_steps = _largest_but_a_spike(sizes)
+    stands_out = _are_alone(steps) & (sizes > np.maximum(_FACTOR * _usual(sizes), _SMALLEST))
+    is_far = sizes > least_travel * _ranges(np.where(stands_out & (sizes > other_steps), 0, steps))
     keeps_changing = np.median(sizes, axis=0) > 0
+    return np.where(stands_out & is_far & keeps_changing & ~still_columns(values), sizes, 0)
+
+
+def _are_alone(steps: np.ndarray) -> np.ndarray:
+    """Tell for each of `steps`, [frames - 1, width], that no step beside it goes far the same way."""
     padded = np.pad(steps, [(1, 1), (0, 0)])
-    is_alone = np.maximum(padded[:-2] * np.sign(steps), padded[2:] * np.sign(steps)) < _NEIGHBOUR * sizes
-    return np.where(is_unusual & is_far & is_alone & keeps_changing & ~still_columns(values), sizes, 0)
+    along = np.maximum(padded[:-2] * np.sign(steps), padded[2:] * np.sign(steps))
+    return along < _NEIGHBOUR * np.abs(steps)
+
+
+def _largest_but_a_spike(sizes: np.ndarray) -> np.ndarray:
+    """Return the largest step along the first axis, leaving out as many as one wrong value would spoil."""
+    return np.sort(sizes, axis=0)[-1 - _STEPS_OF_A_SPIKE]
 
 
 def _usual(sizes: np.ndarray) -> np.ndarray:
     """Return a large one of the steps along the first axis, which is no spike's even in a short episode."""
-    last = len(sizes) - 1
-    rank = min(int(_USUAL_STEP_QUANTILE * last), last - _STEPS_OF_A_SPIKE)
-    return np.sort(sizes, axis=0)[max(rank, last // 2)]
+    quantile = np.quantile(sizes, _USUAL_STEP_QUANTILE, axis=0, method="lower")
+    return np.minimum(quantile, _largest_but_a_spike(sizes))
 
 
 def _ranges(steps: np.ndarray) -> np.ndarray:
@@ -124,15 +148,15 @@ def _ranges(steps: np.ndarray) -> np.ndarray:
     return path.max(axis=0, initial=0) - path.min(axis=0, initial=0)
 
 
-def _angles_turned(values: np.ndarray, form: RotationForm) -> np.ndarray:
-    """Return the angle between each rotation and the next, in radians."""
+def _turns(values: np.ndarray, form: RotationForm) -> np.ndarray:
+    """Return the turn from each rotation to the next, as an axis-angle vector in radians."""
     from embodia.datasets import rotations
 
     try:
         orientations = rotations.load(values, form)
     except ValueError:  # some rows are no rotation, such as the zeros of a lost tracker
-        return np.abs(np.diff(values, axis=0)).max(axis=1)
-    return (orientations[:-1].inv() * orientations[1:]).magnitude()
+        return np.diff(values, axis=0)
+    return (orientations[:-1].inv() * orientations[1:]).as_rotvec()
 
 
 def _steps_the_short_way(values: np.ndarray) -> np.ndarray:

@@ -130,7 +130,8 @@ class ManiSkillReader(Reader):
 
     def __init__(self, source: Source) -> None:
         super().__init__(source)
-        self._first = next((entry.key for entry in self.episodes() if not entry.damage), {})
+        keys = (entry.key for entry in self.episodes() if not entry.damage)
+        self._first: dict[str, Any] = next(keys, {})
 
     @staticmethod
     def recognises(source: Source) -> bool:

@@ -1,6 +1,7 @@
 """This module adds the findings that compare episodes to their reports."""
 
 from collections.abc import Mapping, Sequence
+from typing import Any
 
 from embodia.datasets import findings
 from embodia.datasets.findings import units
@@ -9,20 +10,24 @@ from embodia.tools.inspect.episode_check import EpisodeReport
 
 
 def add_findings(
-    reports: Sequence[EpisodeReport], embodiment: Embodiment, origins: Mapping[int, str]
+    reports: Sequence[EpisodeReport], embodiment: Embodiment, stored: Sequence[Mapping[str, Any]]
 ) -> list[str]:
     """Compare usable episodes, and return a note for each difference in units.
 
-    `origins` holds the recording that each episode of a data set was made from, by the episode's number.
+    For a data set, `stored` holds the rows of meta/episodes. With them, dropped episodes count in what is
+    usual, so that dropping the shortest does not make the next look aborted.
     """
     _mark_duplicates(reports)
-    lengths = {report.number: report.frames for report in reports}
-    tasks = {report.number: report.task for report in reports}
+    lengths = {number: row["length"] for number, row in enumerate(stored)}
+    lengths |= {report.number: report.frames for report in reports}
+    tasks = {number: "".join(row["tasks"][:1]) for number, row in enumerate(stored)}
+    tasks |= {report.number: report.task for report in reports}
     compared = findings.compare(lengths, tasks)
     for report in reports:
         report.findings |= findings.details(compared.get(report.number, ()))
 
-    sources = [origins.get(report.number, report.source) for report in reports]
+    origins = {number: row.get("source") for number, row in enumerate(stored)}
+    sources = [origins.get(report.number) or report.source for report in reports]
     mismatches = units.mismatches(embodiment, sources, [report.bounds for report in reports])
     for mismatch in mismatches:
         for position in mismatch.episodes:

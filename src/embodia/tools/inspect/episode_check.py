@@ -84,7 +84,7 @@ def report_of_crash(numbered: tuple[int, IngestTask]) -> EpisodeReport:
 
 def _check_raw_streams(report: EpisodeReport, recording: Recording) -> None:
     """Look for jumps, which is the one check that needs no card."""
-    found = []
+    found: list[findings.Finding] = []
     for name, values in recording.numbers.items():
         found += jumps.in_stream(name, values, recording.labels.get(name, ()))
     report.findings = findings.details(found)

@@ -10,12 +10,13 @@ from itertools import count
 from pathlib import Path
 from typing import Any
 
+import pyarrow as pa
 import pyarrow.parquet as pq
 
 from embodia.datasets import dataset, findings, layout
 from embodia.datasets.convert.ledger import IngestTask, finished_source, list_tasks
 from embodia.datasets.convert.sources import Recordings, open_source
-from embodia.datasets.edits import Edits, episode_column
+from embodia.datasets.edits import Edits
 from embodia.datasets.video.preview import Preview
 from embodia.errors import InputError
 from embodia.lineage import tracing
@@ -53,7 +54,8 @@ def inspect(
     web_page.check_free(page)
     recordings = open_source(source, card, overrides, limit=limit)
     root = location(source.location) if source.may_be_ours else None
-    dropped = set(Edits.read(root).having("dropped") if root else ())
+    edits = Edits.read(root) if root else Edits()
+    dropped = set(edits.having("dropped"))
     numbers = (number for number in count() if number not in dropped)
     episodes = dict(zip(numbers, list_tasks(recordings, limit), strict=False))
     reports = _check_all(recordings, episodes)
@@ -62,10 +64,10 @@ def inspect(
     made_by_us = root if root and source.exists(layout.SIDE_FILE) else None
     notes = _notes(recordings, usable)
     if recordings.card:
-        origins = _origins(made_by_us) if made_by_us else {}
-        notes += comparisons.add_findings(usable, recordings.card.embodiment, origins)
+        stored = _stored_episodes(made_by_us, edits) if made_by_us else []
+        notes += comparisons.add_findings(usable, recordings.card.embodiment, stored)
     if dropped:
-        notes.append(f"Dropped by edits, and not checked: {web_page.episode_list(dropped)}.")
+        notes.append(f"Dropped by edits, and not checked: {findings.episode_list(dropped)}.")
     lineage = _lineage(made_by_us) if made_by_us else None
     summary = _summary(recordings, reports) | {"notes": notes, "kind": "data", "lineage": lineage}
     web_page.write(page, summary, _previews(recordings, episodes, reports))
@@ -88,16 +90,13 @@ def _lineage(root: Path) -> dict[str, Any]:
     return {"fingerprint": dataset.fingerprint(root)} | tracing.of_dataset(root)
 
 
-def _origins(root: Path) -> dict[int, str]:
-    """Return the recording that each episode of a data set was made from, by the episode's number."""
-    origins = {}
+def _stored_episodes(root: Path, edits: Edits) -> list[dict[str, Any]]:
+    """Return the edited `length` and `tasks` of each episode of a data set, and its `source` if stored."""
+    tables = []
     for file in dataset.episode_files(root):
         with open_seekable(file) as stream, pq.ParquetFile(stream) as table:
-            episodes = table.read(["episode_index", "source"], use_threads=False)
-        origins |= dict(
-            zip(*(episode_column(episodes, name) for name in ("episode_index", "source")), strict=True)
-        )
-    return {number: origin for number, origin in origins.items() if origin}
+            tables.append(table.read(["length", "tasks", "source"], use_threads=False))
+    return edits.applied_to(pa.concat_tables(tables)).to_pylist()
 
 
 def _check_all(recordings: Recordings, episodes: Mapping[int, IngestTask]) -> list[EpisodeReport]:

@@ -1,10 +1,10 @@
 """This module writes the page of `inspect`: a single HTML file, with no script and nothing to fetch."""
 
-from collections.abc import Iterable, Mapping, Sequence
-from itertools import groupby
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+from embodia.datasets.findings import episode_list
 from embodia.datasets.video.preview import Preview
 from embodia.errors import InputError
 from embodia.platform import pages
@@ -34,12 +34,3 @@ def write(page: Path, summary: Mapping[str, Any], previews: Sequence[tuple[Episo
         raise InputError(
             f"{page} cannot be written ({error.strerror}). Choose another with --out."
         ) from error
-
-
-def episode_list(numbers: Iterable[int]) -> str:
-    """Write episodes' numbers in the form that `embodia edit --episodes` takes, such as "2,5-7"."""
-    pieces = []
-    for _, pairs in groupby(enumerate(sorted(numbers)), key=lambda pair: pair[1] - pair[0]):
-        run = [number for _, number in pairs]
-        pieces.append(f"{run[0]}-{run[-1]}" if len(run) > 1 else str(run[0]))
-    return ",".join(pieces)
