@@ -42,6 +42,7 @@ VARIANTS = {
     "excel's hint": "sep=;\n" + GERMAN,
     "units": CLEAN.replace("force\n", "force\ns,rad,rad,rad,N\n"),
     "crlf and spaces": CLEAN.replace("\n", " \r\n").replace(",", " , "),
+    "footer": CLEAN + "Total,1.5,1233,6.6,12\nEnd of log\n",
     "trailing commas": CLEAN.replace("\n", ",\n"),
     "minus sign": CLEAN.replace(",-", ",\N{MINUS SIGN}"),
 }
@@ -108,8 +109,8 @@ def test_parquet_tables_and_videos_side_by_side(tmp_path, convert, card):
 @pytest.mark.parametrize(
     ("table", "reason"),
     [
-        (CLEAN.replace("2.5", "n/a"), "column cmd, step 1"),
-        (CLEAN[:-8], "column cmd, step 2"),
+        (CLEAN.replace("2.5", "n/a"), "line 3 holds 'n/a', which is no number"),
+        (CLEAN[:-8], "line 4 holds an empty cell"),
         (CLEAN.replace("cmd", "cmdd"), "no column 'cmd'. Did you mean 'cmdd'?"),
         (CLEAN + "0.3,1,1,1,1\n", "'table' has 4, 'front' has 3"),
         (CLEAN.replace("0.5", "0,5"), "has 6 cells, and the header 5"),

@@ -1,174 +1,130 @@
 """This module reads CSV tables as programs, spreadsheets and people save them.
 
-The encoding, the delimiter, the header row and the decimal mark are all worked out from the content.
+The delimiter, the header row and the decimal mark are all worked out from the content.
 """
 
-import codecs
 import csv
 import io
-import re
-import unicodedata
 from collections.abc import Iterator
-from itertools import chain, islice
+from itertools import islice
+from typing import NamedTuple
 
 import numpy as np
 
-from embodia.datasets import limits
+from embodia.datasets import limits, plain_text
 from embodia.datasets.episode import BadEpisode
+from embodia.datasets.readers import cells
+from embodia.datasets.readers.table_columns import Columns, column_names
+from embodia.datasets.recording import Recording
 
 _DELIMITERS = "\t;|,"  # on a tie the earlier wins, as a comma may be a decimal mark
 _ROWS_TO_FIND_DELIMITER = 50
 _ROWS_TO_FIND_HEADER = 200
-_DOS_END_OF_FILE = "\x1a"
-_NUMBER = re.compile(
-    r"[+-]?(\d[\d.,]*|[.,]\d+)(e[+-]?\d+)?|[+-]?(nan|inf|infinity)|true|false", re.IGNORECASE
-)
-# Each pattern matches a number whose thousands could be grouped by that mark, as 1,234.5 is by the comma.
-_THOUSANDS = {mark: re.compile(rf"[+-]?[1-9]\d{{0,2}}(\{mark}\d{{3}})+([^\d{mark}]\d*)?") for mark in ".,"}
-_GROUPING_SPACE = re.compile(r"(?<=\d) (?=\d{3}\b)")
-_BOOLEANS = {"true": "1", "false": "0"}
+_CELLS_SHOWN = 4
+_SUMMARIES = ("total", "sum", "mean", "average", "min", "max")
+_OPEN_QUOTE = "has a quotation mark that is never closed. Remove it"
 
 
-def read(data: bytes) -> tuple[dict[str, np.ndarray], dict[str, str]]:
-    """Return a table's numeric columns, and the first text of each other column, by case-folded name.
+class _Row(NamedTuple):
+    line: int  # the line on which the row starts, counted from 1
+    cells: list[str]
+
+
+def read(data: bytes, file: str) -> Recording:
+    """Return the streams and texts of the table in the file called `file`.
 
     A column is numeric if most of its filled cells are numbers. Its other cells become NaN.
     """
-    text = decode(data)
+    # Numbers read the same in every encoding, so a degree sign in a title need not cost the episode.
+    text = plain_text.decode(data, file, errors="replace")
     delimiter = _find_delimiter(text)
     rows = list(islice(_rows(text, delimiter), limits.MOST_SAMPLES + 1))
     limits.check_length(len(rows), limits.MOST_SAMPLES)
-    header, body = _split_header(rows)
+    if rows and "\n" in rows[-1].cells[-1] and not text.rstrip().endswith('"'):
+        raise BadEpisode(f"line {rows[-1].line} of its table {_OPEN_QUOTE}.")
+    header, body, skipped = _split_rows(rows)
+    limits.check_record("its table", len(header) * len(body) * np.float64().itemsize)
 
-    numeric_columns = {}
-    texts = {}
-    for index, name in enumerate(_column_names(header)):
-        cells = [row[index] if index < len(row) else "" for row in body]
-        if _count_numbers(cells) > _count_filled(cells) / 2:
-            numeric_columns[name] = cells
+    written = {}
+    for index, name in enumerate(column_names(header)):
+        column = [row.cells[index] if index < len(row.cells) else "" for row in body]
+        written[name] = cells.with_minus_signs(column)
+    numeric = {name: column for name, column in written.items() if cells.is_numeric(column)}
+    numbers = cells.parse_numbers(numeric, usual_mark="," if delimiter == ";" else None)
+    columns = Columns(file, place=lambda row: f"line {body[row].line}")
+    if skipped:
+        note = f"Lines of the table that are no steps are skipped, such as {skipped[0].cells[:_CELLS_SHOWN]}."
+        columns.recording.notes.append(note)
+    for name, column in written.items():
+        if name in numbers:
+            columns.add_numbers(name, numbers[name], column)
         else:
-            texts[name] = next(filter(None, cells), "")
-    decimal_mark = _find_decimal_mark(list(chain.from_iterable(numeric_columns.values())), delimiter)
-    numbers = {name: _parse_column(cells, decimal_mark) for name, cells in numeric_columns.items()}
-    return numbers, texts
-
-
-def decode(data: bytes) -> str:
-    """Decode a text file that is in UTF-16 with a byte order mark, in UTF-8, or else in Windows-1252."""
-    if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        return data.decode("utf-16")
-    try:
-        return data.decode("utf-8-sig")
-    except UnicodeDecodeError:
-        return data.decode("cp1252", errors="replace")  # what Excel writes on western Windows
+            columns.add_text(name, column)
+    return columns.finish()
 
 
 def _find_delimiter(text: str) -> str:
     """Return the delimiter that splits the first rows into the most numbers."""
 
-    def count_numbers(delimiter: str) -> int:
+    def count_values(delimiter: str) -> int:
         first_rows = islice(_rows(text, delimiter), _ROWS_TO_FIND_DELIMITER)
-        return sum(map(_count_numbers, first_rows))
+        return sum(cells.count_values(row.cells) for row in first_rows)
 
-    return max(_DELIMITERS, key=count_numbers)
-
-
-def _rows(text: str, delimiter: str) -> Iterator[list[str]]:
-    """Yield the tidied cells of each row that is not blank."""
-    for row in csv.reader(io.StringIO(text, newline=None), delimiter=delimiter, skipinitialspace=True):
-        cells = list(map(_tidy, row))
-        if any(cells):
-            yield cells
+    return max(_DELIMITERS, key=count_values)
 
 
-def _tidy(cell: str) -> str:
-    """Strip a cell, and write a number in plain characters however it was typeset."""
-    cell = cell.strip().rstrip(_DOS_END_OF_FILE)
-    if cell.isascii() and " " not in cell:
-        return cell
-    plain = unicodedata.normalize("NFKC", cell).replace("\N{MINUS SIGN}", "-")
-    plain = _GROUPING_SPACE.sub("", plain)
-    return plain if _NUMBER.fullmatch(plain) else cell
+def _rows(text: str, delimiter: str) -> Iterator[_Row]:
+    """Yield each row that is not blank, with its cells tidied."""
+    reader = csv.reader(io.StringIO(text, newline=None), delimiter=delimiter, skipinitialspace=True)
+    line = 1
+    try:
+        for row in reader:
+            tidied = list(map(cells.tidy, row))
+            if any(tidied):
+                yield _Row(line, tidied)
+            line = reader.line_num + 1
+    except csv.Error as error:  # a cell is over the parser's limit
+        raise BadEpisode(f"line {line} of its table is far too long, or {_OPEN_QUOTE}.") from error
 
 
-def _count_numbers(cells: list[str]) -> int:
-    return sum(1 for cell in cells if _NUMBER.fullmatch(cell))
-
-
-def _count_filled(cells: list[str]) -> int:
-    return len(cells) - cells.count("")
-
-
-def _split_header(rows: list[list[str]]) -> tuple[list[str], list[list[str]]]:
-    """Return the header and the rows of data.
+def _split_rows(rows: list[_Row]) -> tuple[list[str], list[_Row], list[_Row]]:
+    """Return the header, the rows of data, and the footers and sparse first rows that are left out.
 
     The header is the fullest row above the data, because a title may come before it and units after it.
     """
-    start = _find_first_data_row(rows)
-    header = max(rows[:start], key=_count_filled, default=[""] * len(rows[start]))
-    body = [row for row in rows[start:] if row != header]  # files that were joined repeat the header
+    start = _find_first_data_row([row.cells for row in rows[:_ROWS_TO_FIND_HEADER]])
+    no_header = _Row(0, [""] * len(rows[start].cells))
+    header_line, header = max(rows[:start], key=lambda row: cells.count_filled(row.cells), default=no_header)
+    body = []
+    skipped = []
+    for row in rows[:start]:
+        values = cells.count_values(row.cells)
+        if row.line > header_line and values:
+            # A row that is full, and half of it numbers, is a step with a stray cell.
+            is_step = cells.count_filled(header) <= min(2 * values, cells.count_filled(row.cells))
+            (body if is_step else skipped).append(row)
+    body += [row for row in rows[start:] if row.cells != header]  # files that were joined repeat the header
+    while len(body) > 1 and _is_footer(body[-1].cells):
+        skipped.append(body.pop())
     for row in body:
-        if any(row[len(header) :]):
+        if any(row.cells[len(header) :]):
             raise BadEpisode(
-                f"a row of its table has {len(row)} cells, and the header {len(header)}: {row[:4]}."
+                f"line {row.line} of its table has {len(row.cells)} cells, and the header {len(header)}: "
+                f"{row.cells[:_CELLS_SHOWN]}. Put a cell that holds the delimiter in quotes."
             )
-    return header, body
+    return header, body, skipped
+
+
+def _is_footer(row: list[str]) -> bool:
+    """Tell whether a row at the end of a table is a spreadsheet's summary, or only words."""
+    return row[0].casefold().removesuffix(":") in _SUMMARIES or not cells.count_values(row)
 
 
 def _find_first_data_row(rows: list[list[str]]) -> int:
-    """Return the index of the first row that has over half the usual count of numbers and of filled cells."""
-    numeric_rows = [row for row in rows[:_ROWS_TO_FIND_HEADER] if _count_numbers(row)]
-    if not numeric_rows:
-        raise BadEpisode("its table has no row of numbers.")
-    usual_numbers = int(np.median([_count_numbers(row) for row in numeric_rows]))
-    usual_filled = np.median([_count_filled(row) for row in numeric_rows])
-    return next(
-        index
-        for index, row in enumerate(rows)
-        if _count_numbers(row) > usual_numbers / 2 and _count_filled(row) > usual_filled / 2
-    )
-
-
-def _column_names(header: list[str]) -> list[str]:
-    """Return the header's names in one case and spacing. A column without a name is called by its index."""
-    names = []
-    for index, cell in enumerate(header):
-        name = " ".join(cell.lstrip("#").split()).casefold()
-        names.append(name or f"column_{index}")
-    for name in names:
-        if names.count(name) > 1:
-            raise BadEpisode(f"its table has two columns called '{name}'. Rename one.")
-    return names
-
-
-def _find_decimal_mark(cells: list[str], delimiter: str) -> str:
-    """Return the decimal mark that some cell proves: 1,234 is ambiguous, but 0,25 can only be a fraction."""
-    with_comma = [cell for cell in cells if "," in cell and _NUMBER.fullmatch(cell)]
-    if not with_comma:
-        return "."
-    if any(not _THOUSANDS[","].fullmatch(cell) for cell in with_comma):
-        return ","
-    if any("." in cell and not _THOUSANDS["."].fullmatch(cell) for cell in cells):
-        return "."
-    if delimiter == ";":
-        return ","
-    raise BadEpisode(
-        f"'{with_comma[0]}' in its table may be a fraction or thousands. Save it with decimal points."
-    )
-
-
-def _parse_column(cells: list[str], decimal_mark: str) -> np.ndarray:
-    """Return the cells as float64, with NaN for each that is no number."""
-    thousands_mark = "," if decimal_mark == "." else "."
-    # Under decimal commas, points mark thousands only in a column that has no plain 0.25.
-    is_grouped = all(_THOUSANDS[thousands_mark].fullmatch(cell) for cell in cells if thousands_mark in cell)
-
-    def parse(cell: str) -> float:
-        if is_grouped:
-            cell = cell.replace(thousands_mark, "")
-        try:
-            return float(_BOOLEANS.get(cell.lower(), cell.replace(decimal_mark, ".")))
-        except ValueError:
-            return np.nan
-
-    return np.array([parse(cell) for cell in cells])
+    """Return the index of the first row that has over half the usual count of values and of filled cells."""
+    counts = np.array([(cells.count_values(row), cells.count_filled(row)) for row in rows]).reshape(-1, 2)
+    with_values = counts[counts[:, 0] > 0]
+    if not len(with_values):
+        raise BadEpisode("its table has no row of numbers. Save it as CSV, with commas between the cells.")
+    usual_counts = np.median(with_values, axis=0)
+    return int((counts > usual_counts / 2).all(axis=1).argmax())
