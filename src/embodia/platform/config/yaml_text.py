@@ -16,7 +16,7 @@ _CHARACTERS_PER_VALUE = 100  # a long text counts as several values, as an alias
 _TOO_MANY_VALUES = f"its aliases or lists make over {_MAX_VALUES:,} values. Write out only what is needed."
 _NARROW_SPACES = frozenset("\u00a0\u2002\u2004\u2005\u2006\u2007\u2008\u2009\u200a\u202f\u205f")
 _WIDE_SPACES = frozenset("\t\u2003\u3000")  # nobody can tell how deep these indent
-_BEFORE_CONTENT = re.compile(r"[^\S\r\n]{1,200}[^\s#\0]")
+_INDENT = re.compile(r"[^\S\r\n]{1,80}+(?=[^\s#\0])")  # bounded, as it is tried at each tab
 # Each pattern finds, in a value without quotes, a character that is not what it seems. Each has its fix.
 _LOOKALIKES = {
     re.compile(
@@ -70,8 +70,8 @@ class _Loader(yaml.SafeLoader):
 
     def _is_indenting(self) -> bool:
         """Tell whether the scanner is in the spaces before the first key or value of a line."""
-        before = self.buffer[self.pointer - self.column : self.pointer]
-        return not before.strip() and bool(_BEFORE_CONTENT.match(self.buffer, self.pointer))
+        indent = _INDENT.match(self.buffer, self.pointer - self.column)
+        return indent is not None and self.pointer < indent.end()
 
     def scan_plain(self) -> yaml.ScalarToken:
         """Scan a key or value without quotes, and refuse a character in it that is not what it seems."""
