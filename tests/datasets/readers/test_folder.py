@@ -42,7 +42,6 @@ VARIANTS = {
     "excel's hint": "sep=;\n" + GERMAN,
     "units": CLEAN.replace("force\n", "force\ns,rad,rad,rad,N\n"),
     "crlf and spaces": CLEAN.replace("\n", " \r\n").replace(",", " , "),
-    "footer": CLEAN + "Total,1.5,1233,6.6,12\nEnd of log\n",
     "trailing commas": CLEAN.replace("\n", ",\n"),
     "minus sign": CLEAN.replace(",-", ",\N{MINUS SIGN}"),
 }

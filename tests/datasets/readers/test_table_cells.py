@@ -75,6 +75,12 @@ def test_a_column_of_lists_is_a_stream(ingest, row):
     assert column(ingest(f"t{row[1]}q\n{row}\n{row}\n", card), "action").tolist() == [[0.5, 2, -3]] * 2
 
 
+def test_a_footer_is_no_step(ingest):
+    out = ingest("time,q\n0,1\n1,2\nTotal,3\nEnd of log\n")
+    assert column(out, "action").tolist() == [1, 2]
+    assert "are skipped" in (out / "meta/embodia.json").read_text()
+
+
 def test_a_comma_in_one_cell_leaves_the_other_columns_alone(ingest):
     assert column(ingest("t\tq\tforce\n0.1\t1.125\t0,5\n0.2\t2.250\t1\n"), "action").tolist() == [1.125, 2.25]
 
