@@ -11,6 +11,23 @@ from embodia.errors import suggestion
 _MAY_HOLD_BOOLEANS = (bool, dict, list, tuple)
 
 
+def _booleans_taken_for_numbers(given: Any, validated: Any, *keys: str | int) -> Iterator[tuple[Any, ...]]:
+    """Yield the keys at which pydantic took true or false for a number.
+
+    Its strict mode would refuse these, but also 1e4 for a count and a list for a pair.
+    """
+    if isinstance(given, bool) and type(validated) in (int, float):
+        yield keys
+    elif isinstance(given, dict) and isinstance(validated, dict):
+        for key, item in given.items():
+            if key in validated and isinstance(item, _MAY_HOLD_BOOLEANS):
+                yield from _booleans_taken_for_numbers(item, validated[key], *keys, key)
+    elif isinstance(given, list | tuple) and isinstance(validated, list | tuple):
+        for index, (item, validated_item) in enumerate(zip(given, validated, strict=False)):
+            if isinstance(item, _MAY_HOLD_BOOLEANS):
+                yield from _booleans_taken_for_numbers(item, validated_item, *keys, index)
+
+
 class Schema(BaseModel):
     """A schema is a frozen pydantic model that refuses unknown keys, and true or false for a number."""
 
@@ -40,20 +57,3 @@ class Schema(BaseModel):
                 "boolean_for_number", "give a number, not true or false", {"keys": keys}
             )
         return validated
-
-
-def _booleans_taken_for_numbers(given: Any, validated: Any, *keys: str | int) -> Iterator[tuple[Any, ...]]:
-    """Yield the keys at which pydantic took true or false for a number.
-
-    Its strict mode would refuse these, but also 1e4 for a count and a list for a pair.
-    """
-    if isinstance(given, bool) and type(validated) in (int, float):
-        yield keys
-    elif isinstance(given, dict) and isinstance(validated, dict):
-        for key, item in given.items():
-            if key in validated and isinstance(item, _MAY_HOLD_BOOLEANS):
-                yield from _booleans_taken_for_numbers(item, validated[key], *keys, key)
-    elif isinstance(given, list | tuple) and isinstance(validated, list | tuple):
-        for index, (item, validated_item) in enumerate(zip(given, validated, strict=False)):
-            if isinstance(item, _MAY_HOLD_BOOLEANS):
-                yield from _booleans_taken_for_numbers(item, validated_item, *keys, index)
