@@ -7,7 +7,7 @@ import pytest
 
 from embodia import simulators
 from embodia.checkpoints import loading
-from embodia.cli.evaluate import show_scores
+from embodia.cli.scores import show_scores
 from embodia.errors import InputError, Unfinished
 from embodia.eval import charts
 from embodia.eval.verdict import judge
@@ -103,6 +103,14 @@ def test_the_selected_winner_is_scored_on_fresh_seeds_and_registered(stage):
     assert len(client.search_model_versions("name = 'toy'")) == 1
 
 
+def test_a_policy_that_solves_nothing_is_not_the_best(stage, capsys):
+    summary = stage.run([0], select=True).summary
+    assert summary["ranking"][0]["verdict"] != "best"
+    assert "No policy is the best" in (stage.out / "report.html").read_text()
+    show_scores(summary, stage.out, as_json=False)
+    assert "solves nothing" in capsys.readouterr().out
+
+
 @pytest.mark.parametrize("text", ['<script>"[red]$\\oops$', "=1+1"])
 def test_users_text_stays_text(stage, text, capsys, tmp_path):
     stage.broken = lambda block: block.seeds[0] % 10 == 5 and block.variation == "dark"
@@ -115,5 +123,7 @@ def test_users_text_stays_text(stage, text, capsys, tmp_path):
     assert json.loads((stage.out / "episodes.jsonl").read_text().splitlines()[0])["instruction"] == text
     show_scores(json.loads((stage.out / "results.json").read_text()), stage.out, as_json=False)
     assert text in capsys.readouterr().out
-    (svg,) = charts.draw(judge({"a": toy.rows("a", [1])}).ranking, {"a": tmp_path / text}).values()
+    (svg,) = charts.of_success(
+        judge({"a": toy.rows("a", [1])}).ranking, {"a": tmp_path / text, "b": tmp_path}
+    ).values()
     assert b"<script" not in svg

@@ -6,6 +6,7 @@ from scipy.stats import binomtest
 
 from embodia.eval import report, selection, statistics
 from embodia.eval.verdict import judge, short_names
+from embodia.rollout import video
 from tests.eval.toy import rows
 
 
@@ -39,6 +40,22 @@ def test_a_small_lead_is_a_tie_and_a_consistent_one_is_not():
         "elsewhere": ("tie", -0.2),
         "always behind": ("worse", -0.2),
     }
+
+
+def test_after_a_selection_the_counts_behind_a_difference_are_given():
+    played = {"a": rows("a", [1, 1, 1, 0, 1, 1]), "b": rows("b", [1, 0, 0, 0])}
+    loser = judge(played, ["a", "b"], fresh=rows("a", [0] * 9 + [1])).ranking[1]
+    assert loser.paired.model_dump() == {"episodes": 4, "successes": 1, "best_successes": 3}
+    assert loser.difference == -0.5
+
+
+def test_a_video_shows_a_success_that_lasts_and_marks_its_moment():
+    undone, lasting = rows("a", [1, 1])
+    scored = {"a": [undone.model_copy(update={"success_at_end": False}), lasting]}
+    assert report.episodes_to_show(judge(scored), scored, each=1) == [lasting]
+    frames = list(np.zeros((5, 32, 32, 3), np.uint8))  # of the steps 0, 2, 4, 6 and 7
+    video.mark_success(frames, stride=2, solved_at=3)
+    assert [frame.any() for frame in frames] == [False, False, True, True, True]
 
 
 def test_twenty_equal_checkpoints_are_seldom_told_apart():

@@ -131,9 +131,10 @@ def train(
 @command
 def evaluate(
     policies: Location | Sequence[Location],
-    suite: Location,
-    out: Location,
+    suite: Location | None = None,
+    out: Location | None = None,
     *,
+    data: Location | None = None,
     episodes: int | None = None,
     seed: int | None = None,
     select: bool = False,
@@ -146,13 +147,34 @@ def evaluate(
     compile: bool | None = None,
     overrides: Overrides = None,
 ) -> Summary:
-    """Score and rank policies in a simulator, as `embodia eval` does.
+    """Rank policies in the simulators of a `suite`, or on the held-out episodes of `data`, into `out`.
 
     `overrides` holds keys of the suite, and inference settings such as `policy.sampling_steps`.
     """
-    from embodia.stages.evaluate import Evaluate
+    from embodia.stages.evaluate import Evaluate, EvaluateOnData
 
     require_positive(workers=workers)
+    if out is None:
+        raise InputError("Give `out`, the folder for the results and the report.")
+    if data is not None:
+        if suite is not None or select or watch or replay or policy_workers is not None:
+            raise InputError("--data goes without --suite, --select, --watch, --replay and --policy-workers.")
+        require_positive(episodes=episodes)
+        require_within(0, _LARGEST_SEED, seed=seed)
+        on_data = EvaluateOnData(
+            several(policies),
+            data,
+            card=text(card),
+            embodiment=embodiment,
+            episodes=episodes,
+            seed=seed or 0,
+            workers=workers,
+            compile=compile,
+            overrides=keys(overrides),
+        )
+        return on_data.run(out).summary
+    if suite is None:
+        raise InputError("Give a --suite to score in a simulator, or --data to score on recorded episodes.")
     if policy_workers:  # 0 keeps the model in the simulator workers
         require_positive(policy_workers=policy_workers)
     stage = Evaluate(

@@ -1,23 +1,14 @@
 """This module holds the command `embodia eval`."""
 
-from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import Annotated
 
 from typer import Argument, Option
 
 from embodia import api
-from embodia.cli import shared, tables
-
-if TYPE_CHECKING:
-    from rich.table import Table
-
-    from embodia.eval.verdict import Verdict
+from embodia.cli import scores, shared
 
 
 def command(
-    suite: Annotated[
-        str, Option(help="The tasks to run: a built-in suite, such as pushcube or maniskill, or a YAML file.")
-    ],
     out: Annotated[str, Option(help="The folder for the results and the report.")],
     policies: Annotated[
         list[str] | None,
@@ -27,11 +18,24 @@ def command(
             "names on the Hugging Face hub, or ws:// addresses of policy servers.",
         ),
     ] = None,
+    suite: Annotated[
+        str | None,
+        Option(help="The simulated tasks: a built-in suite, such as pushcube or maniskill, or a YAML file."),
+    ] = None,
+    data: Annotated[
+        str | None,
+        Option(
+            metavar="DATASET",
+            help="Score on this data set's held-out episodes, by the error of the predicted actions. "
+            "That needs no simulator.",
+        ),
+    ] = None,
     episodes: Annotated[
         int | None,
         Option(
             min=1,
-            help="How many episodes each policy runs in each task and variation. The suite has a default.",
+            help="How many episodes each policy runs in each task and variation. The suite has a default. "
+            "With --data, at most 100 by default.",
         ),
     ] = None,
     seed: Annotated[
@@ -76,15 +80,17 @@ def command(
     ] = None,
     as_json: shared.Json = False,
 ) -> None:
-    """Score and rank policies in a simulator.
+    """Score and rank policies, in a simulator or on recorded episodes.
 
-    All policies run on the same seeds. The command prints their success rates with 95% intervals, and writes
-    a report with curves and videos.
+    With --suite, all policies run on the same seeds, and are ranked by their success. With --data, they are
+    ranked by their action error on episodes that none of them trained on. The command prints the ranking with
+    95% intervals, and writes a report.
     """
     summary = api.evaluate(
         policies or [],
         suite,
         out,
+        data=data,
         episodes=episodes,
         seed=seed,
         select=select,
@@ -97,69 +103,7 @@ def command(
         compile=compile,
         overrides=shared.overrides(assignments),
     )
-    show_scores(summary, shared.absolute(out), as_json)
+    show = scores.show_errors if data else scores.show_scores
+    show(summary, shared.absolute(out), as_json)
     if as_json:
         shared.print_json(summary)
-
-
-def show_scores(summary: dict[str, Any], out: Path, as_json: bool) -> None:
-    """Print an evaluation's ranking, the best policy's score in each task, and where the report is."""
-    from embodia.eval.report import REPORT
-    from embodia.eval.verdict import Verdict, short_names
-
-    verdict = Verdict(**summary)
-    names = short_names(standing.checkpoint for standing in verdict.ranking)
-    console = tables.result_console(as_json)
-    console.print(_ranking_table(verdict, names))
-    breakdown = _breakdown_of_best(verdict, names)
-    if breakdown is not None:
-        console.print(breakdown)
-    overrides = verdict.overrides.get(verdict.best, {})
-    if overrides:
-        assignments = ", ".join(f"{key}={value}" for key, value in overrides.items())
-        console.print(f"The best acted with {assignments}.")
-    if verdict.selected:
-        console.print("The best's score is from fresh seeds, which had no part in choosing it.")
-    for part, count in verdict.faults.items():
-        if count:
-            console.print(f"Faults of the {part}, which were retried and are in no score: {count}")
-    console.print(f"Report: {out / REPORT}", soft_wrap=True)
-
-
-def _ranking_table(verdict: "Verdict", names: dict[str, str]) -> "Table":
-    table = tables.new_table("checkpoint", "solved", "rate", "95% interval", "at the end", "verdict")
-    for standing in verdict.ranking:
-        name = names[standing.checkpoint]
-        if standing.step == 0:
-            name += " (untrained)"
-        low, high = standing.ci95
-        rate_at_end = ""
-        if standing.successes_at_end is not None:
-            rate_at_end = f"{standing.successes_at_end / standing.episodes:.0%}"
-        table.add_row(
-            name,
-            f"{standing.successes}/{standing.episodes}",
-            f"{standing.rate:.0%}",
-            f"{low:.0%} to {high:.0%}",
-            rate_at_end,
-            standing.verdict,
-        )
-    return table
-
-
-def _breakdown_of_best(verdict: "Verdict", names: dict[str, str]) -> "Table | None":
-    """Return the best policy's scores by task and variation, or None if it has only one."""
-    solved = {
-        (score.task, score.variation): f"{score.successes}/{score.episodes}"
-        for score in verdict.scores
-        if score.checkpoint == verdict.best
-    }
-    if len(solved) <= 1:
-        return None
-    tasks = dict.fromkeys(task for task, _ in solved)
-    variations = dict.fromkeys(variation for _, variation in solved)
-    table = tables.new_table(names[verdict.best], *variations)
-    for task in tasks:
-        without_simulator = task.partition(":")[2]
-        table.add_row(without_simulator, *(solved.get((task, variation), "") for variation in variations))
-    return table

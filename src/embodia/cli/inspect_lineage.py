@@ -14,6 +14,8 @@ def lines(traced: dict[str, Any]) -> Iterator[str]:
     yield f"{traced['location']} ({traced['kind']})"
     if traced.get("suite_name"):
         yield _row("suite", f"{traced['suite_name']}: {', '.join(traced['suite']['tasks'])}")
+    if traced.get("data"):
+        yield _row("scored on", traced["data"])
     for code in traced.get("code", ()):
         yield _row("code", code)
     yield from _policy_lines(traced)

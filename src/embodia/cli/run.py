@@ -6,7 +6,7 @@ from typing import Annotated, Any
 from typer import Argument, Option
 
 from embodia import api
-from embodia.cli import evaluate, shared, tables
+from embodia.cli import scores, shared, tables
 from embodia.errors import Unfinished
 
 
@@ -54,7 +54,7 @@ def _show_results(ranking: list[dict[str, Any]], eval_folders: list[Path], as_js
 
     if len(ranking) == 1 and eval_folders:
         for folder in eval_folders:
-            evaluate.show_scores(read_json(folder / results.SUMMARY), folder, as_json)
+            scores.show_scores(read_json(folder / results.SUMMARY), folder, as_json)
         return
     _show_ranking(ranking, as_json)
     for folder in eval_folders:

@@ -1,4 +1,4 @@
-"""This module draws the report's curves of success and loss over training, as SVG."""
+"""This module draws the report's curves over training, and its plots of actions, as SVG."""
 
 import io
 from collections import defaultdict
@@ -11,51 +11,100 @@ from matplotlib import rc_context
 from matplotlib.figure import Figure
 from matplotlib.ticker import PercentFormatter
 
+from embodia.eval.error_verdict import ErrorScore, ErrorVerdict
 from embodia.eval.verdict import Standing, short_names
 from embodia.platform.storage.files import Journal
 
 _POINTS_PER_CURVE = 150
+_GREY = "#8a94a0"
 _STYLE: Any = {"text.parse_math": False, "axes.spines.top": False, "axes.spines.right": False, "font.size": 9}
 
 
-def draw(ranking: Sequence[Standing], runs: Mapping[str, Path]) -> dict[str, bytes]:
-    """Return the charts by title. `runs` has the training run of each checkpoint that is part of one."""
-    if not runs:
+@rc_context(_STYLE)
+def of_success(ranking: Sequence[Standing], runs: Mapping[str, Path]) -> dict[str, bytes]:
+    """Draw each run's success rate with its 95% interval, and dotted, its rate at the episodes' last step.
+
+    `runs` has the training run of each checkpoint that is part of one. The chart comes under its title.
+    """
+    standings_by_run = _by_run(ranking, runs)
+    if not standings_by_run:
         return {}
-    names = short_names(map(str, runs.values()))
-    standings_by_run = defaultdict(list)
-    for standing in sorted(ranking, key=lambda standing: standing.step or 0):
-        if standing.checkpoint in runs:
-            run_name = names[str(runs[standing.checkpoint])]
-            standings_by_run[run_name].append(standing)
-    metrics_by_run = {}
-    for run in dict.fromkeys(runs.values()):
-        rows = _metrics(run)
-        if rows:
-            metrics_by_run[names[str(run)]] = rows
-    with rc_context(_STYLE):
-        charts = {"Success over training": _success_chart(standings_by_run)}
-        if metrics_by_run:
-            charts["Training loss"] = _loss_chart(metrics_by_run)
-    return charts
-
-
-def _success_chart(standings_by_run: Mapping[str, Sequence[Standing]]) -> bytes:
-    """Draw each run's success rate with its 95% interval, and dotted, its rate at the episodes' last step."""
     axes = _axes("episodes solved")
-    at_end_label = _label("at the last step") if len(standings_by_run) == 1 else None
     for run, standings in standings_by_run.items():
         steps = [standing.step for standing in standings]
         rates = np.array([standing.rate for standing in standings])
-        intervals = np.array([standing.ci95 for standing in standings])
-        errors = np.abs(intervals.T - rates)
-        line = axes.errorbar(steps, rates, errors, marker="o", capsize=3, label=_label(run))[0]
+        errors = np.abs(np.array([standing.ci95 for standing in standings]).T - rates)
+        line = axes.errorbar(steps, rates, errors, marker="o", capsize=3, label=_label("at any step", run))[0]
         if all(standing.successes_at_end is not None for standing in standings):
             rates_at_end = [(standing.successes_at_end or 0) / standing.episodes for standing in standings]
-            axes.plot(steps, rates_at_end, ".:", color=line.get_color(), label=at_end_label)
+            label = None if run else _label("at the last step")
+            axes.plot(steps, rates_at_end, ".:", color=line.get_color(), label=label)
     axes.set_ylim(-0.03, 1.03)
     axes.yaxis.set_major_formatter(PercentFormatter(1))
-    return _as_svg(axes)
+    return {"Success over training": _as_svg(axes)}
+
+
+@rc_context(_STYLE)
+def of_errors(verdict: ErrorVerdict, runs: Mapping[str, Path]) -> dict[str, bytes]:
+    """Draw each run's action error with its 95% interval, and the baselines as level lines."""
+    scores_by_run = _by_run([score for score in verdict.scores if score.action_error is not None], runs)
+    if not scores_by_run:
+        return {}
+    axes = _axes("action error")
+    for run, scores in scores_by_run.items():
+        errors = np.array([score.action_error for score in scores])
+        intervals = np.array([score.ci95 or (score.action_error,) * 2 for score in scores])
+        steps = [score.step for score in scores]
+        label = _label("held-out error", run)
+        axes.errorbar(steps, errors, np.abs(intervals.T - errors), marker="o", capsize=3, label=label)
+    for (name, baseline), style in zip(verdict.baselines.items(), ("--", ":"), strict=True):
+        axes.axhline(baseline.action_error, color=_GREY, linestyle=style, label=name.replace("_", " "))
+    axes.set_ylim(bottom=0)
+    return {"Action error over training": _as_svg(axes)}
+
+
+@rc_context(_STYLE)
+def of_actions(
+    recorded: np.ndarray,
+    predicted: Mapping[str, np.ndarray],
+    joints: Sequence[str],
+    units: Sequence[str],
+    fps: float,
+) -> list[bytes]:
+    """Draw a plot for each column of an episode's actions, with each policy's prediction over the record."""
+    seconds = np.arange(len(recorded)) / fps
+    plots = []
+    for column, (joint, unit) in enumerate(zip(joints, units, strict=True)):
+        figure = Figure(figsize=(3.6, 2))
+        axes: Any = figure.add_axes((0.17, 0.21, 0.8, 0.66), xlabel="seconds")
+        axes.set_title(joint if unit == "unknown" else f"{joint} ({unit})", loc="left", fontsize="medium")
+        axes.grid(alpha=0.25)
+        axes.plot(seconds, recorded[:, column], color=_GREY, linewidth=2.5, label="recorded")
+        for name, actions in predicted.items():
+            axes.plot(seconds, actions[:, column], linewidth=1.1, label=_label(name))
+        plots.append(_as_svg(axes, legend=column == 0))
+    return plots
+
+
+def _by_run[Row: (Standing, ErrorScore)](
+    rows: Sequence[Row], runs: Mapping[str, Path]
+) -> dict[str, list[Row]]:
+    """Group checkpoints under their run's name, in the order of their steps."""
+    names = _run_names(runs)
+    rows_by_run = defaultdict(list)
+    for row in sorted(rows, key=lambda row: row.step or 0):
+        if row.checkpoint in runs:
+            rows_by_run[names[runs[row.checkpoint]]].append(row)
+    return rows_by_run
+
+
+def _run_names(runs: Mapping[str, Path]) -> dict[Path, str]:
+    """Name each run. A lone one gets no name, as its folder's, such as "train", would only mislead."""
+    folders = list(dict.fromkeys(runs.values()))
+    if len(folders) <= 1:
+        return dict.fromkeys(folders, "")
+    names = short_names(map(str, folders))
+    return {folder: names[str(folder)] for folder in folders}
 
 
 def _metrics(run: Path) -> list[dict[str, Any]]:
@@ -63,25 +112,30 @@ def _metrics(run: Path) -> list[dict[str, Any]]:
     return [row for row in Journal(run / "metrics.jsonl").unread() if row["loss"] is not None]
 
 
-def _loss_chart(metrics_by_run: Mapping[str, Sequence[dict[str, Any]]]) -> bytes:
+@rc_context(_STYLE)
+def of_loss(runs: Mapping[str, Path]) -> dict[str, bytes]:
     """Draw each run's training loss, averaged over bins of steps, and its held-out loss as circles."""
+    metrics_by_run = {name: _metrics(folder) for folder, name in _run_names(runs).items()}
+    metrics_by_run = {name: rows for name, rows in metrics_by_run.items() if rows}
+    if not metrics_by_run:
+        return {}
     axes = _axes("loss")
     for run, rows in metrics_by_run.items():
         points = np.array([(row["step"], row["loss"]) for row in rows])
         bins = np.array_split(points, min(len(points), _POINTS_PER_CURVE))
         means = [points_in_bin.mean(axis=0) for points_in_bin in bins]
-        (line,) = axes.plot(*np.transpose(means), label=_label(run))
+        (line,) = axes.plot(*np.transpose(means), label=_label("on training data", run))
         held_out = [(row["step"], row["held_out_loss"]) for row in rows if row.get("held_out_loss")]
         if held_out:
-            label = _label(f"{run}, held out")
+            label = _label("on held-out data", run)
             axes.plot(*np.transpose(held_out), "o", color=line.get_color(), fillstyle="none", label=label)
     axes.set_ylim(bottom=0)
-    return _as_svg(axes)
+    return {"Loss": _as_svg(axes)}
 
 
-def _label(text: str) -> str:
-    """Put a space before a legend's text, because matplotlib hides one that starts with an underscore."""
-    return f" {text}"
+def _label(text: str, run: str = "") -> str:
+    """Return a legend's text after a space, because matplotlib hides one that starts with an underscore."""
+    return f" run {run}, {text}" if run else f" {text}"
 
 
 def _axes(y_label: str) -> Any:
@@ -92,8 +146,9 @@ def _axes(y_label: str) -> Any:
     return axes
 
 
-def _as_svg(axes: Any) -> bytes:
-    axes.legend(frameon=False)
+def _as_svg(axes: Any, legend: bool = True) -> bytes:
+    if legend:
+        axes.legend(frameon=False, fontsize="small")
     svg = io.BytesIO()
     axes.figure.savefig(svg, format="svg", metadata={"Date": None})
     return svg.getvalue()

@@ -1,19 +1,22 @@
-"""This module writes report.html, a self-contained page with a ranking, curves, latencies and videos."""
+"""This module writes report.html, a self-contained page with a ranking, curves, and videos or plots."""
 
 import base64
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
-from pathlib import Path
+from pathlib import Path, PurePosixPath
+from typing import Any
 
 import numpy as np
 
 from embodia.eval import results
+from embodia.eval.error_verdict import ErrorVerdict
 from embodia.eval.results import Entry, Row
-from embodia.eval.verdict import Score, Verdict, by_cell, short_names
+from embodia.eval.verdict import BaseVerdict, Score, Verdict, by_cell, short_names
 from embodia.platform import pages
 from embodia.policies.lineage import Training
 
 REPORT = "report.html"
+_SVG = "image/svg+xml"
 _CHECKPOINTS_WITH_VIDEOS = 3
 _MOST_VIDEOS = 60  # for each one of a suite's `videos`
 
@@ -21,16 +24,18 @@ type _Video = tuple[Row, str]  # an episode, and its video as a data URL
 
 
 def episodes_to_show(verdict: Verdict, scored: Mapping[str, Sequence[Row]], each: int) -> list[Row]:
-    """Choose the episodes to show as videos: a task's first `each` successes, and as many failures.
+    """Choose the episodes to show as videos: `each` successes of a task, and as many failures.
 
-    The best checkpoint is shown in every variation of a task, and the runners-up in the first only.
+    Successes that last to the episode's end go first. The best checkpoint is shown in every variation
+    of a task, and the runners-up in the first only.
     """
     chosen = []
     for standing in verdict.ranking[:_CHECKPOINTS_WITH_VIDEOS]:
         shown_tasks = set()
         for (task, _), rows in by_cell(scored[standing.checkpoint]).items():
-            if standing.verdict == "best" or task not in shown_tasks:
-                chosen += [row for row in rows if row.success][:each]
+            if standing.checkpoint == verdict.best or task not in shown_tasks:
+                solved = [row for row in rows if row.success]
+                chosen += sorted(solved, key=lambda row: row.success_at_end is False)[:each]
                 chosen += [row for row in rows if not row.success][:each]
             shown_tasks.add(task)
     return chosen[: _MOST_VIDEOS * each]
@@ -54,21 +59,54 @@ def write(
     for score in verdict.scores:
         grids[score.checkpoint][score.task][score.variation] = score
     seeds = [row.seed for row in scored[verdict.best]]
-    svgs = charts.draw(verdict.ranking, runs)
-    pages.write(
-        out / REPORT,
-        Path(__file__).with_suffix(".html"),
+    return _write(
+        out,
+        "report_success.html",
+        verdict,
+        charts.of_success(verdict.ranking, runs) | charts.of_loss(runs),
         title=verdict.suite_name,
-        verdict=verdict,
         names=short_names(grids),
         seeds=(min(seeds), max(seeds)),
         grids=grids,
         variations=list(dict.fromkeys(score.variation for score in verdict.scores)),
         latencies={name: _latency(entries, rows[0].identity) for name, rows in scored.items() if rows},
-        charts={title: _data_url("image/svg+xml", svg) for title, svg in svgs.items()},
         videos=_videos(out, shown),
-        trainings=_trainings(verdict),
         faults=[entry for entry in entries if entry.fault],
+    )
+
+
+def write_errors(
+    out: Path,
+    verdict: ErrorVerdict,
+    episodes: Mapping[str, tuple[np.ndarray, Mapping[str, np.ndarray]]],
+    fps: float,
+    runs: Mapping[str, Path],
+) -> Path:
+    """Write the report of an evaluation on recorded data into `out`, and return its path.
+
+    `episodes` has the recorded actions of each episode to plot, with those that some policies predicted.
+    """
+    from embodia.eval import charts
+
+    names = short_names(score.checkpoint for score in verdict.scores)
+    plots = {}
+    for title, (recorded, predicted) in episodes.items():
+        by_name = {names[checkpoint]: actions for checkpoint, actions in predicted.items()}
+        svgs = charts.of_actions(recorded, by_name, verdict.joints, verdict.units, fps)
+        plots[title] = [_data_url(_SVG, svg) for svg in svgs]
+    curves = charts.of_errors(verdict, runs) | charts.of_loss(runs)
+    title = PurePosixPath(verdict.data).name
+    return _write(out, "report_errors.html", verdict, curves, title=title, names=names, plots=plots)
+
+
+def _write(out: Path, template: str, verdict: BaseVerdict, svgs: Mapping[str, bytes], **values: Any) -> Path:
+    pages.write(
+        out / REPORT,
+        Path(__file__).with_name(template),
+        verdict=verdict,
+        charts={title: _data_url(_SVG, svg) for title, svg in svgs.items()},
+        trainings=_trainings(verdict),
+        **values,
     )
     return out / REPORT
 
@@ -83,13 +121,11 @@ def _videos(out: Path, rows: Sequence[Row]) -> dict[str, dict[str, list[_Video]]
     return videos
 
 
-def _trainings(verdict: Verdict) -> list[Training]:
+def _trainings(verdict: BaseVerdict) -> list[Training]:
     """Return one record for each training run behind the policies: the last that their ancestries give."""
-    by_run = {}
-    for policy in verdict.policies.values():
-        for ancestor in policy.ancestry():
-            if ancestor.training:
-                by_run[ancestor.training.run] = ancestor.training
+    by_run = {
+        training.run: training for policy in verdict.policies.values() for training in policy.trainings()
+    }
     return list(by_run.values())
 
 

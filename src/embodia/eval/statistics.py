@@ -1,4 +1,4 @@
-"""This module holds confidence intervals and a paired test for success rates.
+"""This module holds confidence intervals and a paired test, for success rates and for mean errors.
 
 Episodes on one seed are alike, so the independent unit is a seed, and not an episode.
 """
@@ -38,6 +38,16 @@ def pooled_interval(successes: Sequence[int], episodes: Sequence[int]) -> tuple[
         variance = np.var(residuals, ddof=1) * seeds / total**2
         effective_size = float(np.clip(rate * (1 - rate) / max(variance, _SMALLEST_VARIANCE), seeds, total))
     return wilson(float(rate * effective_size), effective_size)
+
+
+def mean_interval(values: np.ndarray, level: float) -> tuple[float, float] | None:
+    """Return Student's interval for the mean, which misses it with probability `level`, or None."""
+    from scipy import stats
+
+    if len(values) < 2:
+        return None
+    half_width = stats.t.ppf(1 - level / 2, len(values) - 1) * stats.sem(values)
+    return float(values.mean() - half_width), float(values.mean() + half_width)
 
 
 def paired_p(differences: Sequence[int]) -> float:

@@ -12,7 +12,7 @@ from embodia.policies.remote.client import is_address
 from embodia.schema import Schema
 from embodia.simulators import Setup
 
-_SIGNIFICANCE_LEVEL = 0.05
+SIGNIFICANCE_LEVEL = 0.05
 
 Interval = tuple[float, float]
 
@@ -41,21 +41,37 @@ class Score(Tally):
     variation: str
 
 
+class Paired(Schema):
+    """These counts are of the episodes that a checkpoint and the best one both ran."""
+
+    episodes: int
+    successes: int
+    best_successes: int
+
+
 class Standing(Tally):
     """A standing is a checkpoint's tally over all tasks and variations, compared with the best one's."""
 
     invalid_actions: int  # episodes that ended because the policy gave a NaN
-    verdict: Literal["best", "tie", "worse"]
+    verdict: Literal["best", "tie", "worse"]  # one that solves nothing is never the best
     difference: float | None  # its rate less the best's, on the episodes that both ran
     p: float | None  # of that difference, allowing for the number of comparisons
+    paired: Paired | None = None  # what the difference comes from
 
 
-class Verdict(Schema):
-    """A verdict is the outcome of an evaluation, as results.json stores it."""
+class BaseVerdict(Schema):
+    """A verdict is the outcome of an evaluation, as results.json stores it. Every kind has these fields."""
 
     version: int = 1
+    best: str  # the first of the ranking
+    policies: dict[str, PolicyRecord] = {}  # noqa: RUF012 (by their names; pydantic copies it)
+    overrides: dict[str, dict[str, Any]] = {}  # noqa: RUF012 (inference settings that differ from the files')
+
+
+class Verdict(BaseVerdict):
+    """This verdict ranks policies by the episodes that they solve."""
+
     scores: list[Score]
-    best: str
     ranking: list[Standing]
     selected: bool  # the best was found by --select, and its scores are from fresh seeds
     setups: dict[str, list[Setup]] = {}  # noqa: RUF012 (pydantic copies it)
@@ -63,8 +79,15 @@ class Verdict(Schema):
     missing_episodes: int = 0  # given up after repeated faults, and in no score
     suite_name: str = ""
     suite: dict[str, Any] = {}  # noqa: RUF012
-    policies: dict[str, PolicyRecord] = {}  # noqa: RUF012 (by the names in `scores`)
-    overrides: dict[str, dict[str, Any]] = {}  # noqa: RUF012 (inference settings that differ from the files')
+
+    @property
+    def has_best(self) -> bool:
+        """Whether the first of the ranking solves anything."""
+        return self.ranking[0].successes > 0
+
+    def in_words(self, standing: Standing) -> str:
+        """Return a standing's verdict as tables show it."""
+        return standing.verdict if self.has_best or standing.successes else "solves nothing"
 
 
 def judge(
@@ -84,11 +107,13 @@ def judge(
     ranking = []
     for name in order:
         if name == best:
-            ranking.append(_standing(name, scored[name], "best"))
+            solves_any = any(row.success for row in scored[name])
+            ranking.append(_standing(name, scored[name], "best" if solves_any else "tie"))
             continue
-        difference, p = _compare(played[name], played[best], comparisons=len(order) - 1)
-        is_worse = p is not None and p < _SIGNIFICANCE_LEVEL and (difference or 0) < 0
-        ranking.append(_standing(name, scored[name], "worse" if is_worse else "tie", difference, p))
+        paired, p = _compare(played[name], played[best], comparisons=len(order) - 1)
+        is_behind = paired is not None and paired.successes < paired.best_successes
+        is_worse = is_behind and p is not None and p < SIGNIFICANCE_LEVEL
+        ranking.append(_standing(name, scored[name], "worse" if is_worse else "tie", paired, p))
     scores = [
         Score(checkpoint=name, task=task, variation=variation, **_tally(cell_rows))
         for name, rows in scored.items()
@@ -131,7 +156,7 @@ def _standing(
     checkpoint: str,
     rows: Sequence[Row],
     verdict: Literal["best", "tie", "worse"],
-    difference: float | None = None,
+    paired: Paired | None = None,
     p: float | None = None,
 ) -> Standing:
     return Standing(
@@ -139,8 +164,9 @@ def _standing(
         **_tally(rows),
         invalid_actions=sum(row.invalid_action for row in rows),
         verdict=verdict,
-        difference=difference,
+        difference=(paired.successes - paired.best_successes) / paired.episodes if paired else None,
         p=p,
+        paired=paired,
     )
 
 
@@ -168,8 +194,8 @@ def _tally(rows: Sequence[Row]) -> dict[str, Any]:
 
 def _compare(
     rows: Sequence[Row], best_rows: Sequence[Row], comparisons: int
-) -> tuple[float | None, float | None]:
-    """Return a checkpoint's rate less the best's, and its p-value. Both are None if they share no episode."""
+) -> tuple[Paired | None, float | None]:
+    """Count the episodes that a checkpoint shares with the best, if any, and test their difference."""
     best_outcomes = _outcomes(best_rows)
     shared = [row for row in rows if _episode(row) in best_outcomes]
     if not shared:
@@ -177,10 +203,12 @@ def _compare(
     differences_by_seed: Counter[int] = Counter()
     for row in shared:
         differences_by_seed[row.seed] += int(row.success) - int(best_outcomes[_episode(row)])
-    difference = differences_by_seed.total() / len(shared)
+    successes = sum(row.success for row in shared)
+    best_successes = successes - differences_by_seed.total()
+    paired = Paired(episodes=len(shared), successes=successes, best_successes=best_successes)
     p = statistics.paired_p(list(differences_by_seed.values()))
     # The best is only known afterwards, so it is in effect tested against each of the others (Bonferroni).
-    return difference, min(p * comparisons, 1)
+    return paired, min(p * comparisons, 1)
 
 
 def short_names(checkpoints: Iterable[str]) -> dict[str, str]:

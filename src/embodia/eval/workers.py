@@ -104,6 +104,9 @@ class EvalWorker:
         frames, stride = video.render(scenes, actions_by_index)
         fps = max(simulator.embodiment.fps / stride, _LOWEST_VIDEO_FPS)
         for index, pictures in frames.items():
+            solved_at = job.block[index].first_success
+            if solved_at is not None:
+                video.mark_success(pictures, stride, solved_at)
             with replacing(results.video_file(self._out, job.block[index])) as scratch:
                 encoding.encode(scratch, pictures, fps)
 

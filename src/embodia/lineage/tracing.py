@@ -16,10 +16,11 @@ from embodia.datasets import dataset, layout
 from embodia.datasets.convert.ledger import SourceFiles
 from embodia.errors import InputError
 from embodia.eval import results
+from embodia.eval.error_verdict import ErrorVerdict
 from embodia.eval.verdict import Verdict
 from embodia.lineage import links
 from embodia.platform.storage.blocks import open_seekable
-from embodia.platform.storage.files import STORE_SCHEMES, location, read_json, read_stored
+from embodia.platform.storage.files import STORE_SCHEMES, location, parse_stored, read_json, read_stored
 from embodia.platform.storage.output import BOOKKEEPING, StageRequest
 from embodia.policies import Exported
 from embodia.policies.lineage import DataRecord, PolicyRecord
@@ -77,7 +78,12 @@ def _refuse_untraceable_output(path: Path) -> None:
 
 
 def _trace_results(file: Path) -> dict[str, Any]:
-    verdict = read_stored(file, Verdict)
+    stored = read_json(file)
+    if "baselines" in stored:
+        errors = parse_stored(file, stored, ErrorVerdict)
+        traced = _trace_policies("results", file.parent, errors.policies.values())
+        return traced | errors.model_dump(mode="json", include={"data", "best", "scores"})
+    verdict = parse_stored(file, stored, Verdict)
     versions = [setup.versions.get("embodia") for setups in verdict.setups.values() for setup in setups]
     traced = _trace_policies("results", file.parent, verdict.policies.values())
     traced |= verdict.model_dump(mode="json", include={"suite_name", "suite", "best", "ranking"})

@@ -9,6 +9,8 @@ from embodia.embodiment import Observation
 from embodia.simulators import Scenes
 
 _MOST_FRAMES = 100
+_GREEN = (30, 200, 70)
+_BORDER = 0.035  # of a picture's height
 
 
 def render(scenes: Scenes, actions: Mapping[int, np.ndarray]) -> tuple[dict[int, list[np.ndarray]], int]:
@@ -29,6 +31,14 @@ def render(scenes: Scenes, actions: Mapping[int, np.ndarray]) -> tuple[dict[int,
         if running:
             scenes.step(running, np.stack([actions[episode][step] for episode in running]))
     return frames, stride
+
+
+def mark_success(frames: list[np.ndarray], stride: int, solved_at: int) -> None:
+    """Draw a green border on an episode's frames from step `solved_at` on. The last always has it."""
+    for frame in frames[min(ceil_div(solved_at, stride), len(frames) - 1) :]:
+        border = max(round(_BORDER * len(frame)), 2)
+        for edge in (frame[:border], frame[-border:], frame[:, :border], frame[:, -border:]):
+            edge[:] = _GREEN
 
 
 def _side_by_side(observation: Observation) -> np.ndarray:

@@ -1,5 +1,6 @@
 """This package holds the eval stage."""
 
+from embodia.stages.evaluate.on_data import EvaluateOnData
 from embodia.stages.evaluate.stage import Evaluate
 
-__all__ = ["Evaluate"]
+__all__ = ["Evaluate", "EvaluateOnData"]

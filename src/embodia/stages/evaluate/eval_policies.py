@@ -24,6 +24,23 @@ _SECONDS_FOR_A_RUN_TO_APPEAR = 60
 _REPLAY_RECIPE = "tiny"
 
 
+def resolve_all(
+    wanted: Sequence[str | Path | PolicyRef],
+    card: str | None,
+    embodiment: str | None,
+    overrides: Mapping[str, Any] | None,
+) -> list[PolicyRef]:
+    """Return each policy that the names stand for once. One that is already resolved is taken as it is."""
+    found: dict[str, PolicyRef] = {}
+    for one in wanted:
+        if isinstance(one, str | Path):
+            resolved = resolve(str(one), card=card, embodiment=embodiment, overrides=overrides)
+        else:
+            resolved = [one]
+        found |= {policy.name: policy for policy in resolved}
+    return list(found.values())
+
+
 @dataclass(frozen=True)
 class PolicyFinder:
     """The finder resolves names with one evaluation's options, and matches the policies to its suite."""
@@ -34,17 +51,9 @@ class PolicyFinder:
     overrides: Mapping[str, Any] | None = None
 
     def find(self, wanted: Sequence[str | Path | PolicyRef]) -> list[EvalPolicy]:
-        """Return each policy once. One that is already resolved is taken as it is."""
-        found: dict[str, PolicyRef] = {}
-        for one in wanted:
-            if isinstance(one, str | Path):
-                resolved = resolve(
-                    str(one), card=self.card, embodiment=self.embodiment, overrides=self.overrides
-                )
-            else:
-                resolved = [one]
-            found |= {policy.name: policy for policy in resolved}
-        return [EvalPolicy.of(policy, self.suite.embodiments) for policy in found.values()]
+        """Return each policy once, matched to the suite's robots."""
+        found = resolve_all(wanted, self.card, self.embodiment, self.overrides)
+        return [EvalPolicy.of(policy, self.suite.embodiments) for policy in found]
 
     def watch(self, names: Sequence[str]) -> Iterator[list[EvalPolicy]]:
         """Yield all policies so far whenever there is a new one, until every run has its last checkpoint."""

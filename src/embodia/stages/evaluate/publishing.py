@@ -7,8 +7,9 @@ from pathlib import Path
 from typing import Any
 
 from embodia.eval import report, results
+from embodia.eval.error_verdict import ErrorVerdict
 from embodia.eval.eval_policy import EvalPolicy
-from embodia.eval.verdict import Standing, Verdict, short_names
+from embodia.eval.verdict import BaseVerdict, Standing, Verdict, short_names
 from embodia.lineage import records
 from embodia.platform import progress, tracking
 from embodia.platform.redaction import redacted
@@ -93,6 +94,23 @@ def _log_to_mlflow(
         run.log_file(out / name)
 
 
+def log_errors(verdict: ErrorVerdict, policies: Sequence[EvalPolicy], data: DataRecord, out: Path) -> None:
+    """Log an evaluation on recorded data, with a curve of the action error for each run or lone policy."""
+    parameters = {"policies": [policy.name for policy in policies], "data": data.location, "out": out}
+    origins = {policy.name: str(policy.run or policy.name) for policy in policies}
+    labels = short_names(origins.values())
+    with tracking.run("eval", parameters) as run:
+        records.log_data(run, [data], "evaluation")
+        _log_training_data(run, verdict, set())
+        for score in sorted(verdict.scores, key=lambda score: score.step or 0):
+            curve = f"action_error/{labels[origins[score.checkpoint]]}" if len(labels) > 1 else "action_error"
+            run.log_metrics([(score.step or 0, {curve: score.action_error})])
+        totals = {f"{name}/action_error": rule.action_error for name, rule in verdict.baselines.items()}
+        run.log_metrics([(0, {"best/action_error": verdict.scores[0].action_error, **totals})])
+        for name in (results.SUMMARY, report.REPORT):
+            run.log_file(out / name)
+
+
 def _score_curves(
     policies: Sequence[EvalPolicy], verdict: Verdict, logged: set[str]
 ) -> list[tuple[int, dict[str, Any]]]:
@@ -118,7 +136,7 @@ def _score_curves(
     return points
 
 
-def _log_training_data(run: tracking.Run, verdict: Verdict, logged: set[str]) -> None:
+def _log_training_data(run: tracking.Run, verdict: BaseVerdict, logged: set[str]) -> None:
     """Link the MLflow run to the data sets that its new policies were trained on."""
     data: list[DataRecord] = []
     for name, policy in verdict.policies.items():

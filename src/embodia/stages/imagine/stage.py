@@ -1,14 +1,11 @@
 """This module holds the imagine stage, in which a world model generates episodes and is scored."""
 
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import closing
 from dataclasses import dataclass, field
 from functools import cached_property, partial
 from itertools import accumulate, batched
 from pathlib import Path
 from typing import Any, cast
-
-import torch
 
 from embodia.checkpoints.resolve import resolve_stored
 from embodia.datasets.convert import staging, writer
@@ -16,8 +13,8 @@ from embodia.datasets.layout import Rejection, SideFile
 from embodia.errors import InputError
 from embodia.eval.baselines import BASELINES
 from embodia.lineage import records
-from embodia.platform import cluster, pages, progress, tracking
-from embodia.platform.cluster import worker_pool
+from embodia.platform import pages, progress, tracking
+from embodia.platform.cluster import model_workers
 from embodia.platform.storage.files import each, location, read_stored, remove, write_json
 from embodia.platform.storage.output import claim, scratch
 from embodia.schema import Schema
@@ -26,7 +23,6 @@ from embodia.stages.imagine.episodes import StateSource
 from embodia.stages.imagine.sources import DatasetSource, EpisodeSource
 from embodia.stages.imagine.worker import (
     OUTCOMES,
-    PREDICTION_TIMEOUT_SECONDS,
     ImaginePlan,
     ImagineTask,
     ImagineWorker,
@@ -143,32 +139,14 @@ class Imagine:
 def _run_tasks(
     plan: ImaginePlan, out: Path, source: EpisodeSource, tasks: Sequence[ImagineTask], workers: int | None
 ) -> Iterator[int]:
-    """Run the tasks in batches, and yield the size of each batch as it finishes.
-
-    Where only one copy of the model would be busy, it runs in this process, and no cluster is started.
-    """
+    """Run the tasks in batches, and yield the size of each batch as it finishes."""
     batch_size = min(plan.world_model().batch_size, _MAX_BATCH_SIZE)
-    batches = list(batched(tasks, batch_size))
-    if not batches:
-        return
-    if workers is None and cluster.is_private() and min(len(batches), torch.accelerator.device_count()) <= 1:
-        yield from map(ImagineWorker(plan, out, source), batches)
-        return
-
-    def describe_failure(batch: Sequence[ImagineTask]) -> str:
-        return f"A worker failed at {source.name(batch[0].episode)}"
-
-    build_worker = partial(ImagineWorker, plan, out)
-    pool = worker_pool.WorkerPool(build_worker, _pool_size(workers), patience=PREDICTION_TIMEOUT_SECONDS)
-    with closing(pool):
-        yield from pool.results(batches, describe_failure)
-
-
-def _pool_size(workers: int | None) -> int:
-    gpus = cluster.count("GPU")
-    if gpus:
-        return min(workers or gpus, gpus)
-    return workers or cluster.count("CPU")
+    return model_workers.run_jobs(
+        partial(ImagineWorker, plan, out),
+        list(batched(tasks, batch_size)),
+        workers,
+        failed=lambda batch: f"A worker failed at {source.name(batch[0].episode)}",
+    )
 
 
 def _write_outputs(

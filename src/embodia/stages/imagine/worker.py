@@ -16,7 +16,7 @@ from embodia.datasets.episode_view import mean_action
 from embodia.datasets.video.preview import Preview
 from embodia.embodiment import Embodiment, gripper_conversion
 from embodia.errors import InputError
-from embodia.platform.cluster import worker_pool
+from embodia.platform.cluster import model_workers, worker_pool
 from embodia.platform.storage.files import check_shared, write_json
 from embodia.platform.storage.output import BOOKKEEPING
 from embodia.policies import ChunkPrediction, ChunkRequest, PredictionMode, WorldModel
@@ -24,11 +24,10 @@ from embodia.schema import Schema
 from embodia.stages.imagine import episodes, scoring
 from embodia.stages.imagine.episodes import PredictedEpisode, SourceEpisode, StateSource
 from embodia.stages.imagine.scoring import MODEL, Errors
-from embodia.stages.imagine.sources import DatasetSource, EpisodeSource, episode_source, open_data
+from embodia.stages.imagine.sources import DatasetSource, episode_source, open_data
 
 OUTCOMES = f"{BOOKKEEPING}/outcomes"
 # A worker counts as hung after this long in one prediction. The first also loads and compiles the model.
-PREDICTION_TIMEOUT_SECONDS = 3600
 
 
 @dataclass(frozen=True)
@@ -98,20 +97,16 @@ def staged_folder(out: Path, episode: int) -> Path:
 
 
 class ImagineWorker:
-    """A worker holds a copy of the model, and works through batches of episodes.
+    """A worker holds a copy of the model, and works through batches of episodes."""
 
-    Without a `source`, as in another process, it opens the plan's data itself.
-    """
-
-    def __init__(self, plan: ImaginePlan, out: Path, source: EpisodeSource | None = None) -> None:
+    def __init__(self, plan: ImaginePlan, out: Path) -> None:
         check_shared(out)
         self._out = out
-        worker_pool.expect(worker_pool.WORKER, PREDICTION_TIMEOUT_SECONDS)
+        worker_pool.expect(worker_pool.WORKER, model_workers.TIMEOUT_SECONDS)
         self._plan = plan
         self._robot = plan.robot
         self._model = plan.world_model()
-        if source is None:
-            source = episode_source(open_data(plan.data, plan.card), self._robot, self._model, plan.task)
+        source = episode_source(open_data(plan.data, plan.card), self._robot, self._model, plan.task)
         self._source = source
         self._policy = PolicyCache().load(plan.policy)
         # The source's grippers may be scaled otherwise than the policy's. These convert to the policy's.
@@ -152,7 +147,7 @@ class ImagineWorker:
         )
 
     def _predict(self, requests: Sequence[ChunkRequest]) -> list[ChunkPrediction]:
-        worker_pool.expect(worker_pool.WORKER, PREDICTION_TIMEOUT_SECONDS)
+        worker_pool.expect(worker_pool.WORKER, model_workers.TIMEOUT_SECONDS)
         return self._model.predict(self._policy, self._plan.mode, requests)
 
     def _finish(self, task: ImagineTask, real: SourceEpisode, predicted: PredictedEpisode) -> Outcome:

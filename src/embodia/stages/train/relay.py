@@ -1,7 +1,9 @@
 """This module passes what the ranks write to a run's journals on to the terminal and to MLflow."""
 
 import math
+import statistics
 import time
+from collections import deque
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from threading import Event, Thread
@@ -12,6 +14,10 @@ from embodia.platform.redaction import redacted
 from embodia.training.job import TrainJob
 
 SECONDS_BETWEEN_POLLS = 1
+
+# The time left goes by the median of recent steps, as one that compiles or saves takes far longer.
+_FEWEST_STEPS_TIMED = 3
+_MOST_STEPS_TIMED = 200
 
 
 class Relay:
@@ -27,6 +33,8 @@ class Relay:
         self._events.rewrite(earlier)  # a kill may have left half a line
         self._events.unread()  # skip them, as they are not of this start
         self._failures = len([event for event in earlier if event["event"] == "failure"])
+        self._rates: deque[float] = deque(maxlen=_MOST_STEPS_TIMED)  # samples a second
+        self._held_out_error: float | None = None  # of the latest checkpoint
         self.started: dict[str, Any] = {}  # the event "started", once the ranks have written it
         self.step = 0  # the last that this start took
         self.last_heard = job.asked_at  # by the wall clock
@@ -76,7 +84,16 @@ class Relay:
         self.step = latest["step"]
         self.last_heard = time.time()
         loss = math.nan if latest["loss"] is None else latest["loss"]
-        self._report(self.step, f"loss {loss:.3f}, {latest['samples_per_second']:.3g} samples/s")
+        facts = [f"loss {loss:.3f}", f"{latest['samples_per_second']:.3g} samples/s"]
+        self._rates.extend(row["samples_per_second"] for row in rows)
+        for row in rows:
+            self._held_out_error = row.get("action_error") or self._held_out_error
+        if self._held_out_error is not None:
+            facts.append(f"held-out error {self._held_out_error:.3g}")
+        samples_left = (self._job.recipe.steps - self.step) * self._job.recipe.batch
+        if samples_left and len(self._rates) >= _FEWEST_STEPS_TIMED:
+            facts.append(f"{_as_duration(samples_left / statistics.median(self._rates))} left")
+        self._report(self.step, ", ".join(facts))
         self._run.log_metrics((row.pop("step"), row) for row in rows)
 
     def _announce(self, event: dict[str, Any]) -> None:
@@ -103,6 +120,13 @@ class Relay:
             case "started":
                 self.started = event
                 _say_started(event)
+
+
+def _as_duration(seconds: float) -> str:
+    hours, minutes = divmod(round(seconds / 60), 60)
+    if hours:
+        return f"{hours} h {minutes} min"
+    return f"{minutes} min" if seconds >= 90 else f"{seconds:.0f} s"
 
 
 def _say_started(event: dict[str, Any]) -> None:

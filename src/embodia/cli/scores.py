@@ -1,0 +1,109 @@
+"""This module prints an evaluation's ranking, for `embodia eval` and `embodia run`."""
+
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from embodia.cli import shared, tables
+
+if TYPE_CHECKING:
+    from rich.table import Table
+
+    from embodia.eval.verdict import Verdict
+
+
+def show_scores(summary: dict[str, Any], out: Path, as_json: bool) -> None:
+    """Print an evaluation's ranking, the best policy's score in each task, and where the report is."""
+    from embodia.eval.report import REPORT
+    from embodia.eval.verdict import Verdict, short_names
+
+    verdict = Verdict(**summary)
+    names = short_names(standing.checkpoint for standing in verdict.ranking)
+    console = tables.result_console(as_json)
+    console.print(_ranking_table(verdict, names))
+    breakdown = _breakdown_of_best(verdict, names)
+    if breakdown is not None:
+        console.print(breakdown)
+    overrides = verdict.overrides.get(verdict.best, {})
+    if overrides:
+        assignments = ", ".join(f"{key}={value}" for key, value in overrides.items())
+        console.print(f"The best acted with {assignments}.")
+    if not verdict.has_best:
+        console.print("No policy is the best. `embodia eval --replay` tells whether a convention is wrong.")
+    elif verdict.selected:
+        console.print("The best's score is from fresh seeds, which had no part in choosing it.")
+    for part, count in verdict.faults.items():
+        if count:
+            console.print(f"Faults of the {part}, which were retried and are in no score: {count}")
+    console.print(f"Report: {out / REPORT}", soft_wrap=True)
+
+
+def _ranking_table(verdict: "Verdict", names: dict[str, str]) -> "Table":
+    table = tables.new_table("checkpoint", "solved", "rate (95% interval)", "at the end", "verdict")
+    for standing in verdict.ranking:
+        low, high = standing.ci95
+        rate_at_end = ""
+        if standing.successes_at_end is not None:
+            rate_at_end = f"{standing.successes_at_end / standing.episodes:.0%}"
+        table.add_row(
+            _with_age(names[standing.checkpoint], standing.step),
+            f"{standing.successes}/{standing.episodes}",
+            f"{standing.rate:.0%} ({low:.0%} to {high:.0%})",
+            rate_at_end,
+            verdict.in_words(standing),
+        )
+    return table
+
+
+def _breakdown_of_best(verdict: "Verdict", names: dict[str, str]) -> "Table | None":
+    """Return the best policy's scores by task and variation, or None if it has only one."""
+    solved = {
+        (score.task, score.variation): f"{score.successes}/{score.episodes}"
+        for score in verdict.scores
+        if score.checkpoint == verdict.best
+    }
+    if len(solved) <= 1:
+        return None
+    tasks = dict.fromkeys(task for task, _ in solved)
+    variations = dict.fromkeys(variation for _, variation in solved)
+    table = tables.new_table(names[verdict.best], *variations)
+    for task in tasks:
+        without_simulator = task.partition(":")[2]
+        table.add_row(without_simulator, *(solved.get((task, variation), "") for variation in variations))
+    return table
+
+
+def show_errors(summary: dict[str, Any], out: Path, as_json: bool) -> None:
+    """Print the ranking on recorded data, the best policy's error in each joint, and where the report is."""
+    from embodia.eval.error_verdict import ErrorVerdict
+    from embodia.eval.report import REPORT
+    from embodia.eval.verdict import short_names
+
+    verdict = ErrorVerdict(**summary)
+    names = short_names(score.checkpoint for score in verdict.scores)
+    baselines = {name.replace("_", " "): baseline for name, baseline in verdict.baselines.items()}
+    ranking = tables.new_table("checkpoint", "action error", "above the best (95% interval)", "verdict")
+    for score in verdict.scores:
+        difference = "" if score.difference is None else f"{score.difference:.3g}"
+        if score.difference_ci95:
+            difference += " ({:.3g} to {:.3g})".format(*score.difference_ci95)
+        error = "NaN" if score.action_error is None else f"{score.action_error:.4g}"
+        ranking.add_row(_with_age(names[score.checkpoint], score.step), error, difference, score.verdict)
+    for name, baseline in baselines.items():
+        ranking.add_row(name, f"{baseline.action_error:.4g}", "", "baseline")
+
+    joints = tables.new_table("joint", "unit", names[verdict.best], *baselines)
+    for column, best_error in enumerate(verdict.scores[0].joint_errors or ()):
+        errors = [best_error, *(baseline.joint_errors[column] for baseline in baselines.values())]
+        joints.add_row(verdict.joints[column], verdict.units[column], *(f"{error:.3g}" for error in errors))
+
+    console = tables.result_console(as_json)
+    console.print(ranking)
+    console.print(joints)
+    console.print(f"Scored on held-out {shared.numbered('episode', verdict.episodes)}.")
+    for note in verdict.notes:
+        console.print(note)
+    console.print(f"Report: {out / REPORT}", soft_wrap=True)
+
+
+def _with_age(name: str, step: int | None) -> str:
+    return f"{name} (untrained)" if step == 0 else name
