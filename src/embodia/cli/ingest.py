@@ -12,11 +12,11 @@ def command(
     source: Annotated[
         str,
         Argument(
-            help="The recordings: a folder or file, a URL such as s3://BUCKET/FOLDER, or a data set's "
+            help="The recordings: a folder or file, a URL such as s3:// or gs://, or a data set's "
             "name on the Hugging Face hub."
         ),
     ],
-    out: Annotated[str, Argument(help="Where the data set goes: a new folder, or s3://BUCKET/FOLDER.")],
+    out: Annotated[str, Argument(help="Where the data set goes: a new folder, on a disk or at s3:// or gs://.")],
     card: Annotated[str | None, Option(help=shared.SOURCE_CARD_HELP)] = None,
     task: Annotated[str | None, Option(help="The instruction for episodes that have none.")] = None,
     fps: Annotated[
@@ -46,7 +46,8 @@ def command(
     """Convert robot recordings into a data set to train on.
 
     It reads ALOHA, ROS 2 bags, LeRobot, RLDS, robomimic, tables with videos and more, and writes LeRobot v3.
-    The recordings are never changed. A repeat converts only episodes that are new or have changed.
+    The recordings are never changed. A repeat converts only episodes that are new or have changed,
+    mends damaged files, and applies a card that changes only the description.
     """
     from embodia.platform.progress import say
 

@@ -1,7 +1,7 @@
 """This module prepares a job's data sets. Each is opened where it lies, or ingested, or first recorded."""
 
 from collections.abc import Mapping, Sequence
-from contextlib import closing
+from contextlib import closing, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -10,7 +10,7 @@ from embodia import simulators
 from embodia.datasets import layout
 from embodia.datasets.card import load_card
 from embodia.datasets.convert import draft
-from embodia.datasets.convert.ledger import Ledger
+from embodia.datasets.convert.ledger import IngestTask, Ledger
 from embodia.datasets.convert.sources import Recordings
 from embodia.datasets.dataset import Dataset
 from embodia.datasets.episode import CRASHED
@@ -21,9 +21,11 @@ from embodia.pipeline.folders import Folder
 from embodia.pipeline.stages import StageRunner
 from embodia.pipeline.sweep import Variant, stage_name
 from embodia.platform import progress
+from embodia.platform.config.inputs import Inputs, differences
 from embodia.platform.storage.output import BOOKKEEPING
 from embodia.schema import stable_json
-from embodia.stages.ingest.stage import INCIDENTAL_CARD_KEYS, Ingest, NeedsCard
+from embodia.stages.ingest.cards import INCIDENTAL_CARD_KEYS
+from embodia.stages.ingest.stage import Ingest, NeedsCard
 from embodia.stages.protocol import Stage
 from embodia.stages.record import RecordExpert, RecordReplays
 
@@ -129,21 +131,50 @@ class _Preparation:
         )
         stage.check_output(self._runner.out)
         try:
-            stage.check()
+            folder = self._inherited_folder(stage) or self._ingest_folder(stage)
         except NeedsCard as error:
             raise self._ask_for_card(stage.recordings, error) from None
-        folder = self._ingest_folder(stage)
+        done = folder.has_finished(layout.INFO)
+        # A job whose stages are all done ends after its planning walk, so damage must be mended in that one.
+        is_first_visit = not self._runner.executes and folder.path not in self._runner.visited
+        if done and is_first_visit and not self._runner.dry_run:
+            for note in stage.review(folder.path, f"delete {folder.path} and run the pipeline again."):
+                progress.say(f"{self._name}: {note}")
 
         def make() -> None:
             earlier = self._runner.folders.earlier(folder, "format", "card")
             reuse.converted_episodes(earlier, {episode.version for episode in stage.episodes}, folder.path)
             _print_ingest_summary(self._name, stage.run(folder.path).summary)
 
-        if self._runner.run(self._ingest_name, folder, folder.has_finished(layout.INFO), make):
+        if self._runner.run(self._ingest_name, folder, done, make):
             return _existing(Dataset(folder.path, None, self._name))
         embodiment = stage.resolved_card.embodiment
         sizes = placeholder.picture_sizes(stage.recordings, stage.episodes)
         return self._placeholder(folder, embodiment, sizes)
+
+    def _inherited_folder(self, stage: Ingest) -> Folder | None:
+        """Return the folder that an earlier release finished for this stage, perhaps with another card."""
+        for folder in reversed(self._runner.folders.of_stage("ingest")):  # a later attempt comes first
+            if not folder.has_finished(layout.INFO) or not Ledger.read(folder.path).card_is_inherited:
+                continue
+            with suppress(InputError):  # the folder may be that of another data set
+                update = stage.repeat_on(folder.path)
+                if update is None or _lost_episodes_to_a_crash(folder):
+                    continue
+                inputs = self._ingest_inputs(update.recordings, update.tasks)
+                if not differences(folder.record.inputs, Inputs(inputs, ignored=["attempt"])):
+                    return folder
+        return None
+
+    def _ingest_inputs(self, recordings: Recordings, episodes: Sequence[IngestTask]) -> dict[str, Any]:
+        """Return all that decides what an ingest stage makes."""
+        assert recordings.card
+        return {
+            "format": _FORMAT,
+            "files": fingerprints.of_recordings(recordings, episodes),
+            "card": stable_json(recordings.card, exclude=INCIDENTAL_CARD_KEYS),
+            "task": self._data.task,
+        }
 
     def _ingest_folder(self, stage: Ingest) -> Folder:
         """Return the folder of an ingest stage, or that of its next attempt if it lost episodes to a crash.
@@ -152,12 +183,8 @@ class _Preparation:
         trained on the one before.
         """
         folders = self._runner.folders
-        inputs = {
-            "format": _FORMAT,
-            "files": fingerprints.of_recordings(stage.recordings, stage.episodes),
-            "card": stable_json(stage.resolved_card, exclude=INCIDENTAL_CARD_KEYS),
-            "task": self._data.task,
-        }
+        stage.check()
+        inputs = self._ingest_inputs(stage.recordings, stage.episodes)
         folder = folders.find_or_add(self._ingest_name, "ingest", inputs)
         for attempt in range(2, _MAX_INGEST_ATTEMPTS + 1):
             if folder.has_finished(layout.INFO) and _lost_episodes_to_a_crash(folder):

@@ -70,14 +70,14 @@ class Folders:
         inputs = folder.record.inputs
         return [
             other.path
-            for other in self._of_stage(folder.record.stage)
+            for other in self.of_stage(folder.record.stage)
             if other is not folder
             and all(other.record.inputs.get(key) == inputs.get(key) for key in shared_keys)
         ]
 
     def find(self, stage: str, inputs: Mapping[str, Any]) -> list[Folder]:
         """Return the folders of a stage that are bound to these inputs."""
-        return [folder for folder in self._of_stage(stage) if not differences(folder.record.inputs, inputs)]
+        return [folder for folder in self.of_stage(stage) if not differences(folder.record.inputs, inputs)]
 
     def find_or_add(self, name: str, stage: str, inputs: Mapping[str, Any]) -> Folder:
         """Return the first folder that is bound to these inputs, or else plan a new one."""
@@ -92,7 +92,8 @@ class Folders:
         self._all.append(folder)
         return folder
 
-    def _of_stage(self, stage: str) -> list[Folder]:
+    def of_stage(self, stage: str) -> list[Folder]:
+        """Return all folders of a stage."""
         return [folder for folder in self._all if folder.record.stage == stage]
 
     def _take_name(self, base_name: str) -> str:

@@ -6,10 +6,8 @@ Files are linked where the disk allows it, and the earlier folders are left as t
 from collections.abc import Collection, Sequence
 from pathlib import Path
 
-from embodia.datasets import layout
 from embodia.datasets.convert import staging
-from embodia.datasets.convert.ledger import Ledger, staged_folder
-from embodia.datasets.episode import IMAGES
+from embodia.datasets.convert.ledger import Ledger, staged_folder, staged_versions, video_name
 from embodia.eval import results
 from embodia.eval.resolved_suite import ResolvedSuite
 from embodia.eval.results import Row
@@ -21,9 +19,10 @@ def converted_episodes(earlier: Sequence[Path], versions: Collection[str], out: 
     # For each version: the data set that staged it, and its index there if it was assembled.
     locations: dict[str, tuple[Path, int | None]] = {}
     for root in earlier:
-        indices = {version: index for index, version in enumerate(Ledger.read(root).episodes.values())}
-        for version in _staged_versions(root):
-            if version in versions:
+        ledger = Ledger.read(root)
+        indices = {version: index for index, version in enumerate(ledger.episodes.values())}
+        for version in staged_versions(root):
+            if version in versions and version not in ledger.inherited:  # an earlier release read otherwise
                 locations[version] = (root, indices.get(version))
 
     def link_episode(version: str) -> None:
@@ -45,17 +44,12 @@ def converted_episodes(earlier: Sequence[Path], versions: Collection[str], out: 
     each(link_episode, locations, out)
 
 
-def _staged_versions(root: Path) -> list[str]:
-    return [folder.name for folder in staged_folder(root, "any").parent.glob("*")]
-
-
 def _video_file(root: Path, staged: Path, camera: str, episode_index: int | None) -> Path:
     """Find an episode's video, which moves out of its staged folder when the data set is assembled."""
     staged_video = staged / f"{camera}.mp4"
     if episode_index is None or staged_video.exists():
         return staged_video
-    chunk, file = divmod(episode_index, layout.FILES_PER_CHUNK)
-    return root / layout.VIDEO.format(video_key=IMAGES + camera, chunk_index=chunk, file_index=file)
+    return root / video_name(camera, episode_index)
 
 
 def evaluated_episodes(

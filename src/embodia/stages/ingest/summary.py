@@ -1,0 +1,48 @@
+"""This module sums up a finished data set from its files, so that a repeat reports what the first run did."""
+
+from collections import Counter
+from pathlib import Path
+from typing import Any
+
+import pyarrow.parquet as pq
+
+from embodia.datasets import findings, layout
+from embodia.datasets.convert.ledger import Ledger
+from embodia.datasets.edits import Edits, episode_column
+from embodia.datasets.layout import SideFile
+from embodia.platform.storage.blocks import open_seekable
+from embodia.platform.storage.files import read_json, read_stored
+from embodia.stages.ingest.comparing import episodes_phrase
+
+
+def summarise(out: Path) -> dict[str, Any]:
+    """Return the result of `ingest` for the data set at `out`."""
+    info = read_json(out / layout.INFO)
+    side_file = read_stored(out / layout.SIDE_FILE, SideFile)
+    with open_seekable(out / layout.EPISODES.format(chunk_index=0, file_index=0)) as file:
+        episodes = pq.ParquetFile(file).read(["findings", "skew", "length", "tasks"], use_threads=False)
+    total = info["total_episodes"]
+    card_notes = side_file.card.doubts() if side_file.card else []
+    episode_notes = [f"In {count} of {total} episodes: {note}" for note, count in side_file.notes.items()]
+    names_by_episode = findings.of_table(episodes, range(len(episodes)))
+    return {
+        "episodes": total,
+        "frames": info["total_frames"],
+        "rejected": [rejection.model_dump() for rejection in side_file.rejected],
+        "findings": dict(Counter(name for names in names_by_episode for name in names)),
+        "worst_skew": max(
+            (skew for skew in episode_column(episodes, "skew") if skew is not None), default=None
+        ),
+        "notes": card_notes + episode_notes + _gone_notes(out),
+    }
+
+
+def _gone_notes(out: Path) -> list[str]:
+    edits = Edits.read(out)
+    dropped = [number for number in sorted(Ledger.read(out).gone) if edits.of(number).dropped]
+    if not dropped:
+        return []
+    return [
+        f"Dropped, as the source no longer has the recording: {episodes_phrase(dropped)}. The others keep "
+        f"their numbers. To train on one all the same: embodia edit {out} --episodes {dropped[0]} --restore"
+    ]
