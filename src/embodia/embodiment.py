@@ -186,3 +186,7 @@ class Situation:
     history: Sequence[Observation]  # oldest first, so the last one is the present
     seed: int  # the episode's seed
     step: int  # how many actions the episode has executed. With the seed, it fixes the policy's noise
+    # These two serve real-time chunking, which joins the new chunk to the one that is playing. A policy may
+    # ignore them. Either way, the first row of its answer is for the present step.
+    previous_actions: np.ndarray | None = None  # that chunk from the present step on, [steps, action_dim]
+    delay: int = 0  # how many of those actions the robot will execute before the answer arrives

@@ -1,6 +1,7 @@
 """This module holds the policy that `embodia.load_policy` returns."""
 
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -9,6 +10,7 @@ from embodia.checkpoints.loading import PolicyCache
 from embodia.checkpoints.policy_ref import PolicyRef, StoredPolicy
 from embodia.embodiment import Observation
 from embodia.errors import InputError
+from embodia.policies import chunks
 from embodia.policies.remote import Malformed, messages, wire
 
 
@@ -26,6 +28,7 @@ class LoadedPolicy:
         self._cache = PolicyCache(compile=compile)
         self._policy = self._cache.load(policy)
         self._calls = 0
+        self.chunk_length = chunks.chunk_length(self._policy)  # None if the policy does not say
 
     def act(
         self,
@@ -35,6 +38,9 @@ class LoadedPolicy:
         history: Sequence[Observation | Mapping[str, Any]] = (),
         seed: int | None = None,
         step: int | None = None,
+        whole_chunk: bool = False,
+        previous_actions: Any = None,
+        delay: int = 0,
     ) -> np.ndarray:
         """Return the actions to execute next, float32 [steps, action_dim], in the robot's units.
 
@@ -42,6 +48,10 @@ class LoadedPolicy:
         "observation/CAMERA" (RGB uint8 [height, width, 3]), "observation/state", and "prompt" in place of
         `task`. A policy that looks back takes the preceding steps' observations as `history`, oldest first.
         `seed` and `step` fix the sampling noise. By default it differs from call to call.
+
+        `whole_chunk` returns every predicted action, and not only the first few. For real-time chunking,
+        `previous_actions` is the chunk that is playing, from the present step on, and `delay` is how many of
+        its actions the robot will execute before it has the answer.
         """
         message = _as_message(observation)
         options = {"prompt": task, "seed": seed, "step": step}
@@ -56,6 +66,11 @@ class LoadedPolicy:
         except (Malformed, TypeError) as error:
             raise InputError(f"The observation does not fit {self.name}: {error}") from error
         self._calls += 1
+        if previous_actions is not None:
+            previous_actions = np.asarray(previous_actions, np.float32)
+            situation = replace(situation, previous_actions=previous_actions, delay=delay)
+        if whole_chunk:
+            return chunks.whole_chunks(self._policy, self._robot, [situation])[0]
         return self._policy.act(self._robot, [situation])[0]
 
     def close(self) -> None:

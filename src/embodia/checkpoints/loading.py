@@ -2,26 +2,17 @@
 
 import gc
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, NamedTuple, Protocol
-
-import numpy as np
+from typing import TYPE_CHECKING, NamedTuple
 
 from embodia.checkpoints.policy_ref import PolicyRef, StoredPolicy
-from embodia.embodiment import Situation
 from embodia.platform import progress
 from embodia.platform.cluster import worker_pool
 from embodia.policies import Policy
+from embodia.policies.chunks import Acting
 from embodia.policies.remote.client import RemotePolicy, ServedPolicy
 
 if TYPE_CHECKING:
     import torch
-
-
-class Acting(Protocol):
-    """This is the part of `Policy` that a policy behind a server has too."""
-
-    def act(self, robot: int, situations: Sequence[Situation]) -> np.ndarray:
-        """Return the actions to execute next, [situations, steps, action_dim], in the robot's units."""
 
 
 class _Loaded(NamedTuple):

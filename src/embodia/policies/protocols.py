@@ -176,7 +176,8 @@ class PolicySettings(Schema):
 class Policy(Protocol):
     """A policy trains on windows of recorded episodes, and acts in situations.
 
-    `robot` is always an index into the spec's `robots`.
+    `robot` is always an index into the spec's `robots`. To be driven in real time, a policy should also
+    implement `chunks.PredictsChunks`.
     """
 
     window: WindowShape

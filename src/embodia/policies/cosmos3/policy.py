@@ -57,6 +57,8 @@ class Cosmos3Policy:
         self.spec = spec
         self.dtype = dtype
         self.window = settings.window
+        self.chunk_length = settings.chunk
+        self.executed_length = settings.execute or settings.chunk
         self.folder = spec.base.folder()
         self.arch = Architecture.read(self.folder)
         self.tokenizer = Tokenizer(self.folder)
@@ -236,12 +238,15 @@ class Cosmos3Policy:
             total += sum(cost.reasoner_flops(self.arch, len(prompt)) for prompt in prompts)
         return total
 
-    @torch.no_grad()
     def act(self, robot: int, situations: Sequence[Situation]) -> np.ndarray:
+        return self.predict_chunks(robot, situations)[:, : self.executed_length]
+
+    @torch.no_grad()
+    def predict_chunks(self, robot: int, situations: Sequence[Situation]) -> np.ndarray:
         transform = self.transforms[robot]
         clips = self.denoise([self._acting_sample(transform, situation) for situation in situations])
         chunks = [
-            transform.commands(rows, situation.history[-1].state)[: self.settings.execute]
+            transform.commands(rows, situation.history[-1].state)
             for rows, situation in zip(clips.rows.cpu().numpy(), situations, strict=True)
         ]
         return np.stack(chunks)
@@ -282,5 +287,4 @@ class Cosmos3Policy:
         state = situation.history[-1].state
         chunk = actions[np.minimum(np.arange(transform.chunk), len(actions) - 1)]  # the last action repeats
         rows, _ = transform.rows(state, chunk, self.arch.action_dim)
-        executed = min(self.settings.execute or transform.chunk, len(actions))
-        return transform.commands(rows, state)[:executed]
+        return transform.commands(rows, state)[: min(self.executed_length, len(actions))]

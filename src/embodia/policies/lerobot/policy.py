@@ -6,6 +6,7 @@ from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
 import numpy as np
 import torch
@@ -34,6 +35,8 @@ class LeRobotPolicy:
         self.transform_config = TransformConfig(**robot.convention)
         self.transform = Transform(self.config, robot.embodiment, self.transform_config.views)
         self.window = self.transform.offsets.window
+        self.chunk_length = self.window.actions
+        self.executed_length = getattr(self.config, "n_action_steps", None) or self.chunk_length
         self.device = torch.device("cpu")
         self._trains = False
 
@@ -122,8 +125,16 @@ class LeRobotPolicy:
     def flops(self, samples: Sequence[Sample]) -> float:
         return len(samples) * self.transform_config.flops
 
-    @torch.no_grad()
     def act(self, robot: int, situations: Sequence[Situation]) -> np.ndarray:
+        return self._predict(situations)[:, : self.executed_length]
+
+    def predict_chunks(self, robot: int, situations: Sequence[Situation]) -> np.ndarray:
+        # Diffusion Policy and GR00T cut their chunks themselves.
+        with mock.patch.object(self.model.config, "n_action_steps", self.chunk_length, create=True):
+            return self._predict(situations)[:, : self.chunk_length]
+
+    @torch.no_grad()
+    def _predict(self, situations: Sequence[Situation]) -> np.ndarray:
         samples = self.encode([self.transform.of_situation(situation) for situation in situations])
         batch = self._batch(samples, training=False)
         batch.pop(ACTION, None)
@@ -137,7 +148,7 @@ class LeRobotPolicy:
         batch = batch_of(self.encode([sample]), self.processors.before, self.device)
         chunk_length = len(self.transform.offsets.actions)
         chunks = batch[ACTION][:, :chunk_length, : actions.shape[1]]  # a processor may have padded them
-        return self._commands(chunks)[0, : len(actions)]
+        return self._commands(chunks)[0, : min(self.executed_length, len(actions))]
 
     def _batch(self, samples: Sequence[Sample], training: bool) -> dict[str, Any]:
         """Seed LeRobot, set the model and the processors to train or not, and preprocess the samples."""
@@ -159,6 +170,5 @@ class LeRobotPolicy:
             return self._unit.root(call)
 
     def _commands(self, chunks: Tensor) -> np.ndarray:
-        """Turn the model's [samples, chunk, action_dim] into the actions to execute, in the robot's units."""
-        executed = getattr(self.config, "n_action_steps", None)
-        return self.processors.after(chunks.float())[:, :executed].float().numpy()
+        """Turn the model's [samples, chunk, action_dim] into actions in the robot's units."""
+        return self.processors.after(chunks.float()).float().numpy()
