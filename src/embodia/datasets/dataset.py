@@ -186,7 +186,7 @@ class Dataset:
 
         It is the name in info.json if there is one, and otherwise the part's name with a number.
         """
-        names = []
+        names: list[str] = []
         description = self.card or self.embodiment
         for part, where in columns(description.action if key == ACTION else description.state):
             source, start = (part.source, part.start) if isinstance(part, CardPart) else (key, where.start)

@@ -187,7 +187,7 @@ def test_a_declared_length_of_a_billion(tmp_path, convert):
     assert frames_of(result) == [*range(6, 12)]
     assert reasons(result) == ["it has 6 rows, and the metadata says 1000000000."]
     with pytest.raises(InputError, match="6 rows, and the metadata says 1,000,000,000"):
-        Dataset(root).check_rows()
+        Dataset(root)
 
 
 def test_a_task_that_changes_within_an_episode_is_kept(tmp_path, convert):

@@ -17,7 +17,7 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from embodia.datasets import layout
+from embodia.datasets import layout, limits
 from embodia.datasets.card import Card
 from embodia.datasets.episode import ACTION, STATE, BadEpisode, reading
 from embodia.datasets.readers import (
@@ -64,6 +64,8 @@ def describe(root: Path, card: Card | None) -> InPlace:
             raise unfinished_error(root)
         meta = Metadata(source, "")
         rows = _sorted_episodes(meta)
+        if any(row["length"] > limits.MOST_FRAMES for row in rows):
+            _find_data_files(meta, rows)  # so that nothing is sized by a length that the rows deny
         card = lerobot_card.fitted(meta, card) if card else _usual_card(meta)
         _check_card(meta, card)
         info = meta.info | {key: _in_v3_form(meta.info.get(key) or "") for key in ("data_path", "video_path")}
