@@ -1,5 +1,6 @@
 """Data sets that were edited or merged, and metadata that contradicts itself."""
 
+import fsspec
 import numpy as np
 import pyarrow.parquet as pq
 import pytest
@@ -164,6 +165,14 @@ def test_rows_are_found_in_any_file(tmp_path, convert, cuts, named):
     edit_table(root / EPISODES, {"data/file_index": [named] * 4})
     assert frames_of(convert(root)) == Dataset(root).rows["action"][:, 0].tolist() == [*range(12)]
     assert "in another file than the one named" in problems(root)
+
+
+@pytest.mark.parametrize("row_group_size", [700, 10_000])
+def test_a_remote_table_that_is_read_in_parts_gives_every_row(tmp_path, convert, row_group_size):
+    root = write_set(tmp_path / "rec", [1024, 1, 2500, 600], cameras=())
+    pq.write_table(pq.read_table(root / DATA), root / DATA, row_group_size=row_group_size)
+    fsspec.filesystem("memory").put(str(root), f"/{tmp_path.name}", recursive=True)
+    assert column(convert(f"memory://{tmp_path.name}").out, "action")[:, 0].tolist() == [*range(4125)]
 
 
 def test_rows_that_are_stored_out_of_order(tmp_path, convert):

@@ -6,7 +6,7 @@ from collections.abc import Generator, Iterable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import lru_cache
-from itertools import islice, repeat
+from itertools import repeat
 
 import numpy as np
 import pyarrow as pa
@@ -19,8 +19,7 @@ from embodia.datasets.readers import arrow
 from embodia.datasets.readers.lerobot_meta import Metadata, computed_once, leads_outside
 
 EPISODE_COLUMN = "episode_index"
-_ROWS_PER_BATCH = 1024
-_GROWTH = 1.25  # a remote row group is read in starts that grow by this factor, each for several episodes
+_GROWTH = 1.1  # the part of a remote row group that is read grows by this factor, to serve several episodes
 
 
 @dataclass(frozen=True)
@@ -130,17 +129,16 @@ def _read_rows(meta: Metadata, data_file: str, episode: int) -> pa.Table:
     with arrow.open_parquet(meta.source, data_file, _footer(meta, data_file, stamp)) as file:
         row_groups = _row_groups_of(meta, file, episode)
         is_shared = meta.shares_files and EPISODE_COLUMN in file.schema_arrow.names
-        batches = _batches_needed(file, row_groups, episode) if is_shared and meta.source.remote else None
-    table = _read_row_groups(meta, data_file, stamp, row_groups, batches)
+        row_count = _rows_needed(file, row_groups, episode) if is_shared and meta.source.remote else None
+    table = _read_row_groups(meta, data_file, stamp, row_groups, row_count)
     return table.filter(pc.equal(table[EPISODE_COLUMN], episode)) if is_shared else table
 
 
-def _batches_needed(file: pq.ParquetFile, row_groups: tuple[int, ...], episode: int) -> int:
-    """Return how many batches of the row groups reach the episode's end, so that --limit downloads little."""
+def _rows_needed(file: pq.ParquetFile, row_groups: tuple[int, ...], episode: int) -> int:
+    """Return how many rows of the row groups reach the episode's end, so that --limit downloads little."""
     episodes = file.read_row_groups(row_groups, [EPISODE_COLUMN], use_threads=False)[0].to_numpy()
     last_row = np.flatnonzero(episodes == episode).max(initial=0)
-    batches = last_row // _ROWS_PER_BATCH + 1
-    return math.ceil(_GROWTH ** math.ceil(math.log(batches, _GROWTH)))
+    return math.ceil(_GROWTH ** math.ceil(math.log(last_row + 1, _GROWTH)))
 
 
 def _row_groups_of(meta: Metadata, file: pq.ParquetFile, episode: int) -> tuple[int, ...]:
@@ -169,9 +167,9 @@ def _footer(meta: Metadata, data_file: str, stamp: tuple[int, str]) -> pq.FileMe
 
 @lru_cache(maxsize=2)
 def _read_row_groups(
-    meta: Metadata, data_file: str, stamp: tuple[int, str], row_groups: tuple[int, ...], batches: int | None
+    meta: Metadata, data_file: str, stamp: tuple[int, str], row_groups: tuple[int, ...], row_count: int | None
 ) -> pa.Table:
-    """Read the numeric and text columns of some row groups, or of their first `batches`."""
+    """Read the numeric and text columns of some row groups, or of at least their first `row_count` rows."""
     with arrow.open_parquet(meta.source, data_file, _footer(meta, data_file, stamp)) as file:
         fields = [
             field
@@ -180,5 +178,11 @@ def _read_row_groups(
             and meta.declared_width(field.name) <= limits.WIDEST_STREAM
         ]
         columns = [field.name for field in fields]
-        all_batches = file.iter_batches(_ROWS_PER_BATCH, row_groups, columns, use_threads=False)
-        return pa.Table.from_batches(islice(all_batches, batches), pa.schema(fields))
+        if row_count is None:
+            return file.read_row_groups(row_groups, columns, use_threads=False)
+        batches = []
+        for batch in file.iter_batches(row_count, row_groups, columns, use_threads=False):
+            batches.append(batch)
+            if sum(map(len, batches)) >= row_count:
+                break
+        return pa.Table.from_batches(batches, pa.schema(fields))
