@@ -19,7 +19,7 @@ from tests.released.surface import PLUG_IN_TYPES
 PAGES = {path.stem: path for path in [support.ROOT / "README.md", *sorted(support.ROOT.glob("docs/*.md"))]}
 COMMANDS = typer.main.get_command(cli.app).commands
 ELSEWHERE = {  # what a command needs that is not here
-    r"s3://|hf://|ws://": "the user's own server or the hub",
+    r"s3://|gs://|hf://|ws://": "the user's own server or the hub",
     r"robotwin|runs/twin": "RoboTwin, whose stand-in has its own tests",
     r"nvidia/|lerobot/": "published weights",
     r"my-robot.yaml": "the user's own policy, card and suite",
@@ -97,6 +97,8 @@ def shrunk(name, words):
         ],
         "run": sets(_TINY, "train.set."),
     }
+    if name == "eval" and "--data" in words:
+        return [name, *words]
     return [name, *words, *more.get(name, ())]
 
 
@@ -125,8 +127,9 @@ def given(tmp_path_factory):
     raw, data, run, scores = (str(root / name) for name in ("raw", "data", "run", "scores"))
     modes = ["policy.modes={policy: 1, inverse_dynamics: 1}", "policy.robot.state_row=false"]
     with cluster.as_guest():
-        call(shrunk("record", ["maniskill:PushCube-v1", raw]))
+        call(["record", "maniskill:PushCube-v1", raw, "--episodes", "4"])
         call(["ingest", raw, data])
+        call(["edit", data, "--episodes", "3", "--hold-out"])
         call(
             [
                 *shrunk("train", ["tiny", "--data", data, "--out", run]),
@@ -139,6 +142,8 @@ def given(tmp_path_factory):
         demo = {"runs/demo/ingest": data, "runs/demo/train": run, "runs/demo/eval": scores}
         yield {
             "README": {"recordings": raw},
+            "choosing": {"data/mine": data, "runs/mine": run},
+            "curating": {"recordings": raw},
             "data": {"recordings": raw},
             "evaluation": {"runs/a": run, "runs/b": run, "data": data},
             "imagine": {"data/mine": data, "runs/labeller": run, "videos": root / "videos"},
@@ -164,7 +169,7 @@ def test_the_commands_run(page, given, tmp_path, monkeypatch):
     for name, source in given.get(page, {}).items():
         shutil.copytree(source, name)
     for name, *words in filter(runs_here, commands(page)):
-        if name in ("serve", "ui"):
+        if name in ("serve", "ui", "view"):
             serve_until_ready([name, *words])
         elif "--keyboard" in words:  # nobody presses a key, so the page's recordings are given
             serve_until_ready([name, *("by hand" if word == words[1] else word for word in words)])
@@ -182,3 +187,12 @@ def test_the_python_example_runs(given, tmp_path, monkeypatch):
     )
     exec("".join(blocks("reference", "python")), {})
     assert (tmp_path / "exported/mine/transformer/config.json").exists()
+
+
+@pytest.mark.slow
+def test_the_script_for_the_action_error_runs(given, tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    for name, source in given["choosing"].items():
+        shutil.copytree(source, name)
+    exec("".join(blocks("choosing", "python")), {})
+    assert float(capsys.readouterr().out) > 0

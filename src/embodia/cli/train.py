@@ -22,8 +22,8 @@ def command(
     card: Annotated[
         str | None,
         Option(
-            help="The card that describes LeRobot v3 data sets which `embodia ingest` did not make: a "
-            "built-in one, such as droid-lerobot, or a YAML file."
+            help="A card for LeRobot data sets that `embodia ingest` did not make, in place of the one that "
+            "their metadata suggests: a built-in one, such as so101, or a YAML file."
         ),
     ] = None,
     model: shared.Model = None,
