@@ -6,6 +6,7 @@ from pathlib import Path
 
 import pytest
 
+from embodia import checkpoints
 from embodia.datasets.dataset import Dataset
 from embodia.errors import InputError
 from embodia.platform.storage import Source
@@ -76,6 +77,15 @@ def test_weights_may_be_pointers(tmp_path):
         BaseModelRef.find(str(tmp_path), ["*.safetensors"])
     with pytest.raises(InputError, match=LFS):
         TensorFiles([tmp_path / "model.safetensors"])
+
+
+@pytest.mark.slow
+def test_a_checkpoint_may_hold_pointers(trained, tmp_path):
+    checkpoint = checkpoints.of_run(shutil.copytree(trained, tmp_path / "clone"))[-1]
+    for file in checkpoint.path.rglob("*.safetensors"):
+        file.write_text(POINTER)
+    with pytest.raises(InputError, match=LFS):
+        checkpoint.verify()
 
 
 @pytest.mark.parametrize(

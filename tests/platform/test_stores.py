@@ -12,6 +12,7 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 
+from embodia import checkpoints
 from embodia.datasets.dataset import Dataset
 from embodia.errors import InputError, Unreachable
 from embodia.platform.cluster import ray_train
@@ -189,6 +190,7 @@ def test_a_run_in_gcs_resumes(gs_path, one_rank, trained, models, droid):
     for steps in (2, 4):
         support.train(support.job(gs_path, models["qwen"], [droid], steps=steps, save_every=2))
     np.testing.assert_allclose(support.metrics(gs_path), support.metrics(trained), atol=1e-4)
+    assert [checkpoint.seems_intact for checkpoint in checkpoints.of_run(gs_path)] == [True, True]
 
 
 def test_ray_train_can_keep_its_files_in_gcs(gs_path):

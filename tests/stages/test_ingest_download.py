@@ -40,6 +40,12 @@ def test_shared_files_are_downloaded_about_once(tmp_path, server, shared_files, 
     assert overhead(server, limit or EPISODES) <= 1.5
 
 
+def test_limit_downloads_only_the_start_of_one_large_row_group(tmp_path, server):
+    write_v3(server.root, EPISODES, 400, cameras=(), width=1000, rows_per_group=EPISODES * 400)
+    assert convert(server.url, tmp_path / "out", limit=4).summary["episodes"] == 4
+    assert overhead(server, 4) <= 1.5
+
+
 @pytest.mark.slow
 def test_ray_workers_share_what_they_download(tmp_path, server, shared_files):
     server.root = shared_files
@@ -66,7 +72,7 @@ def read_in_small_steps(source):
         return b"".join(iter(lambda: file.read(32 << 10), b""))
 
 
-@pytest.mark.parametrize(("is_shared", "most_requests"), [(False, 3), (True, 30)])
+@pytest.mark.parametrize(("is_shared", "most_requests"), [(False, 3), (True, 35)])
 def test_a_long_read_takes_few_requests(server, large, is_shared, most_requests):
     source = Source(server.url)
     if is_shared:

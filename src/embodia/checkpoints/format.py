@@ -18,6 +18,7 @@ from typing import Any, Self
 from pydantic import Field
 
 from embodia.errors import InputError
+from embodia.platform.storage.blocks import open_seekable
 from embodia.platform.storage.copies import local_copy
 from embodia.platform.storage.files import existing, inside, is_remote, read_stored
 from embodia.policies import PolicySpec, Precision
@@ -136,6 +137,8 @@ class Checkpoint:
         expected = {name: sha256 for name, sha256 in self.manifest.sha256.items() if name.startswith(part)}
         file = self.first_damaged(expected)
         if file:
+            with suppress(FileNotFoundError):
+                open_seekable(file).close()  # this names a Git LFS pointer, or the like
             raise InputError(
                 f"{file} is missing or fails its checksum. Copy it again, or move {self.path.name} "
                 "out of the run to go on with the other checkpoints."

@@ -15,7 +15,7 @@ def command(
         Option(help="The data set to start from. For inverse_dynamics it may be a folder of plain videos."),
     ],
     out: Annotated[
-        str, Option(help="Where the generated data set goes: a new folder, or s3://BUCKET/FOLDER.")
+        str, Option(help="Where the generated data set goes: a new folder, on a disk or at s3:// or gs://.")
     ],
     mode: Annotated[
         str | None,

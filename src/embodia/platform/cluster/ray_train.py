@@ -86,7 +86,7 @@ def _explained(error: BaseException, storage: Path) -> BaseException:
         if isinstance(failure, InputError):
             return failure
     if "Unable to set up cluster storage" in str(error):
-        return InputError(f"Not every node can see {storage.parent.parent}. Use a shared folder or s3://.")
+        return InputError(f"Not every node can see {storage.parent.parent}. Use a shared folder or a bucket.")
     causes = {rank: f"{type(failure).__name__}: {str(failure).strip()}" for rank, failure in failures.items()}
     # A dead rank makes the others' collectives fail, so it is the better explanation.
     rank = min(causes, key=lambda rank: "HealthCheck" not in causes[rank], default=None)

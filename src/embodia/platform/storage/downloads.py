@@ -24,7 +24,7 @@ from embodia.platform.storage.files import home
 BYTES_KEPT = max(2 << 30, (os.cpu_count() or 1) * (256 << 20))  # there is a worker on every core
 
 _LARGEST_PIECE = 16 << 20
-_READ_AHEAD_SHARE = 0.25  # of the bytes just before a piece. No more than that is fetched in vain
+_READ_AHEAD_SHARE = 0.2  # of the bytes just before a piece. No more than that is fetched in vain
 _BYTES_LOADED_AT_ONCE = 256 << 10
 _BYTES_BETWEEN_TRIMS = 64 << 20
 _ATTEMPTS = 20

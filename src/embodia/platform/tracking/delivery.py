@@ -108,7 +108,7 @@ def _add_to_run(client: Any, run_id: str, message: dict[str, Any]) -> None:
         case {"dataset": {"location": location, "fingerprint": digest, **profile}, "context": context}:
             # MLflow keeps one source for each name and digest, so the name has to tell copies apart.
             name = location[-_MAX_DATASET_NAME_LENGTH:]
-            source_type = "s3" if "://" in location else "local"
+            source_type = location.partition("://")[0] if "://" in location else "local"
             source = json.dumps({"uri": location})
             dataset = Dataset(name, digest, source_type, source, profile=json.dumps(profile))
             client.log_inputs(run_id, [DatasetInput(dataset, [InputTag("mlflow.data.context", context)])])
