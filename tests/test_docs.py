@@ -147,6 +147,7 @@ def given(tmp_path_factory):
             "data": {"recordings": raw},
             "evaluation": {"runs/a": run, "runs/b": run, "data": data},
             "imagine": {"data/mine": data, "runs/labeller": run, "videos": root / "videos"},
+            "ingest-again": {"recordings": raw},
             "lerobot": {"so101_pick": data},
             "lineage": demo,
             "pipelines": {"recordings": raw},

@@ -9,9 +9,10 @@ import pytest
 from embodia.datasets.card import load_card
 from embodia.datasets.convert.sources import open_source
 from embodia.datasets.dataset import Dataset
+from embodia.datasets.readers.lerobot import LeRobotReader
 from embodia.errors import InputError
 from embodia.platform.storage import Source
-from tests.datasets.helpers import column, reasons
+from tests.datasets.helpers import column, episodes, reasons
 from tests.datasets.lerobot_sets import (
     DATA,
     EPISODES,
@@ -184,6 +185,14 @@ def test_a_limit_takes_successes_and_failures_in_turns(droid):
     taken = [(entry.file[:7], entry.label) for entry in islice(reader.episodes_for_limit(), 3)]
     assert taken == [("success", "episode 0"), ("failure", "episode 0"), ("success", "episode 1")]
     assert [entry.file[:7] for entry in reader.episodes()] == ["failure"] * 2 + ["success"] * 2
+
+
+def test_a_limit_keeps_the_failures_that_were_stored_first(droid, convert, monkeypatch):
+    with monkeypatch.context() as released:
+        released.setattr(LeRobotReader, "episodes_for_limit", LeRobotReader.episodes)
+        convert(droid, limit=2)
+    assert convert(droid, limit=2).reused
+    assert [row["success"] for row in episodes(convert(droid, limit=3).out)] == [False, False, True]
 
 
 def test_a_note_says_why_keep_ranges_are_not_applied(droid, convert):

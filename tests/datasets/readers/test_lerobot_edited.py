@@ -87,6 +87,13 @@ def test_timestamps_that_no_video_has_never_reach_into_the_next_episode(tmp_path
     assert "paired in their order" in notes(result)
 
 
+def test_timestamps_that_count_from_one_frame_as_gr00ts_do(tmp_path, convert):
+    root = write_set(tmp_path / "rec", [6], "v2.0")
+    edit_table(v2_table(root, 0), {"timestamp": np.arange(1, 7) / 10})
+    dataset = Dataset(root)
+    assert frames_of(convert(root)) == dataset.rows["action"][:, 0].tolist() == shown(dataset) == [*range(6)]
+
+
 def test_a_video_at_twice_the_rate(tmp_path, convert):
     root = write_set(tmp_path / "rec")
     doubled = [number for frame in range(12) for number in (frame, 99)]

@@ -225,9 +225,7 @@ def _check_timestamps(meta: Metadata, key: str, rows: list[dict[str, Any]], scan
     """Refuse rows that `ingest` would not pair with a camera's pictures one by one."""
     for row in rows:
         episode = int(row["episode_index"])
-        if episode in scan.shifted and not (
-            episode in scan.captured and _has_picture_per_row(meta, row, key)
-        ):
+        if episode in scan.shifted and not _pairs_in_order(meta, row, key, episode in scan.captured):
             raise _NeedsIngest(f"the timestamps of episode {episode} skip frames, or do not start at 0.")
 
 
@@ -242,9 +240,12 @@ def _check_video(meta: Metadata, key: str, row: dict[str, Any]) -> None:
             raise _NeedsIngest(f"{file} does not start at 0 s.")
 
 
-def _has_picture_per_row(meta: Metadata, row: dict[str, Any], key: str) -> bool:
-    _, start, end = meta.video(row, key)
-    return start is not None and end is not None and round((end - start) * meta.fps) == row["length"]
+def _pairs_in_order(meta: Metadata, row: dict[str, Any], key: str, is_between_frames: bool) -> bool:
+    """Tell whether an episode has one picture for each row, and no others that its timestamps could mean."""
+    file, start, end = meta.video(row, key)
+    if start is None:
+        return len(Clip(file, partial(meta.source.open, file))) == row["length"]
+    return is_between_frames and end is not None and round((end - start) * meta.fps) == row["length"]
 
 
 def _in_v3_form(template: str) -> str:
