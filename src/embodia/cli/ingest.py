@@ -16,7 +16,9 @@ def command(
             "name on the Hugging Face hub."
         ),
     ],
-    out: Annotated[str, Argument(help="Where the data set goes: a new folder, on a disk or at s3:// or gs://.")],
+    out: Annotated[
+        str, Argument(help="Where the data set goes: a new folder, on a disk or at s3:// or gs://.")
+    ],
     card: Annotated[str | None, Option(help=shared.SOURCE_CARD_HELP)] = None,
     task: Annotated[str | None, Option(help="The instruction for episodes that have none.")] = None,
     fps: Annotated[

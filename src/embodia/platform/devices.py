@@ -7,7 +7,9 @@ import gc
 import os
 import resource
 import time
+from collections.abc import Callable
 from datetime import timedelta
+from functools import cache
 from typing import Any
 
 import psutil
@@ -106,6 +108,34 @@ def has_ragged_attention(device: torch.device, dtype: torch.dtype) -> bool:
     """Tell whether there is a flash kernel for sequences of different lengths."""
     is_half = dtype in (torch.bfloat16, torch.float16)
     return is_half and device.type == "cuda" and torch.cuda.get_device_capability(device) >= _FLASH_CAPABILITY
+
+
+def has_graphs(device: torch.device) -> bool:
+    """Tell whether `record_graph` works on `device`."""
+    return device.type == "cuda"
+
+
+def record_graph(work: Callable[[], torch.Tensor], share_memory_with: Any) -> tuple[Any, torch.Tensor]:
+    """Record the kernels that `work` launches. Return the graph, and the tensor that its `replay` fills.
+
+    `share_memory_with` is None, or another graph that never runs at the same time.
+    """
+    stream = _recording_stream(current())
+    stream.wait_stream(torch.cuda.current_stream())
+    # The outer context restores this thread's stream even if the recording fails.
+    with torch.cuda.stream(stream):
+        work()  # cuBLAS, cuDNN and the compiler cannot set up a thread or a stream while it is recorded
+        graph = torch.cuda.CUDAGraph()
+        pool = None if share_memory_with is None else share_memory_with.pool()
+        with torch.cuda.graph(graph, pool=pool, stream=stream, capture_error_mode="thread_local"):
+            output = work()
+    torch.cuda.current_stream().wait_stream(stream)
+    return graph, output
+
+
+@cache  # graphs can share memory only if one stream recorded them
+def _recording_stream(device: torch.device) -> Any:
+    return torch.cuda.Stream(device)
 
 
 def synchronize(device: torch.device) -> None:

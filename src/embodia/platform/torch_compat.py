@@ -22,6 +22,7 @@ ReduceScatter = _fsdp_api.ReduceScatter
 Comm = _fsdp_api.Comm
 BatchNorm = nn.modules.batchnorm._BatchNorm
 TorchDispatchMode = _python_dispatch.TorchDispatchMode
+tree_flatten = _pytree.tree_flatten
 tree_leaves = _pytree.tree_leaves
 tree_map_only = _pytree.tree_map_only
 foreach_add_ = torch._foreach_add_

@@ -10,6 +10,7 @@ from embodia.datasets import limits
 from embodia.datasets.windows import WindowShape
 from embodia.policies import Exported, PolicySettings
 from embodia.policies.augment_settings import Augment
+from embodia.policies.chunks import RealTimeChunking
 from embodia.schema import Schema
 
 # A mode says what the model predicts: video and actions, video from actions, actions from video, or video.
@@ -75,6 +76,9 @@ class Cosmos3Config(PolicySettings):
     action_lr_factor: PositiveFloat = 5
     reset_action_heads: bool | None = None  # by default, unless we trained the model
     lora_rank: int | None = Field(None, gt=0, le=_LARGEST_LORA_RANK)
+    # If false, the actions and the present frame never attend to the future frames in the mode "policy".
+    actions_see_future: bool = True
+    max_delay: NonNegativeInt = 0  # trains real-time chunking, for answers that are up to so many steps late
 
     prompt_cache_gib: NonNegativeFloat = 8
     cache_latents: bool = True
@@ -85,7 +89,16 @@ class Cosmos3Config(PolicySettings):
     guidance: PositiveFloat = 1  # the scale of classifier-free guidance; 1 turns it off
     guide_above: NonNegativeInt = 0  # a timestep, from 0 to 1000
     execute: PositiveInt | None = None  # actions of each chunk; by default, all
-    INFERENCE_KEYS = ("sampling_steps", "guidance", "guide_above", "execute")
+    action_only: bool | None = None  # samples no future frames; by default, if the actions do not see them
+    real_time_chunking: RealTimeChunking = "auto"
+    INFERENCE_KEYS = (
+        "sampling_steps",
+        "guidance",
+        "guide_above",
+        "execute",
+        "action_only",
+        "real_time_chunking",
+    )
 
     ALWAYS_STORED = (
         "type",
@@ -113,6 +126,17 @@ class Cosmos3Config(PolicySettings):
             raise ValueError(f"`execute` is {self.execute}, and a chunk has only {self.chunk} actions")
         return self
 
+    @model_validator(mode="after")
+    def _check_delay(self) -> Self:
+        if self.max_delay >= self.chunk:
+            raise ValueError(f"`max_delay` is {self.max_delay}. It must be below the chunk's {self.chunk}")
+        if self.real_time_chunking == "trained" and not self.max_delay:
+            raise ValueError(
+                "`real_time_chunking` is trained, which needs a policy that was trained with a `max_delay`. "
+                "Choose guided"
+            )
+        return self
+
     @property
     def window(self) -> WindowShape:
         return WindowShape(past=0, future=self.chunk, actions=self.chunk, padded=self.pad_windows)
@@ -121,6 +145,15 @@ class Cosmos3Config(PolicySettings):
     def reuses_latents(self) -> bool:
         """Whether latents are cached, which needs a window's pictures to be the same each time."""
         return self.cache_latents and not self.augment
+
+    @property
+    def samples_actions_only(self) -> bool:
+        """Whether acting leaves out the tokens of the future frames."""
+        return not self.actions_see_future if self.action_only is None else self.action_only
+
+    def hides_future(self, mode: Mode) -> bool:
+        """Tell whether the future frames are hidden from the actions. Inverse dynamics must read them."""
+        return mode == "policy" and not self.actions_see_future
 
     def robot_called(self, *names: str) -> RobotSettings:
         """Return the settings under the first of `names` that `robots` has, or else `robot`."""

@@ -20,6 +20,11 @@ def video_tokens(arch: Architecture, transform: Transform) -> int:
     return frames * math.prod(ceil_div(side, arch.latent_patch_size) for side in sides)
 
 
+def present_tokens(arch: Architecture, transform: Transform) -> int:
+    """Count a sample's tokens without those of its future frames."""
+    return video_tokens(arch, transform) // transform.latent_shape[0] + transform.row_count
+
+
 def _forward_flops(arch: Architecture, queries: int, keys: float) -> tuple[float, float]:
     """Return the FLOPs of all layers' forward pass: those in the projections, and those in attention."""
     mlp_matrices = 3 if arch.gated else 2
@@ -30,12 +35,14 @@ def _forward_flops(arch: Architecture, queries: int, keys: float) -> tuple[float
     return projections, attention
 
 
-def generator_flops(arch: Architecture, tokens: int, prompt: int, lora: bool) -> float:
+def generator_flops(arch: Architecture, tokens: int, prompt: int, lora: bool, isolated: int = 0) -> float:
     """Return the FLOPs of the generator's forward and backward pass, with a prompt of `prompt` tokens.
 
-    The backward pass costs two forward passes, or only one in a matrix that LoRA leaves frozen.
+    The backward pass costs two forward passes, or only one in a matrix that LoRA leaves frozen. So many
+    tokens as `isolated` says do not attend to the others.
     """
-    projections, attention = _forward_flops(arch, tokens, tokens + prompt)
+    mean_keys = prompt + tokens - isolated * (tokens - isolated) / tokens
+    projections, attention = _forward_flops(arch, tokens, mean_keys)
     return (2 if lora else 3) * projections + 3 * attention
 
 

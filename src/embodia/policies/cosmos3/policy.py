@@ -1,7 +1,7 @@
 """This module implements the `Policy` protocol for Cosmos3.
 
 A training sample goes through `prepare` on the host, `encode` in the frozen VAE and reasoner, and `loss` in
-the generator. To act, the policy denoises a chunk of video and actions, and keeps the actions.
+the generator. To act, the policy denoises a chunk of actions, with or without the future video.
 """
 
 from collections import defaultdict
@@ -17,30 +17,28 @@ from torch import Tensor, nn
 from embodia.datasets.windows import Window, Windows
 from embodia.embodiment import Situation
 from embodia.platform import devices, torch_compat
+from embodia.platform.graphs import Graphs
 from embodia.policies import PolicySpec, Unit
 from embodia.policies.augment import Augmentation
 from embodia.policies.base_model import FinetunedWeights
+from embodia.policies.chunks import padded
 from embodia.policies.cosmos3 import cost
+from embodia.policies.cosmos3.acting import acting_sample
 from embodia.policies.cosmos3.caches import Caches
 from embodia.policies.cosmos3.config import Cosmos3Config
 from embodia.policies.cosmos3.encoding import SampleEncoder
 from embodia.policies.cosmos3.latents import LatentCache
 from embodia.policies.cosmos3.model import flow
 from embodia.policies.cosmos3.model.architecture import Architecture
-from embodia.policies.cosmos3.model.generator import ACTION_HEADS, Clips, Generator
+from embodia.policies.cosmos3.model.generator import ACTION_HEADS, Generator
 from embodia.policies.cosmos3.model.layers import store_by_columns
+from embodia.policies.cosmos3.model.layout import Clips
 from embodia.policies.cosmos3.model.reasoner import Prompt, Reasoner
 from embodia.policies.cosmos3.model.vae import VideoEncoder, load_autoencoder
 from embodia.policies.cosmos3.model.weights import Weights, fill, fill_when_used, initial_value
 from embodia.policies.cosmos3.prompt_reader import PromptReader, prompts_to_keep
 from embodia.policies.cosmos3.transforms.prompt import Tokenizer
-from embodia.policies.cosmos3.transforms.samples import (
-    Sample,
-    acting_prompt,
-    pure_noise,
-    stack,
-    training_sample,
-)
+from embodia.policies.cosmos3.transforms.samples import Sample, acting_prompt, stack, training_sample
 from embodia.policies.cosmos3.transforms.transform import Transform
 
 _SHARE_FOR_WEIGHTS = 0.8  # of a device's free memory, when acting
@@ -65,6 +63,7 @@ class Cosmos3Policy:
         self.transforms = [Transform(robot, settings.chunk) for robot in spec.robots]
         self.device = torch.device("meta")
         self._caches = Caches()
+        self._graphs = Graphs(enabled=False)
         self._compiled = False
         self._trains = False
         with self.device:
@@ -157,6 +156,8 @@ class Cosmos3Policy:
         with torch.device("meta"):
             self.generator = Generator(self.arch).to(self.dtype)
         self.generator.time_embedder.float()
+        self.generator.layers.requires_grad_(False)  # real-time chunking needs only the input's gradient
+        self._graphs = Graphs(enabled=compiled and devices.has_graphs(device))
         if device.type == "cpu" and self.dtype == torch.float32:
             store_by_columns(self.generator.layers)
         if compiled:
@@ -210,9 +211,9 @@ class Cosmos3Policy:
         ]
 
     def loss(self, encoded: Sequence[Sample]) -> dict[str, Tensor]:
-        indices_by_shape: dict[tuple[Transform, int], list[int]] = defaultdict(list)
+        indices_by_shape: dict[tuple[Transform, int, bool], list[int]] = defaultdict(list)
         for index, sample in enumerate(encoded):
-            indices_by_shape[sample.transform, len(sample.rows)].append(index)
+            indices_by_shape[sample.transform, len(sample.rows), sample.hides_future].append(index)
         groups = list(indices_by_shape.values())
         paths, sigmas = zip(
             *(stack([encoded[i] for i in group], self.device) for group in groups), strict=True
@@ -230,7 +231,8 @@ class Cosmos3Policy:
         total = 0.0
         for sample in samples:
             tokens = cost.video_tokens(self.arch, sample.transform) + len(sample.rows)
-            total += cost.generator_flops(self.arch, tokens, len(sample.prompt), lora)
+            isolated = cost.present_tokens(self.arch, sample.transform) if sample.hides_future else 0
+            total += cost.generator_flops(self.arch, tokens, len(sample.prompt), lora, isolated)
             if sample.latents is None:
                 total += self._encoder_flops[sample.transform]
         if self.prompts.reasoner is not None:
@@ -252,14 +254,7 @@ class Cosmos3Policy:
         return np.stack(chunks)
 
     def _acting_sample(self, transform: Transform, situation: Situation) -> Sample:
-        """Return the sample to denoise in a situation. Its noise follows from the seed and the step."""
-        now = situation.history[-1]
-        rng = np.random.default_rng([situation.seed, situation.step])
-        rows, _ = transform.rows(now.state, None, self.arch.action_dim)
-        prompt = self.tokenizer.encode(acting_prompt(transform, situation.task))
-        sample = pure_noise(transform, "policy", prompt, rows, self.arch.latent_channel, rng)
-        pictures = [torch.tensor(now.pictures[camera])[None] for camera in transform.config.cameras]
-        return replace(sample, pictures=pictures or transform.blank(1))
+        return acting_sample(transform, situation, self.settings, self.arch, self.tokenizer)
 
     @torch.no_grad()
     def denoise(self, samples: Sequence[Sample]) -> Clips:
@@ -280,11 +275,11 @@ class Cosmos3Policy:
             settings.guidance,
             settings.guide_above,
             empty_prompt,
+            self._graphs,
         )
 
     def through_adapter(self, robot: int, situation: Situation, actions: np.ndarray) -> np.ndarray:
         transform = self.transforms[robot]
         state = situation.history[-1].state
-        chunk = actions[np.minimum(np.arange(transform.chunk), len(actions) - 1)]  # the last action repeats
-        rows, _ = transform.rows(state, chunk, self.arch.action_dim)
+        rows, _ = transform.rows(state, padded(actions, transform.chunk), self.arch.action_dim)
         return transform.commands(rows, state)[: min(self.executed_length, len(actions))]

@@ -54,7 +54,7 @@ class Cosmos3Settings(Cosmos3Config):
         if library == "lerobot":
             to_lerobot.export(self, spec, spec.robots[robot], out)
         else:
-            to_diffusers.export(spec, out)
+            to_diffusers.export(self, spec, out)
 
     def world_model(self, spec: PolicySpec, robot: int) -> WorldModel:
         from embodia.policies.cosmos3.world_model import Cosmos3WorldModel

@@ -123,6 +123,9 @@ def _sample_cost(
     itemsize = dtype.itemsize
     tokens = cost.video_tokens(arch, transform) + transform.row_count
     prompt_tokens = typical_tokens(transform.prompt(_TYPICAL_TASK, 0))
+    isolated = 0 if settings.actions_see_future else cost.present_tokens(arch, transform)
+    # Isolated tokens attend to a copy of their own keys and of the prompt's.
+    other_keys = 2 * prompt_tokens + isolated if isolated else prompt_tokens
     prompt_bytes = prompt_tokens * bytes_per_token(arch, dtype)
     latent_values = arch.latent_channel * math.prod(transform.latent_shape)
     latent_bytes = latent_values * itemsize
@@ -149,7 +152,7 @@ def _sample_cost(
         loaded += prompt_bytes
 
     return SampleCost(
-        flops=cost.generator_flops(arch, tokens, prompt_tokens, bool(settings.lora_rank)),
+        flops=cost.generator_flops(arch, tokens, prompt_tokens, bool(settings.lora_rank), isolated),
         other_flops=frozen_flops,
         loaded=loaded,
         encoding=_encoding_bytes(transform, vae_width, itemsize, compiles_vae),
@@ -157,7 +160,7 @@ def _sample_cost(
         # The latents, their noise and the rotary embedding are in fp32.
         outside_blocks=prompt_bytes + _FP32_BYTES * (2 * latent_values + tokens * arch.head_dim),
         shared=2 * arch.key_size * tokens * itemsize,
-        kept=per_token.kept * tokens + 2 * arch.key_size * prompt_tokens * itemsize,
+        kept=per_token.kept * tokens + 2 * arch.key_size * other_keys * itemsize,
         products=per_token.products * tokens,
         inputs=arch.hidden_size * tokens * itemsize,
         scratch=per_token.scratch * tokens,

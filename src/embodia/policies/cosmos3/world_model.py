@@ -74,7 +74,8 @@ class Cosmos3WorldModel(WorldModel):
         else:
             text = samples.prompt_text(transform, mode, captions(request.task)[0], idle)
         prompt = policy.tokenizer.encode(text)
-        sample = samples.pure_noise(transform, mode, prompt, rows, policy.arch.latent_channel, rng)
+        channels = policy.arch.latent_channel
+        sample = samples.pure_noise(transform, policy.settings, mode, prompt, rows, channels, rng)
         return replace(sample, latents=latents)
 
     def _decode(self, policy: Cosmos3Policy, latents: Tensor) -> list[np.ndarray]:

@@ -13,7 +13,8 @@ from embodia.arithmetic import ceil_div
 from embodia.platform.storage.files import read_json
 from embodia.policies.cosmos3.define import DROID_DOMAIN, check_model
 from embodia.policies.cosmos3.model.architecture import CONFIG
-from embodia.policies.cosmos3.model.generator import FRAMES_PER_LATENT, Clips, Generator
+from embodia.policies.cosmos3.model.generator import Generator
+from embodia.policies.cosmos3.model.layout import FRAMES_PER_LATENT, Clips
 from embodia.policies.cosmos3.model.reasoner import Prompt, Reasoner
 from embodia.policies.cosmos3.model.vae import VideoEncoder, load_autoencoder
 from embodia.policies.cosmos3.model.weights import Weights

@@ -6,13 +6,20 @@ from pathlib import Path
 
 from safetensors.torch import save_file
 
+from embodia.platform import progress
 from embodia.platform.tensors import TensorFiles
 from embodia.policies import PolicySpec
+from embodia.policies.cosmos3.config import Cosmos3Config
 from embodia.policies.cosmos3.model.weights import Weights, weight_files
 
 
-def export(spec: PolicySpec, out: Path) -> None:
+def export(settings: Cosmos3Config, spec: PolicySpec, out: Path) -> None:
     """Write a diffusers folder, with one file in memory at a time. Tensors keep their file and dtype."""
+    if settings.samples_actions_only or not settings.actions_see_future:
+        progress.say(
+            "warning: This policy's actions do not attend to future frames. Embodia opens the export with "
+            "that setting, but diffusers and NVIDIA's code have none like it, and will give other actions."
+        )
     folder = spec.base.folder(whole=True)
     weights = Weights(folder, spec.base.overlays)
     files = weight_files(folder)

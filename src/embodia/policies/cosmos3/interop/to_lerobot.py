@@ -64,7 +64,7 @@ def export(settings: Cosmos3Config, spec: PolicySpec, robot: Robot, out: Path) -
 
     folder = spec.base.folder()
     transform = Transform(robot, settings.chunk)
-    obstacle = _obstacle(transform)
+    obstacle = _obstacle(settings, transform)
     if obstacle:
         raise InputError(f"LeRobot's Cosmos3 would act differently from this policy: {obstacle}")
     weights = Weights(folder, spec.base.overlays)
@@ -98,8 +98,15 @@ def _diffusers_name(name: str) -> str:
     return name
 
 
-def _obstacle(transform: Transform) -> str | None:
-    """Say why LeRobot cannot reproduce the transform and what to do, or return None if it can."""
+def _obstacle(settings: Cosmos3Config, transform: Transform) -> str | None:
+    """Say why LeRobot cannot reproduce the policy and what to do, or return None if it can."""
+    if not settings.actions_see_future:
+        return (
+            "its actions always attend to future frames. Run the policy with `embodia drive` or "
+            "`embodia serve`, or train with policy.actions_see_future=true."
+        )
+    if settings.action_only:
+        return "it always samples future frames. Export it with --set policy.action_only=false."
     config = transform.config
     views = len(config.cameras)
     fix = "Export it --to diffusers, or train with policy.robot."

@@ -24,15 +24,17 @@ _MOST_KEYS_MULTIPLE = 128
 class Packing(NamedTuple):
     """A packing says which queries attend to which keys.
 
-    Keys are numbered through the distinct prompts first, and then through the samples' tokens.
+    A segment is a run of queries that have the same keys: a whole sample, or one of its two parts if its
+    first tokens are isolated. Keys are numbered through the distinct prompts first, and then through the
+    samples' tokens.
     """
 
-    key_table: Tensor  # [samples, most keys]: the indices of each sample's keys, padded with 0
-    key_mask: Tensor  # [samples, most keys]: false in the padding
-    query_table: Tensor  # [samples, most tokens]: the indices of each sample's queries, padded with 0
+    key_table: Tensor  # [segments, most keys]: the indices of each segment's keys, padded with 0
+    key_mask: Tensor  # [segments, most keys]: false in the padding
+    query_table: Tensor  # [segments, most tokens]: the indices of each segment's queries, padded with 0
     query_places: Tensor  # [tokens]: where each query is in the flattened query table
-    # The flash kernel takes the indices of all samples' keys end to end, padded with -1, and then where each
-    # sample's queries and keys start, [samples + 1] each.
+    # The flash kernel takes the indices of all segments' keys end to end, padded with -1, and then where
+    # each segment's queries and keys start, [segments + 1] each.
     ragged: tuple[Tensor, Tensor, Tensor] | None
 
 
@@ -43,26 +45,41 @@ def mark_dynamic(tensor: Tensor, dim: int) -> Tensor:
 
 
 def pack(
-    prompts: Sequence[range], tokens: Sequence[int], device: torch.device, dtype: torch.dtype, ranks: int = 1
+    prompts: Sequence[range],
+    tokens: Sequence[int],
+    device: torch.device,
+    dtype: torch.dtype,
+    ranks: int = 1,
+    rank: int = 0,
+    isolated: Sequence[int] | int = 0,
 ) -> Packing:
     """Build the packing of a batch on the host, and upload it.
 
     For each sample, `prompts` has the indices of its prompt's keys, and `tokens` has its number of tokens.
-    Under sequence parallelism, each of `ranks` has an equal piece of every sample as its queries, and all
-    ranks' pieces as its keys.
+    So many of its first tokens as `isolated` says do not attend to the later ones. Under sequence
+    parallelism, each of `ranks` has an equal piece of every sample as its queries, and all ranks' pieces as
+    its keys.
     """
-    # These are columns, [samples, 1], which broadcast against the slots of a table's row.
-    prompt_starts = np.array([prompt.start for prompt in prompts])[:, None]
-    prompt_lengths = np.array([len(prompt) for prompt in prompts])[:, None]
-    key_counts = prompt_lengths + np.array(tokens)[:, None]
-    query_counts = np.array([ceil_div(count, ranks) for count in tokens])[:, None]
+    pieces = np.array([ceil_div(count, ranks) for count in tokens])
+    isolated_queries = (np.array(isolated) - rank * pieces).clip(0, pieces)
+    # These are [samples, 2]: a segment for the isolated tokens, and one for the rest. Empty ones are dropped.
+    queries = np.stack([isolated_queries, pieces - isolated_queries], axis=1)
+    visible_tokens = np.stack(np.broadcast_arrays(isolated, tokens), axis=1)
+    sample = np.nonzero(queries)[0][:, None]
+
+    # These are columns, [segments, 1], which broadcast against the slots of a table's row.
+    prompt_starts = np.array([prompt.start for prompt in prompts])[sample]
+    prompt_lengths = np.array([len(prompt) for prompt in prompts])[sample]
+    piece_starts = (np.cumsum(pieces) - pieces)[sample]
+    key_counts = prompt_lengths + visible_tokens[queries > 0][:, None]
+    query_counts = queries[queries > 0][:, None]
     query_starts = np.cumsum(query_counts)[:, None] - query_counts
 
     # A row of keys has the prompt, and then the sample's piece from each rank in turn.
     key_slots = np.arange(key_counts.max())
-    rank, place_in_piece = np.divmod(key_slots - prompt_lengths, query_counts)
+    key_rank, place_in_piece = np.divmod(key_slots - prompt_lengths, pieces[sample])
     first_token_key = max(prompt.stop for prompt in prompts)
-    token_keys = first_token_key + rank * query_counts.sum() + query_starts + place_in_piece
+    token_keys = first_token_key + key_rank * pieces.sum() + piece_starts + place_in_piece
     key_mask = key_slots < key_counts
     key_table = np.where(key_slots < prompt_lengths, prompt_starts + key_slots, token_keys)
     key_table[~key_mask] = 0
@@ -81,7 +98,7 @@ def pack(
         ragged = (mark_dynamic(upload(keys), 0), upload(_offsets(query_counts)), upload(_offsets(key_counts)))
     return Packing(
         key_table=mark_dynamic(upload(key_table), 1),
-        # A single sample does not read the mask, so the compiler would not see that its rows vary.
+        # A single segment does not read the mask, so the compiler would not see that its rows vary.
         key_mask=mark_dynamic(mark_dynamic(upload(key_mask), 0), 1),
         query_table=upload(query_table),
         query_places=upload(np.flatnonzero(query_mask)),
@@ -90,16 +107,16 @@ def pack(
 
 
 def _offsets(counts: np.ndarray) -> np.ndarray:
-    """Turn lengths, [samples, 1], into where each sample starts and where the last ends, [samples + 1]."""
+    """Turn lengths, [segments, 1], into where each starts and where the last ends, [segments + 1]."""
     return np.cumsum([0, *counts[:, 0]], dtype=np.int32)
 
 
 def attend(q: Tensor, k: Tensor, v: Tensor, packing: Packing) -> Tensor:
-    """Compute grouped-query attention within each sample.
+    """Compute grouped-query attention within each segment.
 
     `q` and the result are [tokens, heads, head_dim]. `k` and `v` are [keys, key_value_heads, head_dim].
     """
-    samples, most_tokens = packing.query_table.shape
+    segments, most_tokens = packing.query_table.shape
     if packing.ragged is not None:  # the flash kernel takes lengths, and refuses a padding mask
         keys, query_starts, key_starts = packing.ragged
         most_keys = ceil_div(packing.key_table.shape[1], _MOST_KEYS_MULTIPLE) * _MOST_KEYS_MULTIPLE
@@ -107,11 +124,11 @@ def attend(q: Tensor, k: Tensor, v: Tensor, packing: Packing) -> Tensor:
         k, v = (F.pad(t, (0, 0, 0, 0, 0, 1))[keys] for t in (k, v))
         return torch_compat.varlen_attention(q, k, v, query_starts, key_starts, most_tokens, most_keys)
 
-    equally_long = len(q) == samples * most_tokens
-    q = q.unflatten(0, (samples, most_tokens)) if equally_long else q[packing.query_table]
-    # All three become [samples, heads, length, head_dim].
+    equally_long = len(q) == segments * most_tokens
+    q = q.unflatten(0, (segments, most_tokens)) if equally_long else q[packing.query_table]
+    # All three become [segments, heads, length, head_dim].
     q, k, v = (t.transpose(1, 2) for t in (q, k[packing.key_table], v[packing.key_table]))
-    mask = packing.key_mask[:, None, None] if samples > 1 else None  # one sample has no padding
+    mask = packing.key_mask[:, None, None] if segments > 1 else None  # one segment has no padding
     out = F.scaled_dot_product_attention(q, k, v, attn_mask=mask, enable_gqa=True)
     out = out.transpose(1, 2).flatten(0, 1)
     return out if equally_long else out[packing.query_places]

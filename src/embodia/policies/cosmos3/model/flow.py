@@ -7,21 +7,24 @@ At the noise level sigma, the model sees `sigma * noise + (1 - sigma) * data`, a
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
+from functools import partial
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from embodia.policies.cosmos3.model.generator import Clips
+from embodia.platform.graphs import Graphs
+from embodia.policies.cosmos3.model import unipc
+from embodia.policies.cosmos3.model.generator import Generator
+from embodia.policies.cosmos3.model.layout import Clips, Layout
+from embodia.policies.cosmos3.model.real_time import guided_velocity
 
 # A model maps groups of clips to each group's velocities: that of the video, and that of the rows.
 Predict = Callable[[Sequence[Clips]], list[tuple[Tensor, Tensor]]]
 
 LOSS_WEIGHT = 10  # of the video and of the actions alike
-_TIMESTEPS = 1000  # the timestep at sigma 1
 _MODE_SCALE = 1.29  # how strongly training favours the middle noise levels
-_SAMPLING_SHIFT = 5
 
 
 @dataclass(frozen=True)
@@ -32,6 +35,8 @@ class FlowPath:
     video_noise: Tensor  # shaped like `clean.video`
     row_noise: Tensor  # shaped like `clean.rows`, and zero past `action_width`
     action_width: int  # the channels of a row that hold an action; the rest are padding
+    # Guided real-time chunking pulls each row towards `clean.rows` by these weights, [samples, rows].
+    row_weights: Tensor | None = None
 
     def at(self, sigma: Tensor) -> Clips:
         """Return the clips at the noise levels `sigma`, [samples]. Conditioning tokens keep their data."""
@@ -42,20 +47,15 @@ class FlowPath:
             clips,
             video=video_sigma * self.video_noise + (1 - video_sigma) * clips.video,
             rows=row_sigma * self.row_noise + (1 - row_sigma) * clips.rows,
-            timestep=sigma * _TIMESTEPS,
+            timestep=sigma * unipc.TIMESTEPS,
         )
-
-
-def _shifted[T: (float, np.ndarray)](t: T, shift: float) -> T:
-    """Move times from 0 to 1 towards more noise, as larger pictures need (Esser et al. 2024)."""
-    return shift * t / (1 + (shift - 1) * t)
 
 
 def draw_sigma(rng: np.random.Generator, shift: float) -> float:
     """Draw a noise level for training as NVIDIA does: by mode sampling (Esser et al. 2024), then shifted."""
     u = rng.random()
     t = 1 - u - _MODE_SCALE * (math.cos(math.pi * u / 2) ** 2 - 1 + u)
-    return _shifted(t, shift)
+    return unipc.shifted(t, shift)
 
 
 def losses(predict: Predict, paths: Sequence[FlowPath], sigmas: Sequence[Tensor]) -> tuple[Tensor, Tensor]:
@@ -81,47 +81,84 @@ def losses(predict: Predict, paths: Sequence[FlowPath], sigmas: Sequence[Tensor]
 
 @torch.no_grad()
 def sample(
-    predict: Predict,
+    generator: Generator,
     path: FlowPath,
     steps: int,
     guidance: float,
     guide_above: int,
     empty_prompt: Tensor | None,
+    graphs: Graphs,
 ) -> Clips:
-    """Denoise from the noisy end of `path` with the UniPC solver (Zhao et al. 2023).
+    """Denoise from the noisy end of `path`, without ever waiting for the device.
 
     Classifier-free guidance applies at the timesteps above `guide_above`. It needs `empty_prompt`, which is
     the reasoner's output for a prompt without text.
     """
-    scheduler = _scheduler(steps)
     clips = path.at(torch.ones_like(path.clean.timestep))
-    is_action_channel = torch.arange(clips.rows.shape[2], device=clips.rows.device) < path.action_width
-    x = _join(clips.video, clips.rows)
-    for timestep in scheduler.timesteps.tolist():
-        clips = replace(clips, timestep=torch.full_like(clips.timestep, timestep))
-        branches = [clips]
-        if guidance != 1 and timestep > guide_above and empty_prompt is not None:
-            branches.append(replace(clips, text=[empty_prompt] * len(x)))
-        velocity, *unprompted = (_join(video, rows * is_action_channel) for video, rows in predict(branches))
-        if unprompted:
-            velocity = unprompted[0] + guidance * (velocity - unprompted[0])
-        x = scheduler.step(velocity, timestep, x).prev_sample
-        clips = _split_into(clips, x)
-    return clips
-
-
-def _scheduler(steps: int) -> Any:
-    """Return diffusers' UniPC with NVIDIA's noise levels, which makes it equal to NVIDIA's solver."""
-    from diffusers import UniPCMultistepScheduler
-
-    scheduler = UniPCMultistepScheduler(
-        prediction_type="flow_prediction", use_flow_sigmas=True, flow_shift=1.0
+    branches = [clips]
+    guided_steps = 0
+    if guidance != 1 and empty_prompt is not None:
+        branches.append(replace(clips, text=[empty_prompt] * len(clips.text)))
+        guided_steps = sum(step.timestep > guide_above for step in unipc.schedule(steps))
+    layouts = _Layouts(
+        guided=generator.lay_out(branches) if guided_steps else None,
+        unguided=generator.lay_out([clips]) if guided_steps < steps else None,
     )
-    first_time = float(np.float32(1 - 1 / _TIMESTEPS))
-    times = np.linspace(first_time, 0, steps + 1)[:-1]
-    scheduler.set_timesteps(sigmas=_shifted(times, _SAMPLING_SHIFT))
-    scheduler.set_begin_index(0)
-    return scheduler
+    target = None
+    if path.row_weights is not None:
+        weights = path.row_weights[..., None].expand_as(clips.rows)
+        target = (_join(clips.video, path.clean.rows), _join(torch.zeros_like(clips.video), weights))
+    # A graph must be handed every tensor that it reads. The prompts are in the layouts.
+    fields = vars(replace(clips, text=()))
+    options = _Options(steps, guidance, guide_above, path.action_width)
+    return _split_into(clips, graphs.run(_denoise, generator, fields, layouts, target, options))
+
+
+class _Layouts(NamedTuple):
+    """These are the layouts of the steps with classifier-free guidance and without, if there are such."""
+
+    guided: Layout | None
+    unguided: Layout | None
+
+
+class _Options(NamedTuple):
+    """These are the arguments of `sample` that decide which kernels run."""
+
+    steps: int
+    guidance: float
+    guide_above: int
+    action_width: int
+
+
+def _denoise(
+    generator: Generator,
+    fields: dict[str, Any],
+    layouts: _Layouts,
+    target: tuple[Tensor, Tensor] | None,
+    options: _Options,
+) -> Tensor:
+    """Solve for the clips that have these `fields`. `target` has real-time chunking's values and weights."""
+    clips = Clips(**fields)
+    is_action_channel = torch.arange(clips.rows.shape[2], device=clips.rows.device) < options.action_width
+
+    def predict(x: Tensor, timestep: int) -> Tensor:
+        noisy = replace(_split_into(clips, x), timestep=torch.full_like(clips.timestep, timestep))
+        if layouts.guided and timestep > options.guide_above:
+            velocities = generator([noisy, noisy], layouts.guided)
+        else:
+            velocities = generator([noisy], layouts.unguided)
+        prompted, *unprompted = (_join(video, rows * is_action_channel) for video, rows in velocities)
+        return unprompted[0] + options.guidance * (prompted - unprompted[0]) if unprompted else prompted
+
+    def velocity(x: Tensor, step: unipc.Step) -> Tensor:
+        if target is None:
+            return predict(x, step.timestep)
+        guided = guided_velocity(partial(predict, timestep=step.timestep), x, step.sigma, *target)
+        # The correction also reaches what is given, which must stay as it is.
+        parts = _split_into(clips, guided)
+        return _join(parts.video * clips.video_mask, parts.rows * clips.row_mask * is_action_channel)
+
+    return unipc.solve(velocity, _join(clips.video, clips.rows), unipc.schedule(options.steps))
 
 
 def _join(video: Tensor, rows: Tensor) -> Tensor:

@@ -9,19 +9,15 @@ generator's weights, and "und" (for understanding) marks the reasoner.
 """
 
 from collections.abc import Sequence
-from dataclasses import dataclass
-from itertools import accumulate
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.distributed import ProcessGroup
 
 from embodia.arithmetic import ceil_div
-from embodia.platform.devices import upload
 from embodia.platform.torch_compat import all_gather_with_gradient
 from embodia.policies.cosmos3.model.architecture import Architecture
-from embodia.policies.cosmos3.model.attention import Packing, attend, mark_dynamic, pack
+from embodia.policies.cosmos3.model.attention import Packing, attend, mark_dynamic
 from embodia.policies.cosmos3.model.layers import (
     MLP,
     DomainLinear,
@@ -29,39 +25,12 @@ from embodia.policies.cosmos3.model.layers import (
     TimeEmbedder,
     linear,
     norm,
-    rotary,
     rotate,
-    text_rotary,
 )
+from embodia.policies.cosmos3.model.layout import Clips, Layout, lay_out, local_tokens, whole_samples
 from embodia.policies.cosmos3.model.patches import patchify, unpatchify
 
-FRAMES_PER_LATENT = 4
 ACTION_HEADS = ("action_proj_in.", "action_proj_out.", "action_modality_embed")  # how their names start
-
-
-@dataclass(frozen=True)
-class Clips:
-    """Clips are a group of samples that have one embodiment and one shape."""
-
-    video: Tensor  # latents, [samples, channels, frames, height, width]
-    rows: Tensor  # [samples, rows, action_dim]: the state, if any, then the actions
-    noised_frames: Tensor  # bool [samples, frames]: false for a frame that is given as conditioning
-    noised_rows: Tensor  # bool [samples, rows]
-    timestep: Tensor  # [samples], from 0 to 1000
-    text: Sequence[Tensor]  # the reasoner's output for each sample; samples with one prompt share a tensor
-    fps: float
-    domain: int  # which action heads to use
-    state_row: bool  # whether the first row is the state
-
-    @property
-    def video_mask(self) -> Tensor:
-        """The noised frames, shaped to broadcast over `video`."""
-        return self.noised_frames[:, None, :, None, None]
-
-    @property
-    def row_mask(self) -> Tensor:
-        """The noised rows, shaped to broadcast over `rows`."""
-        return self.noised_rows[..., None]
 
 
 class JointAttention(nn.Module):
@@ -156,44 +125,29 @@ class Generator(nn.Module):
             if isinstance(module, Generator | JointAttention):
                 module.sequence = group
 
-    def forward(self, batch: Sequence[Clips]) -> list[tuple[Tensor, Tensor]]:
+    def lay_out(self, batch: Sequence[Clips]) -> Layout:
+        """Return the layout of a batch, which stays the same while the batch is denoised."""
+        return lay_out(batch, self.arch, self.sequence)
+
+    def forward(self, batch: Sequence[Clips], layout: Layout | None = None) -> list[tuple[Tensor, Tensor]]:
         """Return each group's velocities in fp32: one shaped like its video, and one like its rows.
 
         Conditioning tokens get zero. All groups go through the layers together, packed into one sequence.
         """
         ranks = self.sequence.size() if self.sequence else 1
-        embedded = [self._embed(clips) for clips in batch]
-        group_shapes = [tokens.shape[:2] for tokens in embedded]
-        x = torch.cat([self._local_tokens(tokens) for tokens in embedded])
-        del embedded
-
-        rotation = rotary(
-            torch.cat([self._local_tokens(self._positions(clips)) for clips in batch]), self.arch
-        )
-        text, text_positions, prompts = _distinct_prompts([text for clips in batch for text in clips.text])
-        text_rotation = mark_dynamic(text_rotary(upload(text_positions, x.device), self.arch), 0)
-        lengths = [length for samples, length in group_shapes for _ in range(samples)]
-        packing = pack(prompts, lengths, x.device, x.dtype, ranks)
-
+        rotation, text, text_rotation, packing = layout or self.lay_out(batch)
+        x = torch.cat([local_tokens(self._embed(clips), clips, self.sequence) for clips in batch])
         for layer, keys_values in zip(self.layers, text, strict=True):
             x = layer(x, rotation, mark_dynamic(keys_values, 1), text_rotation, packing)
         x = self.norm_moe_gen(x)
 
         # Every rank reads out the whole of every sample, from [ranks, local tokens, hidden_size].
         x = all_gather_with_gradient(x, self.sequence).view(ranks, *x.shape) if self.sequence else x[None]
-        groups = x.split([samples * ceil_div(length, ranks) for samples, length in group_shapes], dim=1)
+        sizes = [len(clips.video) * ceil_div(clips.tokens(self.arch), ranks) for clips in batch]
         return [
-            self._read_out(_join_pieces(pieces, *shape), clips)
-            for pieces, shape, clips in zip(groups, group_shapes, batch, strict=True)
+            self._read_out(whole_samples(pieces, clips, self.arch), clips)
+            for pieces, clips in zip(x.split(sizes, dim=1), batch, strict=True)
         ]
-
-    def _local_tokens(self, tokens: Tensor) -> Tensor:
-        """Pack this rank's piece of each sample, from [samples, tokens, size] to [local tokens, size]."""
-        if self.sequence:
-            ranks = self.sequence.size()
-            padding = -tokens.shape[1] % ranks  # nothing attends to it
-            tokens = F.pad(tokens, (0, 0, 0, padding)).chunk(ranks, 1)[self.sequence.rank()]
-        return tokens.flatten(0, 1)
 
     def _embed(self, clips: Clips) -> Tensor:
         """Return [samples, tokens, hidden_size]. Only noised tokens get the timestep's embedding."""
@@ -205,27 +159,6 @@ class Generator(nn.Module):
         video = video + (clips.noised_frames[..., None] * time)[:, :, None]
         return torch.cat([video.flatten(1, 2), rows + clips.row_mask * time], dim=1)
 
-    def _positions(self, clips: Clips) -> Tensor:
-        """Return each token's position in time, y and x, as fp32 [samples, tokens, 3].
-
-        Time counts latent frames at the model's base rate, and starts a margin after the sample's prompt.
-        Rows lie at y = x = 0. The state lies at the first frame, and an action at the frame it leads to.
-        """
-        arch = self.arch
-        device = clips.video.device
-        frames, height, width = clips.video.shape[2:]
-        grid = (frames, ceil_div(height, arch.latent_patch_size), ceil_div(width, arch.latent_patch_size))
-        t, y, x = torch.meshgrid([torch.arange(n, device=device).float() for n in grid], indexing="ij")
-        first_step = 0 if clips.state_row else 1
-        steps = torch.arange(clips.rows.shape[1], device=device) + first_step
-
-        seconds = torch.cat([t.flatten() / (clips.fps / FRAMES_PER_LATENT), steps / clips.fps])
-        margin = arch.unified_3d_mrope_temporal_modality_margin
-        starts = torch.tensor([text.shape[2] + margin for text in clips.text])
-        time = seconds * (arch.base_fps / FRAMES_PER_LATENT) + upload(starts, device)[:, None]
-        space = F.pad(torch.stack([y.flatten(), x.flatten()], dim=1), (0, 0, 0, len(steps)))
-        return torch.cat([time[..., None], space.expand(len(time), -1, -1)], dim=2)
-
     def _read_out(self, tokens: Tensor, clips: Clips) -> tuple[Tensor, Tensor]:
         """Project [samples, tokens, hidden_size] to the velocities of the video and of the rows."""
         row_count = clips.rows.shape[1]
@@ -233,23 +166,3 @@ class Generator(nn.Module):
         video = unpatchify(self.proj_out(video), clips.video.shape, self.arch.latent_patch_size)
         rows = self.action_proj_out(rows, clips.domain)
         return video.float() * clips.video_mask, rows.float() * clips.row_mask
-
-
-def _join_pieces(pieces: Tensor, samples: int, length: int) -> Tensor:
-    """Undo `_local_tokens`, from all ranks' [ranks, local tokens, size] to [samples, length, size]."""
-    by_sample = pieces.unflatten(1, (samples, -1)).transpose(0, 1)
-    return by_sample.flatten(1, 2)[:, :length]
-
-
-def _distinct_prompts(texts: Sequence[Tensor]) -> tuple[Tensor, Tensor, list[range]]:
-    """Lay the reasoner's outputs for the samples end to end, with each distinct prompt only once.
-
-    Returns their keys and values, [layers, 2, text tokens, key_value_heads, head_dim], each token's position
-    in its prompt, [text tokens], and the tokens of each sample's prompt.
-    """
-    distinct = {id(text): text for text in texts}
-    lengths = [text.shape[2] for text in distinct.values()]
-    ends = accumulate(lengths)
-    spans = {key: range(end - length, end) for key, length, end in zip(distinct, lengths, ends, strict=True)}
-    positions = torch.cat([torch.arange(length) for length in lengths])
-    return torch.cat(list(distinct.values()), dim=2), positions, [spans[id(text)] for text in texts]

@@ -15,7 +15,7 @@ from embodia.policies.augment import Augmentation
 from embodia.policies.cosmos3.config import Cosmos3Config, Mode
 from embodia.policies.cosmos3.model.architecture import Architecture
 from embodia.policies.cosmos3.model.flow import FlowPath, draw_sigma
-from embodia.policies.cosmos3.model.generator import Clips
+from embodia.policies.cosmos3.model.layout import Clips
 from embodia.policies.cosmos3.model.reasoner import Prompt
 from embodia.policies.cosmos3.transforms.canvas import tier_of
 from embodia.policies.cosmos3.transforms.prompt import Tokenizer, captions
@@ -37,9 +37,11 @@ class Sample:
     rows: np.ndarray  # normalised, [rows, action_dim]: the state, if any, then the actions
     clean_frames: int  # so many of the first latent frames are conditioning, and get no noise
     clean_rows: int  # and so many of the first rows
-    video_noise: np.ndarray  # shaped like `latents`
+    video_noise: np.ndarray  # shaped like `latents`, or like its first frame for action-only sampling
     row_noise: np.ndarray  # shaped like `rows`
     sigma: float  # the noise level
+    hides_future: bool = False  # whether the rows and the first frame cannot attend to the later frames
+    row_weights: np.ndarray | None = None  # [rows]: how firmly real-time chunking pulls towards `rows`
     pictures: Sequence[Tensor] = ()  # each camera's uint8 [frames, height, width, 3]
     augmentation: Augmentation | None = None
     latents: Tensor | None = None  # [channels, frames, height, width]
@@ -98,15 +100,21 @@ def possible_prompts(transform: Transform, windows: Windows, modes: Sequence[Mod
 
 
 def draw_noise(
-    transform: Transform, latent_channels: int, rows: np.ndarray, rng: np.random.Generator
+    transform: Transform,
+    latent_channels: int,
+    rows: np.ndarray,
+    rng: np.random.Generator,
+    frames: int | None = None,
 ) -> tuple[np.ndarray, np.ndarray]:
     """Draw the noise of a sample's video and that of its `rows`, whose padding channels get none.
 
-    It is drawn on the host, so that a sample's noise is the same on every device and in every batch.
+    It is drawn on the host, so that a sample's noise is the same on every device and in every batch. The
+    rows come first, so that their noise does not depend on the number of latent `frames`, by default all.
     """
     row_noise = np.zeros_like(rows)
     row_noise[:, : transform.width] = rng.standard_normal((len(rows), transform.width), np.float32)
-    video_noise = rng.standard_normal((latent_channels, *transform.latent_shape), np.float32)
+    all_frames, height, width = transform.latent_shape
+    video_noise = rng.standard_normal((latent_channels, frames or all_frames, height, width), np.float32)
     return video_noise, row_noise
 
 
@@ -127,29 +135,35 @@ def training_sample(
     drops_prompt = rng.random() < settings.prompt_dropout  # for classifier-free guidance
     caption = "" if drops_prompt else wordings[rng.integers(len(wordings))]
     video_noise, row_noise = draw_noise(transform, arch.latent_channel, rows, rng)
+    delay = 0
+    if settings.max_delay and mode == "policy":  # trained real-time chunking gives the first actions clean
+        delay = int(rng.integers(settings.max_delay + 1))
     return Sample(
         transform=transform,
         prompt=tokenizer.encode(prompt_text(transform, mode, caption, idle)),
         rows=rows,
         clean_frames=given.clean_frames,
-        clean_rows=given.clean_rows,
+        clean_rows=given.clean_rows + delay,
         video_noise=video_noise,
         row_noise=row_noise,
         sigma=draw_sigma(rng, tier_of(transform.canvas.size).noise_shift),
+        hides_future=settings.hides_future(mode),
     )
 
 
 def pure_noise(
     transform: Transform,
+    settings: Cosmos3Config,
     mode: Mode,
     prompt: Prompt,
     rows: np.ndarray,
     latent_channels: int,
     rng: np.random.Generator,
+    frames: int | None = None,
 ) -> Sample:
     """Return a sample to denoise, in which all that `mode` predicts is noise. It still needs its pictures."""
     given = conditioning(mode, transform, rng)
-    video_noise, row_noise = draw_noise(transform, latent_channels, rows, rng)
+    video_noise, row_noise = draw_noise(transform, latent_channels, rows, rng, frames)
     return Sample(
         transform=transform,
         prompt=prompt,
@@ -159,6 +173,7 @@ def pure_noise(
         video_noise=video_noise,
         row_noise=row_noise,
         sigma=1.0,
+        hides_future=settings.hides_future(mode),
     )
 
 
@@ -170,18 +185,32 @@ def stack(samples: Sequence[Sample], device: torch.device) -> tuple[FlowPath, Te
         values = np.array([getattr(sample, field) for sample in samples], np.float32)
         return upload(torch.from_numpy(values), device)
 
-    video = torch.stack([sample.latents for sample in samples if sample.latents is not None]).float()
+    video_noise = stacked("video_noise")
+    frames = video_noise.shape[2]
+    latents = [sample.latents[:, :frames] for sample in samples if sample.latents is not None]
+    video = torch.stack(latents).float()
     rows = stacked("rows")
     sigma = stacked("sigma")
     clean = Clips(
         video=video,
         rows=rows,
-        noised_frames=torch.arange(video.shape[2], device=device) >= stacked("clean_frames")[:, None],
+        noised_frames=torch.arange(frames, device=device) >= stacked("clean_frames")[:, None],
         noised_rows=torch.arange(rows.shape[1], device=device) >= stacked("clean_rows")[:, None],
         timestep=torch.zeros_like(sigma),
         text=[sample.text for sample in samples if sample.text is not None],
         fps=transform.fps,
         domain=transform.config.domain,
         state_row=transform.config.state_row,
+        hides_future=samples[0].hides_future,
     )
-    return FlowPath(clean, stacked("video_noise"), stacked("row_noise"), transform.width), sigma
+    path = FlowPath(clean, video_noise, stacked("row_noise"), transform.width, _row_weights(samples, device))
+    return path, sigma
+
+
+def _row_weights(samples: Sequence[Sample], device: torch.device) -> Tensor | None:
+    """Stack the weights of guided real-time chunking, or return None if no sample has any."""
+    if all(sample.row_weights is None for sample in samples):
+        return None
+    unguided = np.zeros(len(samples[0].rows), np.float32)
+    weights = [unguided if sample.row_weights is None else sample.row_weights for sample in samples]
+    return upload(torch.from_numpy(np.stack(weights)), device)

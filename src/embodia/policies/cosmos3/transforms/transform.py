@@ -11,7 +11,7 @@ from embodia.embodiment import width
 from embodia.policies import Robot
 from embodia.policies.actions import ActionSpace, Range
 from embodia.policies.augment import Augmentation
-from embodia.policies.cosmos3.model.generator import FRAMES_PER_LATENT
+from embodia.policies.cosmos3.model.layout import FRAMES_PER_LATENT
 from embodia.policies.cosmos3.transforms.canvas import Canvas, Size
 from embodia.policies.cosmos3.transforms.prompt import PromptForm, idle_rows
 from embodia.schema import Schema
