@@ -66,12 +66,15 @@ def of_errors(verdict: ErrorVerdict, runs: Mapping[str, Path]) -> dict[str, byte
 @rc_context(_STYLE)
 def of_actions(
     recorded: np.ndarray,
-    predicted: Mapping[str, np.ndarray],
+    predicted: Sequence[np.ndarray],
     joints: Sequence[str],
     units: Sequence[str],
     fps: float,
 ) -> list[bytes]:
-    """Draw a plot for each column of an episode's actions, with each policy's prediction over the record."""
+    """Draw a plot for each column of an episode's actions, with each policy's prediction over the record.
+
+    The page has the legend, which would hide the lines of so small a plot.
+    """
     seconds = np.arange(len(recorded)) / fps
     plots = []
     for column, (joint, unit) in enumerate(zip(joints, units, strict=True)):
@@ -79,10 +82,10 @@ def of_actions(
         axes: Any = figure.add_axes((0.17, 0.21, 0.8, 0.66), xlabel="seconds")
         axes.set_title(joint if unit == "unknown" else f"{joint} ({unit})", loc="left", fontsize="medium")
         axes.grid(alpha=0.25)
-        axes.plot(seconds, recorded[:, column], color=_GREY, linewidth=2.5, label="recorded")
-        for name, actions in predicted.items():
-            axes.plot(seconds, actions[:, column], linewidth=1.1, label=_label(name))
-        plots.append(_as_svg(axes, legend=column == 0))
+        axes.plot(seconds, recorded[:, column], color=_GREY, linewidth=2.5)
+        for actions in predicted:
+            axes.plot(seconds, actions[:, column], linewidth=1.1)
+        plots.append(_as_svg(axes, legend=False))
     return plots
 
 

@@ -78,21 +78,20 @@ def write(
 def write_errors(
     out: Path,
     verdict: ErrorVerdict,
-    episodes: Mapping[str, tuple[np.ndarray, Mapping[str, np.ndarray]]],
+    episodes: Mapping[str, tuple[np.ndarray, Sequence[np.ndarray]]],
     fps: float,
     runs: Mapping[str, Path],
 ) -> Path:
     """Write the report of an evaluation on recorded data into `out`, and return its path.
 
-    `episodes` has the recorded actions of each episode to plot, with those that some policies predicted.
+    `episodes` has the recorded actions of each episode to plot, with those that the two best policies predicted.
     """
     from embodia.eval import charts
 
     names = short_names(score.checkpoint for score in verdict.scores)
     plots = {}
     for title, (recorded, predicted) in episodes.items():
-        by_name = {names[checkpoint]: actions for checkpoint, actions in predicted.items()}
-        svgs = charts.of_actions(recorded, by_name, verdict.joints, verdict.units, fps)
+        svgs = charts.of_actions(recorded, predicted, verdict.joints, verdict.units, fps)
         plots[title] = [_data_url(_SVG, svg) for svg in svgs]
     curves = charts.of_errors(verdict, runs) | charts.of_loss(runs)
     title = PurePosixPath(verdict.data).name

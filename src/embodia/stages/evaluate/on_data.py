@@ -183,7 +183,7 @@ class EvaluateOnData:
         for index in np.unique(np.linspace(0, count - 1, _EPISODES_PLOTTED).round().astype(int)):
             episode = verdict.episodes[index]
             leaders = [score.checkpoint for score in verdict.scores[:_POLICIES_PLOTTED]]
-            predicted = {name: jobs[name][index].stored().actions for name in leaders}
+            predicted = [jobs[name][index].stored().actions for name in leaders]
             title = f"Episode {episode}: {self._dataset.task_at(episode)}"
             plotted[title] = (self._dataset.episode_rows(ACTION, episode), predicted)
         runs = {policy.name: policy.run for policy in self._policies if policy.run}
