@@ -143,7 +143,7 @@ def test_a_perfect_model_has_no_error_and_the_baselines_have_theirs(run, real, h
 def test_a_policy_is_told_nothing_after_the_first_frame(run, tmp_path):
     """Two data sets that start alike, of which one has its gripper the other way round."""
     turned = (robots.DROID.action[0], Part(name="gripper", size=1, meaning="gripper", open=1, closed=0))
-    start = robots.episode(robots.DROID, FRAMES, SIZE, "fold the towel", np.random.default_rng(0))
+    start = robots.episode(robots.DROID, FRAMES, SIZE, "fold the towel", np.random.default_rng(1))
     cameras, made = {name: [next(footage)] * FRAMES for name, footage in start.cameras.items()}, []
     for sense, parts in enumerate([robots.DROID.action, turned]):
         columns = {key: values.copy() for key, values in start.columns.items()}
@@ -187,7 +187,7 @@ def test_it_resumes_grows_and_overwrites_nothing(forward, run, real, tmp_path, m
     assert Imagine(run, real.root, limit=1).run(tmp_path).summary["episodes"] == 1
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
         patch.setattr(
-            "embodia.datasets.convert.writer._info", lambda *_: (_ for _ in ()).throw(KeyboardInterrupt)
+            "embodia.datasets.convert.metadata.info", lambda *_: (_ for _ in ()).throw(KeyboardInterrupt)
         )
         Imagine(run, real.root).run(tmp_path)
     monkeypatch.setattr(worker, "PolicyCache", None)

@@ -60,7 +60,8 @@ def matching_robot(
     If none can, raise an error that says how the nearest differs from `target`, and ends in `fix`.
     """
     misfits = {index: embodiment.misfits(robot) for index, embodiment in embodiments.items()}
-    nearest = min(misfits, key=lambda index: len(misfits[index]))
+    # Several may fit, each with a head of its own. The one that was trained for this very robot comes first.
+    nearest = min(misfits, key=lambda index: (len(misfits[index]), embodiments[index] != robot))
     if misfits[nearest]:
         raise InputError(f"{name} does not fit {target}: {'; '.join(misfits[nearest])}. {fix}")
     return nearest, embodiments[nearest]

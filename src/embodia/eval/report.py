@@ -84,7 +84,7 @@ def write_errors(
 ) -> Path:
     """Write the report of an evaluation on recorded data into `out`, and return its path.
 
-    `episodes` has the recorded actions of each episode to plot, with those that the two best policies predicted.
+    `episodes` has the recorded actions of each episode to plot, with those of the two best policies.
     """
     from embodia.eval import charts
 

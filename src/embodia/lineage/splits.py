@@ -7,10 +7,12 @@ set has been moved, appended to, exported or ingested anew.
 import base64
 import zlib
 from collections.abc import Iterable
+from functools import lru_cache
 from typing import NamedTuple
 
 import numpy as np
 
+from embodia.datasets.convert.ledger import Ledger
 from embodia.datasets.dataset import Dataset
 from embodia.datasets.edits import Edits
 from embodia.datasets.episode import ACTION, STATE
@@ -32,14 +34,12 @@ def exposure(trainings: Iterable[Training], dataset: Dataset) -> Exposure:
     """Return which episodes of `dataset` the trainings saw, in it or in any copy, and which they held out."""
     seen: set[int] = set()
     held_out: set[int] = set()
-    checksums = None
     for training in trainings:
         for record in training.data:
             if record.checksums is None:
                 own = _exposure_by_place(training, record, dataset)
             else:
-                checksums = _recorded_checksums(dataset) if checksums is None else checksums
-                own = _exposure_by_checksum(record, checksums)
+                own = _exposure_by_checksum(record, _recorded_checksums(dataset))
             seen |= own.seen
             held_out |= own.held_out
     return Exposure(seen, held_out - seen)
@@ -94,6 +94,7 @@ def checksums_to_record(dataset: Dataset, split: Split) -> str:
     return base64.b64encode(_recorded_checksums(dataset).tobytes() + as_trimmed.tobytes()).decode()
 
 
+@lru_cache(maxsize=1)  # every checkpoint of an evaluation asks for those of the same data set
 def _recorded_checksums(dataset: Dataset) -> np.ndarray:
     """Return the checksum of each episode as it was recorded, before any trim."""
     first_rows = dataset.first_rows - dataset.edits.first_frames(len(dataset.lengths))
@@ -124,14 +125,19 @@ def _exposure_by_checksum(record: DataRecord, checksums: np.ndarray) -> Exposure
 
 
 def _exposure_by_place(training: Training, record: DataRecord, dataset: Dataset) -> Exposure:
-    """Judge a run of version 0.1.0, which recorded only the place and the size of each data set."""
-    recorded = Dataset(dataset.root, dataset.card, edits=Edits())
+    """Judge a run of version 0.1.0, which recorded only the place, sources and size of each data set."""
+    is_related = (
+        record.fingerprint == dataset.fingerprint
+        or record.location == str(dataset.root)
+        or not Ledger.read(dataset.root).sources.keys().isdisjoint(record.sources)
+    )
+    if not is_related:
+        return Exposure(set(), set())
+    recorded = Dataset(dataset.root, dataset.card, edits=Edits()) if dataset.edits.episodes else dataset
     if recorded.lengths[: record.episodes].sum() == record.frames:  # it is the same, or has been appended to
         held_out = set(_shuffled_split(training, record, recorded))
         return Exposure(set(range(record.episodes)) - held_out, held_out)
-    if record.location == str(dataset.root):  # it has changed in a way that cannot be followed
-        return Exposure(set(range(len(dataset.lengths))), set())
-    return Exposure(set(), set())
+    return Exposure(set(range(len(dataset.lengths))), set())  # it changed in a way that cannot be followed
 
 
 def _shuffled_split(training: Training, record: DataRecord, dataset: Dataset) -> list[int]:

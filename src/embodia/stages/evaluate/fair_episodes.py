@@ -7,6 +7,7 @@ import numpy as np
 from embodia.datasets.dataset import Dataset
 from embodia.datasets.edits import episode_column
 from embodia.datasets.held_out import real_episodes
+from embodia.datasets.mix import DataSettings, wanted_episodes
 from embodia.errors import InputError
 from embodia.lineage import splits
 from embodia.policies.lineage import PolicyRecord
@@ -18,6 +19,7 @@ def choose(policies: Mapping[str, PolicyRecord], dataset: Dataset, most: int) ->
     if not unseen:
         raise InputError(f"Every episode of {dataset.root} is dropped or generated. Give real recordings.")
     held_out = set(dataset.edits.having("held_out"))
+    filters = set()  # the `data` sections of the recipes that trained on this data set
     notes = []
     for name, policy in policies.items():
         reason, own_unseen = splits.unseen_episodes(policy, dataset)
@@ -31,16 +33,24 @@ def choose(policies: Mapping[str, PolicyRecord], dataset: Dataset, most: int) ->
         if reason == "unknown":
             notes.append(f"{name} does not say what it was trained on, so it may have seen these episodes.")
         elif reason == "held_out":
-            fraction = policy.trainings()[0].recipe["data"]["held_out"]
-            held_out.update(splits.split_of_new_run(dataset, fraction, policy).scored)
+            settings = DataSettings(**policy.trainings()[0].recipe["data"])
+            held_out.update(splits.split_of_new_run(dataset, settings.held_out, policy).scored)
+            filters.add(settings)
 
     # Later runs will hold out the same episodes, so scores on those stay comparable from week to week.
     chosen = sorted(unseen & held_out or unseen)
+    if not filters and len(chosen) < len(unseen):
+        notes.append("Only the episodes that are marked as held out are scored.")
     successes = episode_column(dataset.episodes, "success")
-    not_failed = [episode for episode in chosen if successes[episode] is not False]
-    if 0 < len(not_failed) < len(chosen):
-        notes.append(f"Failed episodes are not scored, which leaves out {len(chosen) - len(not_failed)}.")
-        chosen = not_failed
+    unwanted = {"failed": {episode for episode in chosen if successes[episode] is False}}
+    if filters:
+        wanted = np.concatenate([wanted_episodes(dataset, settings) for settings in filters])
+        unwanted["are outside every recipe's filters"] = set(chosen).difference(wanted.tolist())
+    for cause, episodes in unwanted.items():
+        remaining = [episode for episode in chosen if episode not in episodes]
+        if 0 < len(remaining) < len(chosen):
+            notes.append(f"Episodes that {cause} are not scored: {len(chosen) - len(remaining)} of them.")
+            chosen = remaining
     if len(chosen) > most:
         notes.append(f"{most} of {len(chosen)} episodes are scored. --episodes takes more.")
         chosen = [chosen[index] for index in np.linspace(0, len(chosen) - 1, most).round().astype(int)]
