@@ -1,5 +1,7 @@
 """This module holds the variations that suit any simulator, because they come between it and the policy."""
 
+import math
+import re
 from dataclasses import dataclass
 
 import numpy as np
@@ -11,6 +13,8 @@ from embodia.simulators import Simulator
 ACTION_NOISE = "action_noise"
 DELAY = "delay"
 
+_LATENCY = re.compile(r"latency_(?P<amount>[0-9]{1,5})(?P<unit>ms|steps)")
+_LATENCY_EXAMPLES = ("latency_200ms", "latency_4steps")
 _DELAY_SECONDS = 0.1
 # The noise has a standard deviation of 1 cm or 0.02 rad, which this table gives in each unit.
 _NOISE_STD = {"m": 0.01, "mm": 10, "0.1 m": 0.1, "rad": 0.02, "deg": 1.146, "0.1 rad": 0.2, "-0.1 rad": 0.2}
@@ -23,6 +27,8 @@ class Conditions:
     scene: str  # the simulator's own variation
     noise: np.ndarray | None = None  # the standard deviation of what is added to each action, [action_dim]
     delay: int = 0  # steps by which the policy's observations are late
+    # Steps by which each answer is late, while the robot plays on. With None, time stops for the policy.
+    latency: int | None = None
 
 
 def conditions(simulator: Simulator, variation: str) -> Conditions:
@@ -35,7 +41,13 @@ def conditions(simulator: Simulator, variation: str) -> Conditions:
         return Conditions(plain_scene, delay=max(round(_DELAY_SECONDS * robot.fps), 1))
     if variation == ACTION_NOISE:
         return Conditions(plain_scene, noise=_noise_std(robot))
-    raise unknown_name("variation", variation, [*simulator.variations, ACTION_NOISE, DELAY])
+    latency = _LATENCY.fullmatch(variation)
+    if latency:
+        amount = int(latency["amount"])
+        steps = amount if latency["unit"] == "steps" else math.ceil(amount * robot.fps / 1000)
+        return Conditions(plain_scene, latency=steps)
+    known = [*simulator.variations, ACTION_NOISE, DELAY, *_LATENCY_EXAMPLES]
+    raise unknown_name("variation", variation, known)
 
 
 def _noise_std(robot: Embodiment) -> np.ndarray:

@@ -3,10 +3,14 @@
 from collections import deque
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from typing import NamedTuple
 
 import numpy as np
 
-from embodia.embodiment import Embodiment, Observation, Situation, gripper_conversion
+from embodia.embodiment import Embodiment, Observation, Parts, Situation, gripper_conversion
+from embodia.errors import InputError
+from embodia.realtime import motion
+from embodia.realtime.executor import ChunkExecutor, Request
 from embodia.rollout.disturbances import Conditions
 from embodia.rollout.trajectory import Trajectory
 from embodia.simulators import Scenes
@@ -17,39 +21,81 @@ Act = Callable[[Sequence[Situation]], Sequence[np.ndarray] | np.ndarray]
 _NOISE_STREAM = 2**31  # a policy draws from (seed, step), and no step reaches this
 
 
-class _Episode:
-    """This class holds an episode while it runs: its trajectory, its planned actions and its history."""
+class RealTime(NamedTuple):
+    """These settings let a simulator run on while the policy computes, as a real robot does."""
 
-    def __init__(self, index: int, seed: int, past: int, delay: int) -> None:
+    latency: int  # the steps that each answer takes
+    execute: int | None  # the most actions between two requests
+    action: Parts  # of the simulator, which say how it holds still
+
+
+class _Episode:
+    """This class holds an episode while it runs: its trajectory, its executor and its history."""
+
+    def __init__(self, index: int, seed: int, past: int, delay: int, real_time: RealTime | None) -> None:
         self.index = index
         self.trajectory = Trajectory(seed)
-        self.planned: deque[np.ndarray] = deque()
+        self.executor = ChunkExecutor(real_time.execute if real_time else None)
         self.noise = np.random.default_rng([seed, _NOISE_STREAM])
         self._past = past
+        self._real_time = real_time
         self._history_length = past + delay + 1
         self._history: deque[Observation] = deque(maxlen=self._history_length)
+        self._answer = np.empty(0)  # the latest chunk, which the executor gets when it has arrived
+        self._steps_until_answer = 0
 
     @property
     def needs_observation(self) -> bool:
-        """Whether the policy's next history includes this step. Rendering any other would be wasted."""
-        return len(self.planned) < self._history_length
+        """Whether the policy's next history may include this step. Rendering any other would be wasted."""
+        steps = self._steps_until_answer if self.executor.is_waiting else self.executor.steps_until_due
+        return steps < self._history_length
 
     def see(self, observation: Observation) -> None:
         """Add an observation. The first one also stands for the steps before the episode."""
         self._history.extend([observation] * (1 if self._history else self._history_length))
 
-    def situation(self, instruction: str) -> Situation:
+    def situation(self, instruction: str, request: Request) -> Situation:
         """Return what the policy is told. Under a delay, it lacks the newest observations."""
         history = tuple(self._history)[: self._past + 1]
-        return Situation(instruction, history, self.trajectory.seed, len(self.trajectory.actions))
+        return Situation(instruction, history, self.trajectory.seed, **request._asdict())
 
     def plan(self, chunk: np.ndarray) -> None:
-        """Queue the policy's actions, or end the episode if there are none or some are not finite."""
-        self.planned.extend(chunk)
+        """Send the policy's actions on their way. The episode ends if there are none, or any is NaN."""
         if not np.isfinite(chunk).all():
             self.trajectory.invalid_action = True
             self.trajectory.success_at_end = False
         self.trajectory.over = self.trajectory.invalid_action or not len(chunk)
+        self._answer = np.asarray(chunk)
+        self._steps_until_answer = self._real_time.latency if self._real_time else 0
+        if not self.trajectory.actions:
+            # The robot has yet to move, so the wait for the first chunk takes none of the simulator's time.
+            while self._steps_until_answer:
+                self._pass_step()
+        self._deliver()
+
+    def next_action(self) -> np.ndarray:
+        """Return this step's action, which holds the robot still if the policy is late."""
+        action = self._pass_step()
+        self._deliver()
+        return self._holding() if action is None else action
+
+    def _holding(self) -> np.ndarray:
+        assert self._real_time
+        action = motion.known(motion.holding(self._real_time.action, self.trajectory.actions[-1]))
+        if action is None:
+            raise InputError(
+                f"At a latency of {self._real_time.latency} steps the robot has to hold still, and the "
+                "meaning of its actions is unknown. Choose a latency of at most half a chunk."
+            )
+        return action
+
+    def _pass_step(self) -> np.ndarray | None:
+        self._steps_until_answer -= 1
+        return self.executor.next_action()
+
+    def _deliver(self) -> None:
+        if self.executor.is_waiting and not self._steps_until_answer:
+            self.executor.receive(self._answer)
 
 
 def collect(
@@ -59,21 +105,23 @@ def collect(
     seeds: Sequence[int] | None = None,
     past: int = 0,
     conditions: Conditions | None = None,
+    real_time: RealTime | None = None,
     keep_observations: bool = False,
 ) -> list[Trajectory]:
     """Run every episode of `scenes` to its end, and return the trajectories in the same order.
 
     `seeds` fix the policy's noise, and count from 0 by default. The policy sees `past` earlier observations.
-    Its batch holds this block's episodes and no others, because a batch's shape changes how sums are rounded.
+    Without `real_time`, the simulator waits for each answer, and plays all of it.
+    The policy's batch holds only this block's episodes, because a batch's shape changes how sums are rounded.
     """
     if seeds is None:
         seeds = range(len(scenes.instructions))
     delay = conditions.delay if conditions else 0
-    episodes = [_Episode(index, seed, past, delay) for index, seed in enumerate(seeds)]
+    episodes = [_Episode(index, seed, past, delay, real_time) for index, seed in enumerate(seeds)]
     running = episodes
     while running:
         _observe(scenes, [episode for episode in running if episode.needs_observation])
-        _ask(scenes, act, [episode for episode in running if not episode.planned], keep_observations)
+        _ask(scenes, act, [episode for episode in running if episode.executor.is_due], keep_observations)
         running = [episode for episode in running if not episode.trajectory.over]
         _step(scenes, running, conditions.noise if conditions else None)
         if keep_observations:
@@ -93,7 +141,10 @@ def _observe(scenes: Scenes, episodes: Sequence[_Episode]) -> None:
 def _ask(scenes: Scenes, act: Act, episodes: Sequence[_Episode], keep_observations: bool) -> None:
     if not episodes:
         return
-    situations = [episode.situation(scenes.instructions[episode.index]) for episode in episodes]
+    situations = [
+        episode.situation(scenes.instructions[episode.index], episode.executor.request())
+        for episode in episodes
+    ]
     for episode, situation, chunk in zip(episodes, situations, act(situations), strict=True):
         episode.plan(chunk)
         if keep_observations:
@@ -103,7 +154,7 @@ def _ask(scenes: Scenes, act: Act, episodes: Sequence[_Episode], keep_observatio
 def _step(scenes: Scenes, episodes: Sequence[_Episode], noise: np.ndarray | None) -> None:
     if not episodes:
         return
-    actions = np.array([episode.planned.popleft() for episode in episodes], np.float32)
+    actions = np.array([episode.next_action() for episode in episodes], np.float32)
     if noise is not None:
         actions += [episode.noise.normal(0, noise) for episode in episodes]
     statuses = scenes.step([episode.index for episode in episodes], actions.copy())
@@ -115,7 +166,8 @@ def _keep_final_observations(scenes: Scenes, episodes: Sequence[_Episode]) -> No
     """Observe episodes that were just truncated. Within a chunk, their earlier history may be older."""
     _observe(scenes, episodes)
     for episode in episodes:
-        episode.trajectory.final_observation = episode.situation(scenes.instructions[episode.index])
+        request = Request(episode.executor.step, previous_actions=None, delay=0)
+        episode.trajectory.final_observation = episode.situation(scenes.instructions[episode.index], request)
 
 
 def converting(act: Act, trained: Embodiment, simulated: Embodiment) -> Act:
@@ -127,8 +179,15 @@ def converting(act: Act, trained: Embodiment, simulated: Embodiment) -> Act:
     def translate(seen: Observation) -> Observation:
         return Observation({name: seen.pictures[name] for name in cameras}, state_in(seen.state))
 
+    def as_trained(situation: Situation) -> Situation:
+        previous = situation.previous_actions
+        return replace(
+            situation,
+            history=list(map(translate, situation.history)),
+            previous_actions=None if previous is None else action_out.inverse(previous),
+        )
+
     def converted(situations: Sequence[Situation]) -> list[np.ndarray]:
-        translated = [replace(one, history=list(map(translate, one.history))) for one in situations]
-        return list(map(action_out, act(translated)))
+        return list(map(action_out, act(list(map(as_trained, situations)))))
 
     return converted

@@ -16,6 +16,7 @@ from embodia.embodiment import Embodiment, Observation, Situation
 from embodia.platform import cluster
 from embodia.platform.cluster import worker_pool
 from embodia.platform.cluster.worker_pool import WorkerPool
+from embodia.policies import chunks
 from embodia.policies.remote import API_KEY
 from embodia.rollout import loop
 from embodia.rollout.disturbances import conditions
@@ -41,7 +42,8 @@ class ActionRequest(NamedTuple):
 
     policy: PolicyRef
     robot: int
-    situations: Sequence[Situation]
+    situations: Sequence[Situation]  # with none, the reply gives only `executed_length`
+    whole_chunks: bool = False
 
 
 class ActionReply(NamedTuple):
@@ -50,6 +52,7 @@ class ActionReply(NamedTuple):
     actions: np.ndarray  # [situations, steps, action_dim]
     seconds: float
     warning: str | None  # for the user, who does not see what a worker prints
+    executed_length: int | None  # of a whole chunk, after which the policy wants to be asked again
 
 
 Ask = Callable[[ActionRequest], ActionReply]
@@ -90,8 +93,14 @@ class PolicyWorker:
     def __call__(self, request: ActionRequest) -> ActionReply:
         policy = self._cache.load(request.policy)
         start = time.perf_counter()
-        actions = policy.act(request.robot, request.situations)
-        return ActionReply(actions, time.perf_counter() - start, self._cache.warning)
+        if not request.situations:
+            actions = np.empty(0)
+        elif request.whole_chunks:
+            actions = chunks.whole_chunks(policy, request.robot, request.situations)
+        else:
+            actions = policy.act(request.robot, request.situations)
+        seconds = time.perf_counter() - start
+        return ActionReply(actions, seconds, self._cache.warning, chunks.executed_length(policy))
 
 
 class SimulatorWorker:
@@ -129,13 +138,18 @@ class SimulatorWorker:
         scene_seeds = simulator.scene_seeds(request.seeds, disturbed.scene) if policy else request.seeds
         latencies: list[float] = []
         warnings: set[str] = set()
+        real_time = None
+        if disturbed.latency is not None:
+            worker_pool.expect(worker_pool.SERVICE, LONG_WAIT)
+            execute = answer(ActionRequest(policy, robot, ())).executed_length if policy else None
+            real_time = loop.RealTime(disturbed.latency, execute, simulator.embodiment.action)
 
         def act(situations: Sequence[Situation]) -> np.ndarray:
             if policy is None:
                 assert request.recorded is not None
                 return request.recorded[None, situations[0].step :]
             worker_pool.expect(worker_pool.SERVICE, LONG_WAIT)
-            reply = answer(ActionRequest(policy, robot, situations))
+            reply = answer(ActionRequest(policy, robot, situations, whole_chunks=real_time is not None))
             latencies.append(round(reply.seconds, 4))
             if reply.warning:
                 warnings.add(reply.warning)
@@ -148,6 +162,7 @@ class SimulatorWorker:
             seeds=request.seeds,
             past=policy.past if policy else 0,
             conditions=disturbed,
+            real_time=real_time,
             keep_observations=request.keep_observations,
         )
         worker_pool.expect(worker_pool.WORKER, LONG_WAIT)

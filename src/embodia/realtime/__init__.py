@@ -1,0 +1,1 @@
+"""This package plays a policy's chunks of actions in real time. Nothing in it needs torch."""
