@@ -110,3 +110,15 @@ def test_a_data_set_without_its_staged_episodes_is_still_found_done(tmp_path, so
     as_first_release(out)
     shutil.rmtree(out / ".embodia/episodes")
     assert convert(source, out).reused
+
+
+@pytest.mark.slow
+def test_a_data_set_in_s3_is_mended_and_described(source, s3_path):
+    out = s3_path / "out"
+    sound = contents(convert(source, out).out)
+    for name in FILES[:2]:
+        (out / name).write_bytes(sound[name][:500] + bytes(64) + sound[name][564:])
+    assert not convert(source, out).reused and contents(out) == sound
+    convert(source, out, overrides={"cameras.cam_high.name": "top"})
+    assert video_of(out, "top", 1).read_bytes() == sound[FILES[0]] and not (out / FILES[0]).exists()
+    assert convert(source, out).reused

@@ -4,9 +4,10 @@ import shutil
 from pathlib import Path
 
 import numpy as np
+import pyarrow.parquet as pq
 import pytest
 
-from embodia.datasets.dataset import Dataset
+from embodia.datasets.dataset import Dataset, fingerprint
 from embodia.datasets.edits import Edits
 from tests.datasets.helpers import (
     contents,
@@ -101,6 +102,14 @@ def test_a_shortened_episode_keeps_its_number_and_its_edits_are_questioned(inges
         ingest([0, 2], shorten)
     )
     assert (seeds_kept(out), Edits.read(out).of(2).trim) == ({0: 0, 2: 2}, (1, 4))
+
+
+def test_the_last_episode_is_dropped_although_no_other_has_changed(tmp_path, ingest):
+    before = fingerprint(out := ingest([0, 1, 2]).out)
+    table = tmp_path / "source/meta/episodes/chunk-000/file-000.parquet"
+    pq.write_table(pq.read_table(table)[:2], table)
+    convert(tmp_path / "source", out)
+    assert (seeds_kept(out), fingerprint(out)) == ({0: 0, 1: 1}, before)
 
 
 def test_a_limit_is_filled_again(tmp_path, ingest):

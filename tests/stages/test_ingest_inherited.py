@@ -6,6 +6,7 @@ import tarfile
 from contextlib import contextmanager
 from pathlib import Path
 
+import fsspec
 import numpy as np
 import pytest
 
@@ -131,3 +132,26 @@ def test_another_description_is_kept_without_alarm(tmp_path, misread):
     assert (embodiment.robot, embodiment.action[0].unit) == ("follower", "rad")
     with pytest.raises(InputError, match=r"fps was 50\.0, and is now 10"):
         convert(source, out, task="Fold", fps=10)
+
+
+@pytest.mark.parametrize("is_back", [True, False])
+def test_what_a_server_seemed_to_lack_is_tried_again(tmp_path, monkeypatch, is_back):
+    source, open_episode = f"memory://{tmp_path.name}", AlohaReader.open
+    fsspec.filesystem("memory").put(str(write_recordings(tmp_path / "aloha")), source, recursive=True)
+
+    def convert_without_episode_1(reason):
+        def lacking(reader, entry):
+            if entry.file == "episode_1.hdf5":
+                raise BadEpisode(reason)
+            return open_episode(reader, entry)
+
+        with monkeypatch.context() as patch:
+            patch.setattr(AlohaReader, "open", lacking)
+            return convert(source, tmp_path / "out").out
+
+    as_first_release(out := convert_without_episode_1("its video is missing."))
+    before = contents(out)
+    if is_back:
+        assert convert(source, out).summary["episodes"] == 3
+    else:
+        assert contents(convert_without_episode_1("it lacks a video.")) == before

@@ -3,6 +3,7 @@
 from collections.abc import Mapping, Sequence
 from contextlib import closing, suppress
 from dataclasses import dataclass
+from operator import itemgetter
 from pathlib import Path
 from typing import Any
 
@@ -153,7 +154,11 @@ class _Preparation:
         return self._placeholder(folder, embodiment, sizes)
 
     def _inherited_folder(self, stage: Ingest) -> Folder | None:
-        """Return the folder that an earlier release finished for this stage, perhaps with another card."""
+        """Return the folder that an earlier release finished for this stage, perhaps with another card.
+
+        Such a folder does not record the job's keys, so of several, that with the nearest card is taken.
+        """
+        candidates = []
         for folder in reversed(self._runner.folders.of_stage("ingest")):  # a later attempt comes first
             if not folder.has_finished(layout.INFO) or not Ledger.read(folder.path).card_is_inherited:
                 continue
@@ -163,8 +168,8 @@ class _Preparation:
                     continue
                 inputs = self._ingest_inputs(update.recordings, update.tasks)
                 if not differences(folder.record.inputs, Inputs(inputs, ignored=["attempt"])):
-                    return folder
-        return None
+                    candidates.append((stage.distance_from(update.card), folder))
+        return min(candidates, key=itemgetter(0))[1] if candidates else None
 
     def _ingest_inputs(self, recordings: Recordings, episodes: Sequence[IngestTask]) -> dict[str, Any]:
         """Return all that decides what an ingest stage makes."""

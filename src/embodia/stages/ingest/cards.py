@@ -99,7 +99,12 @@ def any_change(before: Card, now: Card) -> str:
     return changes.describe(as_stored(request(before)), request(now))
 
 
-def contradictions(before: Card, now: Card) -> Iterator[str]:
+def conflicts(before: Card, now: Card) -> list[str]:
+    """Return a phrase for each way in which cards give other values, or say that they mean other things."""
+    return [*value_changes(before, now), *_contradictions(before, now)]
+
+
+def _contradictions(before: Card, now: Card) -> Iterator[str]:
     """Yield a phrase for each vector that the cards describe in conflicting ways, unknowns aside."""
     for vector in ("state", "action"):
         for old, new in zip(_columns(getattr(before, vector)), _columns(getattr(now, vector)), strict=False):

@@ -22,7 +22,7 @@ from embodia.errors import InputError, Unreachable
 from embodia.platform.redaction import redacted
 from embodia.schema import stable_json
 from embodia.stages.ingest import assembling, cards, converting, likeness
-from embodia.stages.ingest.workers import map_episodes, worth_reading_again
+from embodia.stages.ingest.workers import check_episodes, worth_reading_again
 
 _NUMBERS_NAMED = 8
 _LABELS = {"task": "the task text", "success": "the outcome", "keep_ranges": "a keep range"}
@@ -65,7 +65,7 @@ def compare(
     shape = converting.shape(assembling.read_staged(out, [first_version])[first_version])
     comparer = _Comparer(out, recordings, stored, today, card_hash, shape)
     size = sum(job.task.size for job in jobs)
-    found = dict(map_episodes(comparer, jobs, size, workers, crashed=_undecided))
+    found = dict(check_episodes(comparer, jobs, size, workers, crashed=_undecided))
     ledger.but(inherited=ledger.inherited | found).write(out)
 
 
@@ -75,7 +75,7 @@ def note(out: Path, stored: Card, today: Card, remedy: str) -> str | None:
     `remedy` is a clause that says how to make the data set anew.
     """
     ledger = Ledger.read(out)
-    phrases = [*cards.value_changes(stored, today), *cards.contradictions(stored, today)]
+    phrases = cards.conflicts(stored, today)
     numbers_by_difference = defaultdict(list)
     refusals = {}
     for number, version in enumerate(ledger.episodes.values()):

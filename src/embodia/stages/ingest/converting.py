@@ -102,7 +102,7 @@ def convert(
     tried_again = {ledger.rejected[task.name].version for task in missing if task.name in ledger.rejected}
     inherited = {version: found for version, found in ledger.inherited.items() if version not in tried_again}
     updated = _match(converter, tasks, ledger.but(inherited=inherited), staged, refused)
-    if not added and updated.rejected == ledger.rejected and assembling.is_finished(out):
+    if not added and _refused_versions(updated) == _refused_versions(ledger) and assembling.is_finished(out):
         updated.write(out)  # another try has changed nothing, so the fingerprint must stay
         return []
     versions = list(ledger.episodes.values())
@@ -124,7 +124,12 @@ def drop_deleted(converter: Converter, tasks: Sequence[IngestTask], ledger: Ledg
     if ledger.held_from(converter.source).keys() <= {task.name for task in tasks}:
         return
     if lists_its_episodes(converter.card):
-        _match(converter, tasks, ledger, {}, {}).but(rejected=ledger.rejected).write(converter.out)
+        staged = assembling.read_staged(converter.out, ledger.episodes.values())
+        _match(converter, tasks, ledger, staged, {}).but(rejected=ledger.rejected).write(converter.out)
+
+
+def _refused_versions(ledger: Ledger) -> dict[str, str]:
+    return {name: refusal.version for name, refusal in ledger.rejected.items()}
 
 
 def _match(

@@ -21,7 +21,7 @@ from embodia.datasets.episode import IMAGES, BadEpisode, Episode
 from embodia.platform.storage.files import each, link, move, read_json, remove, replacing, write_json
 from embodia.platform.storage.output import scratch
 from embodia.stages.ingest import assembling, cards
-from embodia.stages.ingest.workers import map_episodes, worth_reading_again
+from embodia.stages.ingest.workers import check_episodes, worth_reading_again
 
 _CAMERA_FINDINGS = {"frozen_camera", "black_camera"}  # these stay, as they take the pictures to make
 
@@ -35,7 +35,7 @@ def value_change(
         return change
     sample = worth_reading_again(tasks, recordings.reader.source.remote)
     size = sum(task.size for task in sample)
-    changes = map_episodes(_Trial(recordings, old, new), sample, size, workers, crashed=lambda _: None)
+    changes = check_episodes(_Trial(recordings, old, new), sample, size, workers, crashed=lambda _: None)
     return min(filter(None, changes), default=None)
 
 

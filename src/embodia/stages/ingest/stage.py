@@ -15,6 +15,7 @@ from embodia.datasets.convert.ledger import IngestTask, Ledger, finished_source,
 from embodia.datasets.convert.sources import Recordings, open_source
 from embodia.errors import InputError, Unreachable
 from embodia.platform.config import settings
+from embodia.platform.config.inputs import differences
 from embodia.platform.storage import Source
 from embodia.platform.storage.files import is_remote, location
 from embodia.platform.storage.output import claim, locked, writing
@@ -90,6 +91,10 @@ class Ingest:
         if stored and cards.are_same(self._card_for(stored, ledger, is_repeat=True), stored):
             return self._update_with(stored, ledger, out)
         return None
+
+    def distance_from(self, card: Card) -> int:
+        """Count the keys in which a card differs from the one that this command would use in a new folder."""
+        return 0 if self._fresh_error else len(differences(cards.request(card), self.inputs()))
 
     def review(self, out: Path, remedy: str) -> list[str]:
         """Mend and check a data set that this stage has finished, without converting, and return the notes.
@@ -177,8 +182,7 @@ class Ingest:
         else:  # the labels' address is stored without its secrets
             labelled = card.model_copy(update={"droid_labels": self.resolved_card.droid_labels})
             recordings = replace(self.recordings, card=labelled)
-        is_as_new = not ledger.sources and recordings.card == self.resolved_card
-        tasks = self.episodes if is_as_new else listing.tasks_within(recordings, self.limit, ledger)
+        tasks = listing.tasks_within(recordings, self.limit, ledger) if ledger.sources else self.episodes
         return Update(out, recordings, tasks, self.workers)
 
     def _card_for(self, stored: Card, ledger: Ledger, is_repeat: bool) -> Card:
@@ -192,16 +196,12 @@ class Ingest:
                 return stored.overridden(self._card_keys)
             raise self._fresh_error
         fresh = self.resolved_card
-        if cards.are_same(fresh, stored):
+        if self.card or cards.are_same(fresh, stored):
             return fresh
         try:
             kept = stored.overridden(self._card_keys)
         except InputError:  # the keys are those of the usual card
             return fresh
-        if self.card:
-            is_built_in = self.card in settings.builtins("card")
-            is_revised = ledger.card_is_inherited and is_built_in and fresh.embodiment == kept.embodiment
-            return kept if is_revised else fresh
         if not ledger.card_is_inherited and any(cards.value_changes(kept, fresh)):
             return fresh
         return kept if is_repeat or self._is_like_first_source(kept, ledger) else fresh
@@ -214,9 +214,7 @@ class Ingest:
             return cards.are_same(first.resolved_card, fresh)
         # That source is gone, so the stored card must tell.
         is_same_robot = ledger.card_is_inherited or stored.robot == fresh.robot
-        return is_same_robot and not any(
-            [*cards.value_changes(stored, fresh), *cards.contradictions(stored, fresh)]
-        )
+        return is_same_robot and not cards.conflicts(stored, fresh)
 
     def _refuse_other_work(self, ledger: Ledger, out: Path) -> None:
         """Refuse a folder that was made from another source, with a higher limit or with another task."""

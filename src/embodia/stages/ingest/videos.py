@@ -17,7 +17,7 @@ from embodia.platform.storage.output import scratch
 from embodia.stages.ingest import assembling, converting
 from embodia.stages.ingest.checksums import Checksums
 from embodia.stages.ingest.converting import Converter
-from embodia.stages.ingest.workers import map_episodes
+from embodia.stages.ingest.workers import check_episodes
 
 # H.264 and HEVC never hold so many zeros in a row, but a decoder may hide them behind made-up pixels.
 _ZEROS = bytes(16)
@@ -106,7 +106,7 @@ def _find_damage(
     staged = assembling.read_staged(out, [versions[number] for number in undecided])
     jobs = [_Playback(out, own, staged[versions[number]].length) for number, own in undecided.items()]
     size = sum(checksums.present[video.name][0] for job in jobs for video in job.videos)
-    results = map_episodes(_Playback.sound_videos, jobs, size, workers, crashed=lambda _: [])
+    results = check_episodes(_Playback.sound_videos, jobs, size, workers, crashed=lambda _: [])
     sound = {video for own in results for video in own}
     replaced = [video for video in suspects if video in sound and checksums.has_other_size(video.name)]
     checksums.accept(video.name for video in sound)

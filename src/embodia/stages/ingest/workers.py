@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator, Sequence
 
 import numpy as np
 
-from embodia.platform import cluster
+from embodia.platform import cluster, progress
 from embodia.platform.cluster import forking, stream
 
 # So little work is done here before Ray would have started.
@@ -25,6 +25,23 @@ def map_episodes[Job, Result](
     if not jobs or (is_small and workers is None and cluster.is_private()):
         return forking.map_forked(function, jobs, crashed=crashed)
     return stream.map_stream(function, jobs, workers, crashed=crashed)
+
+
+def check_episodes[Job, Result](
+    function: Callable[[Job], Result],
+    jobs: Sequence[Job],
+    size: int,
+    workers: int | None,
+    crashed: Callable[[Job], Result],
+) -> list[Result]:
+    """Return what `map_episodes` yields, and show the progress meanwhile."""
+    results: list[Result] = []
+    if jobs:
+        with progress.bar("check", len(jobs)) as show_progress:
+            for result in map_episodes(function, jobs, size, workers, crashed):
+                results.append(result)
+                show_progress(len(results))
+    return results
 
 
 def worth_reading_again[Job](jobs: Sequence[Job], is_remote: bool) -> list[Job]:
