@@ -2,11 +2,13 @@
 
 import json
 import shutil
+from pathlib import Path
+from unittest import mock
 
 import numpy as np
 
 from embodia.datasets.edits import Edits
-from tests.datasets.helpers import convert, numbered, write_aloha
+from tests.datasets.helpers import contents, convert, numbered, write_aloha
 
 
 def write_recordings(folder, seeds=(0, 1, 2)):
@@ -41,3 +43,27 @@ def edit(out, episode, **values):
 
 def notes(result):
     return "\n".join(result.summary["notes"])
+
+
+class Killed(BaseException):
+    pass
+
+
+def resumed_after_each_kill(source, before, **options):
+    """Kills `ingest` at each rename in turn, on a copy of `before`, and returns each repeat's result."""
+    resumed, rename = [], Path.replace
+    while True:
+        out = shutil.copytree(before, before.with_name(f"killed-{len(resumed)}"))
+        renames = iter(range(len(resumed)))
+
+        def failing(path, target, renames=renames):
+            if next(renames, None) is None:
+                raise Killed
+            return rename(path, target)
+
+        try:
+            with mock.patch.object(Path, "replace", failing):
+                convert(source, out, **options)
+            return resumed
+        except Killed:
+            resumed.append(contents(convert(source, out, **options).out))

@@ -1,8 +1,6 @@
 """A data set is changed with other tools, or gets a better card, and `ingest` comes to it again."""
 
 import json
-import shutil
-from pathlib import Path
 
 import numpy as np
 import pandas as pd
@@ -21,10 +19,16 @@ from tests.datasets.helpers import (
     episodes,
     numbers_shown,
     open_in_lerobot,
-    video_of,
     write_aloha,
 )
-from tests.stages.ingest_again import as_first_release, as_lerobot, edit, notes, write_recordings
+from tests.stages.ingest_again import (
+    as_first_release,
+    as_lerobot,
+    edit,
+    notes,
+    resumed_after_each_kill,
+    write_recordings,
+)
 
 DATA = "data/chunk-000/file-000.parquet"
 EPISODES = "meta/episodes/chunk-000/file-000.parquet"
@@ -194,28 +198,9 @@ def test_an_append_cannot_describe_the_earlier_episodes(tmp_path, later, out):
         convert(later, out, append=True, card=write_card(tmp_path / "card.yaml"))
 
 
-class Killed(BaseException):
-    pass
-
-
 @pytest.mark.slow
-def test_a_kill_while_a_card_is_applied_is_resumed(tmp_path, source, out, monkeypatch):
+def test_a_kill_while_a_card_is_applied_is_resumed(tmp_path, source, out):
     options = {"task": "Fodl", "card": write_card(tmp_path / "card.yaml", "top")}
-    clean, rename = contents(convert(source, tmp_path / "clean", **options).out), Path.replace
-    for stop in range(1000):
-        copy, renames = shutil.copytree(out, tmp_path / str(stop)), iter(range(stop))
-
-        def failing(path, target, renames=renames):
-            if next(renames, None) is None:
-                raise Killed
-            return rename(path, target)
-
-        with monkeypatch.context() as patch:
-            patch.setattr(Path, "replace", failing)
-            try:
-                convert(source, copy, **options)
-                break
-            except Killed:
-                pass
-        assert contents(convert(source, copy, **options).out) == clean
-    assert stop > 10 and not video_of(copy, "cam_high").exists()
+    clean = contents(convert(source, tmp_path / "clean", **options).out)
+    resumed = resumed_after_each_kill(source, out, **options)
+    assert len(resumed) > 10 and all(one == clean for one in resumed)

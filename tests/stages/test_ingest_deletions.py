@@ -1,7 +1,6 @@
 """Episodes are deleted from a LeRobot source, which numbers the rest anew."""
 
 import shutil
-from pathlib import Path
 
 import numpy as np
 import pyarrow.parquet as pq
@@ -19,7 +18,7 @@ from tests.datasets.helpers import (
     video_of,
     write_aloha,
 )
-from tests.stages.ingest_again import as_lerobot, edit, notes, write_recordings
+from tests.stages.ingest_again import as_lerobot, edit, notes, resumed_after_each_kill, write_recordings
 
 
 @pytest.fixture
@@ -140,31 +139,12 @@ def test_renamed_files_are_no_new_episodes(tmp_path):
     assert seeds_kept(out) == {0: 0, 2: 2}
 
 
-class Killed(BaseException):
-    pass
-
-
 @pytest.mark.slow
-def test_a_kill_at_any_rename_is_resumed(tmp_path, ingest, monkeypatch):
+def test_a_kill_at_any_rename_is_resumed(tmp_path, ingest):
     before = shutil.copytree(ingest([0, 1, 2]).out, tmp_path / "before")
-    clean, rename = contents(ingest([1, 2, 5]).out), Path.replace
-    for stop in range(1000):
-        out, renames = shutil.copytree(before, tmp_path / str(stop)), iter(range(stop))
-
-        def failing(path, target, renames=renames):
-            if next(renames, None) is None:
-                raise Killed
-            return rename(path, target)
-
-        with monkeypatch.context() as patch:
-            patch.setattr(Path, "replace", failing)
-            try:
-                convert(tmp_path / "source", out)
-                break
-            except Killed:
-                pass
-        assert contents(convert(tmp_path / "source", out).out) == clean
-    assert stop > 10
+    clean = contents(ingest([1, 2, 5]).out)
+    resumed = resumed_after_each_kill(tmp_path / "source", before)
+    assert len(resumed) > 10 and all(one == clean for one in resumed)
 
 
 @pytest.mark.slow

@@ -218,7 +218,8 @@ def _refuse_misfits(
     episodes = {name: staged[version] for name, version in converted.items()}
     usual = usual_shape(reference)
     shown = _shown_sizes(converter.out, reference[0]) if ledger.card_is_inherited and ledger.episodes else []
-    reasons = names.misordered(converter.card, episodes, reference)
+    has_labels = any(episode.labels for episode in reference)  # version 0.1.0 staged none
+    reasons = names.misordered(converter.card, episodes, reference if has_labels else episodes.values())
     for name, episode in episodes.items():
         for key, own in shape(episode).items():
             if own != usual.get(key, own) and own not in shown:

@@ -1,6 +1,7 @@
 """This module tells whether two videos show the same pictures, although each was encoded by itself."""
 
 from collections.abc import Iterable, Sequence
+from contextlib import suppress
 from itertools import islice
 from pathlib import Path
 
@@ -36,13 +37,13 @@ def video_thumbnails(path: Path, frames: int) -> list[np.ndarray]:
 
     The video is read as LeRobot reads it, which honours no tag for its colours or its rotation.
     """
-    try:
-        with open_seekable(path) as file, av.open(file, "r", "mp4") as container:
-            return thumbnails(
-                (frame.to_ndarray(format="rgb24") for frame in container.decode(video=0)), frames
-            )
-    except (av.FFmpegError, IndexError, FileNotFoundError):
-        return []
+    with (
+        suppress(av.FFmpegError, IndexError, FileNotFoundError),
+        open_seekable(path) as file,
+        av.open(file, "r", "mp4") as container,
+    ):
+        return thumbnails((frame.to_ndarray(format="rgb24") for frame in container.decode(video=0)), frames)
+    return []
 
 
 def look_alike(first: Sequence[np.ndarray], second: Sequence[np.ndarray], card: Card) -> bool:

@@ -1,6 +1,6 @@
 """This module finds a finished data set's damaged videos, and makes them again from the recordings."""
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
@@ -137,7 +137,7 @@ class _Playback:
                 for packet in container.demux(stream):
                     if packet.is_corrupt or (forbids_zeros and _ZEROS in bytes(packet)):
                         return False
-                    frames += sum(not frame.is_corrupt for frame in packet.decode())
+                    frames += sum(not frame.is_corrupt for frame in stream.decode(packet))
         except (av.FFmpegError, IndexError):
             return False
         return frames == self.frames
@@ -182,5 +182,5 @@ def _mend(
 
 def _extent(episode: Staged, camera: str) -> tuple[int, set[int]]:
     """Return an episode's length and the sides of its pictures, which version 0.1.0 may have swapped."""
-    info: Mapping[str, int] = episode.cameras[camera].info
+    info = episode.cameras[camera].info
     return episode.length, {info["video.width"], info["video.height"]}
