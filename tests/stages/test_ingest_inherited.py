@@ -20,7 +20,7 @@ from embodia.datasets.readers.aloha import AlohaReader
 from embodia.datasets.recording import TASK
 from embodia.errors import InputError
 from embodia.platform.storage import Source
-from tests.datasets.helpers import RED, contents, convert, video_of
+from tests.datasets.helpers import RED, contents, convert, video_of, write_aloha
 from tests.stages.ingest_again import as_first_release, notes, write_recordings
 
 
@@ -155,3 +155,17 @@ def test_what_a_server_seemed_to_lack_is_tried_again(tmp_path, monkeypatch, is_b
         assert convert(source, out).summary["episodes"] == 3
     else:
         assert contents(convert_without_episode_1("it lacks a video.")) == before
+
+
+def test_units_that_differ_are_reported_although_no_table_is_written(tmp_path):
+    for day, scale in [("monday", 1), ("tuesday", 180 / np.pi)]:
+        for seed in range(2):
+            angles = scale * np.sin(np.arange(20)[:, None] / 5 + np.arange(14) + seed)
+            write_aloha(
+                tmp_path / f"aloha/{day}/episode_{seed}.hdf5", 20, action=angles, observations__qpos=angles
+            )
+    side_file = convert(tmp_path / "aloha", tmp_path / "out").out / "meta/embodia.json"
+    side_file.write_text(json.dumps(json.loads(side_file.read_text()) | {"notes": {}}))
+    as_first_release(tmp_path / "out")
+    result = convert(tmp_path / "aloha", tmp_path / "out")
+    assert result.reused and "tuesday" in notes(result)

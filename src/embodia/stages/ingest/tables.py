@@ -73,6 +73,9 @@ def review(out: Path, ledger: Ledger, card: Card) -> Review:
     }
     result = Review(outside_changes={name: change for name, change in changes.items() if change})
 
+    if not checksums.tables and layout.SIDE_FILE in readable:
+        result.notes += _further_notes(out, rebuilt)
+
     recorded = [staged[version].task for version in ledger.episodes.values()]
     tasks = StoredTasks(out, rebuilt, unusable=[*damaged, *result.outside_changes])
     result.outside_changes |= tasks.contradictions(recorded, suspects)
@@ -99,6 +102,12 @@ def review(out: Path, ledger: Ledger, card: Card) -> Review:
         checksums.save()
     remove(rebuilt)
     return result
+
+
+def _further_notes(out: Path, rebuilt: Path) -> list[str]:
+    """Return the notes of today's assembly that an earlier release did not make, as on differing units."""
+    stored = read_json(out / layout.SIDE_FILE).get("notes", {})
+    return [note for note in read_json(rebuilt / layout.SIDE_FILE)["notes"] if note not in stored]
 
 
 def _is_read(name: str) -> bool:
