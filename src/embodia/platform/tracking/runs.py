@@ -36,6 +36,7 @@ class Run:
     """A run logs to MLflow through an outbox, so a store that fails neither stops nor slows the work."""
 
     _outbox: Outbox
+    _name: str = ""
     # Messages name their run by this key, as MLflow gives it an id only when the first is delivered.
     _key: str = field(default_factory=lambda: uuid.uuid4().hex)
 
@@ -85,10 +86,16 @@ class Run:
 
 
 @contextmanager
-def run(name: str, parameters: Mapping[str, Any]) -> Iterator[Run]:
-    """Log an MLflow run for the length of the block. It becomes a child of any run that encloses it."""
+def run(stage: str, parameters: Mapping[str, Any], folder: Path | None = None) -> Iterator[Run]:
+    """Log an MLflow run for the length of the block. It becomes a child of any run that encloses it.
+
+    The run has the name of its `folder`, or else that of its `stage`, which is also a tag.
+    """
     parent = _enclosing.get()
-    current = _start(name, parameters, parent)
+    name = folder.name if folder else stage
+    if folder and parent:  # every pipeline has a folder called "train"
+        name = f"{parent._name}/{name}"
+    current = _start(name, stage, parameters, parent)
     token = _enclosing.set(current)
     status = "FAILED"
     try:
@@ -115,11 +122,16 @@ def catch_up() -> None:
     placeholder._outbox.close()
 
 
-def _start(name: str, parameters: Mapping[str, Any], parent: Run | None) -> Run:
+def _start(name: str, stage: str, parameters: Mapping[str, Any], parent: Run | None) -> Run:
     """Post a new run and its parameters. A child shares its parent's outbox."""
     code = code_version()
-    started = Run(parent._outbox if parent else open_outbox())
-    tags = {"code": code, "mlflow.source.name": "embodia", "mlflow.source.git.commit": commit_in(code)}
+    started = Run(parent._outbox if parent else open_outbox(), name)
+    tags = {
+        "stage": stage,
+        "code": code,
+        "mlflow.source.name": "embodia",
+        "mlflow.source.git.commit": commit_in(code),
+    }
     experiment = mlflow_store.experiment_name()  # a later command, with another, may deliver this run
     parent_key = parent._key if parent else None
     started._post(name=name, experiment=experiment, parent=parent_key, tags=_as_texts(tags))
