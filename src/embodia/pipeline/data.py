@@ -17,7 +17,7 @@ from embodia.datasets.dataset import Dataset
 from embodia.datasets.episode import CRASHED
 from embodia.embodiment import Embodiment
 from embodia.errors import InputError
-from embodia.pipeline import fingerprints, placeholder, reuse
+from embodia.pipeline import edits, fingerprints, placeholder, reuse
 from embodia.pipeline.folders import Folder
 from embodia.pipeline.stages import StageRunner
 from embodia.pipeline.sweep import Variant, stage_name
@@ -146,6 +146,7 @@ class _Preparation:
             earlier = self._runner.folders.earlier(folder, "format", "card")
             reuse.converted_episodes(earlier, {episode.version for episode in stage.episodes}, folder.path)
             _print_ingest_summary(self._name, stage.run(folder.path).summary)
+            edits.carry_over(self._runner.folders.earlier(folder), folder.path)
 
         if self._runner.run(self._ingest_name, folder, done, make):
             return _existing(Dataset(folder.path, None, self._name))
