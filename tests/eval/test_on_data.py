@@ -15,7 +15,7 @@ from embodia.eval.error_verdict import Measured, rank
 from embodia.stages.evaluate import EvaluateOnData
 from tests import support, teleop
 
-HELD_OUT = [3, 7]
+HELD_OUT = [2, 7]
 MARKUP = "<script>alert(1)</script> $x$"
 
 
@@ -65,7 +65,7 @@ def test_errors_are_those_of_a_script_and_the_report_shows_them(week, tmp_path):
     lags = [0, 1, 1, 2, 1, 2, 1, 2, 1, 2, 1]
     baselines = {name: rule["joint_errors"] for name, rule in summary["baselines"].items()}
     np.testing.assert_allclose(baselines["standing_still"], [0, np.mean(lags) / 10], atol=1e-6)
-    np.testing.assert_allclose(baselines["mean_action"], [0.002, 3 / 11], atol=1e-6)
+    np.testing.assert_allclose(baselines["mean_action"], [0.0025, 3 / 11], atol=1e-6)
 
     page = (tmp_path / "report.html").read_text()
     assert "only a proxy for success" in page and "<script" not in page
@@ -85,9 +85,9 @@ def test_new_data_brings_no_seen_episode_in_and_only_what_changed_is_predicted_a
     assert evaluate() == (True, HELD_OUT, 2)
     teleop.ingest(teleop.record(tmp_path / "more", range(8, 11), frames=5), data, append=True)
     embodia.edit(data, episodes="0,8", hold_out=True)  # the run trained on the first
-    embodia.edit(data, episodes=3, trim="2:")
+    embodia.edit(data, episodes=2, trim="2:")
     embodia.edit(data, episodes=7, outcome="failure")
-    assert evaluate() == (False, [3, 8, 9], 5)
+    assert evaluate() == (False, [2, 8, 9], 5)
 
 
 def test_what_cannot_be_scored_is_refused_before_any_work(week, trained, droid, tmp_path):

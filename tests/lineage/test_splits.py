@@ -30,7 +30,8 @@ def held_out(episodes, fraction):
 def test_no_episode_changes_sides_as_data_is_added(episodes, added, fraction):
     before = held_out(episodes, fraction)
     assert before == held_out(episodes + added, fraction) & set(range(episodes))
-    assert held_out(episodes, fraction / 2) <= before
+    assert len(held_out(episodes, fraction / 2) - before) <= 1
+    assert before or episodes == 1 or round(fraction * episodes) == 0
     assert abs(len(before) - fraction * episodes) < 3 and 0 not in before
 
 

@@ -1,7 +1,7 @@
 """This module decides which episodes of a data set are held out from training.
 
 An episode's side depends on its number and on the fraction alone. So it stays as episodes are added, dropped
-or filtered, and a smaller fraction holds out some of the same episodes as a larger one.
+or filtered, and a smaller fraction holds out mostly the same episodes as a larger one.
 """
 
 from dataclasses import dataclass
@@ -32,7 +32,7 @@ def split_for(dataset: Dataset, fraction: float) -> Split:
     Only real episodes are drawn or scored, as a score on generated ones would say nothing about the robot.
     """
     real = real_episodes(dataset)
-    drawn = real[_thresholds(len(dataset.lengths))[real] < fraction]
+    drawn = np.intersect1d(_drawn(len(dataset.lengths), fraction), real)
     held_out = np.union1d(drawn, dataset.edits.having("held_out")).astype(int)
     return Split(tuple(held_out.tolist()), tuple(np.intersect1d(held_out, real).tolist()))
 
@@ -40,6 +40,16 @@ def split_for(dataset: Dataset, fraction: float) -> Split:
 def real_episodes(dataset: Dataset) -> np.ndarray:
     """Return the numbers of the episodes that no world model generated."""
     return np.flatnonzero([origin is None for origin in layout.generated(dataset.episodes)])
+
+
+def _drawn(count: int, fraction: float) -> np.ndarray:
+    """Return the numbers of those among `count` episodes that `fraction` holds out."""
+    drawn = np.flatnonzero(_thresholds(count) < fraction)
+    if fraction * count <= 0.5 or count < 2:
+        return drawn
+    # The first is moved forward if need be, so that there is one as soon as the share rounds to one.
+    latest_first = max(int(0.5 / fraction), 1)
+    return np.append(drawn[:1].min(initial=latest_first), drawn[1:])
 
 
 def _thresholds(count: int) -> np.ndarray:
