@@ -50,7 +50,7 @@ def command(
     summary = api.export(
         policy, out, to=to, embodiment=embodiment, card=card, public=public, overrides=overrides
     )
-    place = summary.get("url", summary["out"])
+    place: str = summary.get("url") or summary["out"]
     if summary.get("private"):
         place += " (private)"
     if "dataset" in summary:

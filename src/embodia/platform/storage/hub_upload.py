@@ -32,7 +32,7 @@ class Repository:
             raise InputError(f"{self.url} is public. Add --public to write to it, or choose another name.")
         if info.private and public:
             raise InputError(f"{self.url} is private. Leave out --public, or change that in its settings.")
-        files = {file.rfilename for file in info.siblings or ()} - _IN_A_NEW_REPOSITORY
+        files = {file.rfilename for file in getattr(info, "siblings", None) or ()} - _IN_A_NEW_REPOSITORY
         if files and our_file not in files:
             raise InputError(f"{self.url} holds files that Embodia did not export. Choose another name.")
 

@@ -151,7 +151,7 @@ class Train:
     def _launch_tracked(self, job: TrainJob, launch: launching.Launch) -> None:
         parameters = job.recipe.model_dump(mode="json")
         parameters |= {"recipe": self.recipe_name, "datasets": job.data, "out": job.run}
-        with tracking.run("train", parameters) as run, records.registering(run, job.run):
+        with tracking.run("train", parameters, job.run) as run, records.registering(run, job.run):
             records.log_data(run, job.lineage.data, "training")
             launch(job, run)
 
