@@ -79,15 +79,6 @@ def _mapped(path: Path, size: int, blocks: Blocks) -> mmap.mmap:
     """Map the file at `path`, after writing it if it is missing."""
     with suppress(OSError):
         return _map(path, size)
-    source_errors: list[OSError] = []
-
-    def watched_blocks() -> Iterator[np.ndarray]:
-        try:
-            yield from blocks()
-        except OSError as error:
-            source_errors.append(error)
-            raise
-
     lock = path.with_suffix(".lock")
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
@@ -95,12 +86,12 @@ def _mapped(path: Path, size: int, blocks: Blocks) -> mmap.mmap:
             with suppress(OSError):  # another process may have written it meanwhile
                 return _map(path, size)
             _evict()
-            mapping = _write_and_map(path, size, watched_blocks)
+            mapping = _write_and_map(path, size, blocks)
             lock.unlink(missing_ok=True)
             return mapping
+    except ConnectionError:
+        raise  # the store that `blocks` reads from is at fault, and not the cache
     except OSError as error:
-        if source_errors:
-            raise
         raise _CacheFault(error.strerror or error) from error
 
 
