@@ -39,7 +39,7 @@ from embodia.policies.cosmos3.model.architecture import PUBLISHED
 from embodia.policies.cosmos3.prompt_reader import typical_tokens
 from embodia.policies.cosmos3.transforms import prompt
 from embodia.policies.remote import client
-from embodia.policies.remote.messages import ServerMetadata
+from embodia.policies.remote.metadata import ServerMetadata
 from embodia.serving import access
 from embodia.serving.server import Server
 from embodia.stages.train.stage import plan_job, training_windows

@@ -20,7 +20,7 @@ from embodia.embodiment import Observation, Situation
 from embodia.errors import InputError
 from embodia.policies.cosmos3.transforms.canvas import Canvas
 from embodia.policies.remote import ServerFault, client, wire
-from embodia.policies.remote.messages import ServerMetadata
+from embodia.policies.remote.metadata import ServerMetadata
 from embodia.serving import access
 from embodia.serving.server import Server
 from tests.robots import DROID

@@ -1,7 +1,6 @@
 """This module holds the policy that `embodia.load_policy` returns."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -55,6 +54,8 @@ class LoadedPolicy:
         """
         message = _as_message(observation)
         options = {"prompt": task, "seed": seed, "step": step}
+        if previous_actions is not None:
+            options |= _as_message({messages.PREVIOUS_ACTIONS: previous_actions, "delay": delay})
         message |= {key: value for key, value in options.items() if value is not None}
         if "prompt" not in message:
             raise InputError('The policy needs an instruction, as in act(observation, "Fold the towel").')
@@ -66,9 +67,6 @@ class LoadedPolicy:
         except (Malformed, TypeError) as error:
             raise InputError(f"The observation does not fit {self.name}: {error}") from error
         self._calls += 1
-        if previous_actions is not None:
-            previous_actions = np.asarray(previous_actions, np.float32)
-            situation = replace(situation, previous_actions=previous_actions, delay=delay)
         if whole_chunk:
             return chunks.whole_chunks(self._policy, self._robot, [situation])[0]
         return self._policy.act(self._robot, [situation])[0]

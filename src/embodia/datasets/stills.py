@@ -49,6 +49,11 @@ def decode(data: bytes) -> np.ndarray:
     return picture.view(KnownRgb) if is_marked else picture
 
 
+def size(data: bytes) -> tuple[int, int]:
+    """Return the width and the height that a JPEG or PNG file stores, without decoding it."""
+    return _open(data).size
+
+
 def _open(data: bytes) -> Image.Image:
     """Read an image file's header, and refuse the file if it is too large to decode."""
     try:

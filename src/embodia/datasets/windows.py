@@ -146,6 +146,11 @@ class Windows:
     def __len__(self) -> int:
         return int(self._end_numbers[-1]) if len(self._end_numbers) else 0
 
+    @property
+    def episodes(self) -> np.ndarray:
+        """The numbers of the episodes that the stretches lie in, in order."""
+        return np.unique(self._episodes)
+
     def take(self, numbers: Sequence[int]) -> list[Window]:
         """Return the windows with these numbers. A run of consecutive frames shares one span."""
         stretches = np.searchsorted(self._end_numbers, numbers, side="right")

@@ -16,6 +16,7 @@ from embodia.platform import tracking
 from embodia.platform.code import code_version
 from embodia.platform.redaction import redacted
 from embodia.policies.lineage import DataRecord, PolicyRecord, Training
+from embodia.policies.profile import Profile
 
 if TYPE_CHECKING:
     from embodia.eval.eval_policy import EvalPolicy
@@ -24,8 +25,8 @@ if TYPE_CHECKING:
 _POLL_SECONDS = 30  # between two looks for new checkpoints
 
 
-def of_dataset(dataset: Dataset, split: Split | None = None) -> DataRecord:
-    """Return the record of a data set, with the sources that it was ingested from and a run's `split`."""
+def of_dataset(dataset: Dataset, split: Split | None = None, profile: Profile | None = None) -> DataRecord:
+    """Return the record of a data set and its sources, with a training run's `split` and `profile`."""
     return DataRecord(
         location=str(dataset.root),
         fingerprint=dataset.fingerprint,
@@ -36,6 +37,8 @@ def of_dataset(dataset: Dataset, split: Split | None = None) -> DataRecord:
         edits=dataset.edits.digest,
         held_out=split.held_out if split else None,
         checksums=splits.checksums_to_record(dataset, split) if split else None,
+        embodiment=dataset.embodiment,
+        profile=profile,
     )
 
 

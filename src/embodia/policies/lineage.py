@@ -8,7 +8,9 @@ from __future__ import annotations
 from collections.abc import Iterator
 from typing import Any, Literal
 
+from embodia.embodiment import Embodiment
 from embodia.policies.base_model import BaseModelRef
+from embodia.policies.profile import Profile
 from embodia.schema import Schema
 
 
@@ -23,14 +25,16 @@ class DataRecord(Schema):
     # A data set that does not describe itself has a card, which is part of its fingerprint.
     card: dict[str, Any] | None = None
     edits: str | None = None  # the digest of the edits, of which the run's folder has a copy
-    # Version 0.1.0 recorded neither of the next two.
+    # Version 0.1.0 recorded none of the following.
     held_out: tuple[int, ...] | None = None  # the numbers of the episodes that were kept from training
     # This is the base64 of a CRC-32 for each recorded episode, and then for each trimmed one that trained.
     checksums: str | None = None
+    embodiment: Embodiment | None = None
+    profile: Profile | None = None  # of the episodes that were trained on
 
     def summary(self) -> dict[str, Any]:
         """Return the fields that people read, as JSON values."""
-        return self.model_dump(mode="json", exclude={"card", "checksums"})
+        return self.model_dump(mode="json", exclude={"card", "checksums", "embodiment", "profile"})
 
 
 class Training(Schema):

@@ -9,7 +9,7 @@ from embodia.embodiment import Embodiment, Part, Parts, columns, gripper_convers
 
 _ABSOLUTE = ("joint_position", "position", "rotation", "gripper")
 _NO_ROTATION = {"quat_xyzw": (0, 0, 0, 1), "quat_wxyz": (1, 0, 0, 0), "rot6d": (1, 0, 0, 0, 1, 0)}
-_QUATERNIONS = ("quat_xyzw", "quat_wxyz")
+QUATERNIONS = ("quat_xyzw", "quat_wxyz")
 
 
 def holding(parts: Parts, last: np.ndarray) -> np.ndarray:
@@ -21,9 +21,9 @@ def holding(parts: Parts, last: np.ndarray) -> np.ndarray:
     pose = np.array(last, np.float32)
     for part, where in columns(parts):
         if part.meaning == "other":
-            pose[where] = np.nan
+            pose[..., where] = np.nan
         elif part.meaning not in _ABSOLUTE:
-            pose[where] = _NO_ROTATION.get(part.rotation or "", 0)
+            pose[..., where] = _NO_ROTATION.get(part.rotation or "", 0)
     return pose
 
 
@@ -34,14 +34,14 @@ def known(pose: np.ndarray) -> np.ndarray | None:
 
 def measured_pose(embodiment: Embodiment, state: np.ndarray) -> np.ndarray:
     """Return the pose that a state shows. The nth arm or gripper of the action is the nth of the state."""
-    pose = np.full(width(embodiment.action), np.nan, np.float32)
+    pose = np.full((*state.shape[:-1], width(embodiment.action)), np.nan, np.float32)
     unused = columns(embodiment.state)
     for part, where in columns(embodiment.action):
         alike = [(sensed, place) for sensed, place in unused if _measures(sensed, part)]
         if alike:
             sensed, place = next((pair for pair in alike if pair[0].name == part.name), alike[0])
             unused.remove((sensed, place))
-            pose[where] = gripper_conversion((sensed,), (part,))(state[place])
+            pose[..., where] = gripper_conversion((sensed,), (part,))(state[..., place])
     return holding(embodiment.action, pose)
 
 
@@ -65,7 +65,7 @@ def towards(parts: Parts, start: np.ndarray, target: np.ndarray, steps: int) -> 
     start, end = ends(parts, start, target)
     action = start + (end - start) / steps
     for part, where in columns(parts):
-        if part.rotation in _QUATERNIONS:
+        if part.rotation in QUATERNIONS:
             action[where] /= np.linalg.norm(action[where])
     return action
 
@@ -78,16 +78,16 @@ def ends(parts: Parts, start: np.ndarray, target: np.ndarray) -> tuple[np.ndarra
     start = np.where(np.isnan(start), end, start)
     for part, where in columns(parts):
         if part.meaning == "rotation":
-            start[where] = _same_rotation_near(part, start[where], end[where])
+            start[where] = same_rotation_near(part, start[where], end[where])
     return start, end
 
 
-def _same_rotation_near(part: Part, values: np.ndarray, target: np.ndarray) -> np.ndarray:
+def same_rotation_near(part: Part, values: np.ndarray, target: np.ndarray) -> np.ndarray:
     """Write a rotation with the numbers nearest to `target`, so that the way there is the short one."""
     turn = 360 if part.unit == "deg" else 2 * np.pi
     if part.rotation == "euler_xyz":
         return values + turn * np.round((target - values) / turn)
-    if part.rotation in _QUATERNIONS:
+    if part.rotation in QUATERNIONS:
         return values if values @ target >= 0 else -values
     if part.rotation == "axis_angle" and values.any():
         reverse = values * (1 - turn / np.linalg.norm(values))

@@ -1,6 +1,5 @@
 """This module holds the workers that collect trajectories: simulator workers, and policy workers for them."""
 
-import os
 import time
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
@@ -17,7 +16,7 @@ from embodia.platform import cluster
 from embodia.platform.cluster import worker_pool
 from embodia.platform.cluster.worker_pool import WorkerPool
 from embodia.policies import chunks
-from embodia.policies.remote import API_KEY
+from embodia.policies.remote import client_environment
 from embodia.rollout import loop
 from embodia.rollout.disturbances import conditions
 from embodia.rollout.trajectory import Trajectory
@@ -196,7 +195,7 @@ def start_pool(
         partial(PolicyWorker, settings),
         min(policy_workers, workers),
         patience=settings.timeout,
-        environment={API_KEY: os.environ[API_KEY]} if API_KEY in os.environ else {},
+        environment=client_environment(),
     )
 
 

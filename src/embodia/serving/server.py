@@ -18,7 +18,8 @@ from websockets.http11 import Request, Response
 
 from embodia.platform.progress import say
 from embodia.policies.remote import NOT_FINITE, Malformed, messages, wire
-from embodia.policies.remote.messages import REPLY_KEYS, ServerMetadata
+from embodia.policies.remote.messages import REPLY_KEYS
+from embodia.policies.remote.metadata import ServerMetadata
 from embodia.serving import access
 from embodia.serving.batcher import Act, Batcher
 
@@ -88,7 +89,7 @@ class Server:
     async def _serve_client(self, connection: ServerConnection) -> None:
         """Answer one client's requests in turn, until it leaves or a request fails."""
         with suppress(ConnectionClosed):
-            await connection.send(wire.pack({ServerMetadata.KEY: self._metadata.model_dump(mode="json")}))
+            await connection.send(wire.pack(self._metadata.as_message()))
             for request_index in itertools.count():
                 reply = await self._reply(await connection.recv(), request_index)
                 await connection.send(reply)

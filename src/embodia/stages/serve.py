@@ -18,7 +18,7 @@ from embodia.checkpoints.policy_ref import StoredPolicy
 from embodia.checkpoints.resolve import resolve_stored
 from embodia.embodiment import Embodiment, Observation, Situation, width
 from embodia.policies.remote import api_key
-from embodia.policies.remote.messages import ServerMetadata
+from embodia.policies.remote.metadata import ServerMetadata
 from embodia.serving import access
 from embodia.serving.batcher import Act
 from embodia.serving.server import Server

@@ -3,29 +3,28 @@
 import hashlib
 import socket
 import threading
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
-from http import HTTPStatus
+from functools import partial
 from itertools import batched
+from typing import Any
 from urllib.parse import urlsplit
 
 import numpy as np
-from pydantic import ValidationError
-from websockets.exceptions import ConnectionClosed, InvalidStatus, WebSocketException
-from websockets.sync.client import ClientConnection, connect
+from websockets.exceptions import ConnectionClosed
+from websockets.sync.client import ClientConnection
 
 from embodia.embodiment import Embodiment, Situation, width
 from embodia.errors import InputError
-from embodia.policies.remote import API_KEY, NOT_FINITE, Malformed, ServerFault, api_key, messages, wire
-from embodia.policies.remote.messages import REPLY_KEYS, ServerMetadata
+from embodia.policies.profile import Profile
+from embodia.policies.remote import API_KEY, NOT_FINITE, Malformed, ServerFault, messages, wire
+from embodia.policies.remote.connecting import connect
+from embodia.policies.remote.messages import REPLY_KEYS, WHOLE_CHUNK
 from embodia.schema import stable_json
 
 TIMEOUT = 300.0  # seconds for one answer; a server's first may wait for a compiler
-_OPEN_TIMEOUT = 30.0  # seconds
 _MAX_CONNECTIONS = 32
-_MAX_REPLY_BYTES = 256 << 20  # NVIDIA's server may add the video that it imagined
-_REFUSALS = (HTTPStatus.UNAUTHORIZED, HTTPStatus.FORBIDDEN)
 
 
 @dataclass(frozen=True)
@@ -38,6 +37,10 @@ class ServedPolicy:
     past: int
     embodiments: dict[int, Embodiment]
     serves: str | None  # the identity that the server gives, if it is `embodia serve`
+    # These are None if the server does not say.
+    chunk_length: int | None = None
+    executed_length: int | None = None
+    profile: Profile | None = None
 
     @property
     def is_embodia(self) -> bool:
@@ -50,14 +53,17 @@ def is_address(name: str) -> bool:
     return name.startswith(("ws://", "wss://"))
 
 
-def describe(address: str, embodiment: Embodiment | None) -> ServedPolicy:
-    """Connect to a server once, and describe its policy. `embodiment` is for a server that gives none."""
+def describe(address: str, embodiment: Embodiment | None, robot_required: bool = True) -> ServedPolicy:
+    """Connect to a server once, and describe its policy. `embodiment` is for a server that gives none.
+
+    Unless `robot_required`, a policy may have no embodiment, and then only `RemotePolicy.infer` can use it.
+    """
     try:
         if "@" in urlsplit(address).netloc or "?" in address:  # the address is stored with every result
             raise InputError(
                 f"A server's address cannot hold a password or a query. Put the key in {API_KEY}."
             )
-        connection, metadata = _connect(address)
+        connection, metadata = connect(address)
     except ValueError as error:
         raise InputError(f"{address} is not an address ({error}). An example: ws://localhost:8000") from error
     except ServerFault as error:
@@ -72,7 +78,12 @@ def describe(address: str, embodiment: Embodiment | None) -> ServedPolicy:
             past=metadata.past,
             embodiments={0: metadata.embodiment},
             serves=metadata.identity,
+            chunk_length=metadata.chunk_length,
+            executed_length=metadata.executed_length,
+            profile=metadata.profile,
         )
+    if embodiment is None and not robot_required:
+        return ServedPolicy(address, _digest(address), step=None, past=0, embodiments={}, serves=None)
     if embodiment is None:
         raise InputError(f"{address} does not say which robot it drives. Describe it, as in --card droid.")
     identity = _digest(address, stable_json(embodiment))
@@ -83,47 +94,19 @@ def _digest(*parts: str) -> str:
     return hashlib.sha256(" ".join(parts).encode()).hexdigest()[:16]
 
 
-def _connect(address: str) -> tuple[ClientConnection, ServerMetadata | None]:
-    """Open a connection, and return it with the server's metadata if the server is Embodia's."""
-    key = api_key()
-    try:
-        connection = connect(
-            address,
-            additional_headers={"Authorization": f"Api-Key {key}"} if key else None,
-            compression=None,
-            proxy=None,
-            max_size=_MAX_REPLY_BYTES,
-            open_timeout=_OPEN_TIMEOUT,
-            close_timeout=1,
-            legacy=True,  # the connection outlives this function
-            ping_interval=None,  # many servers answer no ping while they compute
-        )
-    except (OSError, WebSocketException) as error:
-        if isinstance(error, InvalidStatus) and error.response.status_code in _REFUSALS:
-            raise InputError(f"{address} refused the connection. Put its key in {API_KEY}.") from error
-        raise ServerFault(f"{address} cannot be reached ({error}).") from error
-    try:
-        metadata = wire.unpack(connection.recv(_OPEN_TIMEOUT)).get(ServerMetadata.KEY)
-        if metadata is None:
-            return connection, None
-        return connection, ServerMetadata.model_validate(metadata)
-    except ValidationError as error:
-        connection.close()
-        raise InputError(f"{address} is served by another version of Embodia. Use the same one.") from error
-    except (TimeoutError, ConnectionClosed, Malformed) as error:
-        connection.close()
-        raise ServerFault(f"{address} did not open with metadata, as an openpi server does.") from error
-
-
 class RemotePolicy:
     """A remote policy gets its actions from a server.
 
     The protocol allows one request in flight on a connection, so a batch goes out on several connections.
     """
 
-    def __init__(self, served: ServedPolicy, timeout: float = TIMEOUT) -> None:
+    def __init__(self, served: ServedPolicy, timeout: float = TIMEOUT, jpeg: bool = False) -> None:
+        """`jpeg` sends pictures as JPEG files, which suits a slow network, if the server takes them."""
         self.served = served
         self.timeout = timeout
+        self.chunk_length = served.chunk_length
+        self.executed_length = served.executed_length
+        self._jpeg = jpeg and served.chunk_length is not None  # a server that gives one takes the other
         self._connections: list[ClientConnection] = []
 
     def act(self, robot: int, situations: Sequence[Situation]) -> np.ndarray:
@@ -131,12 +114,29 @@ class RemotePolicy:
 
         A situation for which the server reports an action that is not finite gets NaN.
         """
+        return self._ask(robot, situations, {})
+
+    def predict_chunks(self, robot: int, situations: Sequence[Situation]) -> np.ndarray:
+        """Do as `act`, but ask for whole chunks if the server is Embodia's."""
+        return self._ask(robot, situations, {WHOLE_CHUNK: True} if self.served.is_embodia else {})
+
+    def infer(self, message: Mapping[str, Any]) -> np.ndarray:
+        """Send a request as it is, and return the reply's actions, float32 [steps, action_dim]."""
+        [reply] = self._exchange_with_retry([wire.pack(dict(message))])
+        actions = self._actions(reply, action_dim=None)
+        if actions is None:
+            raise ServerFault(NOT_FINITE)
+        return actions
+
+    def _ask(self, robot: int, situations: Sequence[Situation], options: dict[str, Any]) -> np.ndarray:
         embodiment = self.served.embodiments[robot]
         action_dim = width(embodiment.action)
+        request = partial(
+            messages.request, embodiment=embodiment, to_embodia=self.served.is_embodia, jpeg=self._jpeg
+        )
         chunks: list[np.ndarray | None] = []
         for batch in batched(situations, _MAX_CONNECTIONS):
-            frames = [self._request_frame(situation, embodiment) for situation in batch]
-            replies = self._exchange_with_retry(frames)
+            replies = self._exchange_with_retry([wire.pack(request(one) | options) for one in batch])
             chunks += [self._actions(reply, action_dim) for reply in replies]
         shortest = min((len(chunk) for chunk in chunks if chunk is not None), default=1)
         not_finite = np.full((shortest, action_dim), np.nan, np.float32)
@@ -146,9 +146,6 @@ class RemotePolicy:
         """Close all connections. A later call of `act` opens new ones."""
         while self._connections:
             self._connections.pop().close()
-
-    def _request_frame(self, situation: Situation, embodiment: Embodiment) -> bytes:
-        return wire.pack(messages.request(situation, embodiment, to_embodia=self.served.is_embodia))
 
     def _exchange_with_retry(self, frames: Sequence[bytes], retry: bool = True) -> list[bytes | str]:
         """Return the reply to each frame. If a connection has closed, as at a restart, try once more."""
@@ -175,7 +172,7 @@ class RemotePolicy:
 
     def _add_connection(self) -> None:
         """Open one more connection, and check that the server still has the policy that was described."""
-        connection, metadata = _connect(self.served.name)
+        connection, metadata = connect(self.served.name)
         self._connections.append(connection)
         identity = metadata.identity if metadata else None
         if self.served.is_embodia and identity != self.served.serves:
@@ -210,7 +207,7 @@ class RemotePolicy:
             if timed_out.is_set():
                 raise TimeoutError
 
-    def _actions(self, reply: bytes | str, action_dim: int) -> np.ndarray | None:
+    def _actions(self, reply: bytes | str, action_dim: int | None) -> np.ndarray | None:
         """Decode a reply as float32 [steps, action_dim], or return None if its actions were not finite."""
         if reply == NOT_FINITE:  # the policy's failure, as it would be without a server, and not a fault
             return None
@@ -222,7 +219,7 @@ class RemotePolicy:
             actions = np.atleast_2d(wire.array(key, message[key]))
         except Malformed as error:
             raise ServerFault(f"{self.served.name} gave a reply that cannot be used. {error}") from error
-        if actions.shape[1:] != (action_dim,):
+        if action_dim and actions.shape[1:] != (action_dim,):
             raise InputError(
                 f"{self.served.name} gave actions of the shape {actions.shape}, and the robot takes "
                 f"{action_dim} values a step. Give the --card of the robot that the server drives."

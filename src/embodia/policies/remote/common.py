@@ -1,12 +1,14 @@
-"""This module holds what the policy server and its client share: their errors and the API key."""
+"""This module holds what the policy server and its client share: their errors and their environment."""
 
 import os
+from pathlib import Path
 
 from embodia.errors import InputError
 
 # The server replies with this text, and our client recognises it.
 NOT_FINITE = "The policy gave an action that is not finite, which no robot should be sent."
 API_KEY = "EMBODIA_API_KEY"  # the environment variable, for the server and the client
+CA_FILE = "EMBODIA_CA_FILE"  # the environment variable with which a client trusts a private authority
 
 
 class Malformed(ValueError):
@@ -27,3 +29,11 @@ def api_key() -> str | None:
     if not (key.isascii() and key.isprintable()):
         raise InputError(f"{API_KEY} holds a character that no HTTP header can. Use letters and digits.")
     return key or None
+
+
+def client_environment() -> dict[str, str]:
+    """Return the variables with which a worker, which may run in another folder, reaches the same servers."""
+    variables = {API_KEY: os.environ[API_KEY]} if API_KEY in os.environ else {}
+    if os.environ.get(CA_FILE):
+        variables[CA_FILE] = str(Path(os.environ[CA_FILE]).expanduser().absolute())
+    return variables

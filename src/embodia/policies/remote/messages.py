@@ -1,17 +1,15 @@
-"""This module converts between situations and the keys of a request, and defines our server's metadata.
+"""This module converts between situations and the keys of a request.
 
 It reads the requests of our own client, of openpi's DROID and Aloha clients, and of NVIDIA's DROID client.
 """
 
 from collections.abc import Mapping
-from typing import Any, ClassVar
+from typing import Any
 
 import numpy as np
-from pydantic import NonNegativeInt
 
 from embodia.embodiment import Embodiment, Observation, Situation, width
-from embodia.policies.remote import Malformed, wire
-from embodia.schema import Schema
+from embodia.policies.remote import Malformed, pictures, wire
 
 STATE = "observation/state"
 # DROID's clients send these keys.
@@ -26,34 +24,32 @@ DROID_CAMERAS = [
 TILED = "observation/image"
 REPLY_KEYS = ("actions", "action")  # openpi's and NVIDIA's
 
+# A request may ask for real-time chunking with these keys.
+WHOLE_CHUNK = "whole_chunk"
+PREVIOUS_ACTIONS = "previous_actions"
+
 _MAX_PROMPT_LENGTH = 2000  # characters
-_MAX_PICTURE_SIDE = 8192  # pixels
 
 
-class ServerMetadata(Schema):
-    """This metadata describes the served policy. Our server sends it under `KEY` when a client connects."""
-
-    KEY: ClassVar[str] = "embodia"
-
-    version: int = 1
-    identity: str
-    step: int | None
-    embodiment: Embodiment
-    past: NonNegativeInt  # the policy sees this many earlier observations
-
-
-def request(situation: Situation, embodiment: Embodiment, *, to_embodia: bool) -> dict[str, Any]:
-    """Turn a situation into a request. Only Embodia's server gets the seed, the step and the history."""
-    *earlier, latest = (_observation_keys(observation, embodiment) for observation in situation.history)
+def request(
+    situation: Situation, embodiment: Embodiment, *, to_embodia: bool, jpeg: bool = False
+) -> dict[str, Any]:
+    """Turn a situation into a request. Any server but Embodia's gets only the observation and the prompt."""
+    *earlier, latest = (_observation_keys(observation, embodiment, jpeg) for observation in situation.history)
     message = latest | {"prompt": situation.task}
     if to_embodia:
         message |= {"seed": situation.seed, "step": situation.step, "history": earlier}
+        if situation.previous_actions is not None and len(situation.previous_actions):
+            message |= {PREVIOUS_ACTIONS: situation.previous_actions, "delay": situation.delay}
     return message
 
 
-def _observation_keys(observation: Observation, embodiment: Embodiment) -> dict[str, Any]:
+def _observation_keys(observation: Observation, embodiment: Embodiment, jpeg: bool) -> dict[str, Any]:
     """Put an observation under our keys, and an arm's state under DROID's keys too."""
-    keys = {f"observation/{camera.name}": observation.pictures[camera.name] for camera in embodiment.cameras}
+    keys: dict[str, Any] = {}
+    for camera in embodiment.cameras:
+        picture = observation.pictures[camera.name]
+        keys[f"observation/{camera.name}"] = pictures.as_jpeg(picture) if jpeg else picture
     if embodiment.state:
         keys[STATE] = observation.state
     joints = _joint_count(embodiment)
@@ -75,11 +71,7 @@ def situation(message: Mapping[str, Any], embodiment: Embodiment, past: int, cou
     `count` is the number of the connection's earlier requests. It stands in for the step if a client sends
     none, so that the policy's noise still varies. A history that is too short repeats its oldest observation.
     """
-    prompt = wire.scalar(message.get("prompt"))
-    if isinstance(prompt, bytes):
-        prompt = prompt.decode(errors="replace")
-    if not isinstance(prompt, str) or len(prompt) > _MAX_PROMPT_LENGTH:
-        raise Malformed(f"'prompt' must be the task, as text of at most {_MAX_PROMPT_LENGTH} characters.")
+    task = prompt(message)
     earlier = message.get("history", []) if past else []
     if not isinstance(earlier, list) or not all(isinstance(item, dict) for item in earlier):
         raise Malformed("'history' must be a list of earlier observations, oldest first.")
@@ -87,7 +79,40 @@ def situation(message: Mapping[str, Any], embodiment: Embodiment, past: int, cou
     padding = [history[0]] * (past + 1 - len(history))
     seed = _whole_number(message, "seed", default=0)
     step = _whole_number(message, "step", default=count)
-    return Situation(prompt, padding + history, seed, step)
+    delay = _whole_number(message, "delay", default=0)
+    return Situation(task, padding + history, seed, step, _previous_actions(message, embodiment), delay)
+
+
+def prompt(message: Mapping[str, Any]) -> str:
+    """Return a request's instruction, or raise `Malformed`."""
+    text = wire.scalar(message.get("prompt"))
+    if isinstance(text, bytes):
+        text = text.decode(errors="replace")
+    if not isinstance(text, str) or len(text) > _MAX_PROMPT_LENGTH:
+        raise Malformed(f"'prompt' must be the task, as text of at most {_MAX_PROMPT_LENGTH} characters.")
+    return text
+
+
+def wants_whole_chunk(message: Mapping[str, Any]) -> bool:
+    """Tell whether a request asks for every predicted action, or raise `Malformed`."""
+    wanted = wire.scalar(message.get(WHOLE_CHUNK, False))
+    if not isinstance(wanted, bool):
+        raise Malformed(f"'{WHOLE_CHUNK}' must be true or false.")
+    return wanted
+
+
+def _previous_actions(message: Mapping[str, Any], embodiment: Embodiment) -> np.ndarray | None:
+    """Decode the rest of the chunk that is playing as float32 [steps, action_dim], if there is any."""
+    sent = message.get(PREVIOUS_ACTIONS)
+    if sent is None or wire.has_no_rows(sent):
+        return None
+    actions = wire.array(PREVIOUS_ACTIONS, sent)
+    action_dim = width(embodiment.action)
+    if actions.shape[1:] != (action_dim,):
+        raise Malformed(
+            f"'{PREVIOUS_ACTIONS}' has the shape {actions.shape}, and the policy takes (steps, {action_dim})."
+        )
+    return _finite(PREVIOUS_ACTIONS, actions)
 
 
 def _whole_number(message: Mapping[str, Any], key: str, default: int) -> int:
@@ -118,7 +143,7 @@ def _pictures(message: Mapping[str, Any], embodiment: Embodiment) -> dict[str, n
     names_a_camera = any(key in sent for keys in accepted_keys.values() for key in keys)
     if has_droid_views and not names_a_camera:
         if TILED in sent:
-            views = _untiled(_picture(TILED, sent[TILED]))
+            views = pictures.untiled(TILED, pictures.read(TILED, sent[TILED]))
             return dict(zip(accepted_keys, views, strict=True))
         if DROID_CAMERAS[0] in sent:
             accepted_keys = {name: [key] for name, key in zip(accepted_keys, DROID_CAMERAS, strict=True)}
@@ -129,35 +154,8 @@ def _first_picture(sent: Mapping[str, Any], keys: list[str]) -> np.ndarray:
     """Return the picture under the first of `keys` that was sent."""
     for key in keys:
         if key in sent:
-            return _picture(key, sent[key])
+            return pictures.read(key, sent[key])
     raise _missing(keys[0], sent)
-
-
-def _picture(key: str, value: Any) -> np.ndarray:
-    """Decode a picture as uint8 [height, width, 3]. A client may send it with its channels first."""
-    picture = wire.array(key, value)
-    has_channels_first = picture.ndim == 3 and picture.shape[0] == 3 and picture.shape[2] != 3
-    if has_channels_first:
-        picture = picture.transpose(1, 2, 0)
-    if picture.dtype != np.uint8 or picture.shape[2:] != (3,) or max(picture.shape) > _MAX_PICTURE_SIDE:
-        raise Malformed(
-            f"'{key}' is {picture.dtype} {picture.shape}. Send RGB as uint8 (height, width, 3), "
-            f"at most {_MAX_PICTURE_SIDE} a side."
-        )
-    return picture
-
-
-def _untiled(picture: np.ndarray) -> list[np.ndarray]:
-    """Split NVIDIA's tiled picture into the wrist view and the two exterior views, all of one size.
-
-    The halved views are doubled pixel by pixel, so halving them again gives back what was sent.
-    """
-    rows, columns, _ = picture.shape
-    if rows % 3 or columns % 2:
-        raise Malformed(f"'{TILED}' is {picture.shape}. Send one view above two halved ones, as in 540x640.")
-    wrist, bottom = np.split(picture, [rows // 3 * 2])
-    exteriors = [half.repeat(2, axis=0).repeat(2, axis=1) for half in np.split(bottom, 2, axis=1)]
-    return [wrist, *exteriors]
 
 
 def _state(message: Mapping[str, Any], embodiment: Embodiment) -> np.ndarray:
@@ -168,23 +166,27 @@ def _state(message: Mapping[str, Any], embodiment: Embodiment) -> np.ndarray:
     if STATE not in message:
         joints = _joint_count(embodiment)
         if joints and (JOINTS in message or GRIPPER in message):
-            positions = _vector(message, JOINTS, joints)
-            gripper = _vector(message, GRIPPER, size - joints)
+            positions = vector(message, JOINTS, joints)
+            gripper = vector(message, GRIPPER, size - joints)
             return np.concatenate([positions, gripper])
         if "state" in message:
-            return _vector(message, "state", size)
-    return _vector(message, STATE, size)
+            return vector(message, "state", size)
+    return vector(message, STATE, size)
 
 
-def _vector(message: Mapping[str, Any], key: str, size: int) -> np.ndarray:
+def vector(message: Mapping[str, Any], key: str, size: int) -> np.ndarray:
     """Decode the finite numbers under `key` as float32 [size]."""
     if key not in message:
         raise _missing(key, message)
     values = np.atleast_1d(wire.array(key, message[key]))
     if values.ndim > 2 or values.shape[-1] != size:
         raise Malformed(f"'{key}' has the shape {values.shape}, and the policy takes ({size},).")
+    return _finite(key, values.reshape(-1, size)[-1])  # NVIDIA's clients may send earlier rows too
+
+
+def _finite(key: str, values: np.ndarray) -> np.ndarray:
     with np.errstate(over="ignore"):
-        values = values.reshape(-1, size)[-1].astype(np.float32)  # NVIDIA's clients may send earlier rows too
+        values = values.astype(np.float32)
     if not np.isfinite(values).all():
         raise Malformed(f"'{key}' holds a value that is not finite.")
     return values

@@ -79,6 +79,11 @@ def array(key: str, value: Any) -> np.ndarray:
         raise Malformed(f"'{key}' must hold numbers, in rows of one length.") from error
 
 
+def has_no_rows(value: Any) -> bool:
+    """Tell whether a value is an empty list or an empty tagged array, which `array` refuses."""
+    return value == [] or (isinstance(value, dict) and b"__ndarray__" in value and value.get(b"data") == b"")
+
+
 def _untagged(key: str, tagged: dict[bytes, Any]) -> np.ndarray:
     """Check a tagged array's fields, and return a read-only view of its data."""
     data = tagged.get(b"data")

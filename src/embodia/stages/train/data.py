@@ -7,11 +7,14 @@ from embodia.datasets.dataset import Dataset
 from embodia.datasets.edits import Edits
 from embodia.datasets.findings import units
 from embodia.datasets.held_out import Split
+from embodia.datasets.windows import Windows
 from embodia.errors import InputError
 from embodia.lineage import splits
+from embodia.lineage.profiles import measure
 from embodia.platform import progress
 from embodia.platform.storage.files import read_stored, write_json
 from embodia.policies.lineage import DataRecord, PolicyRecord, Training
+from embodia.policies.profile import Profile
 
 EDITS_FOLDER = "edits"  # in a run's folder
 
@@ -42,6 +45,14 @@ def as_at_start(datasets: Sequence[Dataset], training: Training, run: Path) -> l
         if dataset.edits.digest == record.edits
         else Dataset(dataset.root, dataset.card, dataset.name, _recorded_edits(record, run))
         for dataset, record in zip(datasets, training.data, strict=True)
+    ]
+
+
+def profiles(windows: Sequence[Windows], so_far: Training | None) -> list[Profile]:
+    """Return the profile of each data set's training episodes. A resumed run keeps those that it has."""
+    stored = [record.profile for record in so_far.data] if so_far else [None] * len(windows)
+    return [
+        profile or measure(own.dataset, own.episodes) for profile, own in zip(stored, windows, strict=True)
     ]
 
 

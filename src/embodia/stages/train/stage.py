@@ -190,7 +190,7 @@ def plan_job(recipe: Recipe, datasets: Sequence[Dataset], out: Path, name: str =
         spec = _resumed_spec(recipe, saved[-1])
     else:
         spec = recipe.policy.define(starting_point(recipe.model, recipe.policy), windows, out)
-    data_records = list(map(records.of_dataset, datasets, sides))
+    data_records = list(map(records.of_dataset, datasets, sides, run_data.profiles(windows, so_far)))
     return TrainJob(
         recipe=recipe,
         spec=spec,
