@@ -5,7 +5,9 @@ Every other module is internal.
 """
 
 from embodia.api import (
+    connect,
     doctor,
+    drive,
     edit,
     evaluate,
     export,
@@ -29,7 +31,9 @@ from embodia.version import __version__ as __version__
 __all__ = [
     "InputError",
     "Unfinished",
+    "connect",
     "doctor",
+    "drive",
     "edit",
     "evaluate",
     "export",

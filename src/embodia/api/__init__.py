@@ -5,12 +5,14 @@ after the flags, and `overrides` holds the keys of --set. A function imports its
 that `import embodia` is instant.
 """
 
-from embodia.api.opening import load_policy, open_dataset
-from embodia.api.stages import evaluate, export, imagine, ingest, record, run, serve, train
+from embodia.api.opening import connect, load_policy, open_dataset
+from embodia.api.stages import drive, evaluate, export, imagine, ingest, record, run, serve, train
 from embodia.api.tools import doctor, edit, init, inspect, plan, ui, view
 
 __all__ = [
+    "connect",
     "doctor",
+    "drive",
     "edit",
     "evaluate",
     "export",

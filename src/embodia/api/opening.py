@@ -1,12 +1,14 @@
-"""This module opens a policy or a data set in the caller's own process, as a notebook wants."""
+"""This module opens a policy, a server or a data set in the caller's own process."""
 
 from typing import TYPE_CHECKING
 
-from embodia.api.arguments import Location, Overrides, keys, text
+from embodia.api.arguments import Location, Overrides, keys, require_positive, text
+from embodia.errors import InputError
 
 if TYPE_CHECKING:
     from embodia.checkpoints.loaded_policy import LoadedPolicy
     from embodia.datasets.episode_view import EpisodeDataset
+    from embodia.realtime.client import Client
 
 
 def load_policy(
@@ -26,6 +28,26 @@ def load_policy(
 
     found = resolve(str(policy), card=text(card), embodiment=embodiment, overrides=keys(overrides))
     return LoadedPolicy(found[-1], compile)
+
+
+def connect(
+    address: str, task: str, *, timeout: float = 10, jpeg: bool = False, limits: Overrides = None
+) -> "Client":
+    """Connect a robot's own control loop to `embodia serve` or another openpi server. This needs no torch.
+
+    The result's `act` takes an observation at each step, and returns one action without waiting. The policy
+    counts as gone after `timeout` seconds. `limits` may hold `low`, `high` and `max_step`, as for `drive`.
+    """
+    from embodia.platform.config import settings
+    from embodia.policies.remote import client
+    from embodia.realtime.client import Client
+    from embodia.realtime.limits import LimitSettings
+
+    require_positive(timeout=timeout)
+    if not client.is_address(address):
+        raise InputError(f"{address} is not the address of a server. An example: ws://localhost:8000")
+    chosen = settings.validate(keys(limits), {}, LimitSettings, lambda _: "`limits`")
+    return Client(client.describe(address, None, robot_required=False), task, chosen, timeout, jpeg)
 
 
 def open_dataset(path: Location, *, card: Location | None = None) -> "EpisodeDataset":

@@ -261,6 +261,45 @@ def serve(
 
 
 @command
+def drive(
+    policies: Location | Sequence[Location],
+    robot: Location,
+    out: Location,
+    *,
+    task: str | None = None,
+    episodes: int | None = None,
+    trials: int | None = None,
+    teleop: str | None = None,
+    embodiment: str | None = None,
+    card: Location | None = None,
+    compile: bool | None = None,
+    overrides: Overrides = None,
+    stop: threading.Event | None = None,
+) -> Summary:
+    """Drive a robot or a simulator in real time, and record it as the data set `out`.
+
+    `overrides` holds settings such as `robot.port`, and inference settings. Setting `stop` acts as the key q.
+    """
+    from embodia.stages.drive import Drive
+
+    require_positive(episodes=episodes, trials=trials)
+    stage = Drive(
+        several(policies),
+        str(robot),
+        task=task,
+        episodes=episodes,
+        trials=trials,
+        teleop=teleop,
+        embodiment=embodiment,
+        card=text(card),
+        compile=compile,
+        overrides=keys(overrides),
+        stop=stop or threading.Event(),
+    )
+    return stage.run(out).summary
+
+
+@command
 def imagine(
     policy: Location,
     data: Location,

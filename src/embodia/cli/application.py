@@ -8,6 +8,7 @@ import typer
 
 from embodia.cli import (
     doctor,
+    drive,
     edit,
     evaluate,
     export,
@@ -74,6 +75,7 @@ app.command("train")(train.command)
 app.command("eval")(evaluate.command)
 app.command("export")(export.command)
 app.command("serve")(serve.command)
+app.command("drive")(drive.command)
 app.command("imagine")(imagine.command)
 app.command("doctor")(doctor.command)
 app.command("ui")(ui.command)

@@ -1,0 +1,117 @@
+"""This module holds the drive stage, in which policies move a robot, and each episode is recorded."""
+
+import math
+import threading
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+from embodia.checkpoints.resolve import resolve
+from embodia.errors import InputError
+from embodia.platform.storage.output import claim
+from embodia.policies import inference
+from embodia.stages.drive.keys import Keys, Stopped, terminal
+from embodia.stages.drive.pairing import Pairing, pair
+from embodia.stages.drive.recorder import GrowingDataset
+from embodia.stages.drive.session import Session
+from embodia.stages.drive.settings import DriveSettings, load_settings
+from embodia.stages.protocol import StageResult
+
+
+@dataclass
+class Drive:
+    """This stage drives a robot with policies, or runs' last checkpoints. Its output is a data set.
+
+    `overrides` holds keys of `DriveSettings`, and `policy.KEY` ones.
+    """
+
+    policies: Sequence[str | Path]
+    robot: str
+    task: str | None = None
+    episodes: int | None = None
+    trials: int | None = None
+    teleop: str | None = None
+    embodiment: str | None = None
+    card: str | None = None
+    compile: bool | None = None
+    overrides: Mapping[str, Any] = field(default_factory=dict)
+    stop: threading.Event = field(default_factory=threading.Event)
+
+    def inputs(self) -> dict[str, Any]:
+        """A repeat may ask for more episodes or trials, and find the robot at another port."""
+        return {
+            "policies": [policy.ref.identity for policy in self._pairing.policies],
+            "embodiment": self.embodiment,
+            "robot": self._settings.robot_type,
+            "simulator": self._settings.simulator,
+            "task": self._instruction,
+            "seed": self._settings.seed,
+            "blind trials": bool(self.trials),
+        }
+
+    def check(self) -> None:
+        if not self.policies:
+            raise InputError("Name a checkpoint, a run or a policy server.")
+        if self.episodes and self.trials:
+            raise InputError("Give either --episodes or --trials, and not both.")
+        if self.task is not None and not self.task.strip():
+            raise InputError("--task is empty. Give the instruction in words.")
+        if not self._settings.is_simulated:
+            if self._instruction is None:
+                raise InputError('The policy needs an instruction, as in --task "Put the cube in the box".')
+            if (self.trials or self._settings.teleop) and terminal() is None:
+                flag = "--trials" if self.trials else "--teleop"
+                raise InputError(f"{flag} needs an operator's keys, so run this in a terminal, or by ssh -t.")
+        _ = self._pairing
+
+    def run(self, out: str | Path) -> StageResult:
+        self.check()
+        with claim(out, "drive", self.inputs()) as out:
+            dataset = GrowingDataset(out, self._pairing.card)
+            episodes_before = len(dataset.episodes)
+            keys = Keys(self.stop)
+            task = self._instruction
+            with Session(self._pairing, self._settings, task, dataset, keys, self.compile) as session:
+                summary: dict[str, Any] = {}
+                if not self.trials:  # trials: summary = run_trials(session, out, self.trials)
+                    with suppress(Stopped):
+                        self._take_turns(session)
+        summary |= {
+            "out": out,
+            "episodes": len(dataset.episodes),
+            "frames": sum(episode.length for episode in dataset.episodes),
+            "successes": sum(bool(episode.success) for episode in dataset.episodes),
+        }
+        return StageResult(out, len(dataset.episodes) == episodes_before, summary)
+
+    def _take_turns(self, session: Session) -> None:
+        """Drive episode after episode, each with the next policy, until there are enough."""
+        policies = session.policies
+        is_open_ended = session.has_operator and not session.is_simulated
+        wanted = self.episodes or (math.inf if is_open_ended else len(policies))
+        while len(session.recorded) < wanted:
+            number = len(session.recorded)
+            round_number, policy = divmod(number, len(policies))
+            session.wait_for_scene(f"Episode {number}, with {policies[policy].name}.")
+            session.keep(session.judge(session.drive(policy, session.seed + round_number)))
+
+    @property
+    def _instruction(self) -> str | None:
+        """The task of every episode, or None if the simulator gives each its own."""
+        return self.task or (None if self._settings.is_simulated else self._pairing.trained_task)
+
+    @cached_property
+    def _settings(self) -> DriveSettings:
+        return load_settings(self.robot, self.teleop, inference.split_overrides(self.overrides)[1])
+
+    @cached_property
+    def _pairing(self) -> Pairing:
+        overrides = inference.split_overrides(self.overrides)[0]
+        policies = [
+            resolve(str(name), card=self.card, embodiment=self.embodiment, overrides=overrides)[-1]
+            for name in self.policies
+        ]
+        return pair(policies, self._settings, self.card)
