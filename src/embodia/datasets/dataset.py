@@ -75,9 +75,7 @@ class Dataset:
         self.embodiment = read_stored(self.root / layout.SIDE_FILE, layout.SideFile).embodiment
         self._video_keys = {camera.name: IMAGES + camera.name for camera in self.embodiment.cameras}
         with reading(self.root / "meta"):
-            self._labels = {
-                key: feature.get("names") or [] for key, feature in self._info["features"].items()
-            }
+            self._labels = {key: feature.get("names") or [] for key, feature in self.features.items()}
             self.tasks = layout.task_texts(_read_metadata(self.root / layout.TASKS).to_pylist())
             recorded = pa.concat_tables(each(_read_metadata, episode_files(self.root), self.root))
             return recorded.sort_by("episode_index").combine_chunks()
@@ -109,7 +107,7 @@ class Dataset:
         edited_tasks = dict.fromkeys(edit.task for edit in edits.episodes.values() if edit.task is not None)
         self.tasks |= dict(enumerate(edited_tasks, max(self.tasks, default=-1) + 1))
 
-    def _data_files(self) -> list[Path]:
+    def data_files(self) -> list[Path]:
         """List the files that hold the rows, in the order of the episodes."""
         if self.card:
             return [inside(self.root, name) for name in lerobot_in_place.data_files(self.root, self.card)]
@@ -120,7 +118,7 @@ class Dataset:
 
     @cached_property
     def _records(self) -> np.ndarray:
-        files = self._data_files()
+        files = self.data_files()
         return self._reader.of_all(files, self.episodes["episode_index"].to_numpy(), self._recorded_lengths)
 
     @cached_property
@@ -196,6 +194,11 @@ class Dataset:
         return names
 
     @property
+    def features(self) -> dict[str, Any]:
+        """What meta/info.json says of each column and camera, by its name."""
+        return self._info["features"]
+
+    @property
     def described(self) -> dict[str, Any] | None:
         """The card as JSON values, or None if the data set describes itself."""
         return stable_dump(self.card) if self.card else None
@@ -213,7 +216,7 @@ class Dataset:
         return self._picture_sizes[camera]
 
     def _declared_size(self, camera: str) -> tuple[int, int]:
-        shape = self._info["features"][self._video_keys[camera]]["shape"]
+        shape = self.features[self._video_keys[camera]]["shape"]
         channels_last = shape[2] == 3
         return (shape[0], shape[1]) if channels_last else (shape[1], shape[2])
 

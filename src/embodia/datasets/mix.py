@@ -12,7 +12,7 @@ import numpy as np
 from pydantic import Field, PositiveFloat, PositiveInt, field_validator
 
 from embodia.arithmetic import ceil_div
-from embodia.datasets import findings, layout
+from embodia.datasets import corrections, findings, layout
 from embodia.datasets.dataset import Dataset
 from embodia.datasets.edits import episode_column
 from embodia.datasets.episode import Generated
@@ -36,6 +36,7 @@ class DataSettings(Schema):
     successful_only: bool = False  # drops the failed episodes, and keeps those without a label
     tasks: tuple[str, ...] | None = None  # keeps the episodes whose task contains one of these
     without: tuple[str, ...] = ()  # drops the episodes with one of these findings
+    corrections: bool = False  # of a policy's drive, keeps only the frames in which a person took over
     ALWAYS_STORED = ("weights", "windows_per_span", "held_out", "successful_only", "tasks", "without")
 
     @field_validator("without")
@@ -68,12 +69,19 @@ def split(
             f"All {len(episodes)} usable episodes of {dataset.root} are held out. Lower data.held_out, or "
             "take back some marks with `embodia edit --reset`."
         )
-    training = Windows(dataset, _stretches(dataset, trained_on), shape)
-    held_out = Windows(dataset, _stretches(dataset, episodes[np.isin(episodes, sides.scored)]), shape)
+    stretches = _stretches(dataset, episodes)
+    is_corrected = settings.corrections and corrections.column_of(dataset) is not None
+    if is_corrected:
+        stretches = _only_corrections(dataset, stretches, trained_on)
+    training, held_out = (
+        Windows(dataset, stretches[np.isin(stretches[:, 0], side)], shape, bounded=is_corrected)
+        for side in (trained_on, sides.scored)
+    )
     if not len(training):
         raise InputError(
-            f"{dataset.root} has no episode long enough for a window of {shape.reach + 1} frames. "
-            "Shorten the policy's chunk, or let it pad windows with --set policy.pad_windows=true."
+            f"{dataset.root} has no {'correction' if is_corrected else 'episode'} long enough for a window "
+            f"of {shape.reach + 1} frames. Shorten the policy's chunk, or let it pad windows with "
+            "--set policy.pad_windows=true."
         )
     return training, held_out
 
@@ -133,6 +141,24 @@ def _stretches(dataset: Dataset, episodes: np.ndarray) -> np.ndarray:
         ranges = [(0, length)] if keep_ranges[episode] is None else keep_ranges[episode]
         rows += [(episode, start, min(end, length)) for start, end in ranges]
     return np.array(rows, np.int64).reshape(-1, 3)
+
+
+def _only_corrections(dataset: Dataset, stretches: np.ndarray, trained_on: np.ndarray) -> np.ndarray:
+    """Cut the stretches down to the frames that a person drove."""
+    by_person = corrections.driven_by_person(dataset)
+    rows = [
+        (episode, max(start, first), min(end, stop))
+        for episode, start, end in stretches.tolist()
+        for first, stop in by_person[episode]
+        if max(start, first) < min(end, stop)
+    ]
+    if not np.isin([episode for episode, _, _ in rows], trained_on).any():
+        raise InputError(
+            f"Nobody took over in the episodes of {dataset.root} that are left to train on, so "
+            "data.corrections keeps none of it. Leave that data set out, or record some corrections with "
+            "`embodia drive --teleop`."
+        )
+    return np.array(rows, np.int64)
 
 
 class Mix:

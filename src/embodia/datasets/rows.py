@@ -132,6 +132,16 @@ def reading(path: Path) -> Iterator[None]:
         raise InputError(f"{path} is damaged or not LeRobot v3 ({cause}). Run `embodia inspect`.") from error
 
 
+def read_column(files: Sequence[Path], key: str) -> np.ndarray:
+    """Return one feature of all the rows in `files`, as float32 [rows, width]. A missing value is NaN."""
+
+    def read(file: Path) -> np.ndarray:
+        with _parquet(file) as table:
+            return _as_matrix(table.read([key], use_threads=False)[key])
+
+    return np.concatenate(each(read, files, files[0]))
+
+
 def file_stamp(path: Path) -> str:
     """Return a text that changes when a data set's file is replaced or written to."""
     with reading(path):

@@ -34,14 +34,18 @@ class WindowShape:
 class Span:
     """A span holds the pictures that neighbouring windows share, so that each is decoded once at most.
 
-    It covers the frames `first` to `last` of an episode, both included. They may reach beyond its ends.
+    It covers the frames `first` to `last` of an episode, both included. They may reach beyond `bounds`, the
+    frames that may be read, which are by default the whole episode.
     """
 
-    def __init__(self, dataset: Dataset, episode: int, first: int, last: int) -> None:
+    def __init__(
+        self, dataset: Dataset, episode: int, first: int, last: int, bounds: range | None = None
+    ) -> None:
         self.dataset = dataset
         self.episode = episode
         self.first = first
         self.last = last
+        self.bounds = bounds or range(dataset.lengths[episode])
         self._decoded: dict[str, np.ndarray] = {}
 
     def pictures(self, camera: str) -> np.ndarray:
@@ -52,9 +56,9 @@ class Span:
 
     def _decode(self, camera: str) -> np.ndarray:
         pictures = decoding.frame_buffer(self.last - self.first + 1, *self.dataset.picture_size(camera))
-        # Only pictures[start:stop] lie inside the episode. Outside it, its first or last picture repeats.
-        start = max(self.first, 0) - self.first
-        stop = min(self.last + 1, self.dataset.lengths[self.episode]) - self.first
+        # Only pictures[start:stop] lie within the bounds. Beyond them, the first or last picture repeats.
+        start = max(self.first, self.bounds.start) - self.first
+        stop = min(self.last + 1, self.bounds.stop) - self.first
         self.dataset.decode(camera, self.episode, self.first + start, pictures[start:stop])
         pictures[:start] = pictures[start]
         pictures[stop:] = pictures[stop - 1]
@@ -88,6 +92,11 @@ class Window:
         """The instruction at the present frame, with " | " between its wordings if it has several."""
         return self.dataset.task_at(self.episode, self.frame)
 
+    @property
+    def real_steps(self) -> range:
+        """The steps that are no padding, where 0 is the present frame."""
+        return range(self.span.bounds.start - self.frame, self.span.bounds.stop - self.frame)
+
     @cached_property
     def states(self) -> np.ndarray:
         """The states up to the present one, which is the last: float32 [past + 1, state_dim]."""
@@ -108,17 +117,17 @@ class Window:
 
     def until_now(self) -> "Window":
         """Return this window without its future pictures, which are then never decoded."""
-        span = Span(self.dataset, self.episode, self.frame - self.shape.past, self.frame)
+        span = Span(self.dataset, self.episode, self.frame - self.shape.past, self.frame, self.span.bounds)
         return Window(span, self.frame, replace(self.shape, future=0))
 
     def rows(self, key: str, start: int, stop: int) -> np.ndarray:
         """Return `stop - start` rows of `dataset.rows[key]`, where 0 is the present frame.
 
-        They may lie beyond the window's shape. Outside the episode, its first or last row repeats.
+        They may lie beyond the window's shape. Beyond `real_steps`, the first or last row repeats.
         """
-        last = self.dataset.lengths[self.episode] - 1
+        last = self.span.bounds[-1]
         frames = np.arange(self.frame + start, self.frame + stop)
-        frames = np.minimum(np.maximum(frames, 0), last)
+        frames = np.minimum(np.maximum(frames, self.span.bounds.start), last)
         first = frames.min(initial=last)
         rows = self.dataset.episode_rows(key, self.episode, first, frames.max(initial=first) + 1)
         return rows[frames - first]
@@ -130,13 +139,18 @@ class Windows:
     `stretches` is an integer array of [stretches, 3], whose rows hold an episode, a first frame and an end
     that is not included. A stretch has a window at each frame that `shape.reach` more of its frames follow.
     Nothing is stored for each window, so a large data set costs little memory.
+
+    With `bounded`, a window reads nothing outside its stretch, as if that were an episode of its own.
     """
 
-    def __init__(self, dataset: Dataset, stretches: np.ndarray, shape: WindowShape) -> None:
+    def __init__(
+        self, dataset: Dataset, stretches: np.ndarray, shape: WindowShape, bounded: bool = False
+    ) -> None:
         dataset.check_rows()  # until then, the episodes' lengths are only what the metadata claims
         self.dataset = dataset
         self.shape = shape
         self._stretches = stretches
+        self._bounded = bounded
         self._episodes, self._first_frames, end_frames = stretches.T
         counts = np.maximum(end_frames - self._first_frames - shape.reach, 0)
         # Each stretch holds the windows from its first number up to its end number.
@@ -151,6 +165,11 @@ class Windows:
         """The numbers of the episodes that the stretches lie in, in order."""
         return np.unique(self._episodes)
 
+    @property
+    def lengths(self) -> np.ndarray:
+        """The number of frames in each stretch, [stretches]."""
+        return self._stretches[:, 2] - self._first_frames
+
     def take(self, numbers: Sequence[int]) -> list[Window]:
         """Return the windows with these numbers. A run of consecutive frames shares one span."""
         stretches = np.searchsorted(self._end_numbers, numbers, side="right")
@@ -158,17 +177,19 @@ class Windows:
         frames = (offsets + self._first_frames[stretches]).tolist()
         episodes = self._episodes[stretches].tolist()
         windows = []
-        for start, stop in _consecutive_runs(episodes, frames):
+        groups = stretches.tolist() if self._bounded else episodes
+        for start, stop in _consecutive_runs(groups, frames):
             first = frames[start] - self.shape.past
             last = frames[stop - 1] + self.shape.future
-            span = Span(self.dataset, episodes[start], first, last)
+            bounds = range(*self._stretches[stretches[start], 1:]) if self._bounded else None
+            span = Span(self.dataset, episodes[start], first, last, bounds)
             windows += [Window(span, frame, self.shape) for frame in frames[start:stop]]
         return windows
 
     def without(self, episodes: Sequence[int]) -> "Windows":
         """Return the windows of all other episodes, numbered anew."""
         kept = ~np.isin(self._episodes, episodes)
-        return Windows(self.dataset, self._stretches[kept], self.shape)
+        return Windows(self.dataset, self._stretches[kept], self.shape, self._bounded)
 
     def spread(self, count: int) -> list[Window]:
         """Return up to `count` windows that are evenly spaced over all of them."""
@@ -176,11 +197,11 @@ class Windows:
         return self.take(numbers.astype(int).tolist())
 
 
-def _consecutive_runs(episodes: Sequence[int], frames: Sequence[int]) -> list[tuple[int, int]]:
-    """Return the start and stop index of each run of frames that follow one another in one episode."""
+def _consecutive_runs(groups: Sequence[int], frames: Sequence[int]) -> list[tuple[int, int]]:
+    """Return the start and stop index of each run of frames that follow one another in one group."""
     starts = [
         index
         for index in range(len(frames))
-        if index == 0 or episodes[index] != episodes[index - 1] or frames[index] != frames[index - 1] + 1
+        if index == 0 or groups[index] != groups[index - 1] or frames[index] != frames[index - 1] + 1
     ]
     return list(pairwise([*starts, len(frames)]))

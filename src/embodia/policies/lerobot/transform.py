@@ -114,8 +114,7 @@ class Transform:
         frames = np.add(offsets.pictures or [0], window.shape.past)
         pictures = {key: window.pictures(view.camera)[frames] for key, view in self.views.items()}
         numbers = {STATE: rows(STATE, offsets.states or [0]), ACTION: rows(ACTION, offsets.actions)}
-        in_episode = range(-window.frame, window.dataset.lengths[window.episode] - window.frame)
-        return self._sample(window.task, pictures, numbers, offsets, in_episode, seed)
+        return self._sample(window.task, pictures, numbers, offsets, window.real_steps, seed)
 
     def of_situation(self, situation: Situation) -> Sample:
         """Return the sample to act on. The oldest observation stands in for any that are older."""

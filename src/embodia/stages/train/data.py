@@ -3,10 +3,12 @@
 from collections.abc import Sequence
 from pathlib import Path
 
+from embodia.datasets import corrections
 from embodia.datasets.dataset import Dataset
 from embodia.datasets.edits import Edits
 from embodia.datasets.findings import units
 from embodia.datasets.held_out import Split
+from embodia.datasets.mix import DataSettings
 from embodia.datasets.windows import Windows
 from embodia.errors import InputError
 from embodia.lineage import splits
@@ -17,6 +19,8 @@ from embodia.policies.lineage import DataRecord, PolicyRecord, Training
 from embodia.policies.profile import Profile
 
 EDITS_FOLDER = "edits"  # in a run's folder
+
+_SMALL_SHARE = 0.2  # of the samples, below which corrections are easily drowned out
 
 
 def of_new_run(
@@ -73,6 +77,48 @@ def say_doubts(datasets: Sequence[Dataset]) -> None:
             progress.say(f"{dataset.name}: {doubt}")
     for note in units.between(datasets):
         progress.say(f"warning: {note}")
+
+
+def say_who_drove(sources: Sequence[Windows], settings: DataSettings) -> None:
+    """Say what training takes from the recordings of a policy's drives, and warn if that is its mistakes."""
+    drives = [source for source in sources if corrections.column_of(source.dataset)]
+    if settings.corrections and not drives:
+        progress.say(
+            f"warning: No data set has the column `{corrections.INTERVENTION}`, so data.corrections changes "
+            "nothing, and every frame is trained on."
+        )
+    for source in drives:
+        if settings.corrections:
+            _say_corrections(source, share=None if settings.weights else len(source) / sum(map(len, sources)))
+        else:
+            _warn_of_policy_frames(source.dataset)
+
+
+def _say_corrections(source: Windows, share: float | None) -> None:
+    """Say how much a person drove. `share` is the source's part of the samples, if no weights set it."""
+    name = source.dataset.name
+    lengths = source.lengths
+    progress.say(f"{name}: Training takes only the {lengths.sum():,} frames that a person drove.")
+    if share is not None and share < _SMALL_SHARE:
+        progress.say(f"{name}: They make {share:.1%} of the samples. Give them more with data.weights.")
+    too_short = (lengths <= source.shape.reach).sum()
+    if too_short:
+        progress.say(
+            f"warning: {too_short} of the {len(lengths)} corrections in {name} are shorter than a window of "
+            f"{source.shape.reach + 1} frames, and are left out. Use them with --set policy.pad_windows=true."
+        )
+
+
+def _warn_of_policy_frames(dataset: Dataset) -> None:
+    by_person = corrections.driven_by_person(dataset)
+    frames = dataset.lengths[dataset.kept].sum()
+    by_policy = frames - sum(end - start for episode in dataset.kept for start, end in by_person[episode])
+    if by_policy:
+        progress.say(
+            f"warning: A policy drove {by_policy:,} of the {frames:,} frames of {dataset.name}, and training "
+            "imitates those too, with their mistakes. To take only the frames in which a person took over, "
+            "give --set data.corrections=true."
+        )
 
 
 def _recorded_edits(record: DataRecord, run: Path) -> Edits:

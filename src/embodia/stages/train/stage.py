@@ -145,6 +145,8 @@ class Train:
                 job = replace(plan_job(recipe, self.datasets, out, str(self.recipe_name)), asked_at=asked_at)
                 self._check_ranks(job.workload, rank_count)
                 run_data.say_doubts(self.datasets)
+                if not saved:  # a resumed run may keep other edits than these windows have
+                    run_data.say_who_drove(self.windows, recipe.data)
                 self._launch_tracked(job, launch)
             return StageResult(out, reused, _summary(out))
 

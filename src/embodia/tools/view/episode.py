@@ -6,9 +6,10 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from embodia.arithmetic import ceil_div
-from embodia.datasets import findings
+from embodia.datasets import corrections, findings
 from embodia.datasets.dataset import Dataset
 from embodia.datasets.editing import Editor
+from embodia.datasets.edits import Ranges
 from embodia.datasets.episode import ACTION, STATE, Episode
 from embodia.datasets.findings import Finding
 from embodia.datasets.video.sampling import PictureSample
@@ -42,7 +43,13 @@ def describe(editor: Editor, row: dict[str, Any]) -> dict[str, Any]:
         "stride": stride,
         "plots": [_plot(action, state, stride) for action, state in _paired_columns(recorded, episode)],
         "marks": [_mark(finding) for finding in _findings(recorded, episode, row)],
+        "corrections": _corrections(recorded, number),
     }
+
+
+def _corrections(dataset: Dataset, episode: int) -> Ranges | None:
+    """Return the stretches that a person drove, or None if the data set is no recording of a policy."""
+    return corrections.driven_by_person(dataset)[episode] if corrections.column_of(dataset) else None
 
 
 def _paired_columns(dataset: Dataset, episode: Episode) -> list[tuple[_Column | None, _Column | None]]:

@@ -126,12 +126,19 @@ async function open(number) {
   element("seek").max = episode.length - 1;
   element("source").textContent = episode.source ? `From ${episode.source}` : "";
   element("findings").replaceChildren(...episode.marks.map(mark => make("li", "", make("span", "tag finding", mark.name), ` ${mark.detail}`)));
+  if (episode.corrections) element("findings").append(whoDrove(episode.corrections));
   drawPlots(episode, frame => player.pauseAt(frame));
   player.open(episode);
   player.toggle();
   drawEdits();
   drawRows();
   scrollTo(0, 0);
+}
+
+function whoDrove(corrections) {
+  if (!corrections.length) return make("li", "note", "A policy drove, and nobody took over.");
+  const frames = corrections.map(([start, end]) => `${start}:${end}`).join(", ");
+  return make("li", "", make("span", "tag correction", "correction"), ` A person drove frames ${frames}.`);
 }
 
 function drawEdits() {

@@ -66,10 +66,11 @@ function figureOf(plot, episode, seek) {
 const lastFrame = episode => Math.max(episode.length - 1, 1);
 const percent = (frame, episode) => `${100 * Math.min(frame / lastFrame(episode), 1)}%`;
 
-// Mark the findings and the frames that are cut off, on the timeline and on every plot.
+// Mark the findings, the corrections and the frames that are cut off, on the timeline and on every plot.
 export function drawOverlays(episode) {
   const [start, end] = episode.trim;
   const bands = episode.marks.filter(mark => mark.frames).map(({frames}) => ["mark", frames[0], frames[1] - 1]);
+  bands.push(...(episode.corrections ?? []).map(([first, stop]) => ["correction", first, stop - 1]));
   bands.push(["cut", 0, start], ["cut", end - 1, episode.length - 1]);
   for (const overlay of document.querySelectorAll(".overlay")) {
     overlay.replaceChildren(...bands.map(([kind, first, last]) => {
