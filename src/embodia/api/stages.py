@@ -130,11 +130,12 @@ def train(
 
 @command
 def evaluate(
-    policies: Location | Sequence[Location],
+    policies: Location | Sequence[Location] = (),
     suite: Location | None = None,
     out: Location | None = None,
     *,
     data: Location | None = None,
+    trials: Location | None = None,
     episodes: int | None = None,
     seed: int | None = None,
     select: bool = False,
@@ -149,13 +150,21 @@ def evaluate(
 ) -> Summary:
     """Rank policies in the simulators of a `suite`, or on the held-out episodes of `data`, into `out`.
 
+    With `trials`, a CSV table of outcomes, the policies that it names are ranked and none is run.
     `overrides` holds keys of the suite, and inference settings such as `policy.sampling_steps`.
     """
-    from embodia.stages.evaluate import Evaluate, EvaluateOnData
+    from embodia.stages.evaluate import Evaluate, EvaluateOnData, EvaluateTrials
 
     require_positive(workers=workers)
     if out is None:
         raise InputError("Give `out`, the folder for the results and the report.")
+    if trials is not None:
+        others = (suite, data, episodes, seed, replay, workers, policy_workers, embodiment, card, compile)
+        if policies or select or watch or overrides or any(other is not None for other in others):
+            raise InputError(
+                "--trials takes its policies and outcomes from the table. Give only --out with it."
+            )
+        return EvaluateTrials(trials).run(out).summary
     if data is not None:
         if suite is not None or select or watch or replay or policy_workers is not None:
             raise InputError("--data goes without --suite, --select, --watch, --replay and --policy-workers.")
@@ -174,7 +183,10 @@ def evaluate(
         )
         return on_data.run(out).summary
     if suite is None:
-        raise InputError("Give a --suite to score in a simulator, or --data to score on recorded episodes.")
+        raise InputError(
+            "Give a --suite to score in a simulator, or --data to score on recorded episodes, or a table "
+            "of --trials."
+        )
     if policy_workers:  # 0 keeps the model in the simulator workers
         require_positive(policy_workers=policy_workers)
     stage = Evaluate(

@@ -30,6 +30,14 @@ def command(
             "That needs no simulator.",
         ),
     ] = None,
+    trials: Annotated[
+        str | None,
+        Option(
+            metavar="FILE",
+            help="Rank the policies in this CSV table of trials, which has the columns policy, scene and "
+            "success, and may have task. Give no POLICY.",
+        ),
+    ] = None,
     episodes: Annotated[
         int | None,
         Option(
@@ -80,17 +88,18 @@ def command(
     ] = None,
     as_json: shared.Json = False,
 ) -> None:
-    """Score and rank policies, in a simulator or on recorded episodes.
+    """Score and rank policies, in a simulator, on recorded episodes or by trials on a robot.
 
     With --suite, all policies run on the same seeds, and are ranked by their success. With --data, they are
-    ranked by their action error on episodes that none of them trained on. The command prints the ranking with
-    95% intervals, and writes a report.
+    ranked by their action error on episodes that none of them trained on. With --trials, they are ranked by
+    outcomes that you noted. The command prints the ranking with 95% intervals, and writes a report.
     """
     summary = api.evaluate(
         policies or [],
         suite,
         out,
         data=data,
+        trials=trials,
         episodes=episodes,
         seed=seed,
         select=select,
@@ -103,7 +112,11 @@ def command(
         compile=compile,
         overrides=shared.overrides(assignments),
     )
-    show = scores.show_errors if data else scores.show_scores
+    show = scores.show_scores
+    if data:
+        show = scores.show_errors
+    elif trials:
+        show = scores.show_trials
     show(summary, shared.absolute(out), as_json)
     if as_json:
         shared.print_json(summary)

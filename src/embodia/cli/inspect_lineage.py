@@ -16,6 +16,11 @@ def lines(traced: dict[str, Any]) -> Iterator[str]:
         yield _row("suite", f"{traced['suite_name']}: {', '.join(traced['suite']['tasks'])}")
     if traced.get("data"):
         yield _row("scored on", traced["data"])
+    if traced.get("table"):
+        yield _row("trials", _link_text(traced["table"]))
+    if traced.get("table") and not traced["policies"]:  # a table gives only their names
+        for standing in traced["ranking"]:
+            yield _row("policy", f"{standing['checkpoint']}: {_solved(standing)}")
     for code in traced.get("code", ()):
         yield _row("code", code)
     yield from _policy_lines(traced)
@@ -54,11 +59,15 @@ def _policy_lines(traced: dict[str, Any]) -> Iterator[str]:
 def _policy_facts(policy: dict[str, Any], score: dict[str, Any] | None) -> str:
     facts = []
     if score:
-        facts.append(f"solved {score['successes']}/{score['episodes']} ({score['verdict']})")
+        facts.append(_solved(score))
     facts.append(f"identity {policy['identity']}")
     if policy["serves"]:
         facts.append(f"serves {policy['serves']}")
     return ", ".join(facts)
+
+
+def _solved(standing: dict[str, Any]) -> str:
+    return f"solved {standing['successes']}/{standing['episodes']} ({standing['verdict']})"
 
 
 def _origin_lines(policy: dict[str, Any], locations: dict[str, str]) -> Iterator[str]:

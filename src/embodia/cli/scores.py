@@ -8,7 +8,7 @@ from embodia.cli import shared, tables
 if TYPE_CHECKING:
     from rich.table import Table
 
-    from embodia.eval.verdict import Verdict
+    from embodia.eval.verdict import Standing, Verdict
 
 
 def show_scores(summary: dict[str, Any], out: Path, as_json: bool) -> None:
@@ -40,14 +40,12 @@ def show_scores(summary: dict[str, Any], out: Path, as_json: bool) -> None:
 def _ranking_table(verdict: "Verdict", names: dict[str, str]) -> "Table":
     table = tables.new_table("checkpoint", "solved", "rate (95% interval)", "at the end", "verdict")
     for standing in verdict.ranking:
-        low, high = standing.ci95
         rate_at_end = ""
         if standing.successes_at_end is not None:
             rate_at_end = f"{standing.successes_at_end / standing.episodes:.0%}"
         table.add_row(
             _with_age(names[standing.checkpoint], standing.step),
-            f"{standing.successes}/{standing.episodes}",
-            f"{standing.rate:.0%} ({low:.0%} to {high:.0%})",
+            *_solved_and_rate(standing),
             rate_at_end,
             verdict.in_words(standing),
         )
@@ -103,6 +101,28 @@ def show_errors(summary: dict[str, Any], out: Path, as_json: bool) -> None:
     for note in verdict.notes:
         console.print(note)
     console.print(f"Report: {out / REPORT}", soft_wrap=True)
+
+
+def show_trials(summary: dict[str, Any], out: Path, as_json: bool) -> None:
+    """Print the ranking by trials, what a reader must know about it, and where the report is."""
+    from embodia.eval.report import REPORT
+    from embodia.eval.trials import TrialVerdict
+
+    verdict = TrialVerdict(**{key: summary[key] for key in TrialVerdict.model_fields})
+    table = tables.new_table("policy", "solved", "rate (95% interval)", "against the best", "verdict")
+    for standing in verdict.ranking:
+        name = verdict.names[standing.checkpoint]
+        table.add_row(name, *_solved_and_rate(standing), standing.p_in_words, verdict.in_words(standing))
+    console = tables.result_console(as_json)
+    console.print(table)
+    for note in verdict.notes:
+        console.print(note)
+    console.print(f"Report: {out / REPORT}", soft_wrap=True)
+
+
+def _solved_and_rate(standing: "Standing") -> tuple[str, str]:
+    low, high = standing.ci95
+    return f"{standing.successes}/{standing.episodes}", f"{standing.rate:.0%} ({low:.0%} to {high:.0%})"
 
 
 def _with_age(name: str, step: int | None) -> str:

@@ -11,6 +11,7 @@ import numpy as np
 from embodia.eval import results
 from embodia.eval.error_verdict import ErrorVerdict
 from embodia.eval.results import Entry, Row
+from embodia.eval.trials import TrialVerdict
 from embodia.eval.verdict import BaseVerdict, Score, Verdict, by_cell, short_names
 from embodia.platform import pages
 from embodia.policies.lineage import Training
@@ -96,6 +97,15 @@ def write_errors(
     curves = charts.of_errors(verdict, runs) | charts.of_loss(runs)
     title = PurePosixPath(verdict.data).name
     return _write(out, "report_errors.html", verdict, curves, title=title, names=names, plots=plots)
+
+
+def write_trials(out: Path, verdict: TrialVerdict) -> Path:
+    """Write the report on trials into `out`, and return its path."""
+    tasks: dict[str, dict[str, Score]] = defaultdict(dict)
+    for score in verdict.scores:
+        tasks[score.task][score.checkpoint] = score
+    title = "blind trials" if verdict.policies else PurePosixPath(verdict.table).name
+    return _write(out, "report_trials.html", verdict, {}, title=title, names=verdict.names, tasks=tasks)
 
 
 def _write(out: Path, template: str, verdict: BaseVerdict, svgs: Mapping[str, bytes], **values: Any) -> Path:

@@ -40,6 +40,11 @@ class Row(Schema):
     invalid_action: bool = False  # the policy gave a NaN, which ended the episode
 
     @property
+    def cluster(self) -> int:
+        """The seed, as the episodes on one seed are alike in every task and variation."""
+        return self.seed
+
+    @property
     def block_key(self) -> "BlockKey":
         """The key of the episode's block."""
         return self.identity, self.task, self.variation, self.block[0]

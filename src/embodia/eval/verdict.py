@@ -1,20 +1,50 @@
 """This module computes scores and a ranking of checkpoints from the rows of their episodes."""
 
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Hashable, Iterable, Mapping, Sequence
 from pathlib import PurePosixPath
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple, Protocol
+
+import numpy as np
 
 from embodia.eval import statistics
-from embodia.eval.results import Row
 from embodia.policies.lineage import PolicyRecord
 from embodia.policies.remote.client import is_address
 from embodia.schema import Schema
 from embodia.simulators import Setup
 
 SIGNIFICANCE_LEVEL = 0.05
+_SMALLEST_P_SHOWN = 0.001
 
 Interval = tuple[float, float]
+
+
+class Outcome(Protocol):
+    """An outcome is what a verdict needs of a simulator's `results.Row` or of a `trials.Trial`."""
+
+    @property
+    def cluster(self) -> Hashable:
+        """The seed or the scene. Only episodes that differ in it count as independent."""
+
+    @property
+    def task(self) -> str: ...
+    @property
+    def variation(self) -> str: ...
+    @property
+    def step(self) -> int | None: ...
+    @property
+    def success(self) -> bool: ...
+    @property
+    def success_at_end(self) -> bool | None: ...
+    @property
+    def invalid_action(self) -> bool: ...
+
+
+class _Episode(NamedTuple):
+    cluster: Hashable
+    task: str
+    variation: str
+    attempt: int
 
 
 class Tally(Schema):
@@ -58,6 +88,13 @@ class Standing(Tally):
     p: float | None  # of that difference, allowing for the number of comparisons
     paired: Paired | None = None  # what the difference comes from
 
+    @property
+    def p_in_words(self) -> str:
+        """The p-value as tables show it."""
+        if self.p is None:
+            return ""
+        return f"p < {_SMALLEST_P_SHOWN}" if self.p < _SMALLEST_P_SHOWN else f"p = {self.p:.2g}"
+
 
 class BaseVerdict(Schema):
     """A verdict is the outcome of an evaluation, as results.json stores it. Every kind has these fields."""
@@ -91,7 +128,7 @@ class Verdict(BaseVerdict):
 
 
 def judge(
-    played: Mapping[str, Sequence[Row]], order: Sequence[str] | None = None, fresh: Sequence[Row] = ()
+    played: Mapping[str, Sequence[Outcome]], order: Sequence[str] | None = None, fresh: Sequence[Outcome] = ()
 ) -> Verdict:
     """Score and rank checkpoints, given the rows of each in `played`.
 
@@ -122,7 +159,7 @@ def judge(
     return Verdict(scores=scores, best=best, ranking=ranking, selected=bool(fresh))
 
 
-def by_cell(rows: Iterable[Row]) -> dict[tuple[str, str], list[Row]]:
+def by_cell[Row: Outcome](rows: Iterable[Row]) -> dict[tuple[str, str], list[Row]]:
     """Group rows by task and variation."""
     cells = defaultdict(list)
     for row in rows:
@@ -130,31 +167,39 @@ def by_cell(rows: Iterable[Row]) -> dict[tuple[str, str], list[Row]]:
     return cells
 
 
-def _episode(row: Row) -> tuple[str, str, int]:
-    """Return the key that pairs a row with other checkpoints' rows of the same scene."""
-    return row.task, row.variation, row.seed
+def _outcomes(rows: Iterable[Outcome]) -> dict[_Episode, bool]:
+    """Return the successes by keys that pair them with another checkpoint's: its nth try with the nth."""
+    tries: Counter[Hashable] = Counter()
+    outcomes = {}
+    for row in rows:
+        scene = (row.cluster, row.task, row.variation)
+        tries[scene] += 1
+        outcomes[_Episode(*scene, tries[scene])] = row.success
+    return outcomes
 
 
-def _outcomes(rows: Iterable[Row]) -> dict[tuple[str, str, int], bool]:
-    return {_episode(row): row.success for row in rows}
+def _order_by_rate(played: Mapping[str, Sequence[Outcome]]) -> list[str]:
+    """Rank checkpoints by how each two do on the episodes that both ran.
 
-
-def _order_by_rate(played: Mapping[str, Sequence[Row]]) -> list[str]:
-    """Rank checkpoints on the episodes that all of them ran. The longest trained of equals goes first."""
-    outcomes = {name: _outcomes(rows) for name, rows in played.items()}
-    shared = set.intersection(*map(set, outcomes.values()))
-
-    def rate_and_step(name: str) -> tuple[float, int]:
-        counted = shared or outcomes[name].keys()
-        rate = sum(outcomes[name][episode] for episode in counted) / len(counted)
-        return rate, played[name][0].step or 0
-
-    return sorted(played, key=rate_and_step, reverse=True)
+    If all ran the same episodes, that is the order of their rates. The longest trained of equals goes first.
+    """
+    outcomes = [_outcomes(rows) for rows in played.values()]
+    episodes = set().union(*outcomes)
+    ran = np.array([[episode in own for episode in episodes] for own in outcomes], float)
+    solved = np.array([[own.get(episode, False) for episode in episodes] for own in outcomes], float)
+    successes = solved @ ran.T  # [i, j] counts those of i on the episodes that j ran too
+    leads = successes - successes.T
+    merits = {}
+    for index, (name, rows) in enumerate(played.items()):
+        defeats = (leads[index] < 0).sum()
+        rate = solved[index].sum() / len(rows)
+        merits[name] = (solved[index].any(), -defeats, leads[index].sum(), rows[0].step or 0, rate)
+    return sorted(played, key=merits.__getitem__, reverse=True)
 
 
 def _standing(
     checkpoint: str,
-    rows: Sequence[Row],
+    rows: Sequence[Outcome],
     verdict: Literal["best", "tie", "worse"],
     paired: Paired | None = None,
     p: float | None = None,
@@ -170,14 +215,14 @@ def _standing(
     )
 
 
-def _tally(rows: Sequence[Row]) -> dict[str, Any]:
+def _tally(rows: Sequence[Outcome]) -> dict[str, Any]:
     """Return the fields of a `Tally` of one checkpoint's rows, except its name."""
-    episodes_by_seed = Counter(row.seed for row in rows)
+    episodes_by_cluster = Counter(row.cluster for row in rows)
 
-    def interval(successful: Sequence[Row]) -> Interval:
-        successes_by_seed = Counter(row.seed for row in successful)
-        successes = [successes_by_seed[seed] for seed in episodes_by_seed]
-        return statistics.pooled_interval(successes, list(episodes_by_seed.values()))
+    def interval(successful: Sequence[Outcome]) -> Interval:
+        successes_by_cluster = Counter(row.cluster for row in successful)
+        successes = [successes_by_cluster[cluster] for cluster in episodes_by_cluster]
+        return statistics.pooled_interval(successes, list(episodes_by_cluster.values()))
 
     solved = [row for row in rows if row.success]
     solved_at_end = [row for row in rows if row.success_at_end]
@@ -193,20 +238,20 @@ def _tally(rows: Sequence[Row]) -> dict[str, Any]:
 
 
 def _compare(
-    rows: Sequence[Row], best_rows: Sequence[Row], comparisons: int
+    rows: Sequence[Outcome], best_rows: Sequence[Outcome], comparisons: int
 ) -> tuple[Paired | None, float | None]:
     """Count the episodes that a checkpoint shares with the best, if any, and test their difference."""
     best_outcomes = _outcomes(best_rows)
-    shared = [row for row in rows if _episode(row) in best_outcomes]
+    shared = {episode: success for episode, success in _outcomes(rows).items() if episode in best_outcomes}
     if not shared:
         return None, None
-    differences_by_seed: Counter[int] = Counter()
-    for row in shared:
-        differences_by_seed[row.seed] += int(row.success) - int(best_outcomes[_episode(row)])
-    successes = sum(row.success for row in shared)
-    best_successes = successes - differences_by_seed.total()
+    differences_by_cluster: Counter[Hashable] = Counter()
+    for episode, success in shared.items():
+        differences_by_cluster[episode.cluster] += int(success) - int(best_outcomes[episode])
+    successes = sum(shared.values())
+    best_successes = successes - differences_by_cluster.total()
     paired = Paired(episodes=len(shared), successes=successes, best_successes=best_successes)
-    p = statistics.paired_p(list(differences_by_seed.values()))
+    p = statistics.paired_p(list(differences_by_cluster.values()))
     # The best is only known afterwards, so it is in effect tested against each of the others (Bonferroni).
     return paired, min(p * comparisons, 1)
 

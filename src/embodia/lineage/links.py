@@ -3,6 +3,7 @@
 A link's target may have moved together with the output that names it, so it is also sought `near` that.
 """
 
+import hashlib
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
 from pathlib import Path, PurePosixPath
@@ -63,6 +64,11 @@ def to_model(base: BaseModelRef, near: Path) -> Link:
 def to_dataset(record: DataRecord, near: Path) -> Link:
     """Follow a link to a data set, which must have the recorded fingerprint."""
     return _follow(record.location, near, lambda path: fingerprint(path, record.card) == record.fingerprint)
+
+
+def to_file(name: str, sha256: str, near: Path) -> Link:
+    """Follow a link to a small file, which must have this hash."""
+    return _follow(name, near, lambda path: hashlib.sha256(path.read_bytes()).hexdigest() == sha256)
 
 
 def to_source(name: str, stamps: Mapping[str, str], near: Path) -> Link:

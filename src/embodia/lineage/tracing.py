@@ -17,6 +17,7 @@ from embodia.datasets.convert.ledger import SourceFiles
 from embodia.errors import InputError
 from embodia.eval import results
 from embodia.eval.error_verdict import ErrorVerdict
+from embodia.eval.trials import TrialVerdict
 from embodia.eval.verdict import Verdict
 from embodia.lineage import links
 from embodia.platform.storage.blocks import open_seekable
@@ -35,6 +36,8 @@ def trace(name: str | Path) -> dict[str, Any] | None:
     if "://" in str(name) and not str(name).startswith(("file://", *STORE_SCHEMES)):
         return None
     path = location(name)
+    if (path / layout.INFO).is_file():  # a drive's data set has the results of its trials beside meta/
+        return None
     results_file = path if path.is_file() else path / results.SUMMARY
     if _is_results(results_file):
         return _trace_results(results_file)
@@ -83,12 +86,23 @@ def _trace_results(file: Path) -> dict[str, Any]:
         errors = parse_stored(file, stored, ErrorVerdict)
         traced = _trace_policies("results", file.parent, errors.policies.values())
         return traced | errors.model_dump(mode="json", include={"data", "best", "scores"})
+    if "trials" in stored:
+        return _trace_trials(file, parse_stored(file, stored, TrialVerdict))
     verdict = parse_stored(file, stored, Verdict)
     versions = [setup.versions.get("embodia") for setups in verdict.setups.values() for setup in setups]
     traced = _trace_policies("results", file.parent, verdict.policies.values())
     traced |= verdict.model_dump(mode="json", include={"suite_name", "suite", "best", "ranking"})
     traced["code"] = [version for version in dict.fromkeys(versions) if version]
     return traced
+
+
+def _trace_trials(file: Path, verdict: TrialVerdict) -> dict[str, Any]:
+    traced = _trace_policies("results", file.parent, verdict.policies.values())
+    link = links.to_file(verdict.table, verdict.table_sha256, file.parent)
+    traced["table"] = {"location": verdict.table} | link
+    if link["state"] in _BROKEN:
+        traced["broken"].append(verdict.table)
+    return traced | verdict.model_dump(mode="json", include={"best", "ranking"})
 
 
 def _trace_export(path: Path) -> dict[str, Any]:

@@ -17,15 +17,18 @@ from embodia.datasets.readers import cells
 from embodia.datasets.readers.table_columns import Columns, column_names
 from embodia.datasets.recording import Recording
 
-_DELIMITERS = "\t;|,"  # on a tie the earlier wins, as a comma may be a decimal mark
+DELIMITERS = "\t;|,"  # on a tie the earlier wins, as a comma may be a decimal mark
+OPEN_QUOTE = "has a quotation mark that is never closed. Remove it"
+
 _ROWS_TO_FIND_DELIMITER = 50
 _ROWS_TO_FIND_HEADER = 200
 _CELLS_SHOWN = 4
 _SUMMARIES = ("total", "sum", "mean", "average", "min", "max")
-_OPEN_QUOTE = "has a quotation mark that is never closed. Remove it"
 
 
-class _Row(NamedTuple):
+class Row(NamedTuple):
+    """A row holds the cells of one record of a table, which quotes may spread over several lines."""
+
     line: int  # the line on which the row starts, counted from 1
     cells: list[str]
 
@@ -38,11 +41,7 @@ def read(data: bytes, file: str) -> Recording:
     # Numbers read the same in every encoding, so a degree sign in a title need not cost the episode.
     text = plain_text.decode(data, file, errors="replace")
     delimiter = _find_delimiter(text)
-    rows = list(islice(_rows(text, delimiter), limits.MOST_SAMPLES + 1))
-    limits.check_length(len(rows), limits.MOST_SAMPLES)
-    if rows and "\n" in rows[-1].cells[-1] and not text.rstrip().endswith('"'):
-        raise BadEpisode(f"line {rows[-1].line} of its table {_OPEN_QUOTE}.")
-    header, body, skipped = _split_rows(rows)
+    header, body, skipped = _split_rows(all_rows(text, delimiter))
     limits.check_record("its table", len(header) * len(body) * np.float64().itemsize)
 
     written = {}
@@ -67,13 +66,22 @@ def _find_delimiter(text: str) -> str:
     """Return the delimiter that splits the first rows into the most numbers."""
 
     def count_values(delimiter: str) -> int:
-        first_rows = islice(_rows(text, delimiter), _ROWS_TO_FIND_DELIMITER)
+        first_rows = islice(each_row(text, delimiter), _ROWS_TO_FIND_DELIMITER)
         return sum(cells.count_values(row.cells) for row in first_rows)
 
-    return max(_DELIMITERS, key=count_values)
+    return max(DELIMITERS, key=count_values)
 
 
-def _rows(text: str, delimiter: str) -> Iterator[_Row]:
+def all_rows(text: str, delimiter: str) -> list[Row]:
+    """Return the rows that `each_row` yields. Refuse too many, and a last one that a stray quote began."""
+    rows = list(islice(each_row(text, delimiter), limits.MOST_SAMPLES + 1))
+    limits.check_length(len(rows), limits.MOST_SAMPLES)
+    if rows and "\n" in rows[-1].cells[-1] and not text.rstrip().endswith('"'):
+        raise BadEpisode(f"line {rows[-1].line} of its table {OPEN_QUOTE}.")
+    return rows
+
+
+def each_row(text: str, delimiter: str) -> Iterator[Row]:
     """Yield each row that is not blank, with its cells tidied."""
     reader = csv.reader(io.StringIO(text, newline=None), delimiter=delimiter, skipinitialspace=True)
     line = 1
@@ -81,19 +89,19 @@ def _rows(text: str, delimiter: str) -> Iterator[_Row]:
         for row in reader:
             tidied = list(map(cells.tidy, row))
             if any(tidied):
-                yield _Row(line, tidied)
+                yield Row(line, tidied)
             line = reader.line_num + 1
     except csv.Error as error:  # a cell is over the parser's limit
-        raise BadEpisode(f"line {line} of its table is far too long, or {_OPEN_QUOTE}.") from error
+        raise BadEpisode(f"line {line} of its table is far too long, or {OPEN_QUOTE}.") from error
 
 
-def _split_rows(rows: list[_Row]) -> tuple[list[str], list[_Row], list[_Row]]:
+def _split_rows(rows: list[Row]) -> tuple[list[str], list[Row], list[Row]]:
     """Return the header, the rows of data, and the footers and sparse first rows that are left out.
 
     The header is the fullest row above the data, because a title may come before it and units after it.
     """
     start = _find_first_data_row([row.cells for row in rows[:_ROWS_TO_FIND_HEADER]])
-    no_header = _Row(0, [""] * len(rows[start].cells))
+    no_header = Row(0, [""] * len(rows[start].cells))
     header_line, header = max(rows[:start], key=lambda row: cells.count_filled(row.cells), default=no_header)
     body = []
     skipped = []
@@ -107,17 +115,27 @@ def _split_rows(rows: list[_Row]) -> tuple[list[str], list[_Row], list[_Row]]:
     while len(body) > 1 and _is_footer(body[-1].cells):
         skipped.append(body.pop())
     for row in body:
-        if any(row.cells[len(header) :]):
-            raise BadEpisode(
-                f"line {row.line} of its table has {len(row.cells)} cells, and the header {len(header)}: "
-                f"{row.cells[:_CELLS_SHOWN]}. Put a cell that holds the delimiter in quotes."
-            )
+        refuse_extra_cells(row, header)
     return header, body, skipped
+
+
+def refuse_extra_cells(row: Row, header: list[str]) -> None:
+    """Refuse a row that runs past the header, as its cells may then stand under the wrong names."""
+    if any(row.cells[len(header) :]):
+        raise BadEpisode(
+            f"line {row.line} of its table has {len(row.cells)} cells, and the header {len(header)}: "
+            f"{row.cells[:_CELLS_SHOWN]}. Put a cell that holds the delimiter in quotes."
+        )
+
+
+def is_summary(row: list[str]) -> bool:
+    """Tell whether a row starts as a spreadsheet's summary does, with a word such as "Total"."""
+    return next(filter(None, row)).casefold().removesuffix(":") in _SUMMARIES
 
 
 def _is_footer(row: list[str]) -> bool:
     """Tell whether a row at the end of a table is a spreadsheet's summary, or only words."""
-    return row[0].casefold().removesuffix(":") in _SUMMARIES or not cells.count_values(row)
+    return is_summary(row) or not cells.count_values(row)
 
 
 def _find_first_data_row(rows: list[list[str]]) -> int:

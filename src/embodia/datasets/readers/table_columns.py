@@ -14,11 +14,16 @@ TABLE = "table"  # the stream that holds the columns with one number in a cell
 _CELL_SHOWN = 40  # characters
 
 
+def column_name(cell: str) -> str:
+    """Return a cell of a header in one case and spacing."""
+    return " ".join(cell.lstrip("#").split()).casefold()
+
+
 def column_names(header: list[str]) -> list[str]:
     """Return a header's names in one case and spacing. A column without a name is called by its index."""
     names: dict[str, None] = {}
     for index, cell in enumerate(header):
-        name = " ".join(cell.lstrip("#").split()).casefold() or f"column_{index}"
+        name = column_name(cell) or f"column_{index}"
         if name in names:
             raise BadEpisode(f"its table has two columns called '{name}'. Rename one.")
         names[name] = None

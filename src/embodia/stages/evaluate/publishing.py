@@ -1,7 +1,8 @@
 """This module writes an evaluation's results and report, and records them in MLflow."""
 
+import re
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
@@ -9,6 +10,7 @@ from typing import Any
 from embodia.eval import report, results
 from embodia.eval.error_verdict import ErrorVerdict
 from embodia.eval.eval_policy import EvalPolicy
+from embodia.eval.trials import TrialVerdict
 from embodia.eval.verdict import BaseVerdict, Standing, Verdict, short_names
 from embodia.lineage import records
 from embodia.platform import progress, tracking
@@ -18,6 +20,8 @@ from embodia.platform.tracking import registry
 from embodia.policies.lineage import DataRecord
 from embodia.stages.evaluate.runner import Runner
 from embodia.stages.evaluate.scheduling import Scored
+
+_LONGEST_LABEL = 100  # characters
 
 
 class Publisher(ExitStack):
@@ -111,6 +115,35 @@ def log_errors(verdict: ErrorVerdict, policies: Sequence[EvalPolicy], data: Data
             run.log_file(out / name)
 
 
+def publish_trials(verdict: TrialVerdict, out: Path) -> bool:
+    """Write the verdict on trials and its report. Tell whether it is new, and if so, log it in MLflow."""
+    summary = out / results.SUMMARY
+    is_new = not summary.exists() or read_stored(summary, TrialVerdict) != verdict
+    report.write_trials(out, verdict)
+    write_json(summary, verdict)
+    if not is_new:
+        return False
+    with tracking.run("eval", {"trials": verdict.table, "policies": list(verdict.names), "out": out}) as run:
+        _log_training_data(run, verdict, set())
+        metrics: dict[str, float | None] = {"best/success": verdict.ranking[0].rate}
+        for standing, label in zip(verdict.ranking, _metric_labels(verdict.names.values()), strict=True):
+            metrics[f"success/{label}"] = standing.rate
+            metrics[f"trials/{label}"] = standing.episodes
+            metrics[f"p/{label}"] = standing.p
+            if standing.checkpoint in verdict.policies:
+                _tag_model_version(run, verdict, standing, out)
+        run.log_metrics([(0, metrics)])
+        for name in (results.SUMMARY, report.REPORT):
+            run.log_file(out / name)
+    return True
+
+
+def _metric_labels(names: Iterable[str]) -> list[str]:
+    """Turn users' names into distinct parts of metrics' names, which MLflow takes only short and plain."""
+    labels = [re.sub(r"\W", "-", name)[:_LONGEST_LABEL] for name in names]
+    return labels if len(set(labels)) == len(labels) else [f"{n}-{one}" for n, one in enumerate(labels, 1)]
+
+
 def _score_curves(
     policies: Sequence[EvalPolicy], verdict: Verdict, logged: set[str]
 ) -> list[tuple[int, dict[str, Any]]]:
@@ -151,7 +184,7 @@ def _tag_model_version(run: tracking.Run, verdict: Verdict, standing: Standing, 
     overrides = verdict.overrides.get(standing.checkpoint, {})
     # A score under other inference settings must not replace the checkpoint's own.
     settings = [f"{key.rpartition('.')[2]}_{value}" for key, value in overrides.items()]
-    label = ".".join([verdict.suite_name, *settings])
+    label = ".".join([verdict.suite_name or "trials", *settings])
     tags = {f"success.{label}": f"{standing.rate:.3f}", f"results.{label}": out}
     headline = f"The best solves {standing.rate:.0%}" if standing.verdict == "best" else ""
     records.register(run, verdict.policies[standing.checkpoint], tags, headline)
