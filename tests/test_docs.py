@@ -146,6 +146,7 @@ def given(tmp_path_factory):
             "curating": {"recordings": raw},
             "data": {"recordings": raw},
             "evaluation": {"runs/a": run, "runs/b": run, "data": data},
+            "fast-sampling": demo,
             "imagine": {"data/mine": data, "runs/labeller": run, "videos": root / "videos"},
             "ingest-again": {"recordings": raw},
             "lerobot": {"so101_pick": data},

@@ -17,7 +17,7 @@ def command(
         ),
     ],
     out: Annotated[
-        str, Option(help="Where the checkpoints and metrics go: a new folder, or s3://BUCKET/FOLDER.")
+        str, Option(help="Where the checkpoints and metrics go: a new folder, on a disk or in a bucket.")
     ],
     card: Annotated[
         str | None,
