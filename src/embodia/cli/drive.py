@@ -5,7 +5,7 @@ from typing import Annotated
 from typer import Argument, Option
 
 from embodia import api
-from embodia.cli import shared
+from embodia.cli import scores, shared
 
 
 def command(
@@ -78,6 +78,8 @@ def command(
         compile=compile,
         overrides=shared.overrides(assignments),
     )
+    if "ranking" in summary:
+        scores.show_trials(summary, shared.absolute(out), as_json)
     if as_json:
         shared.print_json(summary)
     elif summary["episodes"]:

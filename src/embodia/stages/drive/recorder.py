@@ -15,6 +15,7 @@ from embodia.datasets import layout
 from embodia.datasets.card import Card, CardCamera, CardPart
 from embodia.datasets.convert import staging, writer
 from embodia.datasets.convert.staging import Staged
+from embodia.datasets.corrections import INTERVENTION
 from embodia.datasets.episode import ACTION, IMAGES, STATE, Episode
 from embodia.datasets.video.clip import Clip
 from embodia.datasets.video.encoding import encode
@@ -22,8 +23,6 @@ from embodia.embodiment import Embodiment, Observation, Parts, columns
 from embodia.errors import InputError
 from embodia.platform.storage.files import read_stored
 from embodia.platform.storage.output import scratch
-
-INTERVENTION = "intervention"  # the column in which lerobot-rollout marks the frames that a person drove
 
 _LARGEST_BACKLOG = 1 << 30  # bytes of one camera's pictures that wait for the encoder
 

@@ -116,8 +116,11 @@ class Session(ExitStack):
                 driven.success = key == SUCCESS
         return driven
 
-    def keep(self, driven: Driven, episode_id: str | None = None) -> None:
-        """Add an episode to the data set. Then raise the stop or the fault that ended it, if one did."""
+    def keep(self, driven: Driven, episode_id: str | None = None, blind: bool = False) -> None:
+        """Add an episode to the data set. Then raise the stop or the fault that ended it, if one did.
+
+        With `blind`, nothing is said of the policy's speed or actions, by which the operator could know it.
+        """
 
         def store() -> None:
             episode = driven.recorder.finish(driven.task, driven.success, episode_id)
@@ -130,7 +133,7 @@ class Session(ExitStack):
                 except BadEpisode as error:
                     raise Unfinished(f"The episode could not be recorded: {error}") from error
                 with suppress(OSError):  # the terminal may have closed
-                    say(self._describe(driven))
+                    say(self._describe(driven, blind))
         if driven.fault:
             raise Unfinished(f"{driven.fault} The drive has stopped. Repeat the command to go on.")
         self._keys.raise_if_stopped()
@@ -163,12 +166,14 @@ class Session(ExitStack):
             return
         self._is_at_home = rig.move_to(lambda: self._home, _SECONDS_TO_GO_HOME)
 
-    def _describe(self, driven: Driven) -> str:
+    def _describe(self, driven: Driven, blind: bool) -> str:
         fps = self._rig.fps
         outcome = _OUTCOMES[driven.success]
         sentences = [f"Recorded episode {len(self.recorded) - 1}: {driven.frames / fps:.1f} s, {outcome}."]
         if driven.interventions:
             sentences.append(f"You drove for {driven.interventions / fps:.1f} s.")
+        if blind:
+            return " ".join(sentences)
         if driven.waits:
             sentences.append(f"The robot waited {driven.waits / fps:.1f} s for late answers.")
         if driven.limited:

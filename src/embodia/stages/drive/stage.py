@@ -13,6 +13,7 @@ from embodia.checkpoints.resolve import resolve
 from embodia.errors import InputError
 from embodia.platform.storage.output import claim
 from embodia.policies import inference
+from embodia.stages.drive import trials
 from embodia.stages.drive.keys import Keys, Stopped, terminal
 from embodia.stages.drive.pairing import Pairing, pair
 from embodia.stages.drive.recorder import GrowingDataset
@@ -65,7 +66,9 @@ class Drive:
             if (self.trials or self._settings.teleop) and terminal() is None:
                 flag = "--trials" if self.trials else "--teleop"
                 raise InputError(f"{flag} needs an operator's keys, so run this in a terminal, or by ssh -t.")
-        _ = self._pairing
+        policies = [policy.ref for policy in self._pairing.policies]
+        if self.trials:
+            trials.refuse_repeated(policies)
 
     def run(self, out: str | Path) -> StageResult:
         self.check()
@@ -74,11 +77,15 @@ class Drive:
             episodes_before = len(dataset.episodes)
             keys = Keys(self.stop)
             task = self._instruction
-            with Session(self._pairing, self._settings, task, dataset, keys, self.compile) as session:
-                summary: dict[str, Any] = {}
-                if not self.trials:  # trials: summary = run_trials(session, out, self.trials)
-                    with suppress(Stopped):
-                        self._take_turns(session)
+            session = Session(self._pairing, self._settings, task, dataset, keys, self.compile)
+            with session, suppress(Stopped):
+                if self.trials:
+                    trials.run(session, out, self.trials)
+                else:
+                    self._take_turns(session)
+            summary: dict[str, Any] = {}
+            if self.trials:
+                summary = trials.conclude(out, dataset.episodes, session.policies, self.trials)
         summary |= {
             "out": out,
             "episodes": len(dataset.episodes),
