@@ -41,6 +41,7 @@ from embodia.policies.cosmos3.transforms import prompt
 from embodia.policies.remote import client
 from embodia.policies.remote.metadata import ServerMetadata
 from embodia.serving import access
+from embodia.serving.batcher import Batcher
 from embodia.serving.server import Server
 from embodia.stages.train.stage import plan_job, training_windows
 from embodia.tools.doctor import checks as doctor
@@ -132,7 +133,7 @@ def serve(data, run, keys):
 
     async def converse():
         with access.bind("127.0.0.1", 0, None) as bound:
-            async with Server(act, metadata, None).listening(bound):
+            async with Server(Batcher(act), metadata, None).listening(bound):
                 return await asyncio.to_thread(ask, bound.getsockname()[1])
 
     return asyncio.run(converse())

@@ -119,7 +119,7 @@ class Embodiment(Schema):
         vectors = {"state": (self.state, robot.state), "action": (self.action, robot.action)}
         for kind, (expected, actual) in vectors.items():
             if len(expected) != len(actual) or not all(map(_convertible, expected, actual)):
-                reasons.append(f"the {kind} is {_list_parts(expected)} against {_list_parts(actual)}")
+                reasons.append(f"the {kind} is {list_parts(expected)} against {list_parts(actual)}")
         return reasons
 
 
@@ -127,7 +127,8 @@ def _list_cameras(cameras: Sequence[Camera]) -> str:
     return ", ".join(f"{camera.name} ({camera.view})" for camera in cameras)
 
 
-def _list_parts(parts: Parts) -> str:
+def list_parts(parts: Parts) -> str:
+    """Describe a state or an action in a message."""
     return " + ".join(map(str, parts)) or "empty"
 
 

@@ -5,7 +5,7 @@ import pytest
 import torch
 
 from embodia import checkpoints
-from embodia.stages.serve import warm_up
+from embodia.serving.warm_up import warm_up
 from embodia.training.held_out import situation_at
 from tests import flash, support
 

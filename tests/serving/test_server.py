@@ -22,6 +22,7 @@ from embodia.policies.cosmos3.transforms.canvas import Canvas
 from embodia.policies.remote import ServerFault, client, wire
 from embodia.policies.remote.metadata import ServerMetadata
 from embodia.serving import access
+from embodia.serving.batcher import Batcher
 from embodia.serving.server import Server
 from tests.robots import DROID
 
@@ -56,7 +57,7 @@ def serving(key=None, past=0, port=0, identity="abc"):
     policy.port = bound.getsockname()[1]
     policy.address = f"ws://127.0.0.1:{policy.port}"
     policy.server = Server(
-        policy, ServerMetadata(identity=identity, step=7, embodiment=DROID, past=past), key
+        Batcher(policy), ServerMetadata(identity=identity, step=7, embodiment=DROID, past=past), key
     )
 
     async def run():

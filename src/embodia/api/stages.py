@@ -250,6 +250,11 @@ def serve(
     overrides: Overrides = None,
     ready: Callback = None,
     stop: threading.Event | None = None,
+    task: str | None = None,
+    client: str | None = None,
+    limit: bool = False,
+    tls_cert: Location | None = None,
+    tls_key: Location | None = None,
 ) -> Summary:
     """Answer robots over openpi's websocket protocol, until Ctrl-C or until `stop` is set.
 
@@ -268,6 +273,11 @@ def serve(
         overrides=keys(overrides),
         ready=ready,
         stop=stop or threading.Event(),
+        task=task,
+        client=client,
+        limit=limit,
+        tls_cert=tls_cert,
+        tls_key=tls_key,
     )
     return stage.run().summary
 

@@ -22,8 +22,29 @@ def command(
     ] = 8000,
     embodiment: shared.Embodiment = None,
     card: Annotated[str | None, Option(help=shared.POLICY_CARD_HELP)] = None,
+    task: Annotated[str | None, Option(help="The instruction for a client that sends no prompt.")] = None,
+    client: Annotated[
+        str | None,
+        Option(
+            help="Which other project's client connects: droid, droid-positions, aloha, libero or robolab. "
+            "By default each is recognised by its keys, and with embodia none is."
+        ),
+    ] = None,
+    limit: Annotated[
+        bool,
+        Option("--limit", help="Keep actions within the range and the largest step of the training data."),
+    ] = False,
+    tls_cert: Annotated[
+        str | None, Option(metavar="FILE", help="A certificate as a PEM file, with which to serve wss://.")
+    ] = None,
+    tls_key: Annotated[
+        str | None, Option(metavar="FILE", help="The certificate's private key, as a PEM file.")
+    ] = None,
     compile: shared.Compile = None,
-    assignments: Annotated[shared.Assignments, shared.set_option(shared.INFERENCE_SETTING)] = None,
+    assignments: Annotated[
+        shared.Assignments,
+        shared.set_option(f"{shared.INFERENCE_SETTING}, or a limit, as in limits.max_step=0.1"),
+    ] = None,
     as_json: shared.Json = False,
 ) -> None:
     """Serve a policy to robots over a websocket.
@@ -40,6 +61,8 @@ def command(
         steps, action_dim = summary["actions"]
         say(f"Serving {summary['checkpoint']} at {summary['address']}. Ctrl-C stops it.")
         say(f"Send {', '.join(keys)}. A reply has {steps} actions of {action_dim} values.")
+        if not summary["limits"]:
+            say("Actions are not limited. For a real robot, add --limit.")
         if as_json:
             shared.print_json(summary)
 
@@ -52,4 +75,9 @@ def command(
         compile=compile,
         overrides=shared.overrides(assignments),
         ready=ready,
+        task=task,
+        client=client,
+        limit=limit,
+        tls_cert=tls_cert,
+        tls_key=tls_key,
     )

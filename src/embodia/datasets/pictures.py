@@ -13,7 +13,7 @@ from embodia.datasets.card import Treatment
 from embodia.datasets.episode import Picture
 from embodia.datasets.stills import FromBgr, KnownRgb, decode
 
-_FLIPPED_AXES = {"vertical": (0,), "horizontal": (1,), "both": (0, 1)}
+FLIPPED_AXES = {"vertical": (0,), "horizontal": (1,), "both": (0, 1)}
 
 
 class Footage(Protocol):
@@ -92,8 +92,8 @@ def treat(picture: Picture, treatment: Treatment) -> Picture:
         picture = np.rot90(rgb(picture), -treatment.rotate // 90)  # NumPy turns anticlockwise
     if treatment.height:
         picture = _scale_down(picture, treatment.height)
-    if treatment.flip in _FLIPPED_AXES:
-        picture = np.flip(rgb(picture), _FLIPPED_AXES[treatment.flip])
+    if treatment.flip in FLIPPED_AXES:
+        picture = np.flip(rgb(picture), FLIPPED_AXES[treatment.flip])
     if is_swapped:
         picture = rgb(picture)[..., ::-1]
     return picture

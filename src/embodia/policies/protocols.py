@@ -8,7 +8,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, ClassVar, Literal, Protocol
+from typing import TYPE_CHECKING, Any, ClassVar, Literal, Protocol, runtime_checkable
 
 from embodia.embodiment import Embodiment, Situation
 from embodia.errors import Check, InputError, unknown_name
@@ -229,6 +229,14 @@ class Policy(Protocol):
 
     def act(self, robot: int, situations: Sequence[Situation]) -> np.ndarray:
         """Return the actions to execute next, [situations, steps, action_dim], in the robot's units."""
+
+
+@runtime_checkable
+class CountsTokens(Protocol):
+    """A policy whose work grows with its instruction's length may add this, so that `serve` limits that."""
+
+    def count_tokens(self, robot: int, task: str) -> int:
+        """Count the tokens that a task adds to the prompt. Any thread may call this."""
 
 
 def policy_types() -> dict[str, type[PolicySettings]]:

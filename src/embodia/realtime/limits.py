@@ -39,10 +39,8 @@ class LimitSettings(Schema):
     @classmethod
     def split_from(cls, overrides: Mapping[str, Any]) -> tuple[Self, dict[str, Any]]:
         """Read the keys of --set that lie under `limits`, and return the settings with the other keys."""
-        own = {key: value for key, value in overrides.items() if is_within(key, [SECTION])}
-        own = {key.removeprefix(f"{SECTION}."): value for key, value in flatten(own).items()}
         rest = {key: value for key, value in overrides.items() if not is_within(key, [SECTION])}
-        return settings.validate({}, own, cls, lambda _: f"--set {SECTION}"), rest
+        return settings.of_section(SECTION, cls, overrides), rest
 
 
 class Limits:

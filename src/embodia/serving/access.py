@@ -1,9 +1,12 @@
-"""This module decides where the server listens, and which clients it lets in."""
+"""This module decides where the server listens, how it encrypts, and which clients it lets in."""
 
 import hmac
 import ipaddress
 import socket
+import ssl
 from http import HTTPStatus
+from pathlib import Path
+from typing import NoReturn
 
 from websockets.datastructures import Headers
 
@@ -36,6 +39,32 @@ def bind(host: str, port: int, key: str | None) -> socket.socket:
             f"Port {port} of {host} cannot be used ({error.strerror}). Give another --port or --host."
         ) from error
     return bound
+
+
+def tls_context(certificate: str | Path | None, private_key: str | Path | None) -> ssl.SSLContext | None:
+    """Load the server's certificate, if it has one. The private key may lie in the same PEM file."""
+    if certificate is None:
+        if private_key is not None:
+            raise InputError("--tls-key needs its certificate. Give that with --tls-cert.")
+        return None
+    certificate_file = Path(certificate).expanduser()
+    key_file = Path(private_key or certificate).expanduser()
+    for file in (certificate_file, key_file):
+        if not file.is_file():
+            raise InputError(f"{file} is not a file. Give PEM files to --tls-cert and --tls-key.")
+
+    def refuse_password() -> NoReturn:
+        raise InputError(f"{key_file} needs a password. Decrypt it with `openssl pkey`, and give that file.")
+
+    context = ssl.create_default_context(ssl.Purpose.CLIENT_AUTH)
+    try:
+        context.load_cert_chain(certificate_file, key_file, refuse_password)
+    except OSError as error:
+        raise InputError(
+            f"{certificate_file} and {key_file} cannot be used for TLS ({error.strerror}). Give a "
+            "certificate to --tls-cert and its own private key to --tls-key, both as PEM files."
+        ) from error
+    return context
 
 
 def refusal(headers: Headers, key: str | None) -> tuple[HTTPStatus, str] | None:

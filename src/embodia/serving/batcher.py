@@ -8,7 +8,7 @@ import numpy as np
 
 from embodia.embodiment import Situation
 
-# A policy maps situations to their next actions, [situations, steps, action_dim].
+# A policy maps situations to their whole chunks, [situations, steps, action_dim].
 Act = Callable[[Sequence[Situation]], np.ndarray]
 
 LARGEST_BATCH = 16
@@ -22,7 +22,16 @@ class Batcher:
 
     def __init__(self, act: Act) -> None:
         self._act = act
+        self._thread = ThreadPoolExecutor(1, thread_name_prefix="policy")
         self._waiting: asyncio.Queue[tuple[Situation, asyncio.Future[np.ndarray]]] = asyncio.Queue()
+
+    def compute(self, situations: Sequence[Situation]) -> np.ndarray:
+        """Run the policy on its thread, and wait. A warm-up on another thread would be partly lost."""
+        return self._thread.submit(self._act, situations).result()
+
+    def close(self) -> None:
+        """Wait for the batch that is being computed, and end the thread."""
+        self._thread.shutdown()
 
     async def infer(self, situation: Situation) -> np.ndarray:
         """Wait for the actions for one situation, [steps, action_dim], or raise the policy's error."""
@@ -32,20 +41,19 @@ class Batcher:
 
     async def run(self) -> None:
         """Compute batch after batch, until this task is cancelled."""
-        with ThreadPoolExecutor(1) as thread:
-            while True:
-                batch = [await self._waiting.get()]
-                while len(batch) < LARGEST_BATCH and not self._waiting.empty():
-                    batch.append(self._waiting.get_nowait())
-                situations, futures = zip(*batch, strict=True)
-                results = await asyncio.wrap_future(thread.submit(self._compute, situations))
-                for future, result in zip(futures, results, strict=True):
-                    if future.cancelled():
-                        continue
-                    if isinstance(result, Exception):
-                        future.set_exception(result)
-                    else:
-                        future.set_result(result)
+        while True:
+            batch = [await self._waiting.get()]
+            while len(batch) < LARGEST_BATCH and not self._waiting.empty():
+                batch.append(self._waiting.get_nowait())
+            situations, futures = zip(*batch, strict=True)
+            results = await asyncio.wrap_future(self._thread.submit(self._compute, situations))
+            for future, result in zip(futures, results, strict=True):
+                if future.cancelled():
+                    continue
+                if isinstance(result, Exception):
+                    future.set_exception(result)
+                else:
+                    future.set_result(result)
 
     def _compute(self, situations: Sequence[Situation]) -> list[np.ndarray | Exception]:
         """Return each situation's actions, or the error that it caused.

@@ -1,13 +1,14 @@
 """This module serves a policy over openpi's websocket protocol."""
 
 import asyncio
-import itertools
 import socket
+import ssl
 import time
 import traceback
 from collections.abc import AsyncIterator, Iterator
 from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
 from contextlib import asynccontextmanager, contextmanager, suppress
+from functools import lru_cache
 from http import HTTPStatus
 
 import numpy as np
@@ -17,11 +18,15 @@ from websockets.frames import CloseCode
 from websockets.http11 import Request, Response
 
 from embodia.platform.progress import say
-from embodia.policies.remote import NOT_FINITE, Malformed, messages, wire
+from embodia.policies.remote import NOT_FINITE, Malformed, wire
 from embodia.policies.remote.messages import REPLY_KEYS
 from embodia.policies.remote.metadata import ServerMetadata
 from embodia.serving import access
-from embodia.serving.batcher import Act, Batcher
+from embodia.serving.batcher import Batcher
+from embodia.serving.conversation import Conversation
+from embodia.serving.settings import Rules
+
+_NOTES_REMEMBERED = 256
 
 
 class Server:
@@ -30,10 +35,20 @@ class Server:
     If there is a `key`, a client must send it. Only the health check at /healthz needs none.
     """
 
-    def __init__(self, act: Act, metadata: ServerMetadata, key: str | None) -> None:
-        self._batcher = Batcher(act)
+    def __init__(
+        self,
+        batcher: Batcher,
+        metadata: ServerMetadata,
+        key: str | None,
+        rules: Rules | None = None,
+        tls: ssl.SSLContext | None = None,
+    ) -> None:
+        self._batcher = batcher
         self._metadata = metadata
         self._key = key
+        self._rules = rules or Rules()
+        self._tls = tls
+        self._say_once = lru_cache(_NOTES_REMEMBERED)(say)  # many connections may have the same note
 
     @contextmanager
     def in_background(self, bound: socket.socket) -> Iterator[Future[None]]:
@@ -68,6 +83,7 @@ class Server:
             async with serve(
                 self._serve_client,
                 sock=bound,
+                ssl=self._tls,
                 process_request=self._admit,
                 compression=None,
                 max_size=wire.MAX_BYTES,
@@ -90,27 +106,33 @@ class Server:
         """Answer one client's requests in turn, until it leaves or a request fails."""
         with suppress(ConnectionClosed):
             await connection.send(wire.pack(self._metadata.as_message()))
-            for request_index in itertools.count():
-                reply = await self._reply(await connection.recv(), request_index)
+            conversation = Conversation(self._metadata, self._rules)
+            while True:
+                reply = await self._reply(await connection.recv(), conversation)
                 await connection.send(reply)
                 if isinstance(reply, str):
                     await connection.close(CloseCode.INTERNAL_ERROR)
                     return
 
-    async def _reply(self, frame: bytes | str, request_index: int) -> bytes | str:
+    async def _reply(self, frame: bytes | str, conversation: Conversation) -> bytes | str:
         """Return the reply to one request. In this protocol, bytes hold actions and text is an error."""
         start = time.perf_counter()
-        embodiment = self._metadata.embodiment
         try:
-            situation = messages.situation(wire.unpack(frame), embodiment, self._metadata.past, request_index)
-            actions = await self._batcher.infer(situation)
+            # Decoding pictures and counting tokens would hold up the other connections.
+            question = await asyncio.to_thread(conversation.read, frame)
+            actions = conversation.actions(question, await self._batcher.infer(question.situation))
         except Malformed as error:
             say(f"Refused an observation: {str(error)!r}")
             return str(error)
         except Exception as error:
             say(traceback.format_exc())
             return f"The policy failed ({type(error).__name__}). The server's log has the cause."
+        for note in question.adapter.notes if question.adapter else ():
+            self._say_once(note)
+        for warning in question.warnings:
+            self._say_once(f"warning: {warning}")
         if not np.isfinite(actions).all():
             return NOT_FINITE
         timing = {"infer_ms": 1000 * (time.perf_counter() - start)}
-        return wire.pack({**dict.fromkeys(REPLY_KEYS, actions), "server_timing": timing})
+        warnings = {"warnings": question.warnings} if question.warnings else {}
+        return wire.pack({**dict.fromkeys(REPLY_KEYS, actions), "server_timing": timing, **warnings})

@@ -5,25 +5,37 @@ import socket
 import threading
 import time
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
-from dataclasses import dataclass, field
+from contextlib import closing, contextmanager
+from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
 from embodia.checkpoints.loading import PolicyCache
 from embodia.checkpoints.policy_ref import StoredPolicy
 from embodia.checkpoints.resolve import resolve_stored
-from embodia.embodiment import Embodiment, Observation, Situation, width
-from embodia.policies.remote import api_key
+from embodia.embodiment import width
+from embodia.errors import InputError, unknown_name
+from embodia.lineage import profiles
+from embodia.platform.config.dotted import is_within
+from embodia.platform.config.settings import of_section
+from embodia.policies import chunks
+from embodia.policies.base_model import digest
+from embodia.policies.profile import Profile
+from embodia.policies.protocols import CountsTokens
+from embodia.policies.remote import Malformed, api_key, messages
 from embodia.policies.remote.metadata import ServerMetadata
-from embodia.serving import access
-from embodia.serving.batcher import Act
+from embodia.realtime import limits
+from embodia.realtime.limits import Limits, LimitSettings
+from embodia.serving import access, adapter, clients
+from embodia.serving.batcher import Batcher
+from embodia.serving.conversation import check_task
 from embodia.serving.server import Server
+from embodia.serving.settings import ClientSettings, Rules
+from embodia.serving.warm_up import warm_up
 from embodia.stages.protocol import StageResult
 
+_CLIENT_SECTION = "client"  # of --set
 _SECONDS_BETWEEN_LOOKS = 0.1
 
 
@@ -40,59 +52,122 @@ class Serve:
     overrides: Mapping[str, Any] = field(default_factory=dict)
     ready: Callable[[dict[str, Any]], object] | None = None  # gets the summary, once clients can connect
     stop: threading.Event = field(default_factory=threading.Event)
+    task: str | None = None
+    client: str | None = None
+    limit: bool = False
+    tls_cert: str | Path | None = None
+    tls_key: str | Path | None = None
 
     def inputs(self) -> dict[str, Any]:
         return {"policy": self._stored.identity, "embodiment": self.embodiment}
 
     def check(self) -> None:
         access.bind(self.host, self.port, api_key()).close()
-        self._stored.only_robot()
+        access.tls_context(self.tls_cert, self.tls_key)
+        self._rules()
 
     def run(self, out: str | Path = ".") -> StageResult:
         """Serve until `stop` is set, or until SIGINT or SIGTERM. Nothing is written to `out`."""
         key = api_key()
+        tls = access.tls_context(self.tls_cert, self.tls_key)
         with access.bind(self.host, self.port, key) as bound:
-            policy = self._stored
-            robot, embodiment = policy.only_robot()
-            act = partial(PolicyCache(compile=self.compile).load(policy).act, robot)
-            steps = warm_up(act, embodiment, policy.past)
-            summary = {
-                "address": self._address(bound),
-                "checkpoint": policy.name,
-                "cameras": [camera.name for camera in embodiment.cameras],
-                "state": width(embodiment.state),
-                "actions": [steps, width(embodiment.action)],
-            }
-            metadata = ServerMetadata(
-                identity=policy.identity, step=policy.step, embodiment=embodiment, past=policy.past
-            )
-            with _signals_setting(self.stop), Server(act, metadata, key).in_background(bound) as serving:
-                if self.ready:
-                    self.ready(summary)
-                while not (self.stop.is_set() or serving.done()):
-                    time.sleep(
-                        _SECONDS_BETWEEN_LOOKS
-                    )  # waiting on `stop` would hold the lock that a signal needs
+            rules = self._rules()
+            robot, embodiment = self._stored.only_robot()
+            policy = PolicyCache(compile=self.compile).load(self._stored)
+            if isinstance(policy, CountsTokens):
+                rules = replace(rules, count_tokens=partial(policy.count_tokens, robot))
+            self._check_task(rules)
+            with closing(Batcher(partial(chunks.whole_chunks, policy, robot))) as batcher:
+                task = self.task or self._profile.task
+                chunk_length = warm_up(batcher.compute, embodiment, self._stored.past, task)
+                metadata = self._metadata(rules, chunk_length, chunks.executed_length(policy))
+                summary = self._summary(bound, metadata)
+                server = Server(batcher, metadata, key, rules, tls)
+                with _signals_setting(self.stop), server.in_background(bound) as serving:
+                    if self.ready:
+                        self.ready(summary)
+                    # Waiting on `stop` would hold the lock that a signal needs.
+                    while not (self.stop.is_set() or serving.done()):
+                        time.sleep(_SECONDS_BETWEEN_LOOKS)
         return StageResult(Path(out), False, summary)
 
     @cached_property
     def _stored(self) -> StoredPolicy:
+        ours = (limits.SECTION, _CLIENT_SECTION)
+        overrides = {key: value for key, value in self.overrides.items() if not is_within(key, ours)}
         return resolve_stored(
-            str(self.policy), card=self.card, embodiment=self.embodiment, overrides=self.overrides
+            str(self.policy), card=self.card, embodiment=self.embodiment, overrides=overrides
         )
 
-    def _address(self, bound: socket.socket) -> str:
+    @cached_property
+    def _profile(self) -> Profile:
+        robot, _ = self._stored.only_robot()
+        return profiles.of_policy(self._stored, robot, self.card)
+
+    def _rules(self) -> Rules:
+        """Check the user's choices against the policy, which need not be loaded for that."""
+        _, embodiment = self._stored.only_robot()
+        pictures = of_section(_CLIENT_SECTION, ClientSettings, self.overrides)
+        cameras = [camera.name for camera in embodiment.cameras]
+        for camera in pictures.cameras:
+            if camera not in cameras:
+                raise unknown_name("camera of the policy called", camera, cameras)
+        if self.client not in (None, clients.OWN_KEYS):
+            if self.client not in clients.CLIENTS:
+                raise unknown_name("client", str(self.client), [*clients.CLIENTS, clients.OWN_KEYS])
+            refusal = adapter.refusal(clients.CLIENTS[self.client], embodiment, is_vouched_for=True)
+            if refusal:
+                raise InputError(refusal)
+        return Rules(self.client, pictures, self.task, self._limits())
+
+    def _limits(self) -> Limits | None:
+        """Return the limits to apply, if --limit or one of their keys asks for any."""
+        chosen, _ = LimitSettings.split_from(self.overrides)
+        if not self.limit and chosen == LimitSettings():
+            return None
+        _, embodiment = self._stored.only_robot()
+        found = Limits(embodiment, self._profile, chosen)
+        if found.are_unknown:
+            raise InputError(
+                f"--limit needs the range of the training data, which {self._stored.name} does not hold. "
+                "Give that data set with --card, or --set limits.low, limits.high and limits.max_step."
+            )
+        return found
+
+    def _check_task(self, rules: Rules) -> None:
+        try:
+            check_task(messages.prompt({"prompt": self.task or ""}), rules)
+        except Malformed as error:
+            raise InputError(f"--task is too long: {error}") from error
+
+    def _metadata(self, rules: Rules, chunk_length: int, executed_length: int | None) -> ServerMetadata:
+        policy = self._stored
+        applied = rules.limits.describe() if rules.limits else None
+        return ServerMetadata(
+            # Limits change the actions, so results with and without them are kept apart.
+            identity=digest([policy.identity, applied]) if applied else policy.identity,
+            step=policy.step,
+            embodiment=policy.only_robot()[1],
+            past=policy.past,
+            chunk_length=chunk_length,
+            executed_length=executed_length,
+            profile=self._profile,
+            limits=applied,
+        )
+
+    def _summary(self, bound: socket.socket, metadata: ServerMetadata) -> dict[str, Any]:
+        embodiment = metadata.embodiment
+        scheme = "wss" if self.tls_cert else "ws"
         host = f"[{self.host}]" if ":" in self.host else self.host
-        return f"ws://{host}:{bound.getsockname()[1]}"
-
-
-def warm_up(act: Act, embodiment: Embodiment, past: int) -> int:
-    """Act for one robot and for several, so that none waits for the compiler. Returns a chunk's steps."""
-    pictures = {camera.name: np.zeros((224, 224, 3), np.uint8) for camera in embodiment.cameras}
-    state = np.linspace(0.1, 1, width(embodiment.state), dtype=np.float32) ** 2  # zeros are no rotation
-    situation = Situation("Hold still", [Observation(pictures, state)] * (past + 1), seed=0, step=0)
-    act([situation])
-    return act([situation] * 2).shape[1]
+        return {
+            "address": f"{scheme}://{host}:{bound.getsockname()[1]}",
+            "checkpoint": self._stored.name,
+            "cameras": [camera.name for camera in embodiment.cameras],
+            "state": width(embodiment.state),
+            "actions": [metadata.executed_length or metadata.chunk_length, width(embodiment.action)],
+            "chunk_length": metadata.chunk_length,
+            "limits": metadata.limits,
+        }
 
 
 @contextmanager

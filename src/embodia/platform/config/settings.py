@@ -12,6 +12,7 @@ from pydantic import BaseModel, ValidationError
 
 from embodia.errors import InputError, suggestion
 from embodia.platform.config import yaml_text
+from embodia.platform.config.dotted import flatten, is_within
 
 type Keys = Sequence[str | int]  # the keys and list indices that lead to a nested value
 
@@ -98,6 +99,13 @@ def overridden[T: BaseModel](kind: str, loaded: T, overrides: Mapping[str, Any])
         return _place(overrides, keys) or f"The {kind}, as overridden"
 
     return validate(loaded.model_dump(mode="json"), overrides, type(loaded), origin)
+
+
+def of_section[T: BaseModel](section: str, schema: type[T], overrides: Mapping[str, Any]) -> T:
+    """Validate the keys of --set that lie under `section`, for settings that have no file."""
+    own = flatten({key: value for key, value in overrides.items() if is_within(key, [section])})
+    own = {key.removeprefix(f"{section}."): value for key, value in own.items()}
+    return validate({}, own, schema, lambda _: f"--set {section}")
 
 
 def validate[T: BaseModel](

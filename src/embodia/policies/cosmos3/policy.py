@@ -253,6 +253,11 @@ class Cosmos3Policy:
         ]
         return np.stack(chunks)
 
+    def count_tokens(self, robot: int, task: str) -> int:
+        transform = self.transforms[robot]
+        without_words = self.tokenizer.count(acting_prompt(transform, "."))
+        return self.tokenizer.count(acting_prompt(transform, task)) - without_words
+
     def _acting_sample(self, transform: Transform, situation: Situation) -> Sample:
         return acting_sample(transform, situation, self.settings, self.arch, self.tokenizer)
 

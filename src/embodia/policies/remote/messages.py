@@ -126,16 +126,19 @@ def _observation(message: Mapping[str, Any], embodiment: Embodiment) -> Observat
     return Observation(_pictures(message, embodiment), _state(message, embodiment))
 
 
+def flattened(message: Mapping[str, Any]) -> dict[str, Any]:
+    """Return a request with the pictures of Aloha's map `images` under keys such as "images/cam_high"."""
+    images = message.get("images")
+    by_key = (
+        {f"images/{name}": picture for name, picture in images.items()} if isinstance(images, dict) else {}
+    )
+    return {**message, **by_key}
+
+
 def _pictures(message: Mapping[str, Any], embodiment: Embodiment) -> dict[str, np.ndarray]:
     """Return each camera's picture, under whichever family of keys the client uses."""
-    sent = dict(message)
-    aloha_images = message.get("images")
-    if isinstance(aloha_images, dict):
-        sent |= {f"images/{name}": picture for name, picture in aloha_images.items()}
-
-    cameras = sorted(
-        embodiment.cameras, key=lambda camera: camera.view != "wrist"
-    )  # wrist first, as in DROID
+    sent = flattened(message)
+    cameras = sorted(embodiment.cameras, key=lambda camera: camera.view != "wrist")  # DROID's order
     accepted_keys = {
         camera.name: [f"observation/{camera.name}", f"images/{camera.name}"] for camera in cameras
     }

@@ -70,7 +70,9 @@ def scalar(value: Any) -> Any:
 
 
 def array(key: str, value: Any) -> np.ndarray:
-    """Decode the value sent under `key`, which is a tagged array, nested lists or a single number."""
+    """Decode the value sent under `key`, which is an array, tagged or not, nested lists or a number."""
+    if isinstance(value, np.ndarray):
+        return value
     if isinstance(value, dict) and b"__ndarray__" in value:
         return _untagged(key, value)
     try:

@@ -162,6 +162,10 @@ class Tokenizer:
         self._lock = Lock()  # the loader's threads share the tokenizer
         self.encode = lru_cache(maxsize=_CACHED_PROMPTS)(self._encode)
 
+    def count(self, prompt: str) -> int:
+        """Count a prompt's tokens without caching them, as it may be refused for its length."""
+        return len(self._encode(prompt))
+
     def _encode(self, prompt: str) -> Prompt:
         with self._lock:
             turn = [{"role": "user", "content": prompt}]
