@@ -6,7 +6,7 @@ import pandas as pd
 import embodia
 from embodia.platform import progress
 from embodia.realtime import controller
-from embodia.stages.drive import episode, keys, policy_thread, rig, stage
+from embodia.stages.drive import episode, keys, policy_thread, rig, session, stage
 from tests import driving
 from tests.mock_arm import MockArm
 
@@ -18,7 +18,7 @@ class Bench:
         self.operator = driving.Operator()
         self._folder = folder
         self._patch = monkeypatch.setattr
-        for module in (rig, controller, episode):
+        for module in (rig, controller, episode, session):
             self._patch(module, "time", self.clock)
         self._patch(policy_thread, "ThreadPoolExecutor", lambda *_, **__: self.clock)
         self._patch(MockArm, "clock", self.clock)

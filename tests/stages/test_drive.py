@@ -259,3 +259,11 @@ def test_a_simulator_gives_the_task_and_judges_each_episode(bench, monkeypatch):
     assert summary["successes"] == 1
     assert (bench.episodes("success"), bench.episodes("length")) == ([False, True], [toy.STEPS, 5])
     assert [list(tasks) for tasks in bench.episodes("tasks")] == [["Reach 1"]] * 2
+
+
+def test_after_a_long_wait_for_the_policy_the_operator_is_asked_again(bench):
+    bench.clock.latency = 6
+    script = [("Episode 0", 0, "\n"), ("The policy is ready", 400, "q")]
+    with server() as served:
+        assert bench.drive(served, script=script, at_terminal=True)["episodes"] == 0
+    assert not bench.arm.sent("wheel.vel").any()

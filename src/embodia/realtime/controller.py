@@ -17,6 +17,7 @@ from embodia.realtime.limits import Limits
 TIMEOUT = 10.0  # seconds without an answer, after which a policy counts as gone
 
 _SECONDS_ACROSS_RANGE = 2  # for a gentle move from one end of a column's range to the other
+_NOTICEABLE = 0.05  # of a column's range, or of its value
 
 # This starts the work on a chunk, [steps, action_dim], given the latest observations, and does not wait.
 type Ask[Seen] = Callable[[Sequence[Seen], Request], Future[np.ndarray]]
@@ -35,7 +36,7 @@ class Controller[Seen]:
         self.timeout = timeout
         self.fault: str | None = None  # why the policy counts as gone. From then on there are no actions
         self.has_begun = False  # the first chunk has come
-        self.was_limited = False  # the limits changed the latest action
+        self.was_limited = False  # the limits changed the latest action noticeably
         self._ask = ask
         self._limits = limits
         self._executor = ChunkExecutor(execute)
@@ -68,7 +69,7 @@ class Controller[Seen]:
         if planned is None or not self._limits:
             return planned
         action = self._limits.limit(planned, last)
-        self.was_limited = not np.allclose(action, planned)
+        self.was_limited = _differ_noticeably(self._limits, action, planned)
         return action
 
     def _take_answer(self, last: np.ndarray) -> None:
@@ -94,6 +95,13 @@ class Controller[Seen]:
             self._first_action = self._limits.within_range(chunk[0])
             self._steps_to_first_action = _gentle_steps(self._limits, last, self._first_action)
         self.has_begun = True
+
+
+def _differ_noticeably(limits: Limits, limited: np.ndarray, planned: np.ndarray) -> bool:
+    """Tell a change from the clipping of noise, as a policy often lands just outside the end of a range."""
+    span = np.nan_to_num(limits.high - limits.low, posinf=0)
+    scale = np.where(span > 0, span, np.abs(limited))
+    return bool((np.abs(limited - planned) > _NOTICEABLE * scale).any())
 
 
 def _gentle_steps(limits: Limits, start: np.ndarray, target: np.ndarray) -> int:

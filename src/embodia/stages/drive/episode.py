@@ -20,6 +20,11 @@ from embodia.stages.drive.rig import Rig
 type Ending = Literal["success", "failure", "time", "stopped", "fault"]
 
 _ENDINGS: dict[str | None, Ending] = {SUCCESS: "success", FAILURE: "failure", STOP: "stopped"}
+_ANNOUNCEMENTS = {
+    "policy": "The policy drives.",
+    "operator": "You drive. Space gives the robot back to the policy, and Tab pauses.",
+    "nobody": "Paused. Space lets the policy go on.",
+}
 # The robot glides to the teleoperator's pose. One that has motors has come to the robot already.
 _SECONDS_TO_MEET = 2.0
 _SECONDS_TO_MEET_ALIGNED = 0.3
@@ -145,10 +150,9 @@ class EpisodeLoop:
         elif key == PAUSE and self._in_control != "policy":
             self._controller = self._new_controller()
             self._in_control = "policy"
-            say("The policy drives.")
         else:
             self._in_control = "nobody"
-            say("Paused. Space lets the policy go on.")
+        say(_ANNOUNCEMENTS[self._in_control])
 
     def _hand_over(self) -> None:
         """Bring the teleoperator and the robot to one pose, so that the robot does not jump."""
@@ -164,4 +168,3 @@ class EpisodeLoop:
         teleoperator.release()
         if rig.move_to(teleoperator.action, _SECONDS_TO_MEET_ALIGNED if is_aligned else _SECONDS_TO_MEET):
             self._in_control = "operator"
-            say("You drive. Space gives the robot back to the policy, and Tab pauses.")

@@ -21,6 +21,7 @@ class Rig:
         self.keys = keys
         self.command = robot.pose  # the latest action that the robot took, or else where it stands
         self._watch = watch
+        self._latest: Observation | None = None
         self._next_step = time.monotonic()
 
     def observe(self) -> Observation:
@@ -33,7 +34,9 @@ class Rig:
             self._next_step = time.monotonic()
         self._next_step += period
         observation = self.robot.observe()
-        self._watch(observation)
+        if observation is not self._latest:  # a simulator that stands by has no new one, and is not frozen
+            self._watch(observation)
+        self._latest = observation
         return observation
 
     def begin(self) -> Observation:

@@ -1,5 +1,6 @@
 """This module holds a session at a robot: the episodes, and the operator's decisions between them."""
 
+import time
 from collections.abc import Collection
 from contextlib import ExitStack, closing, suppress
 from functools import cached_property
@@ -24,6 +25,7 @@ from embodia.stages.drive.settings import DriveSettings
 
 _ROBOT_SECONDS = 60  # of an episode, by default
 _SECONDS_TO_GO_HOME = 3
+_SECONDS_OF_ATTENTION = 5  # after a longer wait, a robot that starts to move is a surprise
 _SLOW_LOOP = 0.9  # of the control rate
 _OUTCOMES = {True: "a success", False: "a failure", None: "not judged"}
 
@@ -95,8 +97,12 @@ class Session(ExitStack):
         task = self._task or instruction
         assert task
         observation = rig.begin() if self.is_simulated else rig.observe()
-        self._dataset.check_pictures(observation.pictures)
+        rig.stand_by()
+        asked_at = time.monotonic()
         new_controller = rig.wait_for(self._policy_thread.prepare(policy, task, seed, observation))
+        was_slow = time.monotonic() - asked_at > _SECONDS_OF_ATTENTION
+        if was_slow and self.has_operator and not self.is_simulated:
+            self.ask("The policy is ready. Enter starts.", (ENTER,))
         rig.keys.discard()
         rig.keys.raise_if_stopped()
         if self.has_operator:
@@ -142,15 +148,21 @@ class Session(ExitStack):
     def _rig(self) -> Rig:
         """Load a policy and connect the devices, in that order, so that bad weights leave the robot alone."""
         pairing = self._pairing
+        say("Loading the policy.")
         self._policy_thread.load(0).result()
+        say("Starting the simulator." if self.is_simulated else "Connecting the robot.")
         for device in filter(None, (pairing.robot, pairing.teleoperator)):
             self.enter_context(closing(device))
             device.connect()
         self.enter_context(self._keys.listening())  # not before, as a calibration reads whole lines
         rig = Rig(pairing.robot, pairing.card.fps, self._keys, self._watch)
         if not self.is_simulated:
-            self._dataset.check_pictures(rig.begin().pictures)
+            assert self._task
+            observation = rig.begin()
             self._home = rig.command
+            self._dataset.check_pictures(observation.pictures)
+            say("Warming the policy up.")
+            rig.wait_for(self._policy_thread.prepare(0, self._task, self.seed, observation))
         return rig
 
     def _watch(self, observation: Observation) -> None:
