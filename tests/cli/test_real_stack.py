@@ -18,6 +18,7 @@ import psutil
 import pytest
 
 from tests import installing, support
+from tests.eval.test_on_data import joint_errors_by_script
 
 # The only host: loopback, and a second address with a default route to nowhere, which a program could pick.
 NAMESPACE = """
@@ -104,12 +105,12 @@ def test_mlflow_holds_one_linked_run(short, monkeypatch):
     client, experiment = mlflow_store.open_store()
     assert (short.home / "mlflow.db").exists()
     runs = {run.info.run_name: run for run in client.search_runs([experiment])}
-    parent = runs.pop("demo").info.run_id
+    parent = runs.pop("out").info.run_id
     assert {name: run.data.tags["mlflow.parentRunId"] for name, run in runs.items()} == dict.fromkeys(
-        ["record", "ingest", "train", "eval"], parent
+        ["record", "ingest", "out/train", "eval"], parent
     )
-    assert runs["train"].data.params["policy.chunk"] == "8"
-    curve = client.get_metric_history(runs["train"].info.run_id, "loss")
+    assert runs["out/train"].data.params["policy.chunk"] == "8"
+    curve = client.get_metric_history(runs["out/train"].info.run_id, "loss")
     assert [point.value for point in sorted(curve, key=lambda p: p.step)] == support.metrics(
         short.out / "train"
     )
@@ -266,6 +267,16 @@ def test_the_demo_learns_to_push_the_cube(demo):
     assert (untrained["step"], untrained["episodes"], last["episodes"]) == (0, 50, 50)
     assert untrained["successes"] <= 0.4 * 50
     assert last["successes"] >= 0.85 * 50
+
+
+@pytest.mark.slow
+def test_the_demo_is_ranked_without_its_simulator_and_a_script_agrees(demo, tmp_path):
+    summary = support.embodia_json("eval", demo / "train", "--data", demo / "ingest", "--out", tmp_path)
+    untrained = summary["scores"][-1]
+    assert (untrained["step"], untrained["verdict"]) == (0, "worse")
+    for score in summary["scores"]:
+        expected = joint_errors_by_script(score["checkpoint"], demo / "ingest", summary["episodes"])
+        np.testing.assert_allclose(score["joint_errors"], expected, rtol=1e-3)
 
 
 @pytest.mark.slow

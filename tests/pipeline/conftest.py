@@ -104,6 +104,7 @@ def job(tmp_path, monkeypatch, models, one_rank):
     monkeypatch.setattr(tracking, "run", lambda *_, **__: contextlib.nullcontext(mock.MagicMock(id=None)))
     monkeypatch.setattr(workers, "WorkerPool", InProcess)
     monkeypatch.setattr(report, "write", lambda out, *_: (out / report.REPORT).touch())
+    monkeypatch.setattr(report, "write_errors", lambda out, *_: (out / report.REPORT).touch())
     monkeypatch.setattr(simulators, "create", toy.Simulator)
     monkeypatch.setattr(launching, "with_ray", launch)
     monkeypatch.setattr(launching, "in_this_process", launch)

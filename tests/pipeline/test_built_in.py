@@ -64,7 +64,7 @@ def test_own_teleop_with_a_sweep_and_an_export(tmp_path):
         write_aloha(tmp_path / f"recordings/episode_{number}.hdf5", steps=12, seed=number)
     keys = ["train.set.data.held_out=0.3", "train.set.optimizer.lr=[1e-4, 1e-2]", "export.to=diffusers"]
     printed = run("own-teleop", tmp_path, *keys)
-    assert names(printed) == ["ingest", "train-lr=0.0001", "train-lr=0.01", "export"]
+    assert names(printed) == ["ingest", "train-lr=0.0001", "train-lr=0.01", "eval", "export"]
     best, other = printed["ranking"]
     assert best["action_error"] < other["action_error"]
     assert (tmp_path / "runs/own-teleop/export/transformer/config.json").exists()

@@ -12,7 +12,7 @@ NO_SUITE = "eval=null"
 def test_an_edit_trains_again_and_taking_it_back_finds_the_earlier_run(job):
     job.run(NO_SUITE)
     embodia.edit(job.out / "ingest", episodes=[2], hold_out=True)
-    assert job.ran(NO_SUITE) == ["train-2", "eval"]
+    assert job.ran(NO_SUITE) == ["train-2", "eval-2"]
     embodia.edit(job.out / "ingest", episodes=[2], reset=True)
     assert job.ran(NO_SUITE) == []
 

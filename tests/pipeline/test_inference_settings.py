@@ -57,9 +57,9 @@ def test_a_sweep_over_them_trains_once(job, sampled):
     unmeasured = [row["name"] for row in summary["ranking"] if row["action_error"] is None]
     assert unmeasured == ["sampling_steps=3"]
 
-    # Without a suite, the ranking rests on an error that only training measures.
     sampled.clear()
-    assert (job.ran(sweep, "eval=null"), sampled) == (["train-sampling_steps=3"], {(3, 1)})
+    assert (job.ran(sweep, "eval=null"), sampled) == (["eval-2"], {(1, 1), (3, 1)})
+    assert len({row["action_error"] for row in job.run(sweep, "eval=null")["ranking"]} - {None}) == 2
 
 
 def test_the_commands_take_them(job, sampled, tmp_path, capsys):

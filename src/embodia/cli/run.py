@@ -53,42 +53,62 @@ def _show_results(ranking: list[dict[str, Any]], eval_folders: list[Path], as_js
     from embodia.platform.storage.files import read_json
 
     if len(ranking) == 1 and eval_folders:
+        show = scores.show_scores if ranking[0]["scores"] else scores.show_errors
         for folder in eval_folders:
-            scores.show_scores(read_json(folder / results.SUMMARY), folder, as_json)
-        return
-    _show_ranking(ranking, as_json)
-    for folder in eval_folders:
-        say(f"Report: {folder / report.REPORT}")
+            show(read_json(folder / results.SUMMARY), folder, as_json)
+    else:
+        _show_ranking(ranking, as_json)
+        for folder in eval_folders:
+            say(f"Report: {folder / report.REPORT}")
+    tables.result_console(as_json).print(f"Checkpoint: {ranking[0]['checkpoint']}", soft_wrap=True)
 
 
 def _show_ranking(ranking: list[dict[str, Any]], as_json: bool) -> None:
-    """Print a row for each run, with its best checkpoint's scores. The verdict is that of the first suite."""
+    """Print a row for each run, with its best checkpoint's scores. The first score gives the verdict."""
     suites = list(ranking[0]["scores"])
-    titles = ["step", *suites]
-    if suites:
-        titles.append("verdict")
-    table = tables.new_table("run", *titles, "held-out error")
-    for row in ranking:
-        table.add_row(*_cells(row, suites))
+    datasets = list(ranking[0]["held_out"])
+    error_titles = [f"error on {name}" for name in datasets] if len(datasets) > 1 else ["held-out error"]
+    verdicts = [_verdict(row) for row in ranking]
+    is_compared = bool(suites) or verdicts.count("best") == 1  # each eval stage has a best of its own
+    table = tables.new_table("run", "step", *suites, *error_titles, "verdict" if is_compared else "")
+    for row, verdict in zip(ranking, verdicts, strict=True):
+        table.add_row(*_cells(row, suites), verdict if is_compared else "")
     console = tables.result_console(as_json)
     console.print(table)
-    if all(row["action_error"] is None for row in ranking):
-        console.print(
-            "There is no held-out error. Training measures it if the recipe's data.held_out is above 0, "
-            "and only under the inference settings that it had then."
-        )
-    console.print(f"Checkpoint: {ranking[0]['checkpoint']}", soft_wrap=True)
+    if not suites:
+        console.print(_remark_on_errors(ranking, is_compared))
+
+
+def _remark_on_errors(ranking: list[dict[str, Any]], is_compared: bool) -> str:
+    """Say what the errors of a job without a suite are worth."""
+    from embodia.eval.error_verdict import PROXY
+
+    if ranking[0]["held_out"]:
+        return PROXY if is_compared else f"Each run was scored on its own data set. {PROXY}"
+    if any(row["action_error"] is not None for row in ranking):
+        return f"The runs share no held-out episode, so each error is from its own training. {PROXY}"
+    return (
+        "No episode was held out, so no checkpoint was scored. Raise train.set.data.held_out, or choose "
+        "episodes with `embodia edit --hold-out`."
+    )
+
+
+def _verdict(row: dict[str, Any]) -> str:
+    own_scores = list((row["scores"] or row["held_out"]).values())
+    if not own_scores:
+        return ""
+    return "solves nothing" if own_scores[0].get("successes") == 0 else own_scores[0]["verdict"]
 
 
 def _cells(row: dict[str, Any], suites: list[str]) -> list[str]:
     step = str(int(row["checkpoint"].rpartition("-")[2])) if row["checkpoint"] else "failed"
-    scores = [row["scores"].get(suite) for suite in suites]
-    cells = [row["name"], step, *map(_format_score, scores)]
-    if scores:
-        cells.append(scores[0]["verdict"] if scores[0] else "")
-    error = row["action_error"]
-    cells.append("" if error is None else f"{error:.4g}")
-    return cells
+    errors = [score["action_error"] for score in row["held_out"].values()] or [row["action_error"]]
+    return [
+        row["name"],
+        step,
+        *(_format_score(row["scores"].get(suite)) for suite in suites),
+        *("" if error is None else f"{error:.4g}" for error in errors),
+    ]
 
 
 def _format_score(score: dict[str, Any] | None) -> str:

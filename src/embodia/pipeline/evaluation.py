@@ -1,7 +1,8 @@
-"""This module evaluates all runs of a job together, so that they are compared on the same episodes."""
+"""This module evaluates all runs of a job in a suite, so that they are compared on the same episodes."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from typing import Any
 
 from embodia.checkpoints import Checkpoint
 from embodia.checkpoints.policy_ref import StoredPolicy
@@ -20,14 +21,12 @@ _FORMAT = results.Row.model_fields["version"].default
 
 def evaluate(runner: StageRunner, name: str, stage: Evaluate, runs: Sequence[Run]) -> Verdict | None:
     """Run one suite's eval stage on every checkpoint. Returns None while the results are still to come."""
-    policies = [_policy(run, checkpoint, stage, runs) for run in runs for checkpoint in run.checkpoints]
-    names_and_identities = sorted((within_job(policy.name), policy.identity) for policy in policies)
-    runs_to_come = [] if runner.executes else [run.path.name for run in runs if not run.checkpoints]
+    policies = [policy for run in runs for policy in policies_of(run, runs, stage.policy_overrides)]
     inputs = stable_dump(stage.suite, exclude={"timeout", "simulator"}) | {
         "format": _FORMAT,
         "simulator": sorted(stage.suite.simulator.items()),
         "select": stage.select,
-        "checkpoints": [*names_and_identities, *runs_to_come],
+        "checkpoints": checkpoint_inputs(runner, policies, runs),
     }
     folder = runner.folders.find_or_add(name, "eval", inputs)
 
@@ -54,8 +53,19 @@ def within_job(name: str) -> str:
     return "/".join(name.split("/")[-3:])  # RUN/checkpoints/STEP
 
 
-def _policy(run: Run, checkpoint: Checkpoint, stage: Evaluate, runs: Sequence[Run]) -> StoredPolicy:
-    """Return the checkpoint with the recipe's present inference settings, and then those of `eval.set`."""
-    overrides = run.inference_settings | stage.policy_overrides
-    policy = StoredPolicy.of_checkpoint(checkpoint).overridden(overrides)
-    return replace(policy, name=policy_name(run, checkpoint, runs))
+def policies_of(run: Run, runs: Sequence[Run], overrides: Mapping[str, Any]) -> list[StoredPolicy]:
+    """Return a run's checkpoints with the recipe's present inference settings, and then with `overrides`."""
+    policies = []
+    for checkpoint in run.checkpoints:
+        policy = StoredPolicy.of_checkpoint(checkpoint).overridden({**run.inference_settings, **overrides})
+        policies.append(replace(policy, name=policy_name(run, checkpoint, runs)))
+    return policies
+
+
+def checkpoint_inputs(
+    runner: StageRunner, policies: Sequence[StoredPolicy], runs: Sequence[Run]
+) -> list[Any]:
+    """Return what binds an eval stage's folder to its policies, and in a plan to the runs still to come."""
+    names_and_identities = sorted((within_job(policy.name), policy.identity) for policy in policies)
+    runs_to_come = [] if runner.executes else [run.path.name for run in runs if not run.checkpoints]
+    return [*names_and_identities, *runs_to_come]

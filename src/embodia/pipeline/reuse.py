@@ -12,6 +12,7 @@ from embodia.eval import results
 from embodia.eval.resolved_suite import ResolvedSuite
 from embodia.eval.results import Row
 from embodia.platform.storage.files import Journal, each, link, parse_stored
+from embodia.stages.evaluate import predicting
 
 
 def converted_episodes(earlier: Sequence[Path], versions: Collection[str], out: Path) -> None:
@@ -50,6 +51,16 @@ def _video_file(root: Path, staged: Path, camera: str, episode_index: int | None
     if episode_index is None or staged_video.exists():
         return staged_video
     return root / video_name(camera, episode_index)
+
+
+def predictions(earlier: Sequence[Path], identities: Collection[str], out: Path) -> None:
+    """Give `out` these policies' predictions of recorded episodes. Those of changed episodes go unused."""
+    sources = {}
+    for root in earlier:
+        for identity in identities:
+            for file in (root / predicting.FOLDER / identity).glob("*.safetensors"):
+                sources[out / predicting.FOLDER / identity / file.name] = file
+    each(lambda target: link(sources[target], target), sources, out)
 
 
 def evaluated_episodes(

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from embodia.errors import InputError
-from embodia.pipeline import check, data, evaluation, schema, sweep
+from embodia.pipeline import check, data, evaluation, held_out, schema, sweep
 from embodia.pipeline.keys import Keys
 from embodia.pipeline.ranking import RankedRun, rank
 from embodia.pipeline.stages import StageRunner
@@ -54,7 +54,7 @@ def run(
         runner = StageRunner(out, Path(scratch), dry_run)
         ranking = _walk(runner, variants, evaluations)
     if not (dry_run or runner.all_reused):
-        with claim(out, "run", {}), tracking.run(keys.title, {**keys, "out": out}):
+        with claim(out, "run", {}), tracking.run("run", {**keys, "out": out}, out):
             runner = StageRunner(out)
             ranking = _walk(runner, variants, evaluations)
 
@@ -74,6 +74,8 @@ def _walk(
     prepared = data.prepare(runner, variants)
     for variant, datasets in zip(variants, prepared, strict=True):
         check.later_stages(variant, train_stage(variant, datasets), evaluations)
+        if not evaluations:
+            held_out.check(variant)
     runs = train_all(runner, variants, prepared)
 
     verdicts = {}
@@ -82,9 +84,10 @@ def _walk(
         verdict = evaluation.evaluate(runner, name, stage, runs)
         if verdict:
             verdicts[suite] = verdict
+    errors = {} if evaluations else held_out.evaluate(runner, runs)
     is_trained = runner.executes or all(run.checkpoints for run in runs)
-    is_evaluated = len(verdicts) == len(evaluations)
-    ranking = rank(runs, verdicts) if is_trained and is_evaluated else []
+    is_evaluated = len(verdicts) == len(evaluations) and errors is not None
+    ranking = rank(runs, verdicts, errors or {}) if is_trained and is_evaluated else []
 
     export_settings = variants[0].pipeline.export
     if export_settings:

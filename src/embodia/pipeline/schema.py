@@ -61,10 +61,10 @@ class Train(Schema):
 
 
 class Eval(Schema):
-    """The section `eval` names the suites that every checkpoint is scored on."""
+    """The section `eval` names the suites that score every checkpoint. Without one, held-out episodes do."""
 
-    suite: tuple[str, ...] = Field(min_length=1)  # the first decides the ranking
-    set: dict[str, Any] = Field(default_factory=dict)  # keys of every suite
+    suite: tuple[str, ...] = Field((), min_length=1)  # the first decides the ranking
+    set: dict[str, Any] = Field(default_factory=dict)  # keys of every suite, or else `HeldOutKeys`
     select: bool = False
     workers: PositiveInt | None = None
 
@@ -72,6 +72,19 @@ class Eval(Schema):
     @classmethod
     def _accept_a_single_name(cls, names: Any) -> Any:
         return names if isinstance(names, list | tuple) else [names]
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        if self.select and not self.suite:
+            raise ValueError("`select` needs a `suite`. Name one, or remove `select`")
+        return self
+
+
+class HeldOutKeys(Schema):
+    """These are the keys under `eval.set` of a job without a suite, beside the inference settings."""
+
+    episodes: PositiveInt | None = None
+    seed: int = Field(0, ge=0, le=2**31)
 
 
 class Export(Schema):
@@ -98,6 +111,11 @@ class Pipeline(Schema):
     eval: Eval | None = None
     export: Export | None = None
     cluster: Cluster | None = None
+
+    @property
+    def suites(self) -> tuple[str, ...]:
+        """The suites to evaluate in. A job without any is ranked on held-out episodes."""
+        return self.eval.suite if self.eval else ()
 
     @field_validator("data", mode="before")
     @classmethod

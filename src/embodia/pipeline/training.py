@@ -26,6 +26,7 @@ class Run:
     """A run is the training of one variant. Variants that differ only in inference share its folder."""
 
     variant: Variant
+    data: dict[str, PreparedDataset]  # by their names in the pipeline
     stage: Train
     folder: Folder
     checkpoints: list[Checkpoint] = field(default_factory=list)  # up to its `steps`, once it is there
@@ -70,7 +71,7 @@ def train_all(
         if will_train:
             run.folder.update_record(recipe=stored_form(variant.recipe.model_dump(mode="json")))
         runs.append(run)
-    ranks_by_error = len(variants) > 1 and not variants[0].pipeline.eval
+    ranks_by_error = len(variants) > 1 and not variants[0].pipeline.suites
 
     def check_run(run: Run) -> str:
         if run.checkpoints:
@@ -97,6 +98,7 @@ def _find_run(
     """Return the variant's run: a finished one, else the furthest that can go on, else a new one."""
     steps = variant.recipe.steps
     stage = train_stage(variant, data)
+    by_name = dict(zip(variant.pipeline.data, data, strict=True))
     inputs = _inputs(variant, data)
     unfinished: list[tuple[int, Folder]] = []
     for folder in _suitable(folders.find("train", inputs), variant, variants):
@@ -105,7 +107,7 @@ def _find_run(
         aimed_here = steps in (folder.record.recipe.get("steps"), *folder.record.reached)
         saved = _checkpoints_up_to(folder.path, steps) if aimed_here else []
         if saved:
-            return Run(variant, stage, folder, saved)
+            return Run(variant, by_name, stage, folder, saved)
         if step < steps or (step == steps and aimed_here):
             unfinished.append((step, folder))
     if unfinished:
@@ -114,7 +116,7 @@ def _find_run(
             folder.reason = f"from step {step}"
     else:
         folder = folders.add(_run_name(variant), "train", inputs)
-    return Run(variant, stage, folder)
+    return Run(variant, by_name, stage, folder)
 
 
 def _inputs(variant: Variant, data: Sequence[PreparedDataset]) -> Inputs:
@@ -141,10 +143,7 @@ def _suitable(candidates: Sequence[Folder], variant: Variant, variants: Sequence
     dumps = [stored_form(sibling.model_dump(mode="json")) for sibling in siblings]
     must_match = {key for key in values if any(dump.get(key) != values[key] for dump in dumps)}
     inference_keys = {inference.PREFIX + key for key in recipe.policy.INFERENCE_KEYS}
-    if variant.pipeline.eval:
-        must_match -= inference_keys
-    elif len(variants) > 1:  # the runs are ranked by an error that training measures with these settings
-        must_match |= inference_keys
+    must_match -= inference_keys
     # The recipe has no value that could undo an inference key which it has dropped.
     must_match |= inference_keys - values.keys()
 
@@ -158,7 +157,7 @@ def _suitable(candidates: Sequence[Folder], variant: Variant, variants: Sequence
 def _run_name(variant: Variant) -> str:
     """Name a run after the keys that set it apart, except those that only change its evaluation."""
     shared = [f"train.set.policy.{key}" for key in variant.recipe.policy.INFERENCE_KEYS]
-    return stage_name("train", variant.label(without=shared if variant.pipeline.eval else ()))
+    return stage_name("train", variant.label(without=shared))
 
 
 def _checkpoints_up_to(run: Path, steps: int) -> list[Checkpoint]:

@@ -18,7 +18,7 @@ from embodia.platform.cluster import model_workers, worker_pool
 from embodia.platform.storage.files import replacing
 from embodia.policies.base_model import digest
 
-_FOLDER = "predictions"
+FOLDER = "predictions"  # in the output, with a folder for each policy's identity
 
 
 @dataclass(frozen=True)
@@ -50,7 +50,7 @@ def episode_stamps(dataset: Dataset, episodes: Iterable[int]) -> dict[int, str]:
 
 def prediction_file(out: Path, policy: PolicyRef, robot: int, episode: int, seed: int, stamp: str) -> Path:
     """Return where a prediction is stored."""
-    return out / _FOLDER / policy.identity / f"{episode}-{digest([robot, seed, stamp])}.safetensors"
+    return out / FOLDER / policy.identity / f"{episode}-{digest([robot, seed, stamp])}.safetensors"
 
 
 class PredictionWorker:
