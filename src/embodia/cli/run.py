@@ -69,7 +69,7 @@ def _show_ranking(ranking: list[dict[str, Any]], as_json: bool) -> None:
     datasets = list(ranking[0]["held_out"])
     error_titles = [f"error on {name}" for name in datasets] if len(datasets) > 1 else ["held-out error"]
     verdicts = [_verdict(row) for row in ranking]
-    is_compared = bool(suites) or verdicts.count("best") == 1  # each eval stage has a best of its own
+    is_compared = any(verdicts) and verdicts.count("best") <= 1  # each eval stage has a best of its own
     table = tables.new_table("run", "step", *suites, *error_titles, "verdict" if is_compared else "")
     for row, verdict in zip(ranking, verdicts, strict=True):
         table.add_row(*_cells(row, suites), verdict if is_compared else "")
