@@ -59,13 +59,13 @@ def test_a_changed_source_reruns_what_depends_on_it(job, tmp_path):
 
     (recordings / "episode_0.hdf5").unlink()
     write_aloha(recordings / "episode_3.hdf5", seed=3)
-    assert (job.ran(NO_SUITE), job.done.converted) == (["ingest-4", "train-3"], ["episode_3"])
+    assert (job.ran(NO_SUITE), job.done.converted) == (["ingest-4", "train-3", "eval-3"], ["episode_3"])
     convert(recordings, tmp_path / "afresh", card=str(job.folder / "card.yaml"))
     assert contents(job.out / "ingest-4") == contents(tmp_path / "afresh")
     assert first.items() <= contents(job.out).items()
 
     job.edit("card.yaml", "source: action", "source: observations/qvel")
-    assert [stage["reused"] for stage in job.run(NO_SUITE, dry_run=True)["stages"]] == [False, False]
+    assert [stage["reused"] for stage in job.run(NO_SUITE, dry_run=True)["stages"]] == [False] * 3
 
 
 def test_data_sets_of_several_kinds_mix_by_name_and_weight(job, tmp_path):
@@ -78,7 +78,8 @@ def test_data_sets_of_several_kinds_mix_by_name_and_weight(job, tmp_path):
     job.edit(
         "job.yaml", "train:", "    weight: 3\n  other: {dataset: ready, card: ready.yaml, weight: 1}\ntrain:"
     )
-    assert job.ran(NO_SUITE, "train.set.policy.robots.other={canvas: [32, 48]}") == ["train-2"]
+    written = job.ran(NO_SUITE, "train.set.policy.robots.other={canvas: [32, 48]}")
+    assert written == ["train-2", "eval-line", "eval-other"]
     manifest = json.loads((job.out / "train-2/checkpoints/step-00000001/checkpoint.json").read_text())
     robots = [(robot["name"], robot["convention"]["canvas"]) for robot in manifest["policy"]["robots"]]
     assert robots == [("line", [32, 32]), ("other", [32, 48])]
@@ -100,7 +101,7 @@ def test_an_interrupted_job_goes_on_and_a_deleted_stage_is_made_again(job, monke
     shutil.rmtree(job.out / "ingest")
     assert job.ran(*longer, unsure=True) == ["ingest"]
     # The checkpoint of step 1 was on its way to step 2, with that schedule.
-    assert job.run(NO_SUITE, dry_run=True)["stages"][-1]["out"] == str(job.out / "train-2")
+    assert job.run(NO_SUITE, dry_run=True)["stages"][1]["out"] == str(job.out / "train-2")
 
 
 def test_a_run_that_was_cut_short_is_no_shorter_run(job, monkeypatch):
@@ -110,7 +111,7 @@ def test_a_run_that_was_cut_short_is_no_shorter_run(job, monkeypatch):
             "embodia.stages.train.launching.in_this_process", lambda its, *_, **__: _then_ctrl_c(its)
         )
         job.run(NO_SUITE, "train.set.steps=2")
-    assert job.run(NO_SUITE, dry_run=True)["stages"][-1]["out"] == str(job.out / "train-2")
+    assert job.run(NO_SUITE, dry_run=True)["stages"][1]["out"] == str(job.out / "train-2")
 
 
 def test_a_source_that_is_relabelled_is_ingested_again(job):
@@ -120,7 +121,7 @@ def test_a_source_that_is_relabelled_is_ingested_again(job):
     table = pq.read_table(file := source / "meta/episodes/chunk-000/file-000.parquet")
     failed = pa.array([False, True, True])
     pq.write_table(table.set_column(table.column_names.index("success"), "success", failed), file)
-    assert [stage["reused"] for stage in job.run(*theirs, dry_run=True)["stages"]] == [False, False]
+    assert [stage["reused"] for stage in job.run(*theirs, dry_run=True)["stages"]] == [False] * 3
 
 
 def test_an_episode_that_crashed_its_worker_is_tried_again(job, monkeypatch):
@@ -130,7 +131,7 @@ def test_an_episode_that_crashed_its_worker_is_tried_again(job, monkeypatch):
     with monkeypatch.context() as patch:
         patch.setattr(converting, "spread", crashing)
         job.run(NO_SUITE)
-    assert (job.ran(NO_SUITE), job.done.converted) == (["ingest-2", "train-2"], ["episode_0"])
+    assert (job.ran(NO_SUITE), job.done.converted) == (["ingest-2", "train-2", "eval-2"], ["episode_0"])
     assert job.ran(NO_SUITE) == []
 
 
@@ -142,9 +143,11 @@ def _then_ctrl_c(its):
 def test_a_sweep_shares_its_stages_and_ends_in_one_ranking(job):
     job.run(NO_SUITE)
     rates = "train.set.optimizer.lr=[1e-3, 0.5]"
-    assert job.ran(NO_SUITE, rates) == ["train-lr=0.5"]
+    assert job.ran(NO_SUITE, rates) == ["train-lr=0.5", "eval-2"]
     errors = {"lr=0.001": job.out / "train", "lr=0.5": job.out / "train-lr=0.5"}
-    errors = {name: support.metrics(run, "action_error")[-1] for name, run in errors.items()}
+    scores = json.loads((job.out / "eval-2/results.json").read_text())["scores"]
+    by_checkpoint = {score["checkpoint"]: score["action_error"] for score in scores}
+    errors = {name: by_checkpoint[f"{run}/checkpoints/step-00000001"] for name, run in errors.items()}
     assert len(set(errors.values())) == 2
     ranking = job.run(NO_SUITE, rates)["ranking"]
     assert [(row["name"], row["action_error"]) for row in ranking] == sorted(
@@ -157,7 +160,7 @@ def test_a_sweep_shares_its_stages_and_ends_in_one_ranking(job):
     scored, ranking = json.loads((job.out / "eval-suite/results.json").read_text()), job.run(rates)["ranking"]
     assert [row["checkpoint"] for row in ranking] == [one["checkpoint"] for one in scored["ranking"]]
     assert [[one["episodes"] for one in row["scores"].values()] for row in ranking] == [[5, 1], [5, 1]]
-    assert job.ran(NO_SUITE, "train.set.optimizer.lr=0.5") == []
+    assert job.ran(NO_SUITE, "train.set.optimizer.lr=0.5") == ["eval-3"]
 
     stages = job.run(NO_SUITE, "train.set.steps=[1, 2]", "data.line.limit=[3, 2]", dry_run=True)["stages"]
     assert [(stage["name"], stage["reused"]) for stage in stages] == [
@@ -167,6 +170,7 @@ def test_a_sweep_shares_its_stages_and_ends_in_one_ranking(job):
         ("train-steps=1,limit=2", False),
         ("train-steps=2,limit=3", False),
         ("train-steps=2,limit=2", False),
+        ("eval", False),
     ]
 
 
@@ -208,6 +212,7 @@ def test_sources_and_outputs_may_lie_in_s3(job, s3_path, tmp_path):
 
     changed = write_aloha(job.folder / "recordings/episode_2.hdf5", seed=9)
     upload("episode_2.hdf5")
-    assert (job.ran(NO_SUITE, out=out), job.done.converted) == (["ingest-2", "train-2"], ["episode_2"])
+    assert job.ran(NO_SUITE, out=out) == ["ingest-2", "train-2", "eval-3"]
+    assert job.done.converted == ["episode_2"]
     copy = local_copy(location(out) / "ingest-2")
     assert column(copy, "action")[-6:].tolist() == changed["action"][:, 0].tolist()
