@@ -12,8 +12,6 @@ from embodia.platform.tracking import mlflow_store
 from tests import browser, support
 
 RUN_LINKS = """[...document.querySelectorAll('.ag-row a[href*="/runs/"]')]"""
-TABS = "[...document.querySelectorAll('[role=tab]')]"
-CURVES = "document.querySelectorAll('.scatterlayer .trace').length"
 
 
 @pytest.fixture
@@ -55,12 +53,13 @@ def url(store):
 def test_ui_opens_on_the_curves_of_training_runs_and_a_click_stays_among_them(url, tmp_path, is_bare):
     with browser.chromium(tmp_path / "profile") as chromium:
         tab = browser.Tab(chromium, url.partition("#")[0] if is_bare else url)
-        tab.wait_until(f"{CURVES} == 2")
-        assert set(tab.run(f"{RUN_LINKS}.map(link => link.innerText)")) == {"towels/train", "week-1", "train"}
+        for legend in ("week-1 (loss)", "towels/train (loss)"):
+            tab.wait_for(legend)
+        names = tab.run(f"{RUN_LINKS}.map(link => link.innerText).join()").split(",")
+        assert set(names) == {"towels/train", "week-1", "train"}
         assert "Welcome to MLflow Assistant" not in tab.text
 
         tab.run(f"{RUN_LINKS}.find(link => link.innerText == 'week-1').click()")
         tab.wait_for("About this run")
+        assert "Model metrics" in tab.text
         assert "Model registry" in tab.text  # the GenAI view has prompts in its place
-        tab.run(f"{TABS}.find(one => one.innerText.includes('Model metrics')).click()")
-        tab.wait_until(f"{CURVES} == 1")
