@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 import embodia
 from embodia.datasets.dataset import Dataset
 from embodia.datasets.edits import Edits
-from embodia.datasets.held_out import split_for
+from embodia.datasets.held_out import Split, split_for
 from embodia.lineage import records, splits
 from embodia.policies.lineage import PolicyRecord, Training
 from tests import teleop
@@ -83,6 +83,12 @@ def test_an_episode_is_known_again_under_another_number(weeks):
         [number - 5 for number in unseen if number >= 5],
     )
     assert {number + 5 for number in splits.split_of_new_run(later, 0.5, parent).scored} <= set(unseen)
+
+
+def test_an_episode_that_trains_in_another_data_set_of_the_run_is_not_scored(weeks):
+    first, _, later = map(Dataset, weeks)  # episode 9 of the first is 4 of the later
+    sides = splits.without_copies([first, later], [Split((2, 9), (2, 9)), Split((0, 12), (0, 12))])
+    assert sides == [Split((2, 9), (2,)), Split((0, 12), (12,))]
 
 
 def test_a_mark_by_hand_keeps_a_seen_episode_from_training_and_from_the_score(weeks, tmp_path):

@@ -72,6 +72,15 @@ def test_lerobot_sees_the_edits_carried_out(data, tmp_path):
         embodia.export(tmp_path / "plain", data)
 
 
+@pytest.mark.xfail(strict=True)
+def test_an_episode_is_known_again_after_a_later_trim(data, tmp_path):
+    policy = trained_on(Dataset(data), 0)
+    embodia.edit(data, episodes="1-3", trim="1:")
+    embodia.export(data, tmp_path / "trimmed")
+    embodia.export(tmp_path / "trimmed", tmp_path / "again")
+    assert splits.unseen_episodes(policy, Dataset(tmp_path / "again")) == ("held_out", [2])
+
+
 def test_a_data_set_goes_to_a_private_repository_and_replaces_its_earlier_self(data, repos, tmp_path):
     assert embodia.export(data, "hf://datasets/lab/cubes")["private"]
     repo = repos["datasets", "lab/cubes"]

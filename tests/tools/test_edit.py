@@ -121,6 +121,21 @@ def test_a_bad_edit_is_refused_and_changes_nothing(data, original, arguments, me
     assert contents(data) == contents(original)
 
 
+@pytest.mark.parametrize(
+    ("stored", "message"),
+    [
+        ({"40": {"dropped": True}}, "made for other data"),
+        ({"1": {"dropped": True, "trim": [50, 60]}}, "Undo the trim"),
+        ({"2": {"task": "\ud800"}}, "not valid text"),
+    ],
+)
+def test_stored_edits_that_do_not_fit_are_named(data, stored, message):
+    (data / "meta/edits").mkdir()
+    (data / "meta/edits/edits.json").write_text(json.dumps({"version": 1, "episodes": stored}))
+    with pytest.raises(embodia.InputError, match=message):
+        embodia.edit(data, episodes=1, restore=True)
+
+
 def test_an_edit_waits_for_no_other_command(data):
     with locked(data), pytest.raises(embodia.InputError, match="Another command"):
         embodia.edit(data, episodes=0, drop=True)

@@ -76,7 +76,7 @@ def test_the_table_is_searched_sorted_and_filtered(data):
     with viewing(data) as page:
         embodia.edit(data, episodes="1,2", outcome="failure")  # by another command, while the page is open
         assert listed(page, "search=ONERROR") == listed(page, "finding=one_off_task") == [5]
-        assert listed(page, "search=1,3-4") == [1, 3, 4]
+        assert listed(page, "search=1,4-99,") == [1, 4, 5]
         assert listed(page, "search=.*") == []
         assert listed(page, "sort=seconds&descending=true") == [4, 5, 0, 1, 2, 3]
         assert listed(page, "outcome=failure") == [1, 2]

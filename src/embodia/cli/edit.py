@@ -67,7 +67,8 @@ def command(
         say(note)
     counts = {"dropped": summary["dropped"], "trimmed": summary["trimmed"], "held out": summary["held_out"]}
     edited = ", ".join(f"{len(numbers)} {state}" for state, numbers in counts.items() if numbers)
-    remaining = f"{dataset} has {summary['episodes']:,} episodes and {summary['frames']:,} frames in use"
+    sizes = [shared.counted("episode", summary["episodes"]), shared.counted("frame", summary["frames"])]
+    remaining = f"{dataset} has {' and '.join(sizes)} in use"
     say(f"{remaining} ({edited})." if edited else f"{remaining}.")
     if as_json:
         shared.print_json(summary)

@@ -54,7 +54,9 @@ def command(
     if summary.get("private"):
         place += " (private)"
     if "dataset" in summary:
-        say(f"{summary['episodes']:,} episodes and {summary['frames']:,} frames are in {place}")
+        for note in summary["notes"]:
+            say(note)
+        say(f"{place} has {shared.counted('episode', summary['episodes'])} and {summary['frames']:,} frames.")
     else:
         say(f"{summary['checkpoint']} is in {place}, for {summary['to']}")
     if as_json:

@@ -91,10 +91,15 @@ def say_rejections(rejected: list[dict[str, str]], listed_in: str) -> None:
         say(f"{len(rejected)} episodes were set aside in all; {listed_in} lists them.")
 
 
+def counted(noun: str, count: int) -> str:
+    """Return a count with its noun, as in "1 episode" or "1,200 frames"."""
+    return f"{count:,} {noun}" if count == 1 else f"{count:,} {noun}s"
+
+
 def numbered(noun: str, numbers: Sequence[int]) -> str:
     """Name a few things by their numbers, as in "episodes 2, 5", and many by their count."""
     if len(numbers) > _NUMBERS_SHOWN:
-        return f"{len(numbers):,} {noun}s"
+        return counted(noun, len(numbers))
     plural = noun if len(numbers) == 1 else f"{noun}s"
     return f"{plural} {', '.join(map(str, numbers))}"
 

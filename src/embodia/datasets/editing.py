@@ -8,13 +8,13 @@ from typing import Any
 
 from embodia.datasets import findings
 from embodia.datasets.dataset import Dataset, fingerprint
-from embodia.datasets.edits import Edit, Edits
+from embodia.datasets.edits import Edit, Edits, is_unicode
 from embodia.datasets.episode import ACTION, STATE, Episode
 from embodia.errors import InputError
 from embodia.platform.storage.output import locked, writing
 from embodia.schema import Schema
 
-_NUMBER_OR_RANGE = re.compile(r"(?P<first>[0-9]{1,18})(?: *- *(?P<last>[0-9]{1,18}))?")
+NUMBER_OR_RANGE = re.compile(r"(?P<first>[0-9]{1,18})(?: *- *(?P<last>[0-9]{1,18}))?")
 _SLICE = re.compile(r" *(?P<start>-?[0-9]{1,18})? *: *(?P<end>-?[0-9]{1,18})? *")
 _FINDINGS_OF_NUMBERS = ("idle", "motionless", "jump")  # a trim can cut these away
 
@@ -49,7 +49,7 @@ class Editor:
 
     def change(self, episodes: Iterable[int], change: Change) -> Outcome:
         """Make one change to each of `episodes`. If it does not suit one of them, none is changed."""
-        if change.task is not None and not (change.task.strip() and _is_unicode(change.task)):
+        if change.task is not None and not (change.task.strip() and is_unicode(change.task)):
             raise InputError("The task is empty, or is not valid text. Give an instruction.")
         notes: list[str] = []
         with self._holding() as edits:
@@ -69,6 +69,12 @@ class Editor:
                 if edits.of(episode) == outcome.edits.of(episode)
             }
             return self._store(edits, wanted)
+
+    def stored_edits(self) -> Edits:
+        """Return the data set's present edits. A trim that no longer fits is let through, to be mended."""
+        edits = Edits.read(self.recorded.root)
+        edits.check(self.recorded.lengths, self.recorded.root, trims_of=())
+        return edits
 
     def episode(self, number: int, frames: range | None = None) -> Episode:
         """Return the numbers of a recorded episode, or of some of its frames."""
@@ -90,12 +96,13 @@ class Editor:
         with locked(root), writing(root):
             if fingerprint(root, self.recorded.described) != self._fingerprint:
                 raise InputError(f"{root} has just changed. Look at it again, and repeat the edit.")
-            yield Edits.read(root)
+            yield self.stored_edits()
 
     def _store(self, edits: Edits, wanted: Mapping[int, Edit]) -> Outcome:
         before = {episode: edits.of(episode) for episode, edit in wanted.items() if edit != edits.of(episode)}
         if before:
             edits = edits.changed({episode: wanted[episode].model_dump() for episode in before})
+            edits.check(self.recorded.lengths, self.recorded.root, trims_of=before)
             edits.write(self.recorded.root)
         return Outcome(edits, before)
 
@@ -151,7 +158,7 @@ def parse_episodes(text: str, count: int) -> list[int]:
     """Return the episodes that a text such as 2,5-7 names, in a data set of `count` episodes."""
     episodes: set[int] = set()
     for piece in text.split(","):
-        match = _NUMBER_OR_RANGE.fullmatch(piece.strip())
+        match = NUMBER_OR_RANGE.fullmatch(piece.strip())
         if not match or int(match["first"]) > int(match["last"] or match["first"]):
             raise InputError(f"'{piece}' is not an episode or a range of them. Name them as in 2,5-7.")
         last = int(match["last"] or match["first"])
@@ -159,8 +166,3 @@ def parse_episodes(text: str, count: int) -> list[int]:
             raise InputError(f"There is no episode {last}. The data set has episodes 0 to {count - 1}.")
         episodes.update(range(int(match["first"]), last + 1))
     return sorted(episodes)
-
-
-def _is_unicode(text: str) -> bool:
-    """Tell whether a text can be stored. A command line in another encoding arrives with surrogates."""
-    return text.encode(errors="replace").decode() == text

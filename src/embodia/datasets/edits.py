@@ -10,7 +10,7 @@ from typing import Any, Self
 
 import numpy as np
 import pyarrow as pa
-from pydantic import Field, NonNegativeInt
+from pydantic import Field, NonNegativeInt, field_validator
 
 from embodia.errors import InputError
 from embodia.platform.storage.files import read_stored, write_json
@@ -32,6 +32,13 @@ class Edit(Schema):
     cut_findings: tuple[str, ...] = ()  # the recording's findings that lie in the frames which are cut off
     held_out: bool = False
     ALWAYS_STORED = ()
+
+    @field_validator("task")
+    @classmethod
+    def _refuse_surrogates(cls, task: str | None) -> str | None:
+        if task is not None and not is_unicode(task):
+            raise ValueError("it is not valid text")
+        return task
 
     @property
     def keeps_start(self) -> bool:
@@ -89,14 +96,15 @@ class Edits(Schema):
         """A hash of the edits, or None if there are none."""
         return hashlib.sha256(stable_json(self).encode()).hexdigest()[:16] if self.episodes else None
 
-    def check(self, lengths: np.ndarray, root: Path | str) -> None:
-        """Refuse edits that do not fit episodes of these recorded lengths."""
-        for episode, edit in self.episodes.items():
-            if episode >= len(lengths):
-                raise InputError(
-                    f"{root} has {len(lengths)} episodes, and its edits name episode {episode}, so they were "
-                    f"made for other data. Delete {EDITS} there, and edit the data set again."
-                )
+    def check(self, lengths: np.ndarray, root: Path | str, trims_of: Iterable[int] | None = None) -> None:
+        """Refuse edits that do not fit episodes of these lengths. `trims_of` limits whose trims count."""
+        if max(self.episodes, default=-1) >= len(lengths):
+            raise InputError(
+                f"{root} has {len(lengths)} episodes, and its edits name episode {max(self.episodes)}, so "
+                f"they were made for other data. Delete {EDITS} there, and edit the data set again."
+            )
+        for episode in self.episodes if trims_of is None else trims_of:
+            edit = self.of(episode)
             if not edit.dropped and edit.trim and not edit.frames(lengths[episode]):
                 raise InputError(
                     f"Episode {episode} of {root} now has {lengths[episode]} frames, and its trim has none. "
@@ -145,6 +153,11 @@ class Edits(Schema):
 
 
 _UNCHANGED = Edit()
+
+
+def is_unicode(text: str) -> bool:
+    """Tell whether a text can be stored. A command line in another encoding arrives with surrogates."""
+    return text.encode(errors="replace").decode() == text
 
 
 def episode_column(episodes: pa.Table, name: str) -> list:

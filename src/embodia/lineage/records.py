@@ -36,7 +36,7 @@ def of_dataset(dataset: Dataset, split: Split | None = None, profile: Profile | 
         card=dataset.described,
         edits=dataset.edits.digest,
         held_out=split.held_out if split else None,
-        checksums=splits.checksums_to_record(dataset, split) if split else None,
+        checksums=splits.checksums_to_record(dataset) if split else None,
         embodiment=dataset.embodiment,
         profile=profile,
     )

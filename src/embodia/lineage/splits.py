@@ -5,19 +5,21 @@ set has been moved, appended to, exported or ingested anew.
 """
 
 import base64
-import zlib
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable, Sequence
+from dataclasses import replace
 from functools import lru_cache
 from typing import NamedTuple
 
 import numpy as np
 
+from embodia.datasets.checksums import TRIMMED_FROM, of_rows
 from embodia.datasets.convert.ledger import Ledger
 from embodia.datasets.dataset import Dataset
-from embodia.datasets.edits import Edits
+from embodia.datasets.edits import Edits, episode_column
 from embodia.datasets.episode import ACTION, STATE
 from embodia.datasets.held_out import Split, real_episodes, split_for
 from embodia.datasets.mix import DataSettings, wanted_episodes
+from embodia.platform import progress
 from embodia.policies.lineage import DataRecord, PolicyRecord, Training
 
 _CHECKSUM = np.dtype("<u4")  # two episodes rarely share one, and then both count as seen
@@ -86,28 +88,51 @@ def _with_scored(held_out: set[int], seen: set[int], dataset: Dataset) -> Split:
     return Split(tuple(sorted(held_out)), tuple(sorted(scored)))
 
 
-def checksums_to_record(dataset: Dataset, split: Split) -> str:
-    """Return `DataRecord.checksums` for a run with this split."""
-    trimmed = sorted(set(dataset.edits.having("trim")).difference(split.held_out))
-    first_rows = dataset.first_rows[trimmed]
-    as_trimmed = _checksums(dataset, first_rows, first_rows + dataset.lengths[trimmed])
-    return base64.b64encode(_recorded_checksums(dataset).tobytes() + as_trimmed.tobytes()).decode()
+def without_copies(datasets: Sequence[Dataset], splits: Sequence[Split]) -> list[Split]:
+    """Stop scoring the episodes of which a run trains on a copy, in the same data set or in another."""
+    if not any(split.scored for split in splits):
+        return list(splits)
+    pairs = list(zip(datasets, splits, strict=True))
+    trained_on = np.concatenate(
+        [_recorded_checksums(dataset)[np.setdiff1d(dataset.kept, split.held_out)] for dataset, split in pairs]
+    )
+    fair = []
+    for dataset, split in pairs:
+        is_copy = np.isin(_recorded_checksums(dataset), trained_on)
+        fair.append(replace(split, scored=tuple(episode for episode in split.scored if not is_copy[episode])))
+    if any(split.scored for split in fair):
+        return fair
+    progress.say(
+        "warning: Each held-out episode has the numbers of one that trains, so its error is too low."
+    )
+    return list(splits)
 
 
-@lru_cache(maxsize=1)  # every checkpoint of an evaluation asks for those of the same data set
+def copies_of_others(dataset: Dataset, episodes: Collection[int]) -> set[int]:
+    """Return those of `episodes` whose numbers equal those of an episode that is not among them."""
+    checksums = _recorded_checksums(dataset)
+    others = set(np.delete(checksums, list(episodes)).tolist())
+    return {episode for episode in episodes if checksums[episode] in others}
+
+
+def checksums_to_record(dataset: Dataset) -> str:
+    """Return `DataRecord.checksums`."""
+    return base64.b64encode(_recorded_checksums(dataset).tobytes()).decode()
+
+
+@lru_cache(maxsize=8)  # every checkpoint of an evaluation asks for those of the same data set
 def _recorded_checksums(dataset: Dataset) -> np.ndarray:
-    """Return the checksum of each episode as it was recorded, before any trim."""
+    """Return the checksum of each episode as it was first recorded, before any trim."""
     first_rows = dataset.first_rows - dataset.edits.first_frames(len(dataset.lengths))
-    return _checksums(dataset, first_rows, np.append(first_rows[1:], len(dataset.rows[ACTION])))
-
-
-def _checksums(dataset: Dataset, first_rows: np.ndarray, end_rows: np.ndarray) -> np.ndarray:
-    actions = dataset.rows[ACTION]
-    states = dataset.rows[STATE]
-    checksums = [
-        zlib.crc32(actions[first:end].tobytes() + states[first:end].tobytes())
-        for first, end in zip(first_rows, end_rows, strict=True)
-    ]
+    end_rows = np.append(first_rows[1:], len(dataset.rows[ACTION]))
+    checksums = []
+    for stored, first, end in zip(
+        episode_column(dataset.episodes, TRIMMED_FROM), first_rows, end_rows, strict=True
+    ):
+        if stored is None:
+            checksums.append(of_rows(dataset.rows[ACTION][first:end], dataset.rows[STATE][first:end]))
+        else:
+            checksums.append(stored)
     return np.array(checksums, _CHECKSUM)
 
 

@@ -27,7 +27,7 @@ class DataRecord(Schema):
     edits: str | None = None  # the digest of the edits, of which the run's folder has a copy
     # Version 0.1.0 recorded none of the following.
     held_out: tuple[int, ...] | None = None  # the numbers of the episodes that were kept from training
-    # This is the base64 of a CRC-32 for each recorded episode, and then for each trimmed one that trained.
+    # This is the base64 of a CRC-32 for each recorded episode.
     checksums: str | None = None
     embodiment: Embodiment | None = None
     profile: Profile | None = None  # of the episodes that were trained on

@@ -17,11 +17,12 @@ def edit(
 ) -> dict[str, Any]:
     """Make a change to the `episodes`, or else to those with `finding`, and return a summary."""
     recorded = Dataset(path, load_card(card) if card else None, edits=Edits())
+    editor = Editor(recorded)
     if episodes is not None:
         chosen = parse_episodes(episodes, len(recorded.lengths))
     else:
-        chosen = _with_finding(recorded, str(finding), change)
-    outcome = Editor(recorded).change(chosen, change)
+        chosen = _with_finding(editor, str(finding), change)
+    outcome = editor.change(chosen, change)
     edits = outcome.edits
     notes = outcome.notes
     if not chosen:
@@ -40,8 +41,9 @@ def edit(
     }
 
 
-def _with_finding(recorded: Dataset, finding: str, change: Change) -> list[int]:
+def _with_finding(editor: Editor, finding: str, change: Change) -> list[int]:
     """Return the episodes that have a finding. To take edits back, it is looked for in the recordings."""
+    recorded = editor.recorded
     if finding not in findings.FINDINGS:
         raise unknown_name("finding", finding, findings.FINDINGS)
     if not is_checked_for(recorded, [finding]):
@@ -49,7 +51,7 @@ def _with_finding(recorded: Dataset, finding: str, change: Change) -> list[int]:
             f"{recorded.root} has not been checked for '{finding}', as `embodia ingest` did not make it. "
             "Ingest it, or give the --episodes that `embodia inspect` names."
         )
-    edits = Edits() if change.reset else Edits.read(recorded.root)
+    edits = Edits() if change.reset else editor.stored_edits()
     # Dropped episodes are compared too, or dropping the shortest would make the next ones look aborted.
     names = findings.of_table(edits.applied_to(recorded.episodes), range(len(recorded.lengths)))
     return [episode for episode, own in enumerate(names) if finding in own]

@@ -41,8 +41,12 @@ def choose(policies: Mapping[str, PolicyRecord], dataset: Dataset, most: int) ->
     chosen = sorted(unseen & held_out or unseen)
     if not filters and len(chosen) < len(unseen):
         notes.append("Only the episodes that are marked as held out are scored.")
+    seen_marks = set(dataset.edits.having("held_out")).intersection(dataset.kept.tolist()) - unseen
+    if seen_marks:
+        notes.append(f"Marked episodes that a policy trained on are not scored: {len(seen_marks)} of them.")
     successes = episode_column(dataset.episodes, "success")
     unwanted = {"failed": {episode for episode in chosen if successes[episode] is False}}
+    unwanted["have a copy among the others"] = splits.copies_of_others(dataset, unseen)
     if filters:
         wanted = np.concatenate([wanted_episodes(dataset, settings) for settings in filters])
         unwanted["are outside every recipe's filters"] = set(chosen).difference(wanted.tolist())

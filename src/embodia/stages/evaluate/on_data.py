@@ -202,6 +202,6 @@ def _cautions(verdict: ErrorVerdict) -> list[str]:
         cautions.append("So few episodes tell policies apart only if they differ widely. Hold out more.")
     if len({score.horizon for score in verdict.scores}) > 1:
         cautions.append("A policy that answers with fewer actions is asked more often, which favours it.")
-    if len(set(verdict.units)) > 1:
+    if len(set(verdict.units) - {"unknown"}) > 1:
         cautions.append("The joints have different units, so those with large numbers decide the ranking.")
     return cautions

@@ -55,8 +55,8 @@ class ExportDataset:
             )
         if not result.reused:
             self._copy_held_out_marks(out)
-        counts = {key: result.summary[key] for key in ("episodes", "frames")}
-        return StageResult(out, result.reused, {"dataset": str(self.dataset), "out": str(out)} | counts)
+        facts = {key: result.summary[key] for key in ("episodes", "frames", "notes")}
+        return StageResult(out, result.reused, {"dataset": str(self.dataset), "out": str(out)} | facts)
 
     def _check_edits(self) -> None:
         root = location(self.dataset)

@@ -134,6 +134,7 @@ class Train:
         asked_at = time.time()
         recipe = self.recipe
         advice = f"To train on from its weights with these changes, give a new --out and --model {out}"
+        _refuse_other_data(self.datasets, location(out), advice)
         with claim(out, "train", self.inputs(), work=checkpoints.FOLDER, advice=advice) as out:
             saved = resuming.readable(out)
             reused = bool(saved) and saved[-1].step >= recipe.steps and saved[-1].seems_intact
@@ -187,6 +188,7 @@ def plan_job(recipe: Recipe, datasets: Sequence[Dataset], out: Path, name: str =
         sides = [splits.split_of_resumed_run(so_far, *numbered) for numbered in enumerate(datasets)]
     else:
         sides = run_data.of_new_run(datasets, recipe.data.held_out, checkpoint_behind(recipe.model), out)
+    sides = splits.without_copies(datasets, sides)
     windows = training_windows(recipe, datasets, sides=sides)
     if saved:
         spec = _resumed_spec(recipe, saved[-1])
@@ -205,6 +207,18 @@ def plan_job(recipe: Recipe, datasets: Sequence[Dataset], out: Path, name: str =
         run=out,
         asked_at=time.time(),
     )
+
+
+def _refuse_other_data(datasets: Sequence[Dataset], run: Path, advice: str) -> None:
+    """Refuse to resume a run on data that has changed, in plainer words than two fingerprints."""
+    saved = resuming.readable(run)
+    training = saved[-1].manifest.training if saved else None
+    for dataset, record in zip(datasets, training.data if training else (), strict=False):
+        if dataset.fingerprint != record.fingerprint:
+            raise InputError(
+                f"{run} holds other work: it began on {record.episodes:,} episodes of {record.location}, and "
+                f"{dataset.root} has {len(dataset.lengths):,}, with another fingerprint. {advice}"
+            )
 
 
 def _resumed_spec(recipe: Recipe, last: Checkpoint) -> PolicySpec:

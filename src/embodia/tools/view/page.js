@@ -42,6 +42,7 @@ async function loadTable() {
   element("totals").textContent = `${count(table.kept, "episode")}, ${duration(table.seconds)}${dropped}`;
   const last = table.first + table.rows.length;
   element("range").textContent = table.matching ? `${table.first + 1} to ${last} of ${table.matching.toLocaleString("en")}` : "No episode matches.";
+  element("unchecked").hidden = table.is_checked;
   element("previous-page").disabled = !table.first;
   element("next-page").disabled = last >= table.matching;
   element("undo").disabled = !table.can_undo;
@@ -123,6 +124,7 @@ async function open(number) {
   element("welcome").hidden = true;
   element("opened").hidden = false;
   element("scope").value = "one";
+  element("task-form").reset();
   element("seek").max = episode.length - 1;
   element("source").textContent = episode.source ? `From ${episode.source}` : "";
   element("findings").replaceChildren(...episode.marks.map(mark => make("li", "", make("span", "tag finding", mark.name), ` ${mark.detail}`)));
@@ -146,7 +148,9 @@ function drawEdits() {
   const kept = row.trimmed ? [make("span", "note", `Frames ${trim[0]}:${trim[1]} of ${episode.length} are kept.`)] : [];
   element("title").textContent = `Episode ${row.episode}`;
   element("tags").replaceChildren(...tags(row), ...kept);
-  element("task").value = row.task;
+  const isBeingTyped = element("task").value !== element("task").defaultValue;
+  if (!isBeingTyped || row.task !== element("task").defaultValue) element("task").value = row.task;
+  element("task").defaultValue = row.task;
   element("drop").firstChild.textContent = row.dropped ? "Restore" : "Drop";
   element("success").ariaPressed = row.outcome === "success";
   element("failure").ariaPressed = row.outcome === "failure";

@@ -1,7 +1,6 @@
 """This module searches, filters and sorts the page's table of episodes. It reads no rows and no video."""
 
 from collections import Counter
-from contextlib import suppress
 from typing import Any, Literal
 
 import numpy as np
@@ -10,9 +9,8 @@ from pydantic import NonNegativeInt
 
 from embodia.datasets import findings
 from embodia.datasets.dataset import Dataset
-from embodia.datasets.editing import parse_episodes
+from embodia.datasets.editing import NUMBER_OR_RANGE
 from embodia.datasets.edits import Edits, episode_column
-from embodia.errors import InputError
 from embodia.schema import Schema
 
 ROWS_PER_PAGE = 50
@@ -39,6 +37,7 @@ class EpisodeTable:
     def __init__(self, recorded: Dataset, edits: Edits) -> None:
         edits.check(recorded.lengths, recorded.root)
         self.edits = edits
+        self._is_checked = "findings" in recorded.episodes.column_names
         edited = edits.applied_to(recorded.episodes)
         numbers = np.arange(len(edited))
         frames = edited["length"].to_numpy()
@@ -92,6 +91,7 @@ class EpisodeTable:
         kept = self._rows[self._rows["kept"]]
         return {
             "rows": self._rows.iloc[matching[first : first + ROWS_PER_PAGE]].to_dict("records"),
+            "is_checked": self._is_checked,
             "page": page,
             "first": first,
             "matching": len(matching),
@@ -104,6 +104,10 @@ class EpisodeTable:
 
     def _is_found(self, search: str) -> pd.Series:
         is_found = self._rows["task"].str.casefold().str.contains(search.casefold(), regex=False)
-        with suppress(InputError):  # it is no list of episodes, so it is only a text
-            is_found |= self._rows["episode"].isin(parse_episodes(search, len(self)))
+        for piece in search.split(","):
+            match = NUMBER_OR_RANGE.fullmatch(piece.strip())
+            if match:
+                is_found |= self._rows["episode"].between(
+                    int(match["first"]), int(match["last"] or match["first"])
+                )
         return is_found
