@@ -21,7 +21,7 @@ def build_robot(values: Mapping[str, Any]) -> Any:
 
     config = _configuration("robot", RobotConfig, values)
     _keep_torque(config, values)
-    with _as_input_error(f"The robot {config.type} cannot be set up"):
+    with _as_input_error(f"The robot {values['type']} cannot be set up"):
         return make_robot_from_config(config)
 
 
@@ -30,7 +30,7 @@ def build_teleoperator(values: Mapping[str, Any]) -> Any:
     from lerobot.teleoperators import TeleoperatorConfig, make_teleoperator_from_config
 
     config = _configuration("teleop", TeleoperatorConfig, values)
-    with _as_input_error(f"The teleoperator {config.type} cannot be set up"):
+    with _as_input_error(f"The teleoperator {values['type']} cannot be set up"):
         return make_teleoperator_from_config(config)
 
 

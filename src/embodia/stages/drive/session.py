@@ -146,24 +146,31 @@ class Session(ExitStack):
 
     @cached_property
     def _rig(self) -> Rig:
-        """Load a policy and connect the devices, in that order, so that bad weights leave the robot alone."""
-        pairing = self._pairing
-        say("Loading the policy.")
+        if self.is_simulated:
+            say("Starting the simulator.")
+            rig = self._connect()
+            say("Loading the policy.")  # after ManiSkill, which otherwise makes Triton report leaks at exit
+            rig.wait_for(self._policy_thread.load(0))
+            return rig
+        say("Loading the policy.")  # first, so that bad weights leave the robot alone
         self._policy_thread.load(0).result()
-        say("Starting the simulator." if self.is_simulated else "Connecting the robot.")
+        say("Connecting the robot.")
+        rig = self._connect()
+        observation = rig.begin()
+        self._home = rig.command
+        self._dataset.check_pictures(observation.pictures)
+        say("Warming the policy up.")
+        assert self._task
+        rig.wait_for(self._policy_thread.prepare(0, self._task, self.seed, observation))
+        return rig
+
+    def _connect(self) -> Rig:
+        pairing = self._pairing
         for device in filter(None, (pairing.robot, pairing.teleoperator)):
             self.enter_context(closing(device))
             device.connect()
         self.enter_context(self._keys.listening())  # not before, as a calibration reads whole lines
-        rig = Rig(pairing.robot, pairing.card.fps, self._keys, self._watch)
-        if not self.is_simulated:
-            assert self._task
-            observation = rig.begin()
-            self._home = rig.command
-            self._dataset.check_pictures(observation.pictures)
-            say("Warming the policy up.")
-            rig.wait_for(self._policy_thread.prepare(0, self._task, self.seed, observation))
-        return rig
+        return Rig(pairing.robot, pairing.card.fps, self._keys, self._watch)
 
     def _watch(self, observation: Observation) -> None:
         for warning in self._pairing.watcher.check(observation):
