@@ -14,6 +14,7 @@ from embodia.datasets.convert import writer
 from embodia.embodiment import Part
 from embodia.policies.profile import Columns, Profile
 from embodia.policies.remote import wire
+from embodia.robots import lerobot_devices
 from tests import driving
 from tests.drive_bench import Bench
 from tests.driving import ARM, FPS, NAMES, PROFILE, server
@@ -267,3 +268,28 @@ def test_after_a_long_wait_for_the_policy_the_operator_is_asked_again(bench):
     with server() as served:
         assert bench.drive(served, script=script, at_terminal=True)["episodes"] == 0
     assert not bench.arm.sent("wheel.vel").any()
+
+
+def test_a_robot_with_its_own_way_to_hold_still_uses_that(bench, monkeypatch):
+    holds = []
+    monkeypatch.setattr(MockArm, "supports_command_hold", True)
+    monkeypatch.setattr(MockArm, "hold", lambda arm: holds.append(len(arm.commands)))
+    with server(embodiment=UNLABELLED, profile=named("a", "b", "c")) as served:
+        bench.drive(served, settings={"robot.keys": ["a", "b", "c"]})
+    np.testing.assert_array_equal(bench.arm.sent("a"), np.arange(2 * FPS) / 2)
+    assert set(holds) == {0, 2 * FPS}
+
+
+def test_lerobots_own_classes_read_the_keys_and_an_arm_goes_limp_only_on_request(monkeypatch):
+    monkeypatch.setattr("lerobot.robots.make_robot_from_config", lambda config: config)
+    camera = {"type": "opencv", "index_or_path": 2, "width": 640, "height": 480, "fps": 30}
+    config = lerobot_devices.build_robot(
+        {
+            "type": "bi_so_follower",
+            "left_arm_config": {"port": "left", "cameras": {"wrist": camera}},
+            "right_arm_config": {"port": "right", "disable_torque_on_disconnect": True},
+        }
+    )
+    assert config.left_arm_config.cameras["wrist"].index_or_path == 2
+    assert not config.left_arm_config.disable_torque_on_disconnect
+    assert config.right_arm_config.disable_torque_on_disconnect

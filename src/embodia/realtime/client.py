@@ -4,6 +4,7 @@ import copy
 import math
 from collections.abc import Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import suppress
 from typing import Any, Self
 
 import numpy as np
@@ -71,7 +72,8 @@ class Client:
         If the policy is late or gone, the action holds the robot still. None means that the caller must.
         """
         if self._controller.has_begun:
-            self._controller.timeout = self._remote.timeout = self._timeout
+            self._controller.timeout = self._timeout
+            self._remote.timeout = self._timeout
         if not (self.embodiment and self._watcher):
             return self._controller.act(copy.deepcopy(dict(observation)), self._last)
 
@@ -86,7 +88,8 @@ class Client:
 
     def close(self) -> None:
         """Close the connection, once the answer under way has come."""
-        self._thread.submit(self._remote.close)
+        with suppress(RuntimeError):  # it is closed already
+            self._thread.submit(self._remote.close)
         self._thread.shutdown(wait=False)
 
     def __enter__(self) -> Self:

@@ -97,9 +97,8 @@ class Teleoperator:
         """Move a leader arm that has motors to the robot's pose within two seconds, and hold it there."""
         from lerobot.common.control_utils import teleop_smooth_move_to
 
-        if self.has_motors:
-            with devices.in_use(self._device):
-                teleop_smooth_move_to(self._device, _by_key(pose, self._keys))
+        with devices.in_use(self._device):
+            teleop_smooth_move_to(self._device, _by_key(pose, self._keys))
 
     def release(self) -> None:
         """Let the operator move a leader arm that has motors."""

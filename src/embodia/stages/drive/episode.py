@@ -143,10 +143,8 @@ class EpisodeLoop:
 
     def _change_control(self, key: str) -> None:
         """Act on a key that pauses, resumes or takes over. The keys are those of lerobot-rollout."""
-        if key == TAKE_OVER and not self._teleoperator:
-            say("There is no teleoperator to take over with. Name one with --teleop.")
-        elif key == TAKE_OVER and self._in_control != "operator":
-            self._hand_over()
+        if key == TAKE_OVER and self._teleoperator and self._in_control != "operator":
+            self._hand_over(self._teleoperator)
         elif key == PAUSE and self._in_control != "policy":
             self._controller = self._new_controller()
             self._in_control = "policy"
@@ -154,14 +152,11 @@ class EpisodeLoop:
             self._in_control = "nobody"
         say(_ANNOUNCEMENTS[self._in_control])
 
-    def _hand_over(self) -> None:
+    def _hand_over(self, teleoperator: Teleoperator) -> None:
         """Bring the teleoperator and the robot to one pose, so that the robot does not jump."""
         rig = self._rig
-        teleoperator = self._teleoperator
-        assert teleoperator
         self._in_control = "nobody"
-        pose = motion.known(rig.command)
-        is_aligned = teleoperator.has_motors and pose is not None
+        is_aligned = teleoperator.has_motors and motion.known(rig.command) is not None
         if is_aligned:
             say("The leader arm comes to the robot's pose, and then goes limp. Take hold of it.")
             rig.finish(partial(teleoperator.move_to, rig.command))
