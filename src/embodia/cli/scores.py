@@ -92,12 +92,13 @@ def show_errors(summary: dict[str, Any], out: Path, as_json: bool) -> None:
     joints = tables.new_table("joint", "unit", names[verdict.best], *baselines)
     for column, best_error in enumerate(verdict.scores[0].joint_errors or ()):
         errors = [best_error, *(baseline.joint_errors[column] for baseline in baselines.values())]
-        joints.add_row(verdict.joints[column], verdict.units[column], *(f"{error:.3g}" for error in errors))
+        unit = "" if verdict.units[column] == "unknown" else verdict.units[column]
+        joints.add_row(verdict.joints[column], unit, *(f"{error:.3g}" for error in errors))
 
     console = tables.result_console(as_json)
     console.print(ranking)
     console.print(joints)
-    console.print(f"Scored on held-out {shared.numbered('episode', verdict.episodes)}.")
+    console.print(f"Scored on {shared.numbered('episode', verdict.episodes)}.")
     for note in verdict.notes:
         console.print(note)
     console.print(f"Report: {out / REPORT}", soft_wrap=True)

@@ -4,6 +4,7 @@ from collections.abc import Mapping
 
 import numpy as np
 
+from embodia.datasets import corrections
 from embodia.datasets.dataset import Dataset
 from embodia.datasets.edits import episode_column
 from embodia.datasets.held_out import real_episodes
@@ -21,6 +22,8 @@ def choose(policies: Mapping[str, PolicyRecord], dataset: Dataset, most: int) ->
     held_out = set(dataset.edits.having("held_out"))
     filters = set()  # the `data` sections of the recipes that trained on this data set
     notes = []
+    if corrections.column_of(dataset):
+        notes.append(f"Where a policy drove in {dataset.name}, the error is from that policy's actions.")
     for name, policy in policies.items():
         reason, own_unseen = splits.unseen_episodes(policy, dataset)
         unseen.intersection_update(own_unseen)

@@ -38,8 +38,20 @@ def of_new_run(
                 f"warning: {len(unscored)} of the episodes that are marked as held out in {dataset.root} are "
                 "not scored, as they are generated or the starting model was trained on them."
             )
+        if parent and not fraction:
+            _say_held_out_before(dataset, split, parent)
         chosen.append(split)
     return chosen
+
+
+def _say_held_out_before(dataset: Dataset, split: Split, parent: PolicyRecord) -> None:
+    held_out_before = splits.exposure(parent.trainings(), dataset).held_out
+    trained_on = held_out_before.intersection(dataset.kept.tolist()).difference(split.held_out)
+    if trained_on:
+        progress.say(
+            f"{dataset.name}: With data.held_out at 0, this run also trains on the episodes that the "
+            f"starting model held out: {len(trained_on)} of them."
+        )
 
 
 def as_at_start(datasets: Sequence[Dataset], training: Training, run: Path) -> list[Dataset]:
