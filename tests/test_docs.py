@@ -23,6 +23,7 @@ ELSEWHERE = {  # what a command needs that is not here
     r"robotwin|runs/twin": "RoboTwin, whose stand-in has its own tests",
     r"nvidia/|lerobot/": "published weights",
     r"my-robot.yaml": "the user's own policy, card and suite",
+    r"runs/my-": "a policy for the user's own robot",
     r"^doctor$": "a minute; tests/tools/test_doctor.py runs it",
     r"reach": "the example plug-ins; tests/examples/test_examples.py runs these",
 }

@@ -19,6 +19,7 @@ from embodia.platform.config import settings
 from embodia.platform.storage.files import is_remote, location, read_stored
 from embodia.policies.lineage import DataRecord
 from embodia.policies.profile import CameraProfile, Columns, Profile
+from embodia.policies.protocols import KnowsTrainingData
 from embodia.policies.remote.client import ServedPolicy
 from embodia.realtime import motion
 from embodia.realtime.watcher import magnitude
@@ -31,6 +32,7 @@ def of_policy(policy: PolicyRef, robot: int, card: str | None = None) -> Profile
     """Return the profile of all the data that a policy was trained on for one of its robots.
 
     If the policy stores none, the data set that `card` names is measured, or else its own if that is on disk.
+    The last resort is the statistics in another trainer's folder.
     """
     embodiment = policy.embodiments[robot]
     if isinstance(policy, ServedPolicy):
@@ -45,6 +47,8 @@ def of_policy(policy: PolicyRef, robot: int, card: str | None = None) -> Profile
     if not found:
         for record in records:
             found += _recovered(record, embodiment, near=folder)
+    if not found and not policy.checkpoint and isinstance(policy.spec.kind, KnowsTrainingData):
+        return policy.spec.kind.pretrained_profile(policy.spec)
     return Profile.merged(found) if found else Profile.unknown(embodiment)
 
 

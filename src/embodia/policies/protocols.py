@@ -15,6 +15,7 @@ from embodia.errors import Check, InputError, unknown_name
 from embodia.platform import plugins
 from embodia.policies.base_model import BaseModelRef
 from embodia.policies.lineage import PolicyRecord
+from embodia.policies.profile import Profile
 from embodia.policies.unit import Unit
 from embodia.policies.workload import Workload
 from embodia.policies.world_model import WorldModel
@@ -237,6 +238,14 @@ class CountsTokens(Protocol):
 
     def count_tokens(self, robot: int, task: str) -> int:
         """Count the tokens that a task adds to the prompt. Any thread may call this."""
+
+
+@runtime_checkable
+class KnowsTrainingData(Protocol):
+    """Settings may add this if another trainer's folders hold statistics, which then limit a real robot."""
+
+    def pretrained_profile(self, spec: PolicySpec) -> Profile:
+        """Return what the model's files tell of its training data, for a spec that `from_pretrained` gave."""
 
 
 def policy_types() -> dict[str, type[PolicySettings]]:

@@ -60,6 +60,11 @@ class Adapter:
         self._settings = settings
         self._has_own_keys = has_own_keys
         self._to_client = client_fit.conversion(policy.action, client.action)
+        if client is clients.DROID and policy.action[0].unit.endswith("/s"):
+            self._note(
+                f"warning: The policy's velocities are in {policy.action[0].unit}, and the client takes "
+                "DROID's commands from -1 to 1. Check that the training data held those commands."
+            )
 
     def request(self, message: Mapping[str, Any]) -> dict[str, Any]:
         """Return a request with the pictures and the state under our keys, as in the training data."""

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from embodia.datasets.episode import ACTION, IMAGES, STATE
-from embodia.embodiment import Embodiment, width
+from embodia.embodiment import Embodiment, Parts, width
 from embodia.errors import InputError
 from embodia.platform.storage.files import read_stored
 from embodia.policies import Exported, PolicySpec, Robot
@@ -15,6 +15,7 @@ from embodia.policies.base_model import BaseModelRef
 from embodia.policies.lerobot import folders, library
 from embodia.policies.lerobot.config import LeRobotConfig
 from embodia.policies.lerobot.transform import TransformConfig, View
+from embodia.policies.profile import Columns, Profile
 from embodia.schema import stable_dump
 
 
@@ -52,6 +53,29 @@ def describe(location: Path, embodiment: Embodiment | None, sources: Mapping[str
     )
     settings = stable_dump(LeRobotConfig(name=name, config=library.values_of(config)))
     return PolicySpec(type=settings["type"], settings=settings, base=base, robots=(robot,))
+
+
+def profile(config: Any, spec: PolicySpec) -> Profile:
+    """Return the names and the ranges that a LeRobot folder keeps of its training data. It keeps no steps."""
+    embodiment = spec.robots[0].embodiment
+    statistics = library.load_processors(config, spec.base.folder(), torch.device("cpu")).statistics
+    is_relative = getattr(config, "use_relative_actions", False)  # its statistics are then those of offsets
+    action = _columns(embodiment.action, {} if is_relative else statistics.get(ACTION, {}))
+    names = tuple(getattr(config, "action_feature_names", None) or ())
+    if len(names) == len(action.names):
+        action = action.model_copy(update={"names": names})
+    return Profile(state=_columns(embodiment.state, statistics.get(STATE, {})), action=action)
+
+
+def _columns(parts: Parts, statistics: Mapping[str, Any]) -> Columns:
+    numbered = Columns.numbered(parts)
+    if any(len(statistics.get(key, ())) != width(parts) for key in ("min", "max")) or not parts:
+        return numbered
+    return Columns(
+        names=numbered.names,
+        low=list(map(float, statistics["min"])),
+        high=list(map(float, statistics["max"])),
+    )
 
 
 def check_acting(config: Any, origin: str) -> None:

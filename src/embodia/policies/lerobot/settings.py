@@ -15,6 +15,7 @@ from embodia.embodiment import Embodiment
 from embodia.policies import Policy, PolicySpec
 from embodia.policies.lerobot import folders
 from embodia.policies.lerobot.config import LeRobotConfig
+from embodia.policies.profile import Profile
 from embodia.policies.workload import Workload
 
 if TYPE_CHECKING:
@@ -59,6 +60,11 @@ class LeRobotSettings(LeRobotConfig):
         from embodia.policies.lerobot.library import export
 
         export(self.name, self.config, spec.base, out)
+
+    def pretrained_profile(self, spec: PolicySpec) -> Profile:
+        from embodia.policies.lerobot import from_lerobot, library
+
+        return from_lerobot.profile(library.configure(self.name, self.config), spec)
 
     @classmethod
     def find_pretrained(cls, folder: Path) -> Mapping[Path, int | None]:
