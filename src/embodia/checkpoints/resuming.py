@@ -2,8 +2,6 @@
 
 from pathlib import Path
 
-import torch.distributed as dist
-
 from embodia import checkpoints
 from embodia.checkpoints import Checkpoint
 from embodia.errors import InputError, NewerFormat
@@ -33,6 +31,8 @@ def latest_intact(run: Path) -> tuple[Checkpoint | None, list[str]]:
 
     Every rank calls it, and checks a share of the files. If all checkpoints are damaged, none is moved.
     """
+    import torch.distributed as dist
+
     is_first_rank = dist.get_rank() == 0
     broadcast = [checkpoints.folders(run) if is_first_rank else []]
     dist.broadcast_object_list(broadcast)
@@ -55,6 +55,8 @@ def latest_intact(run: Path) -> tuple[Checkpoint | None, list[str]]:
 
 
 def _damage_seen_by_any_rank(folder: Path) -> str | None:
+    import torch.distributed as dist
+
     ranks = dist.get_world_size()
     by_rank: list[str | None] = [None] * ranks
     dist.all_gather_object(by_rank, _damage(folder, dist.get_rank(), ranks))

@@ -16,8 +16,7 @@ from embodia.pipeline.ranking import RankedRun, rank
 from embodia.pipeline.stages import StageRunner
 from embodia.pipeline.sweep import Variant, stage_name
 from embodia.pipeline.training import train_all, train_stage
-from embodia.platform import progress, tracking
-from embodia.platform.cluster import ranks
+from embodia.platform import cluster, progress, tracking
 from embodia.platform.storage.files import is_remote, location
 from embodia.platform.storage.output import claim, refuse_foreign
 from embodia.policies import Exported
@@ -38,7 +37,7 @@ def run(
 
     The summary lists the `stages` and the `ranking`.
     """
-    if ranks.under_torchrun():
+    if cluster.under_torchrun():
         raise InputError("`run` starts its own ranks with Ray. Under torchrun, use `embodia train`.")
     keys = Keys(name, overrides or {})
     variants = sweep.variants(keys)

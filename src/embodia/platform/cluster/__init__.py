@@ -9,6 +9,17 @@ from embodia.platform.cluster.connection import (
     log_folder,
     own_address,
     share,
+    under_torchrun,
 )
 
-__all__ = ["as_guest", "connect", "count", "disconnect", "is_private", "log_folder", "own_address", "share"]
+__all__ = [
+    "as_guest",
+    "connect",
+    "count",
+    "disconnect",
+    "is_private",
+    "log_folder",
+    "own_address",
+    "share",
+    "under_torchrun",
+]

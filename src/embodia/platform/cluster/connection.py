@@ -48,6 +48,11 @@ def is_private() -> bool:
     return os.environ.get("RAY_ADDRESS", "local") in ("", "local")
 
 
+def under_torchrun() -> bool:
+    """Tell whether torchrun, or a launcher that sets the same variables, started this process as a rank."""
+    return all(name in os.environ for name in ("RANK", "LOCAL_RANK", "WORLD_SIZE", "MASTER_ADDR"))
+
+
 def connect() -> Any:
     """Return the `ray` module, connected. Every use of Ray starts here, as it reads switches on import."""
     os.environ.update(_SWITCHES_EVERYWHERE)

@@ -19,11 +19,6 @@ _ACCELERATORS = ("GPU", "NPU", "HPU")  # as Ray calls them; the first covers NVI
 _ROUNDING_MARGIN = 1e-6  # claims are fractions, so room for 3 ranks may come out as 2.9999999
 
 
-def under_torchrun() -> bool:
-    """Tell whether torchrun, or a launcher that sets the same variables, started this process as a rank."""
-    return all(name in os.environ for name in ("RANK", "LOCAL_RANK", "WORLD_SIZE", "MASTER_ADDR"))
-
-
 def is_one_local_rank(workers: int | None) -> bool:
     """Tell whether a job has one rank, on this machine, which this process can be without Ray."""
     if not cluster.is_private() or (dist.is_initialized() and dist.get_world_size() > 1):

@@ -1,20 +1,19 @@
 """This module holds the train stage, which checks a job, settles what its ranks are told, and starts them."""
 
-import os
 import time
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
-import torch.distributed as dist
 
 from embodia import checkpoints
 from embodia.checkpoints import Checkpoint, resuming
 from embodia.checkpoints.policy_ref import PlannedPolicy
 from embodia.checkpoints.resolve import checkpoint_behind, starting_point
+from embodia.datasets import limits
 from embodia.datasets.card import load_card
 from embodia.datasets.dataset import Dataset
 from embodia.datasets.held_out import Split, split_for
@@ -23,8 +22,7 @@ from embodia.datasets.windows import Windows
 from embodia.embodiment import Embodiment
 from embodia.errors import InputError
 from embodia.lineage import records, splits
-from embodia.platform import cluster, drivers, progress, tracking
-from embodia.platform.cluster import ranks, termination, torchrun
+from embodia.platform import cluster, progress, tracking
 from embodia.platform.config import settings
 from embodia.platform.config.inputs import Inputs
 from embodia.platform.storage.files import Journal, location
@@ -33,10 +31,12 @@ from embodia.policies import PolicySpec, inference
 from embodia.policies.workload import Workload
 from embodia.stages.protocol import StageResult
 from embodia.stages.train import data as run_data
-from embodia.stages.train import launching, under_torchrun
 from embodia.training.estimate import layouts
 from embodia.training.job import METRICS, TrainJob
 from embodia.training.recipe import Recipe
+
+if TYPE_CHECKING:
+    from embodia.stages.train.launching import Launch
 
 
 @dataclass
@@ -61,18 +61,12 @@ class Train:
 
     def run(self, out: str | Path) -> StageResult:
         wanted = self.ranks
-        if ranks.under_torchrun():
-            return self._run_under_torchrun(out)
-        if cluster.is_private():  # elsewhere, each rank checks its own machine
-            drivers.refuse_unusable_gpu()
-        if not ranks.is_one_local_rank(wanted):
-            with_ray = partial(launching.with_ray, workers=wanted, per_node=self.gpus_per_node)
-            return self._run(out, wanted, with_ray)
-        if wanted and wanted > 1:
-            progress.say(
-                f"There is only one GPU for {wanted} workers, so one trains. The result is the same."
-            )
-        return self._run(out, 1, launching.in_this_process)
+        if not cluster.under_torchrun():  # there, the first rank checks them for all
+            self._refuse_bad_input()
+        from embodia.stages.train import starting
+
+        result = starting.start(partial(self._run, out), wanted, self.gpus_per_node)
+        return result or StageResult(location(out), reused=False)
 
     @cached_property
     def recipe(self) -> Recipe:
@@ -114,22 +108,18 @@ class Train:
         embodiments = {dataset_name: embodiment for embodiment, dataset_name in names.items()}
         return PlannedPolicy(name, self.recipe.policy, embodiments)
 
+    def _refuse_bad_input(self) -> None:
+        """Check the recipe and the data sets' metadata, before torch takes its seconds and its memory."""
+        self.inputs()
+        for dataset in self.datasets:
+            if (dataset.lengths > limits.MOST_FRAMES).any():
+                dataset.check_rows()
+
     def _check_ranks(self, workload: Workload, count: int | None) -> None:
         if count:
             layouts.check(self.recipe, workload, count)
 
-    def _run_under_torchrun(self, out: str | Path) -> StageResult:
-        """Have the first rank run the stage, and the others train whatever it hands out."""
-        started = int(os.environ["WORLD_SIZE"])
-        if self.ranks not in (None, started):
-            raise InputError(f"torchrun started {started} ranks, not {self.ranks}. Leave their number to it.")
-        with torchrun.process_group(), termination.deferred():
-            if dist.get_rank() == 0:
-                return under_torchrun.FirstRank().run(partial(self._run, out, started))
-            under_torchrun.follow_first_rank()
-        return StageResult(location(out), reused=False)
-
-    def _run(self, out: str | Path, rank_count: int | None, launch: launching.Launch) -> StageResult:
+    def _run(self, out: str | Path, rank_count: int | None, launch: "Launch") -> StageResult:
         """Claim the folder, and train with `launch` unless the run is already finished."""
         asked_at = time.time()
         recipe = self.recipe
@@ -151,7 +141,7 @@ class Train:
                 self._launch_tracked(job, launch)
             return StageResult(out, reused, _summary(out))
 
-    def _launch_tracked(self, job: TrainJob, launch: launching.Launch) -> None:
+    def _launch_tracked(self, job: TrainJob, launch: "Launch") -> None:
         parameters = job.recipe.model_dump(mode="json")
         parameters |= {"recipe": self.recipe_name, "datasets": job.data, "out": job.run}
         with tracking.run("train", parameters, job.run) as run, records.registering(run, job.run):
