@@ -118,12 +118,12 @@ def test_a_short_task_and_a_text_for_each_episode_are_no_findings():
     assert names([100] * 8, list("abcdefgh")) == {}
 
 
-def test_dropped_episodes_are_not_compared():
+def test_a_table_gives_the_findings_that_compare_its_episodes():
     table = pa.table({"length": [100] * 6, "tasks": [["Pick"]] * 4 + [["Place"]] * 2})
-    assert findings.of_table(table, range(6)) == [[]] * 6
-    assert findings.of_table(table, range(5)) == [[], [], [], [], ["one_off_task"], []]
+    assert findings.of_table(table) == [[]] * 6
+    assert findings.of_table(table.slice(0, 5)) == [[], [], [], [], ["one_off_task"]]
 
 
 def test_an_episode_that_was_given_a_task_has_no_empty_one():
     table = pa.table({"length": [9, 9], "tasks": [[""], ["Wave"]], "findings": [["jump", "empty_task"]] * 2})
-    assert findings.of_table(table, range(2)) == [["jump", "empty_task"], ["jump"]]
+    assert findings.of_table(table) == [["jump", "empty_task"], ["jump"]]

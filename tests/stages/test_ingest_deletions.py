@@ -58,6 +58,8 @@ def test_survivors_keep_their_numbers(tmp_path, ingest, before, after, expected)
     assert seeds_kept(result.out) == expected
     assert [episodes(result.out)[number]["length"] - 4 for number in expected] == [*expected.values()]
     assert "no longer has" in notes(result)
+    assert result.summary["episodes"] == len(after)
+    assert result.summary["frames"] == sum(4 + seed for seed in after)
     assert not any("duplicate" in episodes(result.out)[number]["findings"] for number in expected)
     again = convert(tmp_path / "source", result.out)
     assert again.reused and again.summary == result.summary

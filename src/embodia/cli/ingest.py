@@ -47,7 +47,7 @@ def command(
 ) -> None:
     """Convert robot recordings into a data set to train on.
 
-    It reads ALOHA, ROS 2 bags, LeRobot, RLDS, robomimic, tables with videos and more, and writes LeRobot v3.
+    It reads ALOHA, ROS bags, LeRobot, RLDS, robomimic, tables with videos and more, and writes LeRobot v3.
     The recordings are never changed. A repeat converts only episodes that are new or have changed,
     mends damaged files, and applies a card that changes only the description.
     """
@@ -74,6 +74,7 @@ def command(
         counts = ", ".join(f"{name} in {count}" for name, count in summary["findings"].items())
         say(f"Findings, by episodes: {counts}. `embodia inspect` shows them.")
     shared.say_rejections(summary["rejected"], "meta/embodia.json")
-    say(f"{summary['episodes']} episodes and {summary['frames']} frames are in {shared.absolute(out)}")
+    episodes = "1 episode" if summary["episodes"] == 1 else f"{summary['episodes']} episodes"
+    say(f"{episodes} and {summary['frames']} frames are in {shared.absolute(out)}")
     if as_json:
         shared.print_json(summary)

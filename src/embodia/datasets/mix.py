@@ -127,7 +127,7 @@ def wanted_episodes(dataset: Dataset, settings: DataSettings) -> np.ndarray:
         texts = ["\n".join(tasks or ()).casefold() for tasks in episode_column(dataset.episodes, "tasks")]
         is_wanted &= [any(task.casefold() in text for task in settings.tasks) for text in texts]
     if settings.without:
-        names = findings.of_table(dataset.episodes, range(len(dataset.lengths)))
+        names = findings.of_table(dataset.episodes)
         is_wanted &= [set(settings.without).isdisjoint(own) for own in names]
     return np.flatnonzero(is_wanted)
 

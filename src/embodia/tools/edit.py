@@ -52,6 +52,5 @@ def _with_finding(editor: Editor, finding: str, change: Change) -> list[int]:
             "Ingest it, or give the --episodes that `embodia inspect` names."
         )
     edits = Edits() if change.reset else editor.stored_edits()
-    # Dropped episodes are compared too, or dropping the shortest would make the next ones look aborted.
-    names = findings.of_table(edits.applied_to(recorded.episodes), range(len(recorded.lengths)))
+    names = findings.of_table(edits.applied_to(recorded.episodes))
     return [episode for episode, own in enumerate(names) if finding in own]

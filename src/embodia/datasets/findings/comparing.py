@@ -29,17 +29,14 @@ def compare(lengths: Mapping[int, int], tasks: Mapping[int, str]) -> dict[int, l
     return dict(findings)
 
 
-def of_table(episodes: pa.Table, kept: Iterable[int]) -> list[list[str]]:
+def of_table(episodes: pa.Table) -> list[list[str]]:
     """Return the names of each episode's findings, from the edited table meta/episodes alone.
 
-    Only the episodes in `kept` are compared with each other.
+    Dropped episodes are compared too, or dropping the shortest would make the next ones look aborted.
     """
     lengths = episode_column(episodes, "length")
     tasks = [texts[0] if texts else "" for texts in episode_column(episodes, "tasks")]
-    kept = list(map(int, kept))
-    compared = compare(
-        {number: lengths[number] for number in kept}, {number: tasks[number] for number in kept}
-    )
+    compared = compare(dict(enumerate(lengths)), dict(enumerate(tasks)))
     names_by_episode = []
     for episode, stored in enumerate(episode_column(episodes, "findings")):
         names = [name for name in stored or () if not (name == "empty_task" and tasks[episode])]

@@ -16,7 +16,7 @@ from embodia.stages.ingest.comparing import episodes_phrase
 
 
 def summarise(out: Path) -> dict[str, Any]:
-    """Return the result of `ingest` for the data set at `out`."""
+    """Return the result of `ingest` for the data set at `out`. It counts what the edits leave in use."""
     info = read_json(out / layout.INFO)
     side_file = read_stored(out / layout.SIDE_FILE, SideFile)
     with open_seekable(out / layout.EPISODES.format(chunk_index=0, file_index=0)) as file:
@@ -24,21 +24,23 @@ def summarise(out: Path) -> dict[str, Any]:
     total = info["total_episodes"]
     card_notes = side_file.card.doubts() if side_file.card else []
     episode_notes = [f"In {count} of {total} episodes: {note}" for note, count in side_file.notes.items()]
-    names_by_episode = findings.of_table(episodes, range(len(episodes)))
+    edits = Edits.read(out)
+    kept = edits.kept(total).tolist()
+    lengths = episode_column(episodes, "length")
+    names_by_episode = findings.of_table(episodes)
     return {
-        "episodes": total,
-        "frames": info["total_frames"],
+        "episodes": len(kept),
+        "frames": sum(len(edits.of(number).frames(lengths[number])) for number in kept),
         "rejected": [rejection.model_dump() for rejection in side_file.rejected],
-        "findings": dict(Counter(name for names in names_by_episode for name in names)),
+        "findings": dict(Counter(name for number in kept for name in names_by_episode[number])),
         "worst_skew": max(
             (skew for skew in episode_column(episodes, "skew") if skew is not None), default=None
         ),
-        "notes": card_notes + episode_notes + _gone_notes(out),
+        "notes": card_notes + episode_notes + _gone_notes(out, edits),
     }
 
 
-def _gone_notes(out: Path) -> list[str]:
-    edits = Edits.read(out)
+def _gone_notes(out: Path, edits: Edits) -> list[str]:
     dropped = [number for number in sorted(Ledger.read(out).gone) if edits.of(number).dropped]
     if not dropped:
         return []

@@ -48,7 +48,7 @@ class EpisodeTable:
                 "frames": frames,
                 "seconds": frames / recorded.embodiment.fps,
                 "outcome": [_OUTCOMES.get(value, "unknown") for value in episode_column(edited, "success")],
-                "findings": findings.of_table(edited, numbers),
+                "findings": findings.of_table(edited),
                 "dropped": np.isin(numbers, edits.having("dropped")),
                 "trimmed": np.isin(numbers, edits.having("trim")),
                 "held_out": np.isin(numbers, edits.having("held_out")),
