@@ -3,12 +3,14 @@
 import shlex
 from collections import defaultdict
 from collections.abc import Iterator
+from pathlib import Path
 from typing import Annotated, Any
 
 from typer import Argument, Option
 
 from embodia import api
 from embodia.cli import inspect_lineage, shared
+from embodia.errors import InputError
 
 _REJECTIONS_SHOWN = 10
 _DETAILS_SHOWN = 5  # for each finding
@@ -76,13 +78,26 @@ def _data_lines(summary: dict[str, Any]) -> Iterator[str]:
     yield from _finding_lines(summary)
     yield from _rejection_lines(summary["rejected"])
     yield f"Pictures and plots: {summary['page']}"
-    if lineage:
+    if lineage or _opens_in_place(summary):
         dataset = shlex.quote(summary["source"])
         yield f"To play and edit the episodes: embodia view {dataset}"
-        if summary["findings"]:
+        if lineage and summary["findings"]:  # other data sets have no stored findings to choose by
             yield f"To act on a finding: embodia edit {dataset} --finding NAME --drop (or --trim-idle)"
     else:
         yield "To play and edit the episodes, run `embodia ingest` and then `embodia view` on the data set."
+
+
+def _opens_in_place(summary: dict[str, Any]) -> bool:
+    """Tell whether the source is a LeRobot data set on this machine that needs no `ingest`."""
+    from embodia.datasets.dataset import Dataset
+
+    if summary["format"] != "lerobot" or summary["rejected"] or not Path(summary["source"]).is_dir():
+        return False
+    try:
+        Dataset(summary["source"])
+    except InputError:
+        return False
+    return True
 
 
 def _robot_lines(summary: dict[str, Any]) -> Iterator[str]:
