@@ -72,7 +72,6 @@ def test_lerobot_sees_the_edits_carried_out(data, tmp_path):
         embodia.export(tmp_path / "plain", data)
 
 
-@pytest.mark.xfail(strict=True)
 def test_an_episode_is_known_again_after_a_later_trim(data, tmp_path):
     policy = trained_on(Dataset(data), 0)
     embodia.edit(data, episodes="1-3", trim="1:")

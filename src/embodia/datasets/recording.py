@@ -1,6 +1,7 @@
 """This module defines the recording, which is what a reader makes of one episode's files."""
 
 import math
+import re
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from functools import partial
@@ -21,6 +22,13 @@ _DROPOUT = 3  # a gap of this many times the median is a dropout, and does not c
 _TEXT_SHOWN = 80  # characters
 _CLOCK_TOLERANCE = 0.2  # as a fraction of the episode's length
 _UNIT_RATIOS = (1, 1e-3, 1e-6, 1e-9, 1e3, 1e6, 1e9)
+_DEPTH_WORD = re.compile(r"depth(?!ai)|disparity", re.IGNORECASE)  # DepthAI drives colour cameras too
+_COLOUR_WORD = re.compile(r"rgb|colou?r|depth_?cam(era)?$", re.IGNORECASE)
+
+
+def is_named_as_depth(stream: str) -> bool:
+    """Tell whether a stream is named after depth, and not after the colour pictures of a depth camera."""
+    return bool(_DEPTH_WORD.search(stream)) and not _COLOUR_WORD.search(stream)
 
 
 @dataclass
@@ -54,9 +62,12 @@ class Recording:
     keep_ranges: list[tuple[int, int]] | None = None  # the frames to train on, each [start, end). None is all
     skew: float | None = None  # seconds by which streams that pair row by row are out of step, at worst
     generated: Generated | None = None  # set if a world model made the episode
+    trimmed_from: int | None = None  # the checksum of the rows before a trim, if the episode has had one
     notes: list[str] = field(default_factory=list)  # sentences that `ingest` and `inspect` show to the user
     # This says why a card may not use a column, such as a cell that is no number, by stream and label.
     column_flaws: dict[tuple[str, str], str] = field(default_factory=dict)
+    # These columns, by stream and label, were written as dates or times. They hold seconds.
+    in_seconds: set[tuple[str, str]] = field(default_factory=set)
     # These are the numbers in the file names of a camera's pictures, [pictures], which may be times.
     name_stamps: dict[str, np.ndarray] = field(default_factory=dict)
     # This gives each instruction that replaces the one before it, by the row at which it does.

@@ -117,6 +117,13 @@ def test_the_draft_lists_the_cameras_and_whatever_is_not_kept(tmp_path, convert)
     assert "touch_*.npy: unusable" in draft
 
 
+def test_the_colour_pictures_of_a_depth_camera_are_kept(tmp_path):
+    colour = {"depthai", "depth_camera", "depth_cam_color"}
+    write_episode(tmp_path, [f"{name}/{step}.png" for name in (*colour, "top_depth") for step in range(2)])
+    recording = first_recording(tmp_path)
+    assert (recording.pictures.keys(), recording.unusable.keys()) == (colour, {"top_depth"})
+
+
 def test_videos_of_one_name_are_all_streams_and_strays_are_named(tmp_path):
     write_episode(tmp_path / "1", [])
     for name in ("1/left/video.mp4", "1/right/video.mp4", "2/front.mp4"):

@@ -64,6 +64,12 @@ def test_every_form_of_names_puts_the_columns_in_one_order(tmp_path, convert, sw
     assert column(result.out, "action").tolist() == [[0, 100], [1, 101], [100, 0], [101, 1]]
 
 
+def test_an_so_card_does_not_take_six_of_seven_unknown_motors(tmp_path):
+    root = write_set(tmp_path / "rec", names=list("abcdefg"), width=7, cameras=())
+    with pytest.raises(InputError, match="7 values a row"):
+        card_of(root, "so101")
+
+
 def test_names_that_do_not_fit_are_named_in_a_note(tmp_path, convert):
     result = convert(write_set(tmp_path / "rec", names=["a", "b", "c"], cameras=()))
     assert any("names of 'action' are not kept" in note for note in result.summary["notes"])

@@ -15,6 +15,7 @@ from tests.datasets.lerobot_sets import (
     DATA,
     EPISODES,
     FRONT,
+    declare,
     edit_table,
     shown,
     v2_table,
@@ -194,6 +195,13 @@ def test_episodes_that_are_listed_twice_or_not_at_all(tmp_path, convert):
     assert frames_of(convert(root)) == [*range(8, 12)]
     assert "listed more than once: 0" in problems(root)
     assert "are not listed, so they are not read: 1" in problems(root)
+
+
+def test_a_declared_picture_of_ten_gigapixels(tmp_path, convert):
+    root = write_set(tmp_path / "rec")
+    declare(root, FRONT, dtype="video", shape=[100_000, 100_000, 3])
+    with pytest.raises(InputError, match="over the limit of 8192"):
+        convert(root)
 
 
 def test_a_declared_length_of_a_billion(tmp_path, convert):

@@ -4,6 +4,7 @@ import io
 import struct
 import zlib
 
+import cv2
 import numpy as np
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -31,6 +32,7 @@ def test_each_feature_is_kept_or_named_with_the_cause():
         "comment": ({"text": {}}, ["拿起".encode("gbk")]),
         "depth": (tensor("float32", 64, 64), []),
         "depth_png": ({"image": {"dtype": "uint16"}}, [b""]),
+        "range": ({"image": {}}, [cv2.imencode(".png", np.ones((4, 4), np.uint16))[1].tobytes()]),
         "sound": ({"pythonClassName": "tfds.Audio", "audio": {}}, [1]),
     }
     features = {name: feature for name, (feature, _) in declared_and_stored.items()} | {
@@ -48,7 +50,7 @@ def test_each_feature_is_kept_or_named_with_the_cause():
     assert recording.fps == 12.5
     assert "'subtask' is text that changes" in recording.notes[0]
     causes = {"boxes": "varies", "comment": "UTF-8", "depth": "depth", "depth_png": "depth"}
-    causes |= {"other": "does not describe", "sound": "Audio"}
+    causes |= {"other": "does not describe", "range": "depth", "sound": "Audio"}
     assert recording.unusable.keys() == causes.keys()
     assert all(cause in recording.unusable[name] for name, cause in causes.items())
 

@@ -57,6 +57,18 @@ def test_so_are_parquets_timestamps(tmp_path, ingest, kind):
     assert column(ingest(None, TIMED_CARD), "action") == approx([0, 1, 2, 3, 4])
 
 
+def test_dates_need_no_unit(ingest):
+    out = ingest("time,q\n10:00:00.0,0\n10:00:00.3,3\n", TIMED_CARD.replace("unit: s", "unit: ms"))
+    assert column(out, "action") == approx([0, 1, 2, 3])
+
+
+@pytest.mark.parametrize(("step", "unit"), [(0.1, "ms"), (100, "s"), (100, "ns"), (1e8, "us")])
+def test_a_wrong_unit_of_time_is_named(ingest, step, unit):
+    table = "time,q\n" + "".join(f"{row * step},{row}\n" for row in range(30))
+    with pytest.raises(InputError, match=r"Mend `time\.unit`"):
+        ingest(table, TIMED_CARD.replace("unit: s", f"unit: {unit}"))
+
+
 def test_a_column_of_dates_does_not_count_for_start(ingest):
     out = ingest("time,q\n10:00:00.0,7\n10:00:00.1,8\n", CARD.replace("names: [q]", "size: 1"))
     assert column(out, "action").tolist() == [7, 8]

@@ -13,6 +13,9 @@ _PER_SECOND = {"s": 1, "ms": 1e3, "us": 1e6, "ns": 1e9}
 # A video lasts as long as a time column if they differ by at most this fraction, or by this many samples.
 _DURATION_TOLERANCE = 0.1
 _SAMPLES_TOLERANCE = 2
+# Rows that are usually closer or farther apart than these seconds have their times in another unit.
+_SHORTEST_GAP = 5e-4
+_LONGEST_GAP = 5
 
 
 class Clock:
@@ -26,7 +29,7 @@ class Clock:
 
     def __init__(self, recording: Recording, card: Card) -> None:
         self._recording = recording
-        self._times = _times_from(card.time, recording) if card.time else dict(recording.times)
+        self._times = _times_from(card.time, card, recording) if card.time else dict(recording.times)
         self.skew = recording.skew
         self.notes: list[str] = []
         if self._times:
@@ -134,7 +137,7 @@ def column_positions(recording: Recording, part: CardPart) -> list[int]:
     return positions
 
 
-def _times_from(column: TimeColumn, recording: Recording) -> dict[str, np.ndarray]:
+def _times_from(column: TimeColumn, card: Card, recording: Recording) -> dict[str, np.ndarray]:
     """Return the times of each stream that a time column accounts for, in seconds since the earliest row.
 
     A stream with a row for each time shares those times. Other pictures go by the times in their file names.
@@ -146,7 +149,12 @@ def _times_from(column: TimeColumn, recording: Recording) -> dict[str, np.ndarra
     stamps = recording.numbers[column.source][:, position]
     if not np.isfinite(stamps).all():
         raise BadEpisode(f"its time is no number at step {np.argmin(np.isfinite(stamps))}.")
-    seconds = (stamps - stamps.min()) / _PER_SECOND[column.unit]
+    labels = recording.labels.get(column.source)
+    is_dated = labels and (column.source, labels[position]) in recording.in_seconds
+    per_second = 1 if is_dated else _PER_SECOND[column.unit]
+    seconds = (stamps - stamps.min()) / per_second
+    if not is_dated:
+        _check_unit(seconds, column, card)
     streams = recording.numbers | recording.pictures
     times = {name: seconds for name, stream in streams.items() if len(stream) == len(seconds)}
     for name, footage in recording.pictures.items():
@@ -154,10 +162,26 @@ def _times_from(column: TimeColumn, recording: Recording) -> dict[str, np.ndarra
             continue
         stamps_in_names = recording.stamps_on_clock(name, stamps)
         if stamps_in_names is not None:
-            times[name] = (stamps_in_names - stamps.min()) / _PER_SECOND[column.unit]
+            times[name] = (stamps_in_names - stamps.min()) / per_second
         elif isinstance(footage, Clip) and _lasts_as_long(footage, seconds):
             times[name] = footage.times
     return times
+
+
+def _check_unit(seconds: np.ndarray, column: TimeColumn, card: Card) -> None:
+    """Refuse times that make sense only in a unit that is a thousand times larger or smaller."""
+    gaps = np.diff(np.unique(seconds))
+    if not len(gaps):
+        return
+    gap = np.median(gaps)
+    is_too_fast = gap < _SHORTEST_GAP and seconds.max() < 1
+    may_fall_silent = all(part.hold for part in card.action + card.state)
+    is_too_slow = gap > _LONGEST_GAP * max(1, 1 / card.fps) and not may_fall_silent
+    if is_too_fast or is_too_slow:
+        raise BadEpisode(
+            f"with times in {column.unit}, its rows are {gap:.3g} s apart and last {seconds.max():.3g} s. "
+            "Mend `time.unit` in the card."
+        )
 
 
 def _lasts_as_long(clip: Clip, seconds: np.ndarray) -> bool:

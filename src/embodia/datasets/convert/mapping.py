@@ -101,6 +101,7 @@ def to_episode(recording: Recording, card: Card) -> Episode:
         generated=recording.generated,
         labels=labels,
         later_tasks=tasks,
+        trimmed_from=recording.trimmed_from,
     )
 
 

@@ -6,6 +6,7 @@ from typing import Any
 import pyarrow as pa
 
 from embodia.datasets import layout
+from embodia.datasets.checksums import TRIMMED_FROM
 from embodia.datasets.convert import names
 from embodia.datasets.convert.staging import Staged
 from embodia.datasets.episode import IMAGES
@@ -68,6 +69,9 @@ def episode_table(
     origins = [episode.generated.model_dump() if episode.generated else None for episode in episodes]
     if any(origins):
         table = table.append_column(layout.GENERATED, pa.array(origins))
+    untrimmed = [episode.trimmed_from for episode in episodes]
+    if any(checksum is not None for checksum in untrimmed):
+        table = table.append_column(TRIMMED_FROM, pa.array(untrimmed, pa.int64()))
     return table
 
 

@@ -58,6 +58,7 @@ class Staged(Schema):
     generated: Generated | None = None
     labels: dict[str, list[str]] = Field(default_factory=dict)
     later_tasks: dict[int, str] = Field(default_factory=dict)
+    trimmed_from: int | None = None
 
     @property
     def tasks(self) -> list[str]:
@@ -136,6 +137,7 @@ def _write_files(episode: Episode, source: str, fps: float, folder: Path, encodi
         generated=episode.generated,
         labels=episode.labels,
         later_tasks=episode.later_tasks,
+        trimmed_from=episode.trimmed_from,
     )
 
 

@@ -20,6 +20,9 @@ _TABLE_SUFFIXES = (".csv", ".tsv", ".parquet")
 _TEXT_SUFFIX = ".txt"
 _NOT_DATA = (".md", ".py", ".sh", ".html", "card.yaml", "readme", "license", "thumbs.db", "desktop.ini")
 _SEPARATORS = "_-. /"  # between a table's name and a file's role, as in ep1_front.mp4
+_NOT_READ = (
+    f"only tables, texts, videos ({', '.join(VIDEO_SUFFIXES)}) and numbered JPEG or PNG files are read"
+)
 _LONGEST_TEXT = 1 << 16  # bytes
 
 
@@ -65,9 +68,7 @@ class FolderReader(Reader):
             if files:
                 frames.add_camera(recording, stream, self.source, files)
             else:
-                recording.unusable[stream] = (
-                    "it is no table, video, text, or numbered series of JPEG or PNG files"
-                )
+                recording.unusable[stream] = _NOT_READ
         yield recording
 
     def problems(self) -> list[str]:

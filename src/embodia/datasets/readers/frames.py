@@ -13,7 +13,7 @@ import numpy as np
 from embodia.datasets import stills
 from embodia.datasets.episode import BadEpisode, reading
 from embodia.datasets.pictures import Stills
-from embodia.datasets.recording import DEPTH, Recording
+from embodia.datasets.recording import DEPTH, Recording, is_named_as_depth
 from embodia.platform.storage import Source
 
 SUFFIXES = (".jpg", ".jpeg", ".png")
@@ -92,7 +92,7 @@ def add_camera(recording: Recording, name: str, source: Source, files: Sequence[
     """Add a series of pictures as a camera, without decoding them, or say why it is none."""
     folder_and_name = "/".join(PurePosixPath(files[0]).parts[-2:])
     try:
-        is_depth = "depth" in name or _is_depth_map(source, files[0])
+        is_depth = is_named_as_depth(name) or _is_depth_map(source, files[0])
     except BadEpisode as error:
         recording.unusable[name] = str(error).removesuffix(".")
         return

@@ -10,6 +10,7 @@ import numpy as np
 
 from embodia.datasets import limits, stills
 from embodia.datasets.pictures import Stills
+from embodia.datasets.recording import DEPTH
 
 RAW_PICTURES_NDIM = 4  # [frames, height, width, channels], or with the channels second
 
@@ -39,7 +40,7 @@ def footage(name: str, array: h5py.Dataset, may_be_jpeg: bool) -> Stills | None:
     """Return an array's pictures, or None for plain numbers. Raise `NotRgb` for depth and the like."""
     if _holds_files(array, may_be_jpeg):
         if len(array) and stills.is_depth(bytes(array[0])):
-            raise NotRgb("it holds depth maps, and only RGB pictures are stored")
+            raise NotRgb(DEPTH)
         return Stills(len(array), partial(_read_files, array))
     is_raw = array.ndim == RAW_PICTURES_NDIM and array.dtype.kind in "iuf"
     is_plain_colour = is_raw and array.dtype == np.uint8 and array.shape[-1] in _COLOUR_CHANNELS

@@ -11,8 +11,9 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from embodia.datasets import layout
+from embodia.datasets import layout, limits
 from embodia.datasets.card import Card
+from embodia.datasets.checksums import TRIMMED_FROM
 from embodia.datasets.edits import Edit
 from embodia.datasets.episode import ACTION, STATE, BadEpisode
 from embodia.datasets.pictures import Stills
@@ -30,7 +31,7 @@ from embodia.datasets.readers import (
 from embodia.datasets.readers.lerobot_checks import disagreements
 from embodia.datasets.readers.lerobot_meta import Metadata
 from embodia.datasets.readers.lerobot_videos import Neighbours
-from embodia.datasets.recording import TASK, Recording
+from embodia.datasets.recording import DEPTH, TASK, Recording
 from embodia.platform.storage import Source
 
 _BOOKKEEPING_COLUMNS = ("frame_index", "episode_index", "index", "task_index")
@@ -99,6 +100,8 @@ class LeRobotReader(Reader):
                 "following": next_table.get(data_file),  # only keeps the hash that stored ledgers hold
                 **{name: row.get(name) for name in _FIELDS_IN_KEY},
             }
+            if row.get(TRIMMED_FROM) is not None:
+                key[TRIMMED_FROM] = int(row[TRIMMED_FROM])
             changes = edit.model_dump(exclude_defaults=True, exclude={"held_out"})
             if changes:
                 key["edit"] = changes
@@ -124,6 +127,7 @@ class LeRobotReader(Reader):
         recording.keep_ranges = key["keep_ranges"]
         recording.episode_id = None if key["episode_id"] is None else str(key["episode_id"])
         recording.generated = layout.parse_generated(key["generated"])
+        recording.trimmed_from = key.get(TRIMMED_FROM)
         recording.success = outcome(meta, key)
         _add_tasks(recording, self._tasks[key["set"]], key["tasks"])
         for name in _BOOKKEEPING_COLUMNS:  # our writer makes these anew
@@ -139,9 +143,7 @@ class LeRobotReader(Reader):
         return lerobot_card.fitted(self._datasets[0], card)
 
     def problems(self) -> list[str]:
-        return [
-            f"{meta.root}{layout.INFO}: {text}" for meta in self._datasets for text in disagreements(meta)
-        ]
+        return [f"{meta.root}meta/: {text}" for meta in self._datasets for text in disagreements(meta)]
 
     def _add_pictures(self, recording: Recording, entry: Entry, rows: lerobot_tables.Rows) -> None:
         """Add each camera with one picture for each row, or else say why it is unusable."""
@@ -151,9 +153,10 @@ class LeRobotReader(Reader):
         notes = []
         for camera in meta.keys("image") + meta.keys("video"):
             if camera in self._depth_keys[key["set"]]:
-                recording.unusable[camera] = "it holds depth, and a data set stores only colour pictures"
+                recording.unusable[camera] = DEPTH
             elif camera in key["videos"]:
                 try:
+                    _check_declared_size(meta, camera)
                     recording.pictures[camera], note = lerobot_videos.find_pictures(
                         meta, key["videos"][camera], entry.context.neighbours[camera], timestamps
                     )
@@ -168,6 +171,16 @@ class LeRobotReader(Reader):
             recording.notes.append(
                 "Its timestamps skip frames. Unless the card has `time`, the gaps are closed."
             )
+
+
+def _check_declared_size(meta: Metadata, camera: str) -> None:
+    """Raise `BadEpisode` if a camera is declared with too large a picture, whatever the order of its axes."""
+    shape = meta.shape(camera)
+    if max(shape, default=0) > limits.LONGEST_SIDE:
+        raise BadEpisode(
+            f"{meta.root}{layout.INFO} declares it as {shape}, over the limit of {limits.LONGEST_SIDE} "
+            "pixels a side. Mend its `shape`."
+        )
 
 
 def recording_of(meta: Metadata, table: pa.Table) -> Recording:

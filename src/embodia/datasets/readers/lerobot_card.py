@@ -7,7 +7,7 @@ from embodia.datasets.card import Card, CardCamera, CardPart, guess_camera, load
 from embodia.datasets.episode import ACTION, IMAGES, STATE
 from embodia.datasets.readers import droid_labels, lerobot_features, lerobot_so_arms
 from embodia.datasets.readers.lerobot_meta import Metadata
-from embodia.datasets.recording import Recording
+from embodia.datasets.recording import Recording, is_named_as_depth
 from embodia.platform.storage.files import parse_stored
 
 _CAMERA_PREFIX = re.compile(r"^(observation\.images?|observation|video)\.")
@@ -52,13 +52,14 @@ def _cameras(meta: Metadata) -> tuple[CardCamera, ...]:
     """Describe the features that are colour cameras, in the metadata's order.
 
     A camera that no episode has a file for is left out. One that only some lack sets those episodes aside.
+    One that is only named after depth may hold renderings, which a user's own card can take.
     """
     present = meta.keys("image") + [key for key in meta.keys("video") if _has_videos(meta, key)]
     depth = lerobot_features.depth_keys(meta)
     return tuple(
         guess_camera(_CAMERA_PREFIX.sub("", key), key)
         for key in meta.features
-        if key in present and key not in depth and not lerobot_features.is_named_as_depth(key)
+        if key in present and key not in depth and not is_named_as_depth(key)
     )
 
 

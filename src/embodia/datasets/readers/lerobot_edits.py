@@ -2,7 +2,9 @@
 
 import numpy as np
 
+from embodia.datasets import checksums
 from embodia.datasets.edits import EDITS, Edit, Edits, ranges_within
+from embodia.datasets.episode import ACTION, STATE
 from embodia.datasets.readers.lerobot_meta import Metadata
 from embodia.datasets.readers.lerobot_videos import at_rows
 from embodia.datasets.recording import TASK, Recording
@@ -32,6 +34,8 @@ def apply(recording: Recording, edit: Edit, length: int) -> None:
 
 
 def _trim(recording: Recording, frames: range) -> None:
+    if recording.trimmed_from is None and ACTION in recording.numbers:
+        recording.trimmed_from = checksums.of_rows(recording.numbers[ACTION], recording.numbers.get(STATE))
     rows = np.array(frames)
     recording.numbers = {name: values[rows] for name, values in recording.numbers.items()}
     if "timestamp" in recording.numbers and recording.fps:

@@ -12,8 +12,6 @@ from embodia.datasets.readers.lerobot_meta import Metadata, computed_once
 _DEPTH_FLAGS = ("is_depth_map", "video.is_depth_map")
 _DEEP_GREY = re.compile(r"gray(f|\d)")  # FFmpeg's formats of one channel and over 8 bits
 _TIFF_SIGNATURES = (b"II*\0", b"MM\0*")
-_DEPTH_WORD = re.compile(r"depth|disparity", re.IGNORECASE)
-_COLOUR_WORD = re.compile(r"rgb|colou?r|depth_?cam(era)?$", re.IGNORECASE)
 
 
 def column_names(meta: Metadata, key: str, width: int) -> list[str] | None:
@@ -52,11 +50,6 @@ def depth_keys(meta: Metadata) -> list[str]:
     """List the videos and images that hold distances, which no colour camera can be made of."""
     keys = [key for key in meta.keys("video") + meta.keys("image") if _is_declared_as_depth(meta, key)]
     return keys + [key for key in meta.keys("image") if key not in keys and _has_deep_pixels(meta, key)]
-
-
-def is_named_as_depth(key: str) -> bool:
-    """Tell whether a feature is named after depth. Its pictures may be renderings, which a card can take."""
-    return bool(_DEPTH_WORD.search(key)) and not _COLOUR_WORD.search(key)
 
 
 def _is_declared_as_depth(meta: Metadata, key: str) -> bool:

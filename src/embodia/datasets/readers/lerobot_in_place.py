@@ -17,7 +17,7 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from embodia.datasets import layout, limits
+from embodia.datasets import checksums, layout, limits
 from embodia.datasets.card import Card
 from embodia.datasets.episode import ACTION, STATE, BadEpisode, reading
 from embodia.datasets.readers import (
@@ -34,7 +34,7 @@ from embodia.datasets.video.clip import Clip
 from embodia.errors import InputError, suggestion
 from embodia.platform.storage import Source
 
-_KEPT_COLUMNS = ("keep_ranges", "findings", "episode_id", layout.GENERATED)
+_KEPT_COLUMNS = ("keep_ranges", "findings", "episode_id", layout.GENERATED, checksums.TRIMMED_FROM)
 _VIDEO_RATE_TOLERANCE = 0.05  # a fraction. Joining videos moves their average rate a little
 _ROUNDING = 0.1  # frames by which a stored time may be off
 

@@ -6,6 +6,7 @@ from embodia.datasets.card import Card, CardCamera, CardPart, load_card
 from embodia.datasets.episode import ACTION, STATE
 from embodia.datasets.readers.lerobot_features import column_names
 from embodia.datasets.readers.lerobot_meta import Metadata
+from embodia.errors import InputError
 
 CARDS = ("so100", "so101")
 _MOTORS = ("shoulder_pan", "shoulder_lift", "elbow_flex", "wrist_flex", "wrist_roll", "gripper")
@@ -70,6 +71,12 @@ def _holds_motors(meta: Metadata, key: str) -> bool:
 def _parts(arm: tuple[CardPart, ...], meta: Metadata, key: str) -> tuple[CardPart, ...]:
     """Return the parts of one arm for each side, picked by name if the feature names the motors."""
     columns = _motor_columns(meta, key) or []
+    width = meta.declared_width(key)
+    if not columns and width != len(_sides(meta)) * len(_MOTORS):
+        raise InputError(
+            f"'{key}' of {meta.source} has {width} values a row and does not name an SO arm's motors, of "
+            f"which each arm has {len(_MOTORS)}. Leave out --card, or give a card of your own."
+        )
     parts = []
     for number, side in enumerate(_sides(meta)):
         for part in arm:

@@ -8,10 +8,10 @@ from typing import Any
 
 import numpy as np
 
-from embodia.datasets import limits
+from embodia.datasets import limits, stills
 from embodia.datasets.episode import reading
 from embodia.datasets.pictures import Stills
-from embodia.datasets.recording import DEPTH, Recording
+from embodia.datasets.recording import DEPTH, Recording, is_named_as_depth
 
 type Feature = dict[str, Any]  # a leaf of the tree in features.json
 
@@ -56,7 +56,7 @@ def to_recording(example: Mapping[str, Sequence[Any]], features: Mapping[str, Fe
 
 
 def _add_feature(recording: Recording, name: str, values: Sequence[Any], feature: Feature) -> None:
-    if "image" in feature and feature["image"].get("dtype", "uint8") != "uint8":
+    if "image" in feature and _is_depth_image(feature["image"], values):
         recording.unusable[name] = DEPTH
     elif "image" in feature:
         recording.pictures[name] = Stills(len(values), partial(iter, values))
@@ -71,6 +71,11 @@ def _add_feature(recording: Recording, name: str, values: Sequence[Any], feature
         recording.unusable[name] = f"its kind of feature, {kind}, is not read"
 
 
+def _is_depth_image(spec: Feature, files: Sequence[bytes]) -> bool:
+    """Tell whether an image feature is declared with deep pixels, or holds them all the same."""
+    return spec.get("dtype", "uint8") != "uint8" or (len(files) > 0 and stills.is_depth(files[0]))
+
+
 def _add_tensor(recording: Recording, name: str, values: Sequence[Any], spec: Feature) -> None:
     shape = [int(size) for size in spec.get("shape", {}).get("dimensions", [])]
     dtype = np.dtype(spec.get("dtype", "float32"))
@@ -78,7 +83,7 @@ def _add_tensor(recording: Recording, name: str, values: Sequence[Any], spec: Fe
     is_wide = math.prod(shape) > limits.WIDEST_STREAM
     if min(shape, default=1) < 1:
         recording.unusable[name] = _VARIES
-    elif is_wide and "depth" in name:
+    elif is_wide and is_named_as_depth(name):
         recording.unusable[name] = DEPTH
     elif is_wide and dtype == np.uint8 and shape[2:] == [3]:
         _add_pixels(recording, name, values, encoding, shape)

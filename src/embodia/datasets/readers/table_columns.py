@@ -54,6 +54,7 @@ class Columns:
     def add_times(self, name: str, seconds: np.ndarray) -> None:
         """Add a column of dates or times, [rows], in seconds."""
         self._times[name] = seconds
+        self.recording.in_seconds.add((TABLE, name))
         if 2 * len(np.unique(seconds)) <= len(seconds):
             self._flaw(name, "its times repeat. Save them with fractions of a second")
 

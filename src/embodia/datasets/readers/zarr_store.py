@@ -20,7 +20,7 @@ from embodia.datasets.episode import BadEpisode, reading
 from embodia.datasets.pictures import Stills
 from embodia.datasets.readers import Entry, Reader, zarr_cards
 from embodia.datasets.readers.zarr_arrays import Store, chunk_keys, file_shape, open_zip
-from embodia.datasets.recording import DEPTH, Recording
+from embodia.datasets.recording import DEPTH, Recording, is_named_as_depth
 from embodia.datasets.video.clip import Clip
 from embodia.platform.storage import Source
 from embodia.platform.storage.source import beside
@@ -202,7 +202,7 @@ def _rows_of(array: Any, index: int, start: int, end: int) -> tuple[int, int]:
 def _add_array(recording: Recording, name: str, array: Any, start: int, end: int) -> None:
     """Add some rows of an array as pictures, a text or numbers. Pictures are read later."""
     width = math.prod(array.shape[1:])
-    if "depth" in name.lower() and array.ndim > 2:
+    if is_named_as_depth(name) and array.ndim > 2:
         recording.unusable[name] = DEPTH
     elif _holds_pictures(name, array):
         limits.check_picture(*sorted(array.shape[1:])[1:])
