@@ -9,6 +9,7 @@ from pydantic import Field, model_validator
 from embodia.datasets import limits
 from embodia.policies import PolicySettings
 from embodia.policies.augment_settings import Augment
+from embodia.policies.chunks import RealTimeChunking
 
 # LeRobot builds lists, layers and pictures of these sizes before anything could be estimated.
 _LIMITS_BY_KEY = {
@@ -27,6 +28,7 @@ class LeRobotConfig(PolicySettings):
     config: dict[str, Any] = Field(default_factory=dict)  # keys of its configuration; in a spec, all of them
     view_size: tuple[limits.Side, limits.Side] | None = None  # height and width of each camera's picture
     augment: Augment = False
+    real_time_chunking: RealTimeChunking = "auto"
 
     ALWAYS_STORED = ("type", "config", "view_size", "augment")
     # LeRobot's policies have three names for the number of sampling steps.
@@ -35,6 +37,7 @@ class LeRobotConfig(PolicySettings):
         "config.num_steps",
         "config.num_inference_steps",
         "config.num_inference_timesteps",
+        "real_time_chunking",
     )
 
     @model_validator(mode="after")

@@ -18,7 +18,7 @@ from embodia.datasets.windows import Window, Windows
 from embodia.embodiment import Situation
 from embodia.policies import PolicySpec, Unit
 from embodia.policies.augment import Augmentation
-from embodia.policies.lerobot import library, noise, sharding
+from embodia.policies.lerobot import library, noise, real_time, sharding
 from embodia.policies.lerobot.config import LeRobotConfig
 from embodia.policies.lerobot.transform import Sample, Transform, TransformConfig, batch_of
 
@@ -39,6 +39,7 @@ class LeRobotPolicy:
         self.executed_length = getattr(self.config, "n_action_steps", None) or self.chunk_length
         self.device = torch.device("cpu")
         self._trains = False
+        self._joins_chunks = False  # whether real-time chunking is on
 
     @cached_property
     def model(self) -> Any:
@@ -77,6 +78,7 @@ class LeRobotPolicy:
         self._set_device(device)
         if trained:
             library.load_trained_tensors(self.model, trained)
+        self._joins_chunks = real_time.switch_on(self.model, self.settings.real_time_chunking)
 
     def _set_device(self, device: torch.device) -> None:
         self.device = device
@@ -135,20 +137,40 @@ class LeRobotPolicy:
 
     @torch.no_grad()
     def _predict(self, situations: Sequence[Situation]) -> np.ndarray:
+        options = [self._chunking_options(situation) for situation in situations]
+        if not any(options):
+            return self._predict_batch(situations, {})
+        # LeRobot takes one delay and one overlap for a whole batch.
+        chunks = [self._predict_batch([one], given) for one, given in zip(situations, options, strict=True)]
+        return np.concatenate(chunks)
+
+    def _chunking_options(self, situation: Situation) -> dict[str, Any]:
+        """Return the arguments of LeRobot's real-time chunking, or none if it does not apply."""
+        previous = situation.previous_actions
+        if not self._joins_chunks or previous is None or not len(previous):
+            return {}
+        normalised = self._normalised(situation, previous)[:, : len(previous)]
+        return real_time.arguments(self.model, normalised, situation.delay)
+
+    def _predict_batch(self, situations: Sequence[Situation], options: dict[str, Any]) -> np.ndarray:
         samples = self.encode([self.transform.of_situation(situation) for situation in situations])
         batch = self._batch(samples, training=False)
         batch.pop(ACTION, None)
         self.model.reset()
         with noise.PerSampleNoise([sample.seed for sample in samples]):
-            chunks = self._run(lambda: self.model.predict_action_chunk(batch))
+            chunks = self._run(lambda: self.model.predict_action_chunk(batch, **options))
         return self._commands(chunks)
 
     def through_adapter(self, robot: int, situation: Situation, actions: np.ndarray) -> np.ndarray:
+        commands = self._commands(self._normalised(situation, actions))
+        return commands[0, : min(self.executed_length, len(actions))]
+
+    def _normalised(self, situation: Situation, actions: np.ndarray) -> Tensor:
+        """Preprocess actions as in training, into [1, chunk, action_dim]. The last one fills the chunk."""
         sample = self.transform.blank(situation.task, situation.history[-1].state, actions)
         batch = batch_of(self.encode([sample]), self.processors.before, self.device)
         chunk_length = len(self.transform.offsets.actions)
-        chunks = batch[ACTION][:, :chunk_length, : actions.shape[1]]  # a processor may have padded them
-        return self._commands(chunks)[0, : min(self.executed_length, len(actions))]
+        return batch[ACTION][:, :chunk_length, : actions.shape[1]]  # a processor may have padded them
 
     def _batch(self, samples: Sequence[Sample], training: bool) -> dict[str, Any]:
         """Seed LeRobot, set the model and the processors to train or not, and preprocess the samples."""

@@ -15,6 +15,7 @@ from embodia.embodiment import Embodiment, Observation, Situation, width
 from embodia.errors import InputError
 from embodia.platform import devices
 from embodia.policies.augment import Augmentation
+from embodia.policies.chunks import padded
 from embodia.policies.lerobot.noise import draw_seed
 from embodia.schema import Schema
 
@@ -145,7 +146,7 @@ class Transform:
         pictures = {key: np.zeros((frames, *view.size, 3), np.uint8) for key, view in self.views.items()}
         numbers = {
             STATE: np.stack([state] * len(offsets.states or [0])),
-            ACTION: actions[np.minimum(np.arange(len(offsets.actions)), len(actions) - 1)],
+            ACTION: padded(actions, len(offsets.actions)),
         }
         return self._sample(task, pictures, numbers, offsets, range(max(offsets.actions) + 1), seed=0)
 
