@@ -66,6 +66,7 @@ class Cosmos3Policy:
         self._graphs = Graphs(enabled=False)
         self._compiled = False
         self._trains = False
+        self._takes_short_cuts = False
         with self.device:
             self.prompts = PromptReader(Reasoner(self.arch).to(dtype))
             self.generator = Generator(self.arch, settings.lora_rank)
@@ -144,6 +145,10 @@ class Cosmos3Policy:
             weight_bytes = sum(p.nbytes for unit in self.units() for p in unit.root.parameters())
             both_halves_fit = weight_bytes < _SHARE_FOR_WEIGHTS * devices.free_memory(device)
             self._load_frozen(device, resident=both_halves_fit and not tasks)
+            # Short cuts change the rounding, so eager joint sampling stays without them as the reference.
+            self._takes_short_cuts = compiled or self.settings.samples_actions_only
+            if self._takes_short_cuts:
+                self.vae.speed_up_single_frames()
         texts = [acting_prompt(transform, task) for transform in self.transforms for task in tasks]
         self.prompts.remember(map(self.tokenizer.encode, ["", *texts]))  # guidance needs the empty prompt
         overlays = list(self.spec.base.overlays)
@@ -246,7 +251,8 @@ class Cosmos3Policy:
     @torch.no_grad()
     def predict_chunks(self, robot: int, situations: Sequence[Situation]) -> np.ndarray:
         transform = self.transforms[robot]
-        clips = self.denoise([self._acting_sample(transform, situation) for situation in situations])
+        samples = [self._acting_sample(transform, situation) for situation in situations]
+        clips = self.denoise(samples, rows_only=self._takes_short_cuts)
         chunks = [
             transform.commands(rows, situation.history[-1].state)
             for rows, situation in zip(clips.rows.cpu().numpy(), situations, strict=True)
@@ -262,7 +268,7 @@ class Cosmos3Policy:
         return acting_sample(transform, situation, self.settings, self.arch, self.tokenizer)
 
     @torch.no_grad()
-    def denoise(self, samples: Sequence[Sample]) -> Clips:
+    def denoise(self, samples: Sequence[Sample], rows_only: bool = False) -> Clips:
         """Predict the frames and the rows that are not given, for samples of one embodiment."""
         settings = self.settings
         prompts = [sample.prompt for sample in samples]
@@ -281,6 +287,7 @@ class Cosmos3Policy:
             settings.guide_above,
             empty_prompt,
             self._graphs,
+            rows_only,
         )
 
     def through_adapter(self, robot: int, situation: Situation, actions: np.ndarray) -> np.ndarray:

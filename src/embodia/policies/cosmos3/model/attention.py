@@ -36,6 +36,7 @@ class Packing(NamedTuple):
     # The flash kernel takes the indices of all segments' keys end to end, padded with -1, and then where
     # each segment's queries and keys start, [segments + 1] each.
     ragged: tuple[Tensor, Tensor, Tensor] | None
+    query_tokens: Tensor | None = None  # the indices of the tokens that are queries, unless all are
 
 
 def mark_dynamic(tensor: Tensor, dim: int) -> Tensor:
@@ -52,27 +53,28 @@ def pack(
     ranks: int = 1,
     rank: int = 0,
     isolated: Sequence[int] | int = 0,
+    queries: int | None = None,
 ) -> Packing:
     """Build the packing of a batch on the host, and upload it.
 
     For each sample, `prompts` has the indices of its prompt's keys, and `tokens` has its number of tokens.
     So many of its first tokens as `isolated` says do not attend to the later ones. Under sequence
     parallelism, each of `ranks` has an equal piece of every sample as its queries, and all ranks' pieces as
-    its keys.
+    its keys. `queries` serves `pack_last_tokens`.
     """
     pieces = np.array([ceil_div(count, ranks) for count in tokens])
     isolated_queries = (np.array(isolated) - rank * pieces).clip(0, pieces)
     # These are [samples, 2]: a segment for the isolated tokens, and one for the rest. Empty ones are dropped.
-    queries = np.stack([isolated_queries, pieces - isolated_queries], axis=1)
+    sizes = np.stack([isolated_queries, (queries or pieces) - isolated_queries], axis=1)
     visible_tokens = np.stack(np.broadcast_arrays(isolated, tokens), axis=1)
-    sample = np.nonzero(queries)[0][:, None]
+    sample = np.nonzero(sizes)[0][:, None]
 
     # These are columns, [segments, 1], which broadcast against the slots of a table's row.
     prompt_starts = np.array([prompt.start for prompt in prompts])[sample]
     prompt_lengths = np.array([len(prompt) for prompt in prompts])[sample]
     piece_starts = (np.cumsum(pieces) - pieces)[sample]
-    key_counts = prompt_lengths + visible_tokens[queries > 0][:, None]
-    query_counts = queries[queries > 0][:, None]
+    key_counts = prompt_lengths + visible_tokens[sizes > 0][:, None]
+    query_counts = sizes[sizes > 0][:, None]
     query_starts = np.cumsum(query_counts)[:, None] - query_counts
 
     # A row of keys has the prompt, and then the sample's piece from each rank in turn.
@@ -104,6 +106,21 @@ def pack(
         query_places=upload(np.flatnonzero(query_mask)),
         ragged=ragged,
     )
+
+
+def pack_last_tokens(
+    prompts: Sequence[range], tokens: Sequence[int], count: int, device: torch.device, dtype: torch.dtype
+) -> Packing:
+    """Build a packing in which only each sample's last `count` tokens are queries. All tokens are keys."""
+    packing = pack(prompts, tokens, device, dtype, queries=count)
+    indices = (np.cumsum(tokens)[:, None] + np.arange(-count, 0)).flatten()
+    mark_dynamic(packing.query_table, 1)  # so that all counts share one compiled block
+    return packing._replace(query_tokens=mark_dynamic(devices.upload(torch.from_numpy(indices), device), 0))
+
+
+def of_queries(x: Tensor, packing: Packing) -> Tensor:
+    """Select the queries from [tokens, ...]."""
+    return x if packing.query_tokens is None else x[packing.query_tokens]
 
 
 def _offsets(counts: np.ndarray) -> np.ndarray:

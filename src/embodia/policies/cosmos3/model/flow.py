@@ -5,7 +5,7 @@ At the noise level sigma, the model sees `sigma * noise + (1 - sigma) * data`, a
 """
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, NamedTuple
@@ -88,77 +88,74 @@ def sample(
     guide_above: int,
     empty_prompt: Tensor | None,
     graphs: Graphs,
+    rows_only: bool,
 ) -> Clips:
     """Denoise from the noisy end of `path`, without ever waiting for the device.
 
     Classifier-free guidance applies at the timesteps above `guide_above`. It needs `empty_prompt`, which is
-    the reasoner's output for a prompt without text.
+    the reasoner's output for a prompt without text. `rows_only` says that the first frame is given and that
+    the resulting video will not be read, which spares the last block some work.
     """
     clips = path.at(torch.ones_like(path.clean.timestep))
     branches = [clips]
-    guided_steps = 0
     if guidance != 1 and empty_prompt is not None:
         branches.append(replace(clips, text=[empty_prompt] * len(clips.text)))
-        guided_steps = sum(step.timestep > guide_above for step in unipc.schedule(steps))
-    layouts = _Layouts(
-        guided=generator.lay_out(branches) if guided_steps else None,
-        unguided=generator.lay_out([clips]) if guided_steps < steps else None,
-    )
+    passes = []
+    for number, step in enumerate(unipc.schedule(steps), start=1):
+        unread_frames = clips.video.shape[2] if number == steps else 1
+        branch_count = len(branches) if step.timestep > guide_above else 1
+        passes.append(_Pass(branch_count, unread_frames if rows_only else 0))
+    layouts = {
+        kind: generator.lay_out(branches[: kind.branches], kind.unread_frames)
+        for kind in dict.fromkeys(passes)
+    }
     target = None
     if path.row_weights is not None:
         weights = path.row_weights[..., None].expand_as(clips.rows)
         target = (_join(clips.video, path.clean.rows), _join(torch.zeros_like(clips.video), weights))
     # A graph must be handed every tensor that it reads. The prompts are in the layouts.
     fields = vars(replace(clips, text=()))
-    options = _Options(steps, guidance, guide_above, path.action_width)
-    return _split_into(clips, graphs.run(_denoise, generator, fields, layouts, target, options))
+    x = graphs.run(_denoise, generator, fields, passes, layouts, target, guidance, path.action_width)
+    return _split_into(clips, x)
 
 
-class _Layouts(NamedTuple):
-    """These are the layouts of the steps with classifier-free guidance and without, if there are such."""
+class _Pass(NamedTuple):
+    """A pass is what one sampling step asks of the generator."""
 
-    guided: Layout | None
-    unguided: Layout | None
-
-
-class _Options(NamedTuple):
-    """These are the arguments of `sample` that decide which kernels run."""
-
-    steps: int
-    guidance: float
-    guide_above: int
-    action_width: int
+    branches: int  # 2 with classifier-free guidance, and 1 without
+    unread_frames: int  # so many of the first frames need no velocity
 
 
 def _denoise(
     generator: Generator,
     fields: dict[str, Any],
-    layouts: _Layouts,
+    passes: Sequence[_Pass],
+    layouts: Mapping[_Pass, Layout],
     target: tuple[Tensor, Tensor] | None,
-    options: _Options,
+    guidance: float,
+    action_width: int,
 ) -> Tensor:
     """Solve for the clips that have these `fields`. `target` has real-time chunking's values and weights."""
     clips = Clips(**fields)
-    is_action_channel = torch.arange(clips.rows.shape[2], device=clips.rows.device) < options.action_width
+    is_action_channel = torch.arange(clips.rows.shape[2], device=clips.rows.device) < action_width
+    schedule = unipc.schedule(len(passes))
+    pass_of = dict(zip(schedule, passes, strict=True))
 
-    def predict(x: Tensor, timestep: int) -> Tensor:
-        noisy = replace(_split_into(clips, x), timestep=torch.full_like(clips.timestep, timestep))
-        if layouts.guided and timestep > options.guide_above:
-            velocities = generator([noisy, noisy], layouts.guided)
-        else:
-            velocities = generator([noisy], layouts.unguided)
+    def predict(x: Tensor, step: unipc.Step) -> Tensor:
+        noisy = replace(_split_into(clips, x), timestep=torch.full_like(clips.timestep, step.timestep))
+        velocities = generator([noisy] * pass_of[step].branches, layouts[pass_of[step]])
         prompted, *unprompted = (_join(video, rows * is_action_channel) for video, rows in velocities)
-        return unprompted[0] + options.guidance * (prompted - unprompted[0]) if unprompted else prompted
+        return unprompted[0] + guidance * (prompted - unprompted[0]) if unprompted else prompted
 
     def velocity(x: Tensor, step: unipc.Step) -> Tensor:
         if target is None:
-            return predict(x, step.timestep)
-        guided = guided_velocity(partial(predict, timestep=step.timestep), x, step.sigma, *target)
+            return predict(x, step)
+        guided = guided_velocity(partial(predict, step=step), x, step.sigma, *target)
         # The correction also reaches what is given, which must stay as it is.
         parts = _split_into(clips, guided)
         return _join(parts.video * clips.video_mask, parts.rows * clips.row_mask * is_action_channel)
 
-    return unipc.solve(velocity, _join(clips.video, clips.rows), unipc.schedule(options.steps))
+    return unipc.solve(velocity, _join(clips.video, clips.rows), schedule)
 
 
 def _join(video: Tensor, rows: Tensor) -> Tensor:

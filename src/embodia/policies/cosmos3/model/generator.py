@@ -17,7 +17,7 @@ from torch.distributed import ProcessGroup
 from embodia.arithmetic import ceil_div
 from embodia.platform.torch_compat import all_gather_with_gradient
 from embodia.policies.cosmos3.model.architecture import Architecture
-from embodia.policies.cosmos3.model.attention import Packing, attend, mark_dynamic
+from embodia.policies.cosmos3.model.attention import Packing, attend, mark_dynamic, of_queries
 from embodia.policies.cosmos3.model.layers import (
     MLP,
     DomainLinear,
@@ -56,11 +56,11 @@ class JointAttention(nn.Module):
     def forward(
         self, x: Tensor, rotation: Tensor, text: Tensor, text_rotation: Tensor, packing: Packing
     ) -> Tensor:
-        """Return [tokens, hidden_size]. `GeneratorBlock.forward` describes the arguments."""
-        q = self.add_q_proj(x).unflatten(-1, (-1, self.head_dim))
+        """Return [queries, hidden_size]. `GeneratorBlock.forward` describes the arguments."""
+        q = self.add_q_proj(of_queries(x, packing)).unflatten(-1, (-1, self.head_dim))
         k = self.add_k_proj(x).unflatten(-1, (-1, self.head_dim))
         v = self.add_v_proj(x).unflatten(-1, (-1, self.head_dim))
-        q = rotate(self.norm_added_q(q), rotation)
+        q = rotate(self.norm_added_q(q), of_queries(rotation, packing))
         k = rotate(self.norm_added_k(k), rotation)
         if self.sequence is not None:  # with grouped queries, keys and values are the least that can travel
             k, v = all_gather_with_gradient(torch.stack([k, v], dim=1), self.sequence).unbind(1)
@@ -85,13 +85,14 @@ class GeneratorBlock(nn.Module):
         """Transform the packed tokens of all samples.
 
         Args:
-            x: [tokens, hidden_size], as is the result.
+            x: [tokens, hidden_size], as is the result, which has only the packing's queries.
             rotation: the tokens' rotary embedding, [tokens, 2, head_dim / 2].
             text: the prompts' unrotated keys and their values, [2, text tokens, key_value_heads, head_dim].
             text_rotation: the prompts' rotary embedding, [text tokens, 2, head_dim / 2].
             packing: which tokens and which prompt belong to each sample.
         """
-        x = x + self.self_attn(self.input_layernorm_moe_gen(x), rotation, text, text_rotation, packing)
+        attended = self.self_attn(self.input_layernorm_moe_gen(x), rotation, text, text_rotation, packing)
+        x = of_queries(x, packing) + attended
         return x + self.mlp_moe_gen(self.post_attention_layernorm_moe_gen(x))
 
 
@@ -125,9 +126,9 @@ class Generator(nn.Module):
             if isinstance(module, Generator | JointAttention):
                 module.sequence = group
 
-    def lay_out(self, batch: Sequence[Clips]) -> Layout:
-        """Return the layout of a batch, which stays the same while the batch is denoised."""
-        return lay_out(batch, self.arch, self.sequence)
+    def lay_out(self, batch: Sequence[Clips], unread_frames: int = 0) -> Layout:
+        """Return the layout of a batch. The first `unread_frames` will get no true velocity."""
+        return lay_out(batch, self.arch, self.sequence, unread_frames)
 
     def forward(self, batch: Sequence[Clips], layout: Layout | None = None) -> list[tuple[Tensor, Tensor]]:
         """Return each group's velocities in fp32: one shaped like its video, and one like its rows.
@@ -135,10 +136,14 @@ class Generator(nn.Module):
         Conditioning tokens get zero. All groups go through the layers together, packed into one sequence.
         """
         ranks = self.sequence.size() if self.sequence else 1
-        rotation, text, text_rotation, packing = layout or self.lay_out(batch)
+        rotation, text, text_rotation, packing, last_packing = layout or self.lay_out(batch)
         x = torch.cat([local_tokens(self._embed(clips), clips, self.sequence) for clips in batch])
         for layer, keys_values in zip(self.layers, text, strict=True):
-            x = layer(x, rotation, mark_dynamic(keys_values, 1), text_rotation, packing)
+            inputs = (x, rotation, mark_dynamic(keys_values, 1), text_rotation)
+            if last_packing and layer is self.layers[-1]:
+                x = x.index_put((last_packing.query_tokens,), layer(*inputs, last_packing))
+            else:
+                x = layer(*inputs, packing)
         x = self.norm_moe_gen(x)
 
         # Every rank reads out the whole of every sample, from [ranks, local tokens, hidden_size].

@@ -14,7 +14,7 @@ from torch.distributed import ProcessGroup
 from embodia.arithmetic import ceil_div
 from embodia.platform.devices import upload
 from embodia.policies.cosmos3.model.architecture import Architecture
-from embodia.policies.cosmos3.model.attention import Packing, mark_dynamic, pack
+from embodia.policies.cosmos3.model.attention import Packing, mark_dynamic, pack, pack_last_tokens
 from embodia.policies.cosmos3.model.layers import rotary, text_rotary
 
 FRAMES_PER_LATENT = 4
@@ -46,9 +46,9 @@ class Clips:
         return self.noised_rows[..., None]
 
     def tokens(self, arch: Architecture, frames: int | None = None) -> int:
-        """Count the tokens of one sample, or those of its rows and its first `frames` frames."""
+        """Count the tokens of one sample, or those of its rows and of so many `frames`."""
         patches = math.prod(ceil_div(side, arch.latent_patch_size) for side in self.video.shape[3:])
-        return (frames or self.video.shape[2]) * patches + self.rows.shape[1]
+        return (self.video.shape[2] if frames is None else frames) * patches + self.rows.shape[1]
 
 
 class Layout(NamedTuple):
@@ -58,24 +58,36 @@ class Layout(NamedTuple):
     text: Tensor  # the distinct prompts' keys and values, for every layer
     text_rotation: Tensor
     packing: Packing
+    last_packing: Packing | None  # if the last block can leave out tokens whose velocity nobody reads
 
 
-def lay_out(batch: Sequence[Clips], arch: Architecture, sequence: ProcessGroup | None) -> Layout:
-    """Build the layout of a batch. The ranks of `sequence` split each sample's tokens."""
+def lay_out(
+    batch: Sequence[Clips], arch: Architecture, sequence: ProcessGroup | None, unread_frames: int
+) -> Layout:
+    """Build the layout of a batch. The ranks of `sequence` split each sample's tokens.
+
+    The velocity of the first `unread_frames` frames is not needed. With any, all groups must have one shape.
+    """
     positions = torch.cat([local_tokens(_positions(clips, arch), clips, sequence) for clips in batch])
     text, text_positions, prompts = _distinct_prompts([text for clips in batch for text in clips.text])
     text_rotation = mark_dynamic(text_rotary(upload(text_positions, text.device), arch), 0)
     group_of_sample = [clips for clips in batch for _ in clips.text]
+    tokens = [clips.tokens(arch) for clips in group_of_sample]
     packing = pack(
         prompts,
-        [clips.tokens(arch) for clips in group_of_sample],
+        tokens,
         text.device,
         text.dtype,
         ranks=sequence.size() if sequence else 1,
         rank=sequence.rank() if sequence else 0,
         isolated=[clips.tokens(arch, frames=1) if clips.hides_future else 0 for clips in group_of_sample],
     )
-    return Layout(rotary(positions, arch), text, text_rotation, packing)
+    last_packing = None
+    first = batch[0]
+    if unread_frames and not (sequence or first.hides_future):  # those two change the order of the tokens
+        count = first.tokens(arch, frames=first.video.shape[2] - unread_frames)
+        last_packing = pack_last_tokens(prompts, tokens, count, text.device, text.dtype)
+    return Layout(rotary(positions, arch), text, text_rotation, packing, last_packing)
 
 
 def local_tokens(tokens: Tensor, clips: Clips, sequence: ProcessGroup | None) -> Tensor:

@@ -3,10 +3,12 @@
 The VAE is causal in time. It encodes 1 + 4n frames as 1 + n latent frames, and shrinks each side 16 times.
 """
 
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
 from embodia.errors import InputError
@@ -43,6 +45,12 @@ class VideoEncoder(nn.Module):
             if isinstance(module, nn.Conv3d):  # convolution kernels work with the channels last
                 module.weight.data = module.weight.data.contiguous(memory_format=torch.channels_last_3d)
         self.requires_grad_(False).eval()
+
+    def speed_up_single_frames(self) -> None:
+        """Encode a lone frame with 2D convolutions, which take a third of the work and round differently."""
+        for module in self.encoder.modules():
+            if isinstance(module, nn.Conv3d):
+                module.forward = partial(_convolve, module)  # type: ignore[method-assign]
 
     @torch.no_grad()
     def forward(self, canvas: Tensor) -> Tensor:
@@ -81,6 +89,14 @@ class VideoDecoder(nn.Module):
 def _per_channel(values: list[float]) -> Tensor:
     """Return a buffer that broadcasts over [..., channels, frames, height, width]."""
     return nn.Buffer(torch.tensor(values).view(-1, 1, 1, 1))
+
+
+def _convolve(module: Any, x: Tensor) -> Tensor:
+    """Apply a causal convolution. For a lone frame, all but its kernel's last slice would meet padding."""
+    if x.shape[2] > 1:
+        return type(module).forward(module, x)
+    padding = [side // 2 for side in module.kernel_size[1:]]
+    return F.conv2d(x[:, :, 0], module.weight[:, :, -1], module.bias, module.stride[1:], padding)[:, :, None]
 
 
 def _halve_time(module: Any, _: Any, x: Tensor) -> Tensor:

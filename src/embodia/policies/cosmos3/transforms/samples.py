@@ -201,7 +201,7 @@ def stack(samples: Sequence[Sample], device: torch.device) -> tuple[FlowPath, Te
         fps=transform.fps,
         domain=transform.config.domain,
         state_row=transform.config.state_row,
-        hides_future=samples[0].hides_future,
+        hides_future=samples[0].hides_future and frames > 1,
     )
     path = FlowPath(clean, video_noise, stacked("row_noise"), transform.width, _row_weights(samples, device))
     return path, sigma
