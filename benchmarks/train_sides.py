@@ -12,6 +12,7 @@ from benchmarks import peer
 from embodia.datasets.dataset import Dataset
 from embodia.datasets.mix import split
 from embodia.platform import devices
+from embodia.policies import inference
 from embodia.training.held_out import situation_at
 from embodia.training.setup import build_trainer, choose_layout
 
@@ -108,8 +109,9 @@ def _situation(job):
     )
 
 
-def our_chunk(job):
-    policy, situation = job.spec.build(getattr(torch, job.recipe.precision)), _situation(job)
+def our_chunk(job, **settings):
+    spec = inference.with_values(job.spec, settings)
+    policy, situation = spec.build(getattr(torch, job.recipe.precision)), _situation(job)
     (job.run / "nothing-trained").mkdir(exist_ok=True)
     policy.load_for_acting(devices.current(), job.run / "nothing-trained", compiled=True)
     return lambda: {"shape": policy.act(0, [situation]).shape}
@@ -122,6 +124,8 @@ def their_chunk(job, folder, compiled):
     def act():
         pictures = situation.history[-1].pictures.items()
         seen = {f"observation.images.{name}": torch.tensor(p).permute(2, 0, 1) / 255 for name, p in pictures}
+        if policy.config.use_state:
+            seen["observation.state"] = torch.tensor(situation.history[-1].state)
         chunk = policy.predict_action_chunk(preprocess(seen | {"task": situation.task}))
         return {"shape": postprocess(chunk).shape}
 
