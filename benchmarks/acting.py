@@ -4,8 +4,8 @@
 `action_only` compares different computations: ours leaves out the future frames, which LeRobot cannot do.
 LeRobot is timed compiled and not, and the faster counts. The model is that of `benchmarks.train`.
 
-The cases `success` and `delay` run only if they are named. They train the demo's policy twice, once as it is
-and once for action-only sampling and real-time chunking, and need ManiSkill.
+The cases `success` and `delay` run only if they are named. They need ManiSkill, and train the demo's
+policy three times: as it is, for action-only sampling, and for real-time chunking too.
 """
 
 import argparse
@@ -27,7 +27,10 @@ from embodia.platform import devices
 
 TIMED_CASES = ("action_only", "joint")
 DEMO_CASES = ("success", "delay")
-REAL_TIME_KEYS = {"policy.actions_see_future": False, "policy.max_delay": acting_delay.LATENCY}
+VARIANTS = {
+    "action-only": {"policy.actions_see_future": False},
+    "real-time": {"policy.actions_see_future": False, "policy.max_delay": acting_delay.LATENCY},
+}
 
 
 def median_seconds(sides, repeats):
@@ -67,22 +70,27 @@ def compare_speed(cases, scratch, options):
 
 
 def train_demo_policies(folder):
-    """Return the last checkpoint of the demo's own training, and that of its training for real time."""
-    demo = folder / "demo"
-    if not checkpoints.folders(demo / "train"):
-        embodia.run("demo", demo, overrides={"eval": None})
-    embodia.train("tiny", demo / "ingest", folder / "real-time", workers=2, overrides=REAL_TIME_KEYS)
-    return [checkpoints.folders(run)[-1] for run in (demo / "train", folder / "real-time")]
+    """Return the last checkpoint of the demo's own training and of each of its variants, by name."""
+    runs = {"demo": folder / "demo/train"}
+    if not checkpoints.folders(runs["demo"]):
+        embodia.run("demo", folder / "demo", overrides={"eval": None})
+    for name, keys in VARIANTS.items():
+        runs[name] = folder / name
+        embodia.train("tiny", folder / "demo/ingest", runs[name], workers=2, overrides=keys)
+    return {name: checkpoints.folders(run)[-1].resolve() for name, run in runs.items()}
 
 
-def compare_success(demo, trained, out, episodes):
-    """Both policies play the same seeds, and only the second samples its actions alone."""
-    summary = embodia.evaluate([demo, trained], "pushcube", out, episodes=episodes, overrides={"videos": 0})
-    successes = {Path(score["checkpoint"]): score["successes"] for score in summary["scores"]}
-    print(f"{'policy':<40}{'successes':>10}")
-    for name, path in {"the demo's": demo, "trained for action-only sampling": trained}.items():
-        print(f"{name:<40}{f'{successes[path]}/{episodes}':>10}")
-    return {"success": round(successes[trained] / max(successes[demo], 1), 3)}
+def compare_success(policies, out, episodes):
+    """All policies play the same seeds without a delay. The variants sample their actions alone."""
+    summary = embodia.evaluate(
+        list(policies.values()), "pushcube", out, episodes=episodes, overrides={"videos": 0}
+    )
+    by_path = {Path(score["checkpoint"]): score["successes"] for score in summary["scores"]}
+    successes = {name: by_path[path] for name, path in policies.items()}
+    print(f"{'policy':<14}{'successes':>10}")
+    for name, count in successes.items():
+        print(f"{name:<14}{f'{count}/{episodes}':>10}")
+    return {"success": round(successes["action-only"] / max(successes["demo"], 1), 3)}
 
 
 def main():
@@ -103,11 +111,12 @@ def main():
             ratios |= compare_speed(timed, Path(scratch), options)
         if set(DEMO_CASES) & set(options.cases):
             folder = (options.folder or Path(scratch)).resolve()
-            demo, trained = train_demo_policies(folder)
+            policies = train_demo_policies(folder)
             if "success" in options.cases:
-                ratios |= compare_success(demo, trained, folder / "success", options.episodes)
+                ratios |= compare_success(policies, folder / "success", options.episodes)
             if "delay" in options.cases:
-                ratios |= acting_delay.measure(demo, trained, folder / "delay", options.episodes)
+                out = folder / "delay"
+                ratios |= acting_delay.measure(policies["demo"], policies["real-time"], out, options.episodes)
     print(json.dumps({"ratios": ratios}))
 
 
