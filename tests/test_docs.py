@@ -24,6 +24,7 @@ ELSEWHERE = {  # what a command needs that is not here
     r"nvidia/|lerobot/": "published weights",
     r"my-robot.yaml": "the user's own policy, card and suite",
     r"runs/my-": "a policy for the user's own robot",
+    r"drives/monday": "an operator who takes over",
     r"^doctor$": "a minute; tests/tools/test_doctor.py runs it",
     r"reach": "the example plug-ins; tests/examples/test_examples.py runs these",
 }
@@ -98,7 +99,7 @@ def shrunk(name, words):
         ],
         "run": sets(_TINY, "train.set."),
     }
-    if name == "eval" and "--data" in words:
+    if name == "eval" and "--suite" not in words:
         return [name, *words]
     return [name, *words, *more.get(name, ())]
 
@@ -146,6 +147,7 @@ def given(tmp_path_factory):
             "choosing": {"data/mine": data, "runs/mine": run},
             "curating": {"recordings": raw},
             "data": {"recordings": raw},
+            "driving": demo,
             "evaluation": {"runs/a": run, "runs/b": run, "data": data},
             "fast-sampling": demo,
             "imagine": {"data/mine": data, "runs/labeller": run, "videos": root / "videos"},
@@ -158,6 +160,7 @@ def given(tmp_path_factory):
             "reference": {"recordings": raw},
             "serving": demo,
             "training": {"data/droid": data},
+            "trials": {"runs/a": run, "runs/b": run},
         }
 
 
