@@ -43,7 +43,7 @@ DatasetCard = Annotated[
 ]
 Assignments = list[str] | None
 
-DATASET_HELP = "A data set that `embodia ingest` made, or any other in LeRobot's format v3."
+DATASET_HELP = "A data set that `embodia ingest` made, or any other LeRobot data set."
 RECIPE_HELP = "How to train: a built-in recipe, such as tiny, own-robot or nano-droid, or a YAML file."
 POLICY_HELP = (
     "A checkpoint, a training run (for its last checkpoint), or a model's folder or name on the "
