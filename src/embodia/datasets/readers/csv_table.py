@@ -103,8 +103,8 @@ def _split_rows(rows: list[Row]) -> tuple[list[str], list[Row], list[Row]]:
     start = _find_first_data_row([row.cells for row in rows[:_ROWS_TO_FIND_HEADER]])
     no_header = Row(0, [""] * len(rows[start].cells))
     header_line, header = max(rows[:start], key=lambda row: cells.count_filled(row.cells), default=no_header)
-    body = []
-    skipped = []
+    body: list[Row] = []
+    skipped: list[Row] = []
     for row in rows[:start]:
         values = cells.count_values(row.cells)
         if row.line > header_line and values:
