@@ -62,8 +62,8 @@ class Recording:
     keep_ranges: list[tuple[int, int]] | None = None  # the frames to train on, each [start, end). None is all
     skew: float | None = None  # seconds by which streams that pair row by row are out of step, at worst
     generated: Generated | None = None  # set if a world model made the episode
-    trimmed_from: int | None = None  # the checksum of the rows before a trim, if the episode has had one
     notes: list[str] = field(default_factory=list)  # sentences that `ingest` and `inspect` show to the user
+    trimmed_from: int | None = None  # the checksum of the rows before a trim, if the episode has had one
     # This says why a card may not use a column, such as a cell that is no number, by stream and label.
     column_flaws: dict[tuple[str, str], str] = field(default_factory=dict)
     # These columns, by stream and label, were written as dates or times. They hold seconds.
