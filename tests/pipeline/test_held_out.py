@@ -58,7 +58,7 @@ def test_the_best_checkpoint_of_all_runs_is_exported_although_it_is_not_the_last
     exported = joint_errors_by_script(job.out / "export", job.out / "ingest", [1])
     np.testing.assert_allclose(exported, min(errors.values()), rtol=1e-4)
     text = printed(job, *keys)
-    assert all(words in text for words in ("only a proxy", "best", "tie", "eval/report.html"))
+    assert all(words in text for words in ("beats both baselines", "only a proxy", "tie", "eval/report.html"))
 
 
 def test_a_rerun_predicts_only_what_is_new(job):

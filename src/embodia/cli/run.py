@@ -57,13 +57,14 @@ def _show_results(ranking: list[dict[str, Any]], eval_folders: list[Path], as_js
         for folder in eval_folders:
             show(read_json(folder / results.SUMMARY), folder, as_json)
     else:
-        _show_ranking(ranking, as_json)
+        notes = read_json(eval_folders[0] / results.SUMMARY)["notes"] if ranking[0]["held_out"] else []
+        _show_ranking(ranking, notes, as_json)
         for folder in eval_folders:
             say(f"Report: {folder / report.REPORT}")
     tables.result_console(as_json).print(f"Checkpoint: {ranking[0]['checkpoint']}", soft_wrap=True)
 
 
-def _show_ranking(ranking: list[dict[str, Any]], as_json: bool) -> None:
+def _show_ranking(ranking: list[dict[str, Any]], notes: list[str], as_json: bool) -> None:
     """Print a row for each run, with its best checkpoint's scores. The first score gives the verdict."""
     suites = list(ranking[0]["scores"])
     datasets = list(ranking[0]["held_out"])
@@ -75,16 +76,18 @@ def _show_ranking(ranking: list[dict[str, Any]], as_json: bool) -> None:
         table.add_row(*_cells(row, suites), verdict if is_compared else "")
     console = tables.result_console(as_json)
     console.print(table)
-    if not suites:
-        console.print(_remark_on_errors(ranking, is_compared))
+    if notes and is_compared:
+        console.print("\n".join(notes))
+    elif not suites:
+        console.print(_remark_on_errors(ranking))
 
 
-def _remark_on_errors(ranking: list[dict[str, Any]], is_compared: bool) -> str:
-    """Say what the errors of a job without a suite are worth."""
+def _remark_on_errors(ranking: list[dict[str, Any]]) -> str:
+    """Say why the runs of a job without a suite were not compared on the same episodes."""
     from embodia.eval.error_verdict import PROXY
 
     if ranking[0]["held_out"]:
-        return PROXY if is_compared else f"Each run was scored on its own data set. {PROXY}"
+        return f"Each run was scored on its own data set. {PROXY}"
     if any(row["action_error"] is not None for row in ranking):
         return f"The runs share no held-out episode, so each error is from its own training. {PROXY}"
     return (
