@@ -15,7 +15,7 @@ def carry_over(earlier: Sequence[Path], out: Path) -> None:
     An episode is known by the place of its recording, as its number may have changed.
     """
     edited = [root for root in earlier if (root / EDITS).exists()]
-    by_name = {}
+    by_name: dict[str, tuple[Edit, Path]] = {}
     for root in sorted(edited, key=lambda root: (root / EDITS).stat().st_mtime):
         _warn_if_moved(root, out)
         by_name |= _edits_by_name(root)
