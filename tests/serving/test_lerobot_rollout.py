@@ -28,7 +28,7 @@ def data(tmp_path_factory):
 
 
 def exported_act(folder, data):
-    job = shrunken.job(folder / "run", [data], "act", shrunken.ACT, data={"held_out": 0})
+    job = shrunken.job(folder / "run", [data], "act", shrunken.ACT, data__held_out=0)
     return Export(support.train(job)).run(folder / "export").out
 
 

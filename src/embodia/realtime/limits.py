@@ -65,8 +65,8 @@ class Limits:
         for name, low, high, step in zip(self.names, self.low, self.high, self.max_step, strict=True):
             if low > high:
                 raise InputError(
-                    f"The limits of {name} run from {low:g} down to {high:g}. "
-                    f"Set {SECTION}.low below {SECTION}.high."
+                    f"The limits of {name} run from {low:g} down to {high:g}. Set {SECTION}.low below "
+                    f"{SECTION}.high. An end that you do not set is the training data's."
                 )
             if step <= 0:
                 raise InputError(f"{SECTION}.max_step of {name} is {step:g}. Give a number above 0.")
