@@ -128,8 +128,8 @@ class Window:
         last = self.span.bounds[-1]
         frames = np.arange(self.frame + start, self.frame + stop)
         frames = np.minimum(np.maximum(frames, self.span.bounds.start), last)
-        first = frames.min(initial=last)
-        rows = self.dataset.episode_rows(key, self.episode, first, frames.max(initial=first) + 1)
+        first = int(frames.min(initial=last))
+        rows = self.dataset.episode_rows(key, self.episode, first, int(frames.max(initial=first)) + 1)
         return rows[frames - first]
 
 
