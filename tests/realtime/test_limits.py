@@ -127,5 +127,5 @@ def test_a_black_camera_and_a_frozen_one_are_warned_of_once():
     grey = np.full((120, 8, 8, 3), 128, np.uint8)
     [frozen] = warnings(moving, grey[:30])
     assert "top seems frozen" in frozen
-    assert warnings([moving[0]] * 30, grey[:30]) == []
+    assert warnings(moving[0] + RNG.normal(0, 1e-3, (30, 4)), grey[:30]) == []  # at rest, with noise
     assert len(warnings([moving[0]] * 120, grey)) == 1

@@ -106,7 +106,8 @@ def test_limits_apply_to_a_reply_and_never_hide_an_infinite_action():
 def test_a_warning_goes_once_to_the_client_and_to_the_log(policy, capsys):
     robot = policy.connect()
     assert "warnings" not in robot.infer(REQUEST)
-    in_degrees = REQUEST | {"observation/state": np.full(8, 90.0)}
+    moved = {f"observation/{name}": ORANGE + 1 for name in PICTURES}
+    in_degrees = REQUEST | moved | {"observation/state": np.full(8, 90.0)}
     [warning] = robot.infer(in_degrees)["warnings"]
     assert "a is 90, against 0 to 0.012" in warning
     assert "warnings" not in robot.infer(in_degrees)

@@ -37,9 +37,9 @@ class _Repeats:
     """These counts say for how long a camera has given the same picture."""
 
     picture: np.ndarray
+    state: np.ndarray  # when the picture first came
     observations: int = 0
     steps: int = 0
-    steps_moving: int = 0
 
 
 class Watcher:
@@ -50,15 +50,12 @@ class Watcher:
         self._profile = profile
         self._given: set[str] = set()
         self._repeats: dict[str, _Repeats] = {}
-        self._last_state = np.empty(0)
 
     def check(self, observation: Observation, steps: int = 1) -> list[str]:
         """Return the new warnings. `steps` is the number of control steps since the last observation."""
         found = dict(self._about_state(observation.state))
-        has_moved = not np.array_equal(observation.state, self._last_state)
-        self._last_state = np.array(observation.state)
         for camera, picture in observation.pictures.items():
-            found.update(self._about_picture(camera, picture, steps, has_moved))
+            found.update(self._about_picture(camera, picture, observation.state, steps))
         new = [warning for subject, warning in found.items() if subject not in self._given]
         self._given.update(found)
         return new
@@ -92,7 +89,7 @@ class Watcher:
             yield "state", f"{text} {_UNITS_ADVICE}"
 
     def _about_picture(
-        self, camera: str, picture: np.ndarray, steps: int, has_moved: bool
+        self, camera: str, picture: np.ndarray, state: np.ndarray, steps: int
     ) -> Iterator[tuple[str, str]]:
         """Yield the subject and the text of a warning, if a camera is black or frozen."""
         stride = max(min(picture.shape[:2]) // _SAMPLED_SIDE, 1)
@@ -102,16 +99,12 @@ class Watcher:
             return
         repeats = self._repeats.get(camera)
         if repeats is None or not np.array_equal(sampled, repeats.picture):
-            self._repeats[camera] = _Repeats(sampled.copy())
+            self._repeats[camera] = _Repeats(sampled.copy(), np.array(state))
             return
         repeats.observations += 1
         repeats.steps += steps
-        repeats.steps_moving += steps if has_moved else 0
-        fps = self._embodiment.fps
-        is_long = (
-            repeats.steps_moving >= _FROZEN_SECONDS_MOVING * fps
-            or repeats.steps >= _FROZEN_SECONDS_STILL * fps
-        )
-        if is_long and repeats.observations >= _FROZEN_REPEATS:
+        has_moved = (np.abs(state - repeats.state) > _NOISE).any()
+        seconds = _FROZEN_SECONDS_MOVING if has_moved else _FROZEN_SECONDS_STILL
+        if repeats.steps >= seconds * self._embodiment.fps and repeats.observations >= _FROZEN_REPEATS:
             text = f"The camera {camera} seems frozen, as its picture stays exactly the same. Restart it."
             yield f"frozen {camera}", text
