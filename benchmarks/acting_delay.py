@@ -84,7 +84,7 @@ def score(simulator, policy, case, episodes):
         scenes = UntilSolved(simulator.start(seeds, simulator.variations[0]))
         for trajectory in loop.collect(scenes, act, seeds=seeds, real_time=real_time):
             successes.append((trajectory.first_success or np.inf) <= steps_allowed)
-    return Score(np.mean(successes), np.mean(jumps or np.nan), np.mean(steps or np.nan))
+    return Score(*(float(np.mean(values or np.nan)) for values in (successes, jumps, steps)))
 
 
 def measure(demo, trained, out, episodes):
