@@ -19,7 +19,10 @@ class Robot(Protocol):
     action_parts: Parts  # the embodiment's, with meanings for the columns that only the robot knows
     pose: np.ndarray  # the action that would keep it where it was last observed, with NaN where unknown
     success: bool | None  # whether the episode's task is solved, or None if only a person can tell
-    is_over: bool  # whether it will take no more actions in this episode
+
+    @property
+    def is_over(self) -> bool:
+        """Whether the robot will take no more actions in this episode."""
 
     def connect(self) -> None:
         """Open the motors and cameras, or start the simulator. Raise `InputError` if that fails."""

@@ -49,8 +49,9 @@ class PolicyThread:
 
     def close(self) -> None:
         """Let go of the models and the servers, once the answer under way is done."""
-        for holder in (self._cache, *self._remotes.values()):
-            self._thread.submit(holder.close)
+        self._thread.submit(self._cache.close)
+        for remote in self._remotes.values():
+            self._thread.submit(remote.close)
         self._thread.shutdown(wait=False)
 
     def _load(self, index: int) -> chunks.Acting:

@@ -21,6 +21,7 @@ from embodia.datasets.video.clip import Clip
 from embodia.datasets.video.encoding import encode
 from embodia.embodiment import Embodiment, Observation, Parts, columns
 from embodia.errors import InputError
+from embodia.platform.storage.blocks import open_seekable
 from embodia.platform.storage.files import read_stored
 from embodia.platform.storage.output import scratch
 
@@ -66,7 +67,7 @@ class EpisodeRecorder:
         for encoding in self._encoding:
             encoding.result()
         arrays = {key: np.stack(rows) for key, rows in self._rows.items() if rows[0].size}
-        clips = {name: Clip(name, partial(self._video(name).open, "rb")) for name in self._backlogs}
+        clips = {name: Clip(name, partial(open_seekable, self._video(name))) for name in self._backlogs}
         return Episode(task, arrays, dict(clips), success, self._embodiment, episode_id)
 
     def close(self) -> None:

@@ -166,9 +166,9 @@ class Session(ExitStack):
 
     def _connect(self) -> Rig:
         pairing = self._pairing
-        for device in filter(None, (pairing.robot, pairing.teleoperator)):
-            self.enter_context(closing(device))
-            device.connect()
+        self.enter_context(closing(pairing.robot)).connect()
+        if pairing.teleoperator:
+            self.enter_context(closing(pairing.teleoperator)).connect()
         self.enter_context(self._keys.listening())  # not before, as a calibration reads whole lines
         return Rig(pairing.robot, pairing.card.fps, self._keys, self._watch)
 
