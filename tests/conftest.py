@@ -30,6 +30,12 @@ def _own_home(tmp_path_factory):
         os.environ.pop(name, None)
 
 
+def pytest_runtest_teardown():
+    """Under root, SVT-AV1's encoder leaves its caller at real-time priority, which starves all else."""
+    if hasattr(os, "sched_getscheduler") and os.sched_getscheduler(0) == os.SCHED_FIFO:
+        os.sched_setscheduler(0, os.SCHED_OTHER, os.sched_param(0))
+
+
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu"):
         import torch
