@@ -187,13 +187,13 @@ def test_a_second_press_skips_no_scene(page, tmp_path):
     start(page, tmp_path, episodes=1)
     with chromium(tmp_path / "profile") as browser:
         tab = Tab(browser, f"http://localhost:{page.port}")
-        tab.wait_for("Seed 0 ")
+        tab.wait_for("Seed 10 ")
         press = "dispatchEvent(new KeyboardEvent('keydown', {code: 'Backspace'}));"
         assert "Discarded." in tab.run(f"{press} {press} document.body.innerText")  # before any answer
-        tab.wait_for("Seed 1 ")
+        tab.wait_for("Seed 11 ")
         tab.tap("ArrowUp")
         tab.wait_for("Step 1 ")
-        assert "Seed 1 " in tab.text
+        assert "Seed 11 " in tab.text
 
 
 @contextmanager

@@ -34,7 +34,7 @@ class Relay:
         self._events.unread()  # skip them, as they are not of this start
         self._failures = len([event for event in earlier if event["event"] == "failure"])
         self._rates: deque[float] = deque(maxlen=_MOST_STEPS_TIMED)  # samples a second
-        self._held_out_error: float | None = None  # of the latest checkpoint
+        self._held_out = ""  # the latest error on held-out episodes, in words
         self.started: dict[str, Any] = {}  # the event "started", once the ranks have written it
         self.step = 0  # the last that this start took
         self.last_heard = job.asked_at  # by the wall clock
@@ -87,9 +87,10 @@ class Relay:
         facts = [f"loss {loss:.3f}", f"{latest['samples_per_second']:.3g} samples/s"]
         self._rates.extend(row["samples_per_second"] for row in rows)
         for row in rows:
-            self._held_out_error = row.get("action_error") or self._held_out_error
-        if self._held_out_error is not None:
-            facts.append(f"held-out error {self._held_out_error:.3g}")
+            if row.get("action_error") is not None:
+                self._held_out = f"held-out error {row['action_error']:.3g} at step {row['step']}"
+        if self._held_out:
+            facts.append(self._held_out)
         samples_left = (self._job.recipe.steps - self.step) * self._job.recipe.batch
         if samples_left and len(self._rates) >= _FEWEST_STEPS_TIMED:
             facts.append(f"{_as_duration(samples_left / statistics.median(self._rates))} left")

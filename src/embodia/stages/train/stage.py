@@ -53,8 +53,8 @@ class Train:
     placeholders: Collection[Dataset] = ()  # those of `data` that only show the shape of data to come
 
     def inputs(self) -> Inputs:
-        fingerprints = [dataset.fingerprint for dataset in self.datasets]
-        return self.recipe.essentials().plus({"data fingerprints": fingerprints})
+        essentials = self.recipe.essentials()
+        return essentials.plus({"data fingerprints": [dataset.fingerprint for dataset in self.datasets]})
 
     def check(self) -> None:
         self._check_ranks(self.workload, self.ranks)
