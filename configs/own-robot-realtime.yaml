@@ -1,6 +1,6 @@
 # A start for your own robot when it must move without pauses: copy this file, and change what differs.
-# It is `own-robot` with action-only sampling and trained real-time chunking, which docs/fast-sampling.md
-# explains. The values are reasoned for a 30 Hz arm, and have not been tuned on real weights.
+# It is `own-robot` with action-only sampling, which docs/fast-sampling.md explains.
+# The values are reasoned for a 30 Hz arm, and have not been tuned on real weights.
 
 # Edge is the smallest. Nano and Super, a folder, or one of your own checkpoints also go here.
 model: nvidia/Cosmos3-Edge
@@ -12,8 +12,8 @@ policy:
   # Training still predicts video, but the actions never attend to it, so acting leaves it out.
   # LeRobot's Cosmos3 has no such attention: run the policy with `embodia drive` or `embodia serve`.
   actions_see_future: false
-  # The most steps that may pass while an answer is computed. At 30 Hz, 8 steps are 267 ms.
-  max_delay: 8
+  # Late answers are joined to the playing chunk by guidance. To train for that instead, give the most steps
+  # that may pass while an answer is computed, such as `max_delay: 8`. That lowered the demo's score.
   # Actions predicted at once: a multiple of 4, and at least twice `max_delay`.
   chunk: 24
   # How many of them the robot carries out before it asks again: from `max_delay` to `chunk - max_delay`.

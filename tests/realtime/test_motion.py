@@ -4,6 +4,7 @@ from scipy.spatial.transform import Rotation
 
 from embodia.datasets import rotations
 from embodia.embodiment import ROTATION_SIZES, Embodiment, Part
+from embodia.policies.profile import Columns, Profile
 from embodia.realtime import motion
 
 
@@ -38,3 +39,21 @@ def test_a_pose_takes_from_the_state_only_what_measures_the_same_thing():
     )
     robot = Embodiment(robot="", fps=10, cameras=(), state=state, action=action)
     np.testing.assert_allclose(motion.measured_pose(robot, np.array([0.06, 2])), [2, -0.5, 0, np.nan])
+
+
+def test_a_pose_goes_by_the_joints_names_and_takes_no_gripper_of_an_unknown_scale():
+    arm = Part(name="arm", size=2, meaning="joint_position", unit="rad")
+    gripper = Part(name="gripper", size=1, meaning="gripper")
+    scaled = Part(name="gripper", size=1, meaning="gripper", open=1, closed=0)
+    robot = Embodiment(robot="", fps=10, cameras=(), state=(arm, gripper), action=(arm, scaled))
+    names = {
+        "state": Columns(names=("pan", "lift", "grip")),
+        "action": Columns(names=("lift", "pan", "grip")),
+    }
+    profile = Profile.unknown(robot).model_copy(update=names)
+    np.testing.assert_allclose(motion.measured_pose(robot, np.array([1, 2, 85]), profile), [2, 1, np.nan])
+
+
+def test_a_part_of_unknown_meaning_is_limited_from_its_last_value_after_a_hold():
+    parts = (Part(name="a", size=1, meaning="other"), Part(name="b", size=1, meaning="joint_velocity"))
+    np.testing.assert_allclose(motion.after_holding(parts, np.array([3, 4])), [3, 0])

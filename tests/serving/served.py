@@ -75,6 +75,7 @@ def serving(embodiment, length=32, executed=4, profile=None, tls=None, **rules):
         chunk_length=length,
         executed_length=executed,
         profile=profile,
+        limits=rules["limits"].describe() if rules.get("limits") else None,
     )
     with access.bind("127.0.0.1", 0, None) as bound, closing(Batcher(policy)) as batcher:
         policy.port = bound.getsockname()[1]

@@ -81,7 +81,10 @@ def test_a_client_that_is_said_to_take_positions_never_gets_the_ten_that_the_exa
 
 def test_a_gripper_is_converted_both_ways():
     inverted = changed(changed(DROID, "action", 1, open=1, closed=0), "state", 1, open=100, closed=0)
-    with serving(inverted, executed=32) as policy:
+    # RoboLab's keys are also the policy's own, so the server cannot know whether to convert.
+    with serving(inverted) as policy, pytest.raises(RuntimeError, match="serve with --client robolab"):
+        policy.infer(ROBOLAB_REQUEST)
+    with serving(inverted, executed=32, client="robolab") as policy:
         actions = policy.infer(ROBOLAB_REQUEST | {"previous_actions": np.ones((1, 8))})["action"]
     assert actions[:, -1] == pytest.approx(1 - np.arange(32) / 100)
     assert policy.seen.state[-1] == 75

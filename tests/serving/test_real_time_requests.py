@@ -14,7 +14,7 @@ from embodia.errors import InputError
 from embodia.policies import chunks
 from embodia.policies.profile import Columns, Profile
 from embodia.policies.remote import client
-from embodia.realtime.limits import Limits
+from embodia.realtime.limits import Limits, LimitSettings
 from embodia.serving import access
 from tests.serving.served import DROID, serving
 
@@ -93,6 +93,13 @@ def test_opencvs_jpeg_arrives_as_rgb(policy, as_sent):
 def test_a_bad_value_is_refused_with_its_key(policy, key, value, cause):
     with pytest.raises(RuntimeError, match=f"'{key}' .*{cause}"):
         policy.infer(REQUEST | {key: value})
+
+
+def test_a_client_that_skips_rows_takes_over_the_servers_limits():
+    tighter = Limits(DROID, PROFILE, LimitSettings(max_step=0.001))
+    with serving(DROID, profile=PROFILE, limits=tighter) as policy:
+        served = client.describe(f"ws://127.0.0.1:{policy.port}", None)
+    assert Limits(DROID, served.profile).max_step == pytest.approx([0.001] * 8)
 
 
 def test_limits_apply_to_a_reply_and_never_hide_an_infinite_action():

@@ -81,10 +81,15 @@ class Client:
         for warning in self._watcher.check(seen):
             say(f"warning: {warning}")
         if not self._last.size:
-            self._last = motion.measured_pose(self.embodiment, seen.state)
+            self._last = motion.measured_pose(self.embodiment, seen.state, self._remote.served.profile)
+            if motion.known(self._last) is None and self._episode == 0:
+                say(f"warning: {motion.NO_GENTLE_START}")
         action = self._controller.act(seen, self._last)
-        self._last = motion.holding(self.embodiment.action, self._last) if action is None else action
-        return motion.known(self._last.copy())
+        if action is None:
+            self._last = motion.after_holding(self.embodiment.action, self._last)
+            return motion.known(motion.holding(self.embodiment.action, self._last))
+        self._last = action
+        return motion.known(action.copy())
 
     def close(self) -> None:
         """Close the connection, once the answer under way has come."""

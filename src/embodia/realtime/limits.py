@@ -53,6 +53,7 @@ class Limits:
     def __init__(self, embodiment: Embodiment, profile: Profile, chosen: LimitSettings | None = None) -> None:
         chosen = chosen or LimitSettings()
         self.embodiment = embodiment
+        self.profile = profile
         self.names = profile.action.names
         size = width(embodiment.action)
         self.low = self._replaced(profile.action.low or [-np.inf] * size, chosen.low, "low")
@@ -62,6 +63,9 @@ class Limits:
         # A robot lags behind its commands, so an action may lie further from its pose than from the last one.
         trained_lead = np.maximum(trained_step, profile.max_tracking_error or 0)
         self._max_lead = self._replaced(trained_lead, chosen.max_step, "max_step")
+        for part, where in columns(embodiment.action):
+            if part.meaning == "gripper":  # an object holds it away from its command, and must stay grasped
+                self._max_lead[where] = np.maximum(self._max_lead[where], trained_lead[where])
         for name, low, high, step in zip(self.names, self.low, self.high, self.max_step, strict=True):
             if low > high:
                 raise InputError(
@@ -102,7 +106,7 @@ class Limits:
 
     def limit_chunk(self, chunk: np.ndarray, state: np.ndarray) -> np.ndarray:
         """Limit a chunk, [steps, action_dim], that starts from the pose which `state` shows."""
-        pose = motion.measured_pose(self.embodiment, state)
+        pose = motion.measured_pose(self.embodiment, state, self.profile)
         limited = [self._near(self.within_range(chunk[0]), pose, self._max_lead)]
         for action in chunk[1:]:
             limited.append(self.limit(action, limited[-1]))

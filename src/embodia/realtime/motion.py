@@ -6,9 +6,14 @@ A pose here is an action, [action_dim], that would keep the robot where it is. N
 import numpy as np
 
 from embodia.embodiment import Embodiment, Part, Parts, columns, gripper_conversion, width
+from embodia.policies.profile import Profile
 
 _ABSOLUTE = ("joint_position", "position", "rotation", "gripper")
 _NO_ROTATION = {"quat_xyzw": (0, 0, 0, 1), "quat_wxyz": (1, 0, 0, 0), "rot6d": (1, 0, 0, 0, 1, 0)}
+NO_GENTLE_START = (
+    "The robot's pose is unknown for some of the action's columns, so those go to the first action at once. "
+    "Put the robot near where the demonstrations begin."
+)
 QUATERNIONS = ("quat_xyzw", "quat_wxyz")
 
 
@@ -27,13 +32,22 @@ def holding(parts: Parts, last: np.ndarray) -> np.ndarray:
     return pose
 
 
+def after_holding(parts: Parts, last: np.ndarray) -> np.ndarray:
+    """Return the action that the next step is limited from. An unknown part keeps its last value."""
+    pose = holding(parts, last)
+    return np.where(np.isnan(pose), last, pose)
+
+
 def known(pose: np.ndarray) -> np.ndarray | None:
     """Return a pose if all its columns are known, so that it can be sent, and otherwise None."""
     return pose if np.isfinite(pose).all() else None
 
 
-def measured_pose(embodiment: Embodiment, state: np.ndarray) -> np.ndarray:
-    """Return the pose that a state shows. The nth arm or gripper of the action is the nth of the state."""
+def measured_pose(embodiment: Embodiment, state: np.ndarray, profile: Profile | None = None) -> np.ndarray:
+    """Return the pose that a state shows. The nth arm or gripper of the action is the nth of the state.
+
+    With a `profile`, an arm whose joints have the same names in both goes by those names.
+    """
     pose = np.full((*state.shape[:-1], width(embodiment.action)), np.nan, np.float32)
     unused = columns(embodiment.state)
     for part, where in columns(embodiment.action):
@@ -42,6 +56,11 @@ def measured_pose(embodiment: Embodiment, state: np.ndarray) -> np.ndarray:
             sensed, place = next((pair for pair in alike if pair[0].name == part.name), alike[0])
             unused.remove((sensed, place))
             pose[..., where] = gripper_conversion((sensed,), (part,))(state[..., place])
+            if profile:
+                commanded = profile.action.names[where]
+                measured = profile.state.names[place]
+                if commanded != measured and sorted(commanded) == sorted(measured):
+                    pose[..., where] = pose[..., where][..., list(map(measured.index, commanded))]
     return holding(embodiment.action, pose)
 
 
@@ -54,7 +73,8 @@ def _measures(sensed: Part, commanded: Part) -> bool:
         return False
     if sensed.open is not None and commanded.open is not None:
         return True
-    return sensed.unit == commanded.unit
+    has_one_known_scale = (sensed.open is None) != (commanded.open is None)
+    return sensed.unit == commanded.unit and not (has_one_known_scale and sensed.unit == "unknown")
 
 
 def towards(parts: Parts, start: np.ndarray, target: np.ndarray, steps: int) -> np.ndarray:

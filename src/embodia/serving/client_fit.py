@@ -2,6 +2,8 @@
 
 from collections.abc import Iterator
 
+import numpy as np
+
 from embodia.embodiment import Affine, Embodiment, Part, Parts, gripper_conversion, list_parts, width
 from embodia.serving.clients import Client
 
@@ -64,3 +66,11 @@ def _is_unknown(theirs: Part, ours: Part) -> bool:
     if theirs.meaning == "gripper":
         return ours.open is None
     return ours.meaning == "other" or ours.unit == _UNKNOWN_UNIT != theirs.unit
+
+
+def converts(client: Client, policy: Embodiment) -> bool:
+    """Tell whether a client that fits has other values than the policy for some gripper."""
+    maps = [conversion(policy.action, client.action)]
+    if policy.state:
+        maps.append(conversion(client.state, policy.state))
+    return not all(np.allclose(one.scale, 1) and np.allclose(one.offset, 0) for one in maps)

@@ -103,10 +103,20 @@ class Conversation:
         is_named = client.name == self._rules.client
         has_own_keys = not is_named and self._has_own_keys(message)
         if has_own_keys:
+            if client.cameras == (messages.TILED,) and any(
+                camera.name == "image" for camera in self._embodiment.cameras
+            ):
+                return None  # the key of the tiled picture is that of the policy's own camera
             if not client_fit.has_widths_of(client, self._embodiment) or not client.has_sizes_of(message):
                 return None
             has_own_keys = client is not clients.DROID  # a mistake about velocities is too dangerous
         refusal = adapter.refusal(client, self._embodiment, is_vouched_for=is_named or has_own_keys)
+        if not refusal and has_own_keys and client_fit.converts(client, self._embodiment):
+            # Either guess would silently move the gripper wrongly for one of the two possible senders.
+            refusal = (
+                "Its gripper has other values than the policy's. "
+                f"To convert them, serve with --client {client.name}."
+            )
         if refusal:
             raise Malformed(
                 f"This request looks like one from {client.title}. {refusal} If it is from a program of your "

@@ -21,6 +21,7 @@ from embodia.policies.profile import Profile
 from embodia.policies.remote import API_KEY, NOT_FINITE, Malformed, ServerFault, messages, wire
 from embodia.policies.remote.connecting import connect
 from embodia.policies.remote.messages import REPLY_KEYS, WHOLE_CHUNK
+from embodia.policies.remote.metadata import ServerMetadata
 from embodia.schema import stable_json
 
 TIMEOUT = 300.0  # seconds for one answer; a server's first may wait for a compiler
@@ -53,6 +54,22 @@ def is_address(name: str) -> bool:
     return name.startswith(("ws://", "wss://"))
 
 
+def _within_limits(metadata: ServerMetadata) -> Profile | None:
+    """Return the policy's profile, with the limits that the server applies in place of the training data's.
+
+    A client skips the first rows of a chunk, so only it can limit the step from one chunk to the next.
+    """
+    if not metadata.limits:
+        return metadata.profile
+    profile = metadata.profile or Profile.unknown(metadata.embodiment)
+    low, high, max_step = (
+        tuple(unlimited if value is None else value for value in metadata.limits[key])
+        for key, unlimited in (("low", -np.inf), ("high", np.inf), ("max_step", np.inf))
+    )
+    action = profile.action.model_copy(update={"low": low, "high": high})
+    return profile.model_copy(update={"action": action, "max_step": max_step})
+
+
 def describe(address: str, embodiment: Embodiment | None, robot_required: bool = True) -> ServedPolicy:
     """Connect to a server once, and describe its policy. `embodiment` is for a server that gives none.
 
@@ -80,7 +97,7 @@ def describe(address: str, embodiment: Embodiment | None, robot_required: bool =
             serves=metadata.identity,
             chunk_length=metadata.chunk_length,
             executed_length=metadata.executed_length,
-            profile=metadata.profile,
+            profile=_within_limits(metadata),
         )
     if embodiment is None and not robot_required:
         return ServedPolicy(address, _digest(address), step=None, past=0, embodiments={}, serves=None)

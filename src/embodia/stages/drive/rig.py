@@ -52,8 +52,8 @@ class Rig:
 
     def hold(self) -> np.ndarray | None:
         """Keep the robot still for this step, and return the action that says so, if it is known."""
-        self.command = motion.holding(self.robot.action_parts, self.command)
-        pose = motion.known(self.command)
+        self.command = motion.after_holding(self.robot.action_parts, self.command)
+        pose = motion.known(motion.holding(self.robot.action_parts, self.command))
         self.robot.hold(pose)
         return pose
 

@@ -59,6 +59,7 @@ class Session(ExitStack):
         self._policy_thread = self.enter_context(closing(PolicyThread(pairing, settings, compile)))
         self._home = np.empty(0)  # the pose in which the robot was found
         self._is_at_home = True
+        self._has_been_slow = False  # some policy took so long to load that the operator was asked again
 
     @property
     def recorded(self) -> list[Staged]:
@@ -90,8 +91,11 @@ class Session(ExitStack):
             if key and key in keys:
                 return key
 
-    def drive(self, policy: int, seed: int) -> Driven:
-        """Let a policy drive one episode. `seed` fixes its noise, and the scene of a simulator."""
+    def drive(self, policy: int, seed: int, blind: bool = False) -> Driven:
+        """Let a policy drive one episode. `seed` fixes its noise, and the scene of a simulator.
+
+        With `blind`, the operator is asked to start in every trial or in none, wherever loading is slow.
+        """
         rig = self._rig
         instruction = rig.robot.start(seed)
         task = self._task or instruction
@@ -101,7 +105,9 @@ class Session(ExitStack):
         asked_at = time.monotonic()
         new_controller = rig.wait_for(self._policy_thread.prepare(policy, task, seed, observation))
         was_slow = time.monotonic() - asked_at > _SECONDS_OF_ATTENTION
-        if was_slow and self.has_operator and not self.is_simulated:
+        swaps_unseen = blind and self._has_been_slow
+        self._has_been_slow |= was_slow
+        if (was_slow or swaps_unseen) and self.has_operator and not self.is_simulated:
             self.ask("The policy is ready. Enter starts.", (ENTER,))
         rig.keys.discard()
         rig.keys.raise_if_stopped()
@@ -153,11 +159,15 @@ class Session(ExitStack):
             rig.wait_for(self._policy_thread.load(0))
             return rig
         say("Loading the policy.")  # first, so that bad weights leave the robot alone
+        loading_since = time.monotonic()
         self._policy_thread.load(0).result()
+        self._has_been_slow = time.monotonic() - loading_since > _SECONDS_OF_ATTENTION
         say("Connecting the robot.")
         rig = self._connect()
         observation = rig.begin()
         self._home = rig.command
+        if motion.known(self._home) is None:
+            say(f"warning: {motion.NO_GENTLE_START}")
         self._dataset.check_pictures(observation.pictures)
         say("Warming the policy up.")
         assert self._task

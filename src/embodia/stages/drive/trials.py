@@ -72,7 +72,7 @@ def run(session: Session, out: Path, scenes: int) -> None:
 
 
 def _drive_trial(session: Session, scene: int, policy: int) -> None:
-    driven = session.judge(session.drive(policy, session.seed + scene - 1))
+    driven = session.judge(session.drive(policy, session.seed + scene - 1, blind=True))
     if driven.fault == NOT_FINITE and driven.frames:  # as in `eval`, and a repeat would only do it again
         say(f"{NOT_FINITE} The trial is a failure.")
         driven.fault = None
