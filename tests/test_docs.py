@@ -152,6 +152,7 @@ def given(tmp_path_factory):
             "fast-sampling": demo,
             "imagine": {"data/mine": data, "runs/labeller": run, "videos": root / "videos"},
             "ingest-again": {"recordings": raw},
+            "inspect": {"recordings": raw, "data/fold": data},
             "lerobot": {"so101_pick": data},
             "lineage": demo,
             "pipelines": {"recordings": raw},
@@ -161,6 +162,7 @@ def given(tmp_path_factory):
             "serving": demo,
             "training": {"data/droid": data},
             "trials": {"runs/a": run, "runs/b": run},
+            "video": {"recordings": raw},
         }
 
 
