@@ -63,9 +63,6 @@ class Limits:
         # A robot lags behind its commands, so an action may lie further from its pose than from the last one.
         trained_lead = np.maximum(trained_step, profile.max_tracking_error or 0)
         self._max_lead = self._replaced(trained_lead, chosen.max_step, "max_step")
-        for part, where in columns(embodiment.action):
-            if part.meaning == "gripper":  # an object holds it away from its command, and must stay grasped
-                self._max_lead[where] = np.maximum(self._max_lead[where], trained_lead[where])
         for name, low, high, step in zip(self.names, self.low, self.high, self.max_step, strict=True):
             if low > high:
                 raise InputError(
