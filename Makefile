@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 READY := .venv/.ready
 ROBOTWIN := .tools/robotwin/.ready
-TWO_PROCESSES := --numprocesses 2 --dist loadfile
+TWO_PROCESSES := --numprocesses 2 --dist loadfile --no-loadscope-reorder
 
 # tests/parts.py says which slow tests each part has.
 SLOW := $(addprefix test-,compression demo stack nodes commands docs install kit pipelines simulators models platform)

@@ -7,6 +7,8 @@ from tests import parts, support
 from tests.s3 import s3, s3_path  # noqa: F401
 
 SECONDS_FOR_A_SLOW_TEST = 1500  # pyproject.toml has the limit of the others
+# These start first, or one of the two processes would be left to finish them alone.
+LONGEST_FILES = ("test_real_stack.py", "test_levers.py", "test_first_run.py")
 
 
 def pytest_addoption(parser):
@@ -14,6 +16,7 @@ def pytest_addoption(parser):
 
 
 def pytest_collection_modifyitems(config, items):
+    items.sort(key=lambda item: item.path.name not in LONGEST_FILES)
     for item in items:
         if item.get_closest_marker("slow"):
             item.add_marker(pytest.mark.timeout(SECONDS_FOR_A_SLOW_TEST))
