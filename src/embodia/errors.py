@@ -22,6 +22,10 @@ class Unreachable(InputError):
     """A server keeps failing, or refuses access. That says nothing about the file that was asked for."""
 
 
+class Absent(InputError):
+    """Something optional is not there. The message says how to get it, and `doctor` counts no failure."""
+
+
 class Unfinished(Exception):
     """Faults left some of the work undone. The message says how to go on, and the command exits 1."""
 

@@ -7,9 +7,10 @@ from types import SimpleNamespace
 import psutil
 import pytest
 
+from embodia.platform import plugins
 from embodia.tools.doctor import checks as doctor
 from embodia.tools.doctor import simulation
-from embodia.tools.doctor.probes import outcome
+from embodia.tools.doctor.probes import outcome, probes
 from tests import support
 
 
@@ -123,3 +124,17 @@ def test_robotwin_is_started_and_a_hang_or_a_crash_leaves_nothing_behind(monkeyp
     check = doctor.check("robotwin", patience=2)
     assert not check.ok and check.detail.startswith("There was no answer in 2 s. Finish installing")
     assert psutil.Process().children(recursive=True) == before
+
+
+def test_a_simulator_brings_its_own_check(monkeypatch):
+    def check_of(function):
+        simulators = {"mine": SimpleNamespace(check_installation=function), "unchecked": object}
+        monkeypatch.setattr(plugins, "load_all", lambda group: simulators)
+        assert "unchecked" not in probes()
+        return outcome("mine")
+
+    assert check_of(lambda: "It starts.") == ("ok", "It starts.")
+    status, detail = check_of(lambda: plugins.require_extra("mine", "no_such_module", "Mine"))
+    assert status == "absent" and "pip install '.[mine]'" in detail
+    status, detail = check_of(lambda: 1 / 0)
+    assert status == "failed" and detail.startswith("division by zero. Finish installing mine")

@@ -20,8 +20,8 @@ def command(
 ) -> None:
     """Check that this machine can train, simulate and store.
 
-    It tries the GPUs, the compiler, the renderer, video codecs, Ray, MLflow and storage. Each failed check
-    says how to mend it, and makes the command exit with status 1.
+    It tries the GPUs, the compiler, the renderer, video codecs, Ray, MLflow, storage and the simulators.
+    Each failed check says how to mend it, and makes the command exit with status 1.
     """
     from embodia.platform.progress import say
 

@@ -5,7 +5,7 @@ from importlib.metadata import EntryPoint, entry_points
 from importlib.util import find_spec
 from typing import Any
 
-from embodia.errors import InputError, unknown_name
+from embodia.errors import Absent, unknown_name
 from embodia.platform import progress
 
 # An error calls one plug-in of each group by this noun.
@@ -32,9 +32,9 @@ def load(group: str, name: str) -> Any:
 
 
 def require_extra(extra: str, module: str, needed_by: str) -> None:
-    """Raise `InputError` if a top-level module that one of our extras installs is missing."""
+    """Raise `Absent` if a top-level module that one of our extras installs is missing."""
     if find_spec(module) is None:
-        raise InputError(
+        raise Absent(
             f"{needed_by} needs Embodia's extra `{extra}`, which is not installed ({module} is missing). "
             f"Install Embodia again with [{extra}] after its wheel or folder, as in: pip install '.[{extra}]'"
         )

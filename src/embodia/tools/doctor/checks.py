@@ -13,7 +13,7 @@ import psutil
 from embodia.errors import Check
 from embodia.platform import processes
 from embodia.platform.redaction import redacted
-from embodia.tools.doctor.probes import PROBES
+from embodia.tools.doctor.probes import probes
 
 _PATIENCE = 180  # seconds for one check
 _SECONDS_TO_CLEAN_UP = 5
@@ -22,7 +22,7 @@ _LONGEST_MESSAGE = 300  # characters
 
 def check_machine() -> Iterator[Check]:
     """Run every probe of this machine, one after the other."""
-    return map(check, PROBES)
+    return map(check, probes())
 
 
 def check(name: str, patience: float = _PATIENCE) -> Check:
@@ -45,7 +45,7 @@ def check(name: str, patience: float = _PATIENCE) -> Check:
         finally:
             _end(probe)
         if not answer.exists():
-            return Check(name, "failed", redacted(f"{cause} {PROBES[name].fix}"))
+            return Check(name, "failed", redacted(f"{cause} {probes()[name].fix}"))
         return Check(name, *redacted(json.loads(answer.read_text())))
 
 

@@ -4,7 +4,7 @@ import os
 import tempfile
 from pathlib import Path
 
-from embodia.tools.doctor.absent import Absent
+from embodia.errors import Absent
 
 _GIB = 2**30
 _MATRIX_SIZE = 64

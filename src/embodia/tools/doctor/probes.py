@@ -8,9 +8,9 @@ import sys
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from embodia.errors import InputError
+from embodia.errors import Absent, InputError
+from embodia.platform import plugins
 from embodia.tools.doctor import compute, services, simulation, storage
-from embodia.tools.doctor.absent import Absent
 
 
 @dataclass(frozen=True)
@@ -21,7 +21,7 @@ class Probe:
     fix: str  # for a crash, a hang, or an error that does not bring its own
 
 
-PROBES = {
+_BUILT_IN = {
     "accelerators": Probe(
         compute.probe_accelerators,
         "Check the driver with nvidia-smi or rocm-smi, and install the build of torch that suits it.",
@@ -58,10 +58,22 @@ PROBES = {
 }
 
 
+def probes() -> dict[str, Probe]:
+    """Return every probe by name: those of the machine, and then those that the simulators bring."""
+    of_simulators = {
+        name: Probe(
+            simulator.check_installation, f"Finish installing {name}, until one of its own tasks runs."
+        )
+        for name, simulator in plugins.load_all("simulators").items()
+        if hasattr(simulator, "check_installation")
+    }
+    return _BUILT_IN | of_simulators
+
+
 def outcome(name: str) -> tuple[str, str]:
     """Run a probe in this process, and return its status (ok, absent or failed) and the details."""
     try:
-        return "ok", PROBES[name].run()
+        return "ok", probes()[name].run()
     except Absent as absent:
         return "absent", str(absent)
     except InputError as error:
@@ -69,4 +81,4 @@ def outcome(name: str) -> tuple[str, str]:
     except Exception as error:
         last_line = str(error).strip().rpartition("\n")[2]
         cause = last_line or type(error).__name__
-        return "failed", f"{cause.rstrip('.')}. {PROBES[name].fix}"
+        return "failed", f"{cause.rstrip('.')}. {probes()[name].fix}"

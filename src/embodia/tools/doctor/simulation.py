@@ -4,8 +4,7 @@ import os
 from contextlib import closing
 from importlib.util import find_spec
 
-from embodia.errors import InputError
-from embodia.tools.doctor.absent import Absent
+from embodia.errors import Absent, InputError
 
 
 def probe_vulkan() -> str:
