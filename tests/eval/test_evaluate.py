@@ -22,11 +22,12 @@ def stage(monkeypatch, tmp_path):
     state = toy.without_ray(monkeypatch)
     state.out = tmp_path / "out"
 
-    def run(steps, task="toy:line", episodes=10, variations=(), **options):
+    def run(steps, task="toy:line", episodes=10, variations=(), keys=None, **options):
         (suite := tmp_path / "toy.yaml").write_text(json.dumps({"tasks": [task], "variations": variations}))
         state.blocks.clear()
         names = [f"run/{step}" for step in steps]
-        return Evaluate(names, suite, overrides={"episodes": episodes}, **options).run(state.out)
+        overrides = {"episodes": episodes, **(keys or {})}
+        return Evaluate(names, suite, overrides=overrides, **options).run(state.out)
 
     monkeypatch.setattr(simulators, "create", toy.Simulator)
     monkeypatch.setattr(eval_policies, "resolve", lambda name, **_: [toy.policy(name)])
@@ -68,6 +69,19 @@ def test_rows_of_another_back_end_are_not_mixed_in(stage, monkeypatch):
     monkeypatch.setattr(toy.Simulator, "backend", "slate")
     with pytest.raises(InputError, match="back end paper"):
         stage.run([3], episodes=15)
+
+
+def test_episodes_that_end_at_success_say_so_and_are_not_mixed_with_others(stage, capsys):
+    keys = {"end_at_success": True, "simulator.wind": 2}
+    summary = stage.run([3], episodes=5, keys=keys).summary
+    rows = list(map(json.loads, (stage.out / "episodes.jsonl").read_text().splitlines()))
+    assert [row["steps"] for row in rows] == [1, 1, 1, toy.STEPS, toy.STEPS]
+    assert {row["success_at_end"] for row in rows} == {None}
+    assert "<code>end_at_success=true</code>" in (stage.out / "report.html").read_text()
+    show_scores(summary, stage.out, as_json=False)
+    assert "end_at_success=true, simulator.wind=2" in capsys.readouterr().out
+    with pytest.raises(InputError, match="end_at_success was true"):
+        stage.run([3], keys={"simulator.wind": 2})
 
 
 def test_a_block_that_keeps_failing_is_in_no_score_and_is_tried_again_later(stage):

@@ -27,6 +27,8 @@ def show_scores(summary: dict[str, Any], out: Path, as_json: bool) -> None:
     if overrides:
         assignments = ", ".join(f"{key}={value}" for key, value in overrides.items())
         console.print(f"The best acted with {assignments}.")
+    if verdict.options:
+        console.print(f"The episodes ran with {', '.join(verdict.options)}.")
     if not verdict.has_best:
         console.print("No policy is the best. `embodia eval --replay` tells whether a convention is wrong.")
     elif verdict.selected:

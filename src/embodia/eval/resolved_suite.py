@@ -10,6 +10,7 @@ from embodia.embodiment import Embodiment
 from embodia.eval.eval_policy import Cell
 from embodia.eval.suite import Suite
 from embodia.rollout.disturbances import conditions
+from embodia.rollout.workers import WorkerSettings
 
 
 @dataclass(frozen=True)
@@ -48,3 +49,8 @@ class ResolvedSuite:
         if all(instructions_by_task):
             instructions = list(dict.fromkeys(chain.from_iterable(instructions_by_task)))
         return cls(suite, options, embodiments, cells, instructions)
+
+    def worker_settings(self, compile: bool | None = None) -> WorkerSettings:
+        """Return the settings of the workers that run this suite's episodes."""
+        suite = self.suite
+        return WorkerSettings(self.options, suite.timeout, self.instructions, compile, suite.end_at_success)

@@ -20,6 +20,7 @@ class Suite(Schema):
     videos: NonNegativeInt = 1  # of successes, and of failures, for each task in the report
     timeout: PositiveFloat = 120  # seconds for one step or picture, after which a simulator counts as hung
     simulator: dict[str, Any] = Field(default_factory=dict)  # the simulator's own options
+    end_at_success: bool = False  # it saves steps, and leaves success at the last step unknown
     ALWAYS_STORED = ("variations", "episodes", "seed", "videos", "timeout", "simulator")
 
     @field_validator("tasks", "variations")

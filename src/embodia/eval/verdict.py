@@ -1,5 +1,6 @@
 """This module computes scores and a ranking of checkpoints from the rows of their episodes."""
 
+import json
 from collections import Counter, defaultdict
 from collections.abc import Hashable, Iterable, Mapping, Sequence
 from pathlib import PurePosixPath
@@ -121,6 +122,14 @@ class Verdict(BaseVerdict):
     def has_best(self) -> bool:
         """Whether the first of the ranking solves anything."""
         return self.ranking[0].successes > 0
+
+    @property
+    def options(self) -> list[str]:
+        """The suite's options that change pictures or outcomes, each as `--set` takes it."""
+        given = {f"simulator.{key}": value for key, value in self.suite.get("simulator", {}).items()}
+        if self.suite.get("end_at_success"):
+            given = {"end_at_success": True} | given
+        return [f"{key}={json.dumps(value, ensure_ascii=False)}" for key, value in given.items()]
 
     def in_words(self, standing: Standing) -> str:
         """Return a standing's verdict as tables show it."""

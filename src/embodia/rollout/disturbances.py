@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from embodia.embodiment import Embodiment
+from embodia.embodiment import Embodiment, Part, columns, width
 from embodia.errors import InputError, unknown_name
 from embodia.simulators import Simulator
 
@@ -15,6 +15,8 @@ DELAY = "delay"
 
 _LATENCY = re.compile(r"latency_(?P<amount>[0-9]{1,5})(?P<unit>ms|steps)")
 _LATENCY_EXAMPLES = ("latency_200ms", "latency_4steps")
+_BIAS = re.compile(r"bias_(?P<target>.+)_(?P<amount>[-+]?[0-9]{1,6}(\.[0-9]+)?)")
+_AXES = "xyz"
 _DELAY_SECONDS = 0.1
 # The noise has a standard deviation of 1 cm or 0.02 rad, which this table gives in each unit.
 _NOISE_STD = {"m": 0.01, "mm": 10, "0.1 m": 0.1, "rad": 0.02, "deg": 1.146, "0.1 rad": 0.2, "-0.1 rad": 0.2}
@@ -29,6 +31,7 @@ class Conditions:
     delay: int = 0  # steps by which the policy's observations are late
     # Steps by which each answer is late, while the robot plays on. With None, time stops for the policy.
     latency: int | None = None
+    bias: np.ndarray | None = None  # what is added to every action, as by a bad calibration, [action_dim]
 
 
 def conditions(simulator: Simulator, variation: str) -> Conditions:
@@ -46,8 +49,37 @@ def conditions(simulator: Simulator, variation: str) -> Conditions:
         amount = int(latency["amount"])
         steps = amount if latency["unit"] == "steps" else math.ceil(amount * robot.fps / 1000)
         return Conditions(plain_scene, latency=steps)
+    if variation.startswith("bias"):
+        return Conditions(plain_scene, bias=_bias(robot, variation))
     known = [*simulator.variations, ACTION_NOISE, DELAY, *_LATENCY_EXAMPLES]
     raise unknown_name("variation", variation, known)
+
+
+def _bias(robot: Embodiment, variation: str) -> np.ndarray:
+    """Return the bias, [action_dim], that a name such as bias_position_y_0.35 stands for."""
+    targets: dict[str, int | slice] = {}
+    for part, where in columns(robot.action):
+        targets |= {f"{part.name}_{name}": where.start + index for index, name in enumerate(_axes(part))}
+    targets |= {part.name: where for part, where in columns(robot.action)}
+    named = _BIAS.fullmatch(variation)
+    # bias_joints_3 may well be a column whose amount was forgotten, and 3 rad on every joint is far from it.
+    if not named or named["target"] not in targets or variation.removeprefix("bias_") in targets:
+        raise InputError(
+            f"The variation '{variation}' is not of the form bias_WHERE_AMOUNT, as in "
+            f"bias_{next(iter(targets))}_0.05. For {robot.robot}, WHERE is one of {', '.join(targets)}."
+        )
+    bias = np.zeros(width(robot.action), np.float32)
+    bias[targets[named["target"]]] = float(named["amount"])
+    return bias
+
+
+def _axes(part: Part) -> list[str]:
+    """Name a part's columns: x, y and z for a vector in space, and otherwise numbers from 0."""
+    if part.size == 1:
+        return []
+    if part.meaning.startswith(("position", "rotation")) and part.size <= len(_AXES):
+        return list(_AXES[: part.size])
+    return [str(index) for index in range(part.size)]
 
 
 def _noise_std(robot: Embodiment) -> np.ndarray:

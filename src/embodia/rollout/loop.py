@@ -14,6 +14,7 @@ from embodia.realtime.executor import ChunkExecutor, Request
 from embodia.rollout.disturbances import Conditions
 from embodia.rollout.trajectory import Trajectory
 from embodia.simulators import Scenes
+from embodia.simulators.protocols import announce_observations
 
 # A policy maps situations to each one's next actions, [steps, action_dim]. No actions end the episode.
 Act = Callable[[Sequence[Situation]], Sequence[np.ndarray] | np.ndarray]
@@ -107,11 +108,13 @@ def collect(
     conditions: Conditions | None = None,
     real_time: RealTime | None = None,
     keep_observations: bool = False,
+    end_at_success: bool = False,
 ) -> list[Trajectory]:
     """Run every episode of `scenes` to its end, and return the trajectories in the same order.
 
     `seeds` fix the policy's noise, and count from 0 by default. The policy sees `past` earlier observations.
     Without `real_time`, the simulator waits for each answer, and plays all of it.
+    With `end_at_success`, an episode is over at its first success, and does not count as truncated.
     The policy's batch holds only this block's episodes, because a batch's shape changes how sums are rounded.
     """
     if seeds is None:
@@ -123,7 +126,7 @@ def collect(
         _observe(scenes, [episode for episode in running if episode.needs_observation])
         _ask(scenes, act, [episode for episode in running if episode.executor.is_due], keep_observations)
         running = [episode for episode in running if not episode.trajectory.over]
-        _step(scenes, running, conditions.noise if conditions else None)
+        _step(scenes, running, conditions, end_at_success)
         if keep_observations:
             _keep_final_observations(scenes, [episode for episode in running if episode.trajectory.truncated])
         running = [episode for episode in running if not episode.trajectory.over]
@@ -151,15 +154,20 @@ def _ask(scenes: Scenes, act: Act, episodes: Sequence[_Episode], keep_observatio
             episode.trajectory.observations.append(situation)
 
 
-def _step(scenes: Scenes, episodes: Sequence[_Episode], noise: np.ndarray | None) -> None:
+def _step(
+    scenes: Scenes, episodes: Sequence[_Episode], conditions: Conditions | None, end_at_success: bool
+) -> None:
     if not episodes:
         return
     actions = np.array([episode.next_action() for episode in episodes], np.float32)
-    if noise is not None:
-        actions += [episode.noise.normal(0, noise) for episode in episodes]
+    if conditions and conditions.noise is not None:
+        actions += [episode.noise.normal(0, conditions.noise) for episode in episodes]
+    if conditions and conditions.bias is not None:
+        actions += conditions.bias
+    announce_observations(scenes, [episode.index for episode in episodes if episode.needs_observation])
     statuses = scenes.step([episode.index for episode in episodes], actions.copy())
     for episode, action, status in zip(episodes, actions, statuses, strict=True):
-        episode.trajectory.add_step(action, status)
+        episode.trajectory.add_step(action, status, end_at_success)
 
 
 def _keep_final_observations(scenes: Scenes, episodes: Sequence[_Episode]) -> None:

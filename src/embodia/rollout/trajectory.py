@@ -25,7 +25,7 @@ class Trajectory:
     over: bool = False
     truncated: bool = False  # a time limit ended it, and not the task
 
-    def add_step(self, action: np.ndarray, status: Status) -> None:
+    def add_step(self, action: np.ndarray, status: Status, end_at_success: bool = False) -> None:
         """Record an action and its outcome. A simulator without rewards gives 1 for the first success."""
         self.actions.append(action)
         is_first_success = bool(status.success) and self.first_success is None
@@ -33,5 +33,6 @@ class Trajectory:
             self.first_success = len(self.actions)
         self.rewards.append(float(is_first_success if status.reward is None else status.reward))
         self.success_at_end = bool(status.success)
-        self.over = bool(status.over)
-        self.truncated = self.over and bool(status.truncated)
+        ends_solved = end_at_success and self.success_at_end
+        self.over = bool(status.over) or ends_solved
+        self.truncated = bool(status.over and status.truncated) and not ends_solved

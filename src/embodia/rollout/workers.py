@@ -21,6 +21,7 @@ from embodia.rollout import loop
 from embodia.rollout.disturbances import conditions
 from embodia.rollout.trajectory import Trajectory
 from embodia.simulators import Scenes, Setup, Simulator, Status
+from embodia.simulators.protocols import announce_observations
 
 LONG_WAIT = 3600  # seconds for what may load a large model, compile it, or run an expert on many seeds
 _SIMULATORS_PER_GPU = 2  # one steps while the policy answers the other
@@ -34,6 +35,7 @@ class WorkerSettings:
     timeout: float  # seconds for one step or picture, after which a simulator counts as hung
     instructions: Sequence[str]  # all that a policy will be given, or none if they are not known ahead
     compile: bool | None = None
+    end_at_success: bool = False
 
 
 class ActionRequest(NamedTuple):
@@ -163,13 +165,14 @@ class SimulatorWorker:
             conditions=disturbed,
             real_time=real_time,
             keep_observations=request.keep_observations,
+            end_at_success=self._settings.end_at_success,
         )
         worker_pool.expect(worker_pool.WORKER, LONG_WAIT)
         return Rollout(
             trajectories,
             scene_seeds,
             scenes.instructions,
-            simulator.latches_success,
+            simulator.latches_success or self._settings.end_at_success,
             setup,
             latencies,
             warnings,
@@ -210,6 +213,9 @@ class _WatchedScenes:
     def observe(self, episodes: Sequence[int]) -> list[Observation]:
         worker_pool.expect(worker_pool.WORKER, self.timeout)
         return self.scenes.observe(episodes)
+
+    def will_observe(self, episodes: Sequence[int]) -> None:
+        announce_observations(self.scenes, episodes)
 
     def step(self, episodes: Sequence[int], actions: np.ndarray) -> list[Status]:
         worker_pool.expect(worker_pool.WORKER, self.timeout)

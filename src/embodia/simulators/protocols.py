@@ -44,6 +44,10 @@ class Scenes(Protocol):
     """These scenes are the running episodes of one block, which step together until each is over.
 
     `episodes` always lists some of them by their position in the block, and results follow that order.
+
+    A simulator that can only render during a step may add the method `will_observe(episodes)`. It is called
+    before each `step`, with the episodes that will be observed after it. An episode that this step truncates
+    may be observed too, whether or not it was listed.
     """
 
     @property
@@ -67,8 +71,15 @@ class Scenes(Protocol):
         `actions` is float32 [len(episodes), action_dim], in the embodiment's units. The episodes that are not
         listed have ended or are not wanted, so a simulator that steps all at once may give them any action.
 
-        Set `truncated`, along with `over`, if the episode would have gone on but for its time limit.
+        Set `truncated`, along with `over`, if the episode would have gone on but for its time limit. An
+        episode that the task itself ends, as when an object falls, is `over` and not `truncated`.
         """
+
+
+def announce_observations(scenes: Scenes, episodes: Sequence[int]) -> None:
+    """Tell scenes that have `will_observe` which episodes will be observed after the next step."""
+    if hasattr(scenes, "will_observe"):
+        scenes.will_observe(episodes)
 
 
 class Simulator(Protocol):
@@ -77,11 +88,13 @@ class Simulator(Protocol):
     Raise `InputError` for what the user must mend. After any other error, or a hang, the simulator's process
     is replaced and the block runs again.
 
-    Three more attributes are optional:
+    These attributes are optional:
 
     - `instructions` lists every text that the task can give, so that a policy can encode them ahead.
     - `as_recorded` holds the options under which a seed gives the same scene as it did in `record`.
     - `Options`, on the class, is the `Schema` of the options. A suite is checked against it as it is loaded.
+    - `check_installation()`, on the class, starts one task for `embodia doctor` and returns a sentence. It
+      raises `Absent` if the simulator is not installed.
     """
 
     embodiment: Embodiment  # where there is no fixed control rate, `fps` is that of its recordings

@@ -18,6 +18,7 @@ from embodia.platform.redaction import redacted
 from embodia.platform.storage.files import read_stored, write_json
 from embodia.platform.tracking import registry
 from embodia.policies.lineage import DataRecord
+from embodia.schema import stable_dump
 from embodia.stages.evaluate.runner import Runner
 from embodia.stages.evaluate.scheduling import Scored
 
@@ -62,7 +63,7 @@ class Publisher(ExitStack):
                 "faults": {part: faults[part] for part in ("simulator", "policy")},
                 "missing_episodes": sum(runner.given_up.values()),
                 "suite_name": self._suite_name,
-                "suite": redacted(suite.model_dump(mode="json")),
+                "suite": redacted(stable_dump(suite)),
                 "policies": {policy.name: records.of_policy(policy) for policy in ranked},
                 "overrides": {policy.name: policy.overrides for policy in ranked if policy.overrides},
             }

@@ -20,7 +20,7 @@ from embodia.platform.cluster.faults import Tracebacks
 from embodia.platform.cluster.worker_pool import Fault, WorkerPool
 from embodia.platform.code import code_version
 from embodia.platform.redaction import redacted
-from embodia.rollout.workers import WorkerSettings, start_pool
+from embodia.rollout.workers import start_pool
 from embodia.simulators import Setup
 
 _MOST_GIVEN_UP_IN_A_ROW = 2
@@ -229,10 +229,9 @@ class Runner:
         gpus = cluster.count("GPU")
         if self._beside_training:
             gpus = min(gpus, self._policy_workers or 1)
-        resolved = self.resolved_suite
         return start_pool(
             partial(EvalWorker, self.out),
-            WorkerSettings(resolved.options, resolved.suite.timeout, resolved.instructions, self._compile),
+            self.resolved_suite.worker_settings(self._compile),
             gpus=gpus,
             workers=self._workers,
             policy_workers=self._policy_workers if self._holds_models else 0,

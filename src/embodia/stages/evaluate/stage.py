@@ -17,6 +17,7 @@ from embodia.platform.config import settings
 from embodia.platform.storage.files import location
 from embodia.platform.storage.output import claim
 from embodia.policies import inference
+from embodia.schema import stable_dump
 from embodia.stages.evaluate import scheduling
 from embodia.stages.evaluate.eval_policies import PolicyFinder
 from embodia.stages.evaluate.publishing import Publisher
@@ -44,7 +45,7 @@ class Evaluate:
 
     def inputs(self) -> dict[str, Any]:
         """A repeat may change the episodes and the policies, because rows go by a policy's identity."""
-        return self.suite.model_dump(include={"tasks", "variations", "seed", "simulator"}) | {
+        return stable_dump(self.suite, exclude={"episodes", "videos", "timeout"}) | {
             "replay": self.replay and location(self.replay),
             "card": self.card,
             "embodiment": self.embodiment,
