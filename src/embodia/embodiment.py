@@ -27,6 +27,15 @@ Meaning = Literal[
 # `euler_xyz` turns about fixed axes, and `rot6d` is the first two columns of the rotation matrix.
 RotationForm = Literal["euler_xyz", "axis_angle", "quat_xyzw", "quat_wxyz", "rot6d"]
 ROTATION_SIZES = {"euler_xyz": 3, "axis_angle": 3, "quat_xyzw": 4, "quat_wxyz": 4, "rot6d": 6}
+# An orientation says how pictures lie. `upside_down` has the rows reversed, as OpenGL renders, and `mirrored`
+# has the columns reversed. A half turn of LIBERO's renderings, as NVIDIA and LeRobot make, is `mirrored`.
+Orientation = Literal["upright", "upside_down", "mirrored", "rotated_180"]
+REVERSED_AXES: dict[Orientation, frozenset[int]] = {
+    "upright": frozenset(),
+    "upside_down": frozenset({0}),
+    "mirrored": frozenset({1}),
+    "rotated_180": frozenset({0, 1}),
+}
 
 
 class Camera(Schema):
@@ -34,6 +43,8 @@ class Camera(Schema):
 
     name: str = Field(pattern=r"^\w[\w.-]*$")  # restricted, because it becomes a folder's name
     view: Literal["exterior", "wrist", "head"] = "exterior"  # where it is mounted
+    # None means that nobody has said. It is never written, so that files and hashes without the key stay.
+    orientation: Orientation | None = Field(default=None, exclude_if=lambda value: value is None)
     ALWAYS_STORED: ClassVar[tuple[str, ...]] = ("view",)
 
 
