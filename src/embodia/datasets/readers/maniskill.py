@@ -1,7 +1,7 @@
 """This module reads ManiSkill's trajectory files, and says what its robots' numbers mean."""
 
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import lru_cache
 from typing import Any
@@ -25,10 +25,12 @@ INSTRUCTIONS = {
 }
 NOMINAL = "nominal"  # the variation that changes nothing
 VARIED = "embodia_variation"  # the reset option that holds a replay's variation, as its `name` and `draw`
+EXTRA_STATE = "embodia_extra_state"  # the reset option that adds the `extra` observations to the state
 DROID_PREFIX = "Droid"  # starts the name of a task that has been given DROID's cameras and rate
 
 # A camera's colours are called `Color` if they come straight from the shader. A wrapper may flatten them.
 _CAMERA_STREAM = re.compile(r"obs/(?:[^/]+/(?P<camera>[^/]+)/)?(?:rgb|Color)")
+_EXTRAS = "obs/extra/"
 _POSITION = {"name": "position", "size": 3, "meaning": "position_delta", "unit": "0.1 m"}
 _ROTATION = {
     "name": "rotation",
@@ -57,6 +59,7 @@ _PANDA_ACTIONS: dict[str, list[dict[str, Any]]] = {
     ],
     "pd_joint_pos": [_PANDA_JOINTS, _GRIPPER],
 }
+_POSE_WIDTH = 7  # a position and a quaternion
 _DROID_STATE_WIDTH = 8  # seven joints and one finger
 _DROID_PARTS: list[dict[str, Any]] = [
     {"name": "joint", "size": 7, "meaning": "joint_position", "unit": "rad"},
@@ -92,11 +95,18 @@ DROID_ACTION = gripper_conversion(_panda_action("pd_joint_pos"), DROID.embodimen
 
 
 def robot_card(
-    robot: str, control_mode: str, cameras: Sequence[str], fps: float, joints: int, actions: int
+    robot: str,
+    control_mode: str,
+    cameras: Sequence[str],
+    fps: float,
+    joints: int,
+    actions: int,
+    extras: Mapping[str, int] | None = None,
 ) -> Card:
     """Return what a robot's numbers mean in ManiSkill, in its recordings and the running simulator alike.
 
     `joints` and `actions` are the widths of the state and the action. With no joints, the card has no state.
+    `extras` has the width of each of ManiSkill's `extra` observations that the state is to hold too.
     """
     if not joints:
         state: tuple[CardPart, ...] = ()
@@ -104,6 +114,8 @@ def robot_card(
         state = side_by_side(JOINTS, [_PANDA_JOINTS, _PANDA_FINGERS])
     else:
         state = unlabelled_part("joints", JOINTS, joints)
+    for name, size in sorted((extras or {}).items()):
+        state += _extra_parts(name, size)
     if is_panda(robot) and _panda_action_width(control_mode) == actions:
         robot = "panda"
         action = side_by_side("actions", _PANDA_ACTIONS[control_mode])
@@ -117,6 +129,22 @@ def robot_card(
         state=state,
         action=action,
     )
+
+
+def _extra_parts(name: str, size: int) -> tuple[CardPart, ...]:
+    """Return the parts of an `extra` observation. ManiSkill ends the names of poses and positions alike."""
+    position = {"name": name, "size": 3, "meaning": "position", "unit": "m"}
+    if name.endswith("_pose") and size == _POSE_WIDTH:
+        rotation = {"name": f"{name}_rotation", "size": 4, "meaning": "rotation", "rotation": "quat_wxyz"}
+        return side_by_side(_EXTRAS + name, [position, rotation])
+    if name.endswith("_pos") and size == position["size"]:
+        return side_by_side(_EXTRAS + name, [position])
+    return unlabelled_part(name, _EXTRAS + name, size)
+
+
+def has_extra_state(embodiment: Embodiment) -> bool:
+    """Tell whether an embodiment's state has the usual `extra` observations, as `robot_card` names them."""
+    return any(part.name in ("tcp_pose", "goal_pos") for part in embodiment.state)
 
 
 def control_mode_of(embodiment: Embodiment) -> str:
@@ -196,6 +224,11 @@ class ManiSkillReader(Reader):
             return DROID
         robot = first.texts["robot"]
         fps = first.fps or maniskill_setup.default_rate(self._first["task"])
+        extras = {
+            stream.removeprefix(_EXTRAS): values.shape[1]
+            for stream, values in first.numbers.items()
+            if stream.startswith(_EXTRAS) and self._first.get("extra_state")
+        }
         card = robot_card(
             robot,
             self._first["control_mode"],
@@ -203,6 +236,7 @@ class ManiSkillReader(Reader):
             fps=fps,
             joints=first.numbers[JOINTS].shape[1] if JOINTS in first.numbers else 0,
             actions=first.numbers["actions"].shape[1],
+            extras=extras,
         )
         streams = filter(None, map(_CAMERA_STREAM.fullmatch, first.pictures))
         sources = {stream["camera"] or "camera": stream[0] for stream in streams}
@@ -250,4 +284,6 @@ def _entry(file: str, env_info: dict[str, Any], episode: dict[str, Any]) -> Entr
     variation = reset_options.get(VARIED)
     if variation:
         key["varied"] = [str(variation["name"]), int(variation["draw"])]
+    if reset_options.get(EXTRA_STATE):
+        key["extra_state"] = True
     return Entry((file,), f"traj_{episode['episode_id']}", key)

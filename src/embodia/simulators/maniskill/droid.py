@@ -39,8 +39,10 @@ class ManiSkillDroid(ManiSkill):
 
     def __init__(self, task: str, options: Mapping[str, Any]) -> None:
         super().__init__(task, options)
-        if self.options.control_mode or self.options.as_registered:
-            raise InputError("maniskill-droid has DROID's control and cameras. For others, use maniskill.")
+        if self.options.control_mode or self.options.as_registered or self.options.extra_state:
+            raise InputError(
+                "maniskill-droid has DROID's control, state and cameras. For others, use maniskill."
+            )
         if self.task not in EXPERTS:
             robots = environment.registered_tasks()[self.task].cls.SUPPORTED_ROBOTS or ()
             if not any(robot in ("panda", "panda_wristcam") for robot in robots):
@@ -53,7 +55,7 @@ class ManiSkillDroid(ManiSkill):
     def _make(self, control: str | None = None, **options: Any) -> Any:
         """Build an environment of the task. It is under joint control, whatever `control` asks for."""
         name, robot = _register(self.task)
-        env = environment.make(
+        env = self._make_with_options(
             name,
             robot_uids=robot,
             control_mode="pd_joint_pos",

@@ -22,7 +22,7 @@ import numpy as np
 from embodia.embodiment import Observation
 from embodia.errors import InputError
 from embodia.simulators import Status, vulkan
-from embodia.simulators.maniskill import physx
+from embodia.simulators.maniskill import meshes, physx
 
 # A renderer takes long to start, and would end with its last environment. This keeps one for each device.
 _renderers: dict[str, Any] = {}
@@ -60,9 +60,18 @@ def has_gpu() -> bool:
         return False
 
 
-def make(task: str, *, scenes_on_gpu: int = 0, obs_mode: str = "none", **options: Any) -> Any:
+def make(
+    task: str,
+    *,
+    scenes_on_gpu: int = 0,
+    obs_mode: str = "none",
+    reward_mode: str | None = None,
+    **options: Any,
+) -> Any:
     """Build an environment with `scenes_on_gpu` scenes on a GPU or, by default, with one on the CPU."""
     reward_modes = registered_tasks()[task].cls.SUPPORTED_REWARD_MODES
+    if reward_mode and reward_mode not in reward_modes:
+        raise InputError(f"{task} has no reward_mode {reward_mode}. It has: {', '.join(reward_modes)}.")
     import gymnasium
     import sapien
 
@@ -74,7 +83,7 @@ def make(task: str, *, scenes_on_gpu: int = 0, obs_mode: str = "none", **options
                 task,
                 num_envs=scenes_on_gpu or 1,
                 obs_mode=obs_mode,
-                reward_mode="none" if "none" in reward_modes else reward_modes[0],
+                reward_mode=reward_mode or ("none" if "none" in reward_modes else reward_modes[0]),
                 sim_backend="gpu" if scenes_on_gpu else "cpu",
                 render_backend="gpu" if has_gpu() else "cpu",
                 **options,
@@ -117,7 +126,7 @@ def driver() -> str:
 def show_markers(env: Any) -> None:
     """Make goal markers visible to the cameras, from the environment's next rebuild on.
 
-    ManiSkill hides a goal from the cameras and gives it as numbers instead, which no policy here is shown.
+    ManiSkill hides a goal from the cameras, and gives it as numbers instead: see `extra_state`.
     """
     base_env = env.unwrapped
     after_reconfigure = base_env._after_reconfigure
@@ -129,13 +138,35 @@ def show_markers(env: Any) -> None:
     base_env._after_reconfigure = after_reconfigure_and_show
 
 
+def lighten_meshes(env: Any) -> None:
+    """Draw the robots and the floor with fewer triangles, from the environment's next rebuild on."""
+    base_env = env.unwrapped
+    load_scene = base_env._load_scene
+
+    def load_scene_and_lighten(options: dict[str, Any]) -> None:
+        load_scene(options)
+        meshes.lighten(base_env, [agent.robot for agent in agents(env)])
+
+    base_env._load_scene = load_scene_and_lighten
+
+
+def extra_state(env: Any) -> dict[str, np.ndarray]:
+    """Return what ManiSkill tells a policy that has cameras, beside the joints, each [scenes, size].
+
+    That is often the hand's pose and the goal's position. The poses of objects are not among it.
+    """
+    base_env = env.unwrapped
+    extras = base_env._get_obs_extra(base_env.get_info())
+    return {name: value.cpu().numpy().reshape(base_env.num_envs, -1) for name, value in extras.items()}
+
+
 def agents(env: Any) -> list[Any]:
     """Return the environment's robots, whether it has one or several."""
     agent = env.unwrapped.agent
     return list(getattr(agent, "agents", [agent]))
 
 
-def observe(env: Any) -> list[Observation]:
+def observe(env: Any, with_extra_state: bool = False) -> list[Observation]:
     """Render each of the environment's scenes, and read the joint positions of its robots.
 
     The pixels are those of ManiSkill's `rgb` mode. That mode renders at every step, which is most of a step's
@@ -155,15 +186,18 @@ def observe(env: Any) -> list[Observation]:
 
         devices.synchronize(devices.current())  # the renderer writes on a stream of its own
     batches = {name: batch.cpu().numpy() for name, batch in rendered.items()}  # [scenes, height, width, 3]
-    joints = np.concatenate([agent.robot.get_qpos().cpu().numpy() for agent in agents(env)], axis=1)
+    parts = [agent.robot.get_qpos().cpu().numpy() for agent in agents(env)]
+    if with_extra_state:
+        parts += [values for _, values in sorted(extra_state(env).items())]
+    states = np.concatenate(parts, axis=1, dtype=np.float32)
     observations = []
-    for index, state in enumerate(joints):
+    for index, state in enumerate(states):
         pictures = {name: batch[index].copy() for name, batch in batches.items()}
         observations.append(Observation(pictures, state))
     return observations
 
 
-def step(env: Any, actions: np.ndarray) -> list[Status]:
+def step(env: Any, actions: np.ndarray, with_rewards: bool = False) -> list[Status]:
     """Step all scenes. `actions` is [scenes, action_dim], with several robots' actions side by side."""
     command: Any = actions
     robots = agents(env)
@@ -171,13 +205,14 @@ def step(env: Any, actions: np.ndarray) -> list[Status]:
         ends = np.cumsum([robot.single_action_space.shape[0] for robot in robots])
         robot_actions = np.split(actions, ends[:-1], axis=1)
         command = dict(zip(env.unwrapped.agent.agents_dict, robot_actions, strict=True))
-    _, _, _, out_of_time, info = env.step(command)
-    return list(map(status, info["success"].bool().tolist(), out_of_time.tolist()))
+    _, rewards, _, out_of_time, info = env.step(command)
+    rewards = rewards.float().tolist() if with_rewards else [None] * len(actions)
+    return list(map(status, info["success"].bool().tolist(), out_of_time.tolist(), rewards))
 
 
-def status(success: bool, out_of_time: bool) -> Status:
+def status(success: bool, out_of_time: bool, reward: float | None = None) -> Status:
     """Return the status of a scene.
 
     An episode goes on after a success, and only the time limit ends it. So every end is a truncation.
     """
-    return Status(success, over=out_of_time, truncated=out_of_time)
+    return Status(success, over=out_of_time, reward=reward, truncated=out_of_time)

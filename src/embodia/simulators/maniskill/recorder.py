@@ -6,9 +6,10 @@ from typing import Any
 
 import numpy as np
 
-from embodia.datasets.readers.maniskill import VARIED
+from embodia.datasets.readers.maniskill import EXTRA_STATE, VARIED
 from embodia.simulators import Status, Take
 from embodia.simulators.maniskill import environment
+from embodia.simulators.maniskill.options import Options
 from embodia.simulators.maniskill.variations import vary
 
 _WRIST_CAMERA_SUFFIX = "_wristcam"  # a robot has the same joints with and without it
@@ -18,7 +19,7 @@ _STATE_TOLERANCE = 1e-5
 class Recorder:
     """A recorder steps an environment of one scene, and writes episodes to `name`.h5 and `name`.json."""
 
-    def __init__(self, env: Any, folder: Path, name: str) -> None:
+    def __init__(self, env: Any, folder: Path, name: str, options: Options) -> None:
         from mani_skill.utils.wrappers.record import RecordEpisode
 
         self.kept = 0  # the number of episodes written
@@ -27,6 +28,8 @@ class Recorder:
         self._folder = folder
         self._name = name
         self._take: Take | None = None
+        # The file stores each reset's options, which is how the reader learns what the state is to hold.
+        self._noted = {EXTRA_STATE: True} if options.extra_state else {}
         self._writer = RecordEpisode(
             _with_reset_hook(env, self._prepare_scene),
             str(folder),
@@ -39,14 +42,14 @@ class Recorder:
     def reset(self, seed: int, *, rebuild: bool) -> None:
         """Start an episode in the scene of `seed`. A rebuild is slow, but leaves no trace of earlier ones."""
         self._take = None
-        self.observation, _ = self._writer.reset(seed=seed, options={"reconfigure": rebuild})
+        self.observation, _ = self._writer.reset(seed=seed, options={"reconfigure": rebuild, **self._noted})
 
     def reset_for_replay(self, take: Take) -> None:
         """Start an episode in the take's scene, under its variation, which the file also notes."""
         self._take = take
         origin = take.origin
         options = {"reconfigure": True, VARIED: {"name": origin.variation, "draw": origin.draw}}
-        self.observation, _ = self._writer.reset(seed=origin.seed, options=options)
+        self.observation, _ = self._writer.reset(seed=origin.seed, options=options | self._noted)
 
     def _prepare_scene(self, observation: Any) -> Any:
         """Restore and vary the scene if this is a replay, and return the episode's first observation."""

@@ -8,28 +8,38 @@ import numpy as np
 from embodia.embodiment import Observation
 from embodia.simulators import Status
 from embodia.simulators.maniskill import environment
+from embodia.simulators.maniskill.options import Options
 from embodia.simulators.maniskill.variations import vary
 
 
 class ManiSkillScenes:
     """These scenes have an environment each on the CPU, and share a single one on a GPU."""
 
-    def __init__(self, envs: Sequence[Any], seeds: Sequence[int], variation: str, instruction: str) -> None:
+    def __init__(
+        self,
+        envs: Sequence[Any],
+        seeds: Sequence[int],
+        variation: str,
+        instruction: str,
+        options: Options,
+        rebuild: bool,
+    ) -> None:
         self.instructions = [instruction] * len(seeds)
         self._envs = envs
+        self._options = options
         self._scenes_per_env = len(seeds) // len(envs)
         self._last_actions: dict[int, np.ndarray] = {}
         for env_index, env in enumerate(envs):
             env_seeds = [seeds[episode] for episode in self._episodes_in(env_index)]
-            # Without a rebuild, contacts depend on the episodes that went before.
-            env.reset(seed=env_seeds, options={"reconfigure": True})
+            # ManiSkill also rebuilds by itself, if a task draws its objects anew for each episode.
+            env.reset(seed=env_seeds, options={"reconfigure": rebuild})
             for scene_index, seed in enumerate(env_seeds):
                 vary(env, scene_index, variation, seed)
 
     def observe(self, episodes: Sequence[int]) -> list[Observation]:
         observations: dict[int, Observation] = {}
         for env_index in self._envs_holding(episodes):
-            env_observations = environment.observe(self._envs[env_index])
+            env_observations = environment.observe(self._envs[env_index], self._options.extra_state)
             observations.update(zip(self._episodes_in(env_index), env_observations, strict=True))
         return [observations[episode] for episode in episodes]
 
@@ -41,7 +51,9 @@ class ManiSkillScenes:
             env_episodes = self._episodes_in(env_index)
             idle = np.zeros_like(actions[0])
             env_actions = np.stack([self._last_actions.get(episode, idle) for episode in env_episodes])
-            env_statuses = environment.step(self._envs[env_index], env_actions)
+            env_statuses = environment.step(
+                self._envs[env_index], env_actions, bool(self._options.reward_mode)
+            )
             statuses.update(zip(env_episodes, env_statuses, strict=True))
         return [statuses[episode] for episode in episodes]
 

@@ -9,16 +9,21 @@ from pathlib import Path
 from typing import Any, ClassVar
 
 import numpy as np
-from pydantic import PositiveInt
 
-from embodia.datasets.readers.maniskill import INSTRUCTIONS, control_mode_of, robot_card
+from embodia.datasets.readers.maniskill import (
+    INSTRUCTIONS,
+    NOMINAL,
+    control_mode_of,
+    has_extra_state,
+    robot_card,
+)
 from embodia.embodiment import Embodiment
 from embodia.errors import InputError, unknown_name
 from embodia.platform import plugins
-from embodia.schema import Schema
 from embodia.simulators import Arm, Scenes, Setup, Take
 from embodia.simulators.maniskill import arm, environment
 from embodia.simulators.maniskill.experts import EXPERT_CONTROL, EXPERTS, ActionConverter
+from embodia.simulators.maniskill.options import Options
 from embodia.simulators.maniskill.recorder import Recorder
 from embodia.simulators.maniskill.scenes import ManiSkillScenes
 from embodia.simulators.maniskill.variations import VARIATIONS
@@ -38,18 +43,6 @@ _CPU_BLOCK_SIZE = 5
 _GPU_BLOCK_SIZE = 10
 
 
-class Options(Schema):
-    """These options are the `simulator` section of a suite."""
-
-    as_registered: bool = False  # a task with an expert keeps its own robot, cameras and control too
-    control_mode: str | None = None
-    steps: PositiveInt | None = None  # instead of the task's limit
-    instruction: str | None = None
-    gpu_physics: bool = True  # where there is a GPU
-    block: PositiveInt | None = None  # how many episodes step together
-    module: str | None = None  # imported first, to register tasks
-
-
 class ManiSkill:
     """This simulator runs a task of ManiSkill. It is also a `Demonstrator`, a `Replayer` and `Drivable`.
 
@@ -61,6 +54,7 @@ class ManiSkill:
     variations: Sequence[str] = tuple(VARIATIONS)
     latches_success = False
     as_recorded: ClassVar = {"gpu_physics": False}  # on a GPU, a seed gives another scene
+    with_rewards: ClassVar = {"reward_mode": "normalized_dense"}
 
     def __init__(self, task: str, options: Mapping[str, Any]) -> None:
         plugins.require_extra("sim", "mani_skill", "ManiSkill")
@@ -69,6 +63,7 @@ class ManiSkill:
         self.instructions = [self.options.instruction or INSTRUCTIONS.get(self.task, self.task)]
         self._adapted = self.task in _CLOSE_VIEWS and not self.options.as_registered
         self._envs: list[Any] = []
+        self._unvaried: set[Any] = set()  # the environments that were rebuilt, and not varied since
 
     def _registered_name(self, task: str) -> str:
         """Return ManiSkill's name of a task, which the user may give without its "-v1"."""
@@ -89,7 +84,7 @@ class ManiSkill:
     @cached_property
     def embodiment(self) -> Embodiment:
         """The task's robots and cameras. Unless they are the expert's, this builds an environment to ask."""
-        if self._adapted and self.options.control_mode is None:
+        if self._adapted and self.options.control_mode is None and not self.options.extra_state:
             card = robot_card("panda", EXPERT_CONTROL, [_CAMERA], _CONTROL_RATE, joints=9, actions=4)
             return card.embodiment
         env = self._environments(1, on_gpu=False)[0]
@@ -98,6 +93,7 @@ class ManiSkill:
         step_limit = environment.registered_tasks()[self.task].max_episode_steps
         if "success" not in base_env.get_info() or not step_limit:
             raise InputError(f"{self.task} defines no success or no step limit, so it cannot be scored.")
+        extras = environment.extra_state(env) if self.options.extra_state else {}
         return robot_card(
             "+".join(agent.uid for agent in agents),
             agents[0].control_mode,
@@ -105,6 +101,7 @@ class ManiSkill:
             base_env.control_freq,
             joints=sum(agent.robot.max_dof for agent in agents),
             actions=sum(agent.single_action_space.shape[0] for agent in agents),
+            extras={name: values.shape[1] for name, values in extras.items()},
         ).embodiment
 
     @property
@@ -128,9 +125,16 @@ class ManiSkill:
 
     def start(self, scene_seeds: Sequence[int], variation: str) -> Scenes:
         envs = self._environments(len(scene_seeds), self._on_gpu)
-        return ManiSkillScenes(envs, scene_seeds, variation, self.instructions[0])
+        is_nominal = variation == NOMINAL
+        rebuild = self.options.rebuild or not is_nominal or not self._unvaried.issuperset(envs)
+        self._unvaried.difference_update(envs)
+        scenes = ManiSkillScenes(envs, scene_seeds, variation, self.instructions[0], self.options, rebuild)
+        if is_nominal:
+            self._unvaried.update(envs)
+        return scenes
 
     def close(self) -> None:
+        self._unvaried.clear()
         while self._envs:
             self._envs.pop().close()
 
@@ -157,13 +161,20 @@ class ManiSkill:
         if self._adapted:
             options |= {"robot_uids": "panda", "sensor_configs": {_CAMERA: _close_view(self.task)}}
         try:
-            env = environment.make(self.task, control_mode=control_mode, **options)
+            env = self._make_with_options(self.task, control_mode=control_mode, **options)
         except AssertionError as error:
             if not self.options.control_mode:
                 raise
             raise InputError(f"The control_mode {control_mode} does not suit {self.task}: {error}") from error
-        if self._adapted:
+        if self._adapted and not self.options.extra_state:
             environment.show_markers(env)
+        return env
+
+    def _make_with_options(self, task: str, **arguments: Any) -> Any:
+        """Build an environment with the suite's rewards and meshes."""
+        env = environment.make(task, reward_mode=self.options.reward_mode, **arguments)
+        if self.options.light_meshes:
+            environment.lighten_meshes(env)
         return env
 
     def check_expert(self) -> None:
@@ -184,7 +195,7 @@ class ManiSkill:
         return self._make(obs_mode="rgb")
 
     def record(self, seeds: Sequence[int], folder: Path, name: str) -> int:
-        with closing(Recorder(self._recording_env, folder, name)) as recorder:
+        with closing(Recorder(self._recording_env, folder, name, self.options)) as recorder:
             for seed in seeds:
                 recorder.reset(seed, rebuild=seed == seeds[0])
                 for action in self._expert(self._recording_env, seed):
@@ -195,13 +206,14 @@ class ManiSkill:
         return recorder.kept
 
     def options_for(self, recorded: Embodiment) -> Mapping[str, Any]:
+        options: dict[str, Any] = {"extra_state": True} if has_extra_state(recorded) else {}
         control_mode = control_mode_of(recorded)
-        if self._adapted and control_mode == EXPERT_CONTROL:
-            return {}
-        return {"control_mode": control_mode}
+        if not self._adapted or control_mode != EXPERT_CONTROL:
+            options["control_mode"] = control_mode
+        return options
 
     def replay(self, takes: Sequence[Take], folder: Path, name: str) -> int:
-        with closing(Recorder(self._recording_env, folder, name)) as recorder:
+        with closing(Recorder(self._recording_env, folder, name, self.options)) as recorder:
             for take in takes:
                 recorder.reset_for_replay(take)
                 statuses = [recorder.step(action) for action in take.actions]
@@ -220,7 +232,7 @@ class ManiSkill:
     @contextmanager
     def drive(self, seed: int, folder: Path, name: str) -> Iterator[Arm]:
         env = self._driven_env
-        with closing(Recorder(env, folder, name)) as recorder:
+        with closing(Recorder(env, folder, name, self.options)) as recorder:
             recorder.reset(seed, rebuild=True)
             yield arm.ManiSkillArm(env, recorder, self._action_converter(env), self.instructions[0])
 
