@@ -44,24 +44,27 @@ def record(
     seed: int = 0,
     keyboard: bool = False,
     source: Location | None = None,
+    overrides: Overrides = None,
 ) -> Summary:
     """Record demonstrations of `task`, which is SIMULATOR:TASK. By default its expert makes 100.
 
     With `keyboard`, a person drives the arm. With `source`, or --from, those demonstrations are replayed.
+    `overrides` holds the simulator's options, as in {"simulator.steps": 100}.
     """
-    from embodia.stages.record import RecordExpert, RecordKeyboard, RecordReplays
+    from embodia.stages.record import RecordExpert, RecordKeyboard, RecordReplays, simulator_options
 
     require_positive(episodes=episodes)
     require_within(0, _LARGEST_SEED, seed=seed)
     if keyboard and source is not None:
         raise InputError("Give either --keyboard or --from, and not both.")
+    options = simulator_options(keys(overrides))
     stage: Stage
     if source is not None:
-        stage = RecordReplays(task, source, episodes, seed)
+        stage = RecordReplays(task, source, episodes, seed, options)
     elif keyboard:
-        stage = RecordKeyboard(task, episodes or _EPISODES_TO_RECORD, seed)
+        stage = RecordKeyboard(task, episodes or _EPISODES_TO_RECORD, seed, options)
     else:
-        stage = RecordExpert(task, episodes or _EPISODES_TO_RECORD, seed)
+        stage = RecordExpert(task, episodes or _EPISODES_TO_RECORD, seed, options)
     return stage.run(out).summary
 
 

@@ -43,6 +43,9 @@ def command(
             "variations, such as other lighting and camera poses.",
         ),
     ] = None,
+    assignments: Annotated[
+        shared.Assignments, shared.set_option("an option of the simulator, as in simulator.steps=100")
+    ] = None,
     as_json: shared.Json = False,
 ) -> None:
     """Record demonstrations in a simulator.
@@ -53,7 +56,15 @@ def command(
 
     if keyboard:
         signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that it says what was kept
-    summary = api.record(task, out, episodes=episodes, seed=seed, keyboard=keyboard, source=source)
+    summary = api.record(
+        task,
+        out,
+        episodes=episodes,
+        seed=seed,
+        keyboard=keyboard,
+        source=source,
+        overrides=shared.overrides(assignments),
+    )
     if source is not None:
         say(f"{summary['episodes']} of {summary['tried']} replays succeeded.")
     say(f"{summary['episodes']} episodes are in {shared.absolute(out)}")

@@ -29,6 +29,7 @@ from embodia.stages.ingest.cards import INCIDENTAL_CARD_KEYS
 from embodia.stages.ingest.stage import Ingest, NeedsCard
 from embodia.stages.protocol import Stage
 from embodia.stages.record import RecordExpert, RecordReplays
+from embodia.stages.record.options import as_inputs
 
 _FORMAT = layout.SideFile.model_fields["version"].default
 _MAX_INGEST_ATTEMPTS = 3  # for a source with episodes that crash their worker
@@ -100,16 +101,16 @@ class _Preparation:
             "episodes": data.episodes,
             "seed": data.seed,
             "replay": replayed.fingerprint if replayed else None,
-        }
-        name = self._stage_name("record", "record", "episodes", "seed", "replay")
+        } | as_inputs(data.simulator)
+        name = self._stage_name("record", "record", "episodes", "seed", "replay", "simulator")
         folder = self._runner.folders.find_or_add(name, "record", inputs)
         done = folder.has_finished() and any(entry.name != BOOKKEEPING for entry in folder.path.iterdir())
         stage: Stage
         if replayed:
             source = replayed.dataset.root if replayed.exists else None
-            stage = RecordReplays(task, source, data.episodes, data.seed)
+            stage = RecordReplays(task, source, data.episodes, data.seed, data.simulator)
         else:
-            stage = RecordExpert(task, data.episodes or 0, data.seed)
+            stage = RecordExpert(task, data.episodes or 0, data.seed, data.simulator)
         if not done:
             stage.check()
         if self._runner.run(name, folder, done, lambda: stage.run(folder.path)):
@@ -122,7 +123,7 @@ class _Preparation:
         folder = self._runner.folders.find_or_add(self._ingest_name, "ingest", inputs)
         folder.reason = ""  # these inputs are provisional, so how they differ from stored ones means nothing
         self._runner.run(self._ingest_name, folder, False, lambda: None)
-        with closing(simulators.create(task)) as simulator:
+        with closing(simulators.create(task, self._data.simulator)) as simulator:
             return self._placeholder(folder, simulator.embodiment, {})
 
     def _ingest(self, source: str | Path) -> PreparedDataset:

@@ -13,7 +13,7 @@ from embodia.schema import Schema
 _KEYS_OF_EACH_KIND = {
     "source": {"card", "set", "task", "limit"},
     "dataset": {"card", "set"},
-    "record": {"episodes", "seed", "replay", "limit"},
+    "record": {"episodes", "seed", "replay", "limit", "simulator"},
 }
 _DATASET_NAME = re.compile(r"\w[\w-]{0,39}")
 
@@ -34,6 +34,7 @@ class Data(Schema):
     episodes: PositiveInt | None = None
     seed: int = Field(0, ge=0, le=2**31)
     replay: str | None = None  # another data set, whose demonstrations take the expert's place
+    simulator: dict[str, Any] = Field(default_factory=dict)  # the simulator's own options, as in a suite
 
     @model_validator(mode="after")
     def _check(self) -> Self:

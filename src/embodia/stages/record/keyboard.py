@@ -3,14 +3,14 @@
 The simulator's time passes only while they press a key.
 """
 
+from collections.abc import Mapping
 from contextlib import closing
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, cast
 
 import numpy as np
 
-from embodia import simulators
 from embodia.errors import InputError
 from embodia.platform import progress, tracking
 from embodia.platform.storage.folders import adding
@@ -18,6 +18,7 @@ from embodia.platform.storage.output import claim
 from embodia.simulators import Arm, Drivable, Simulator
 from embodia.stages.protocol import StageResult
 from embodia.stages.record.collecting import BlockLog, file_name
+from embodia.stages.record.options import as_inputs, open_simulator
 from embodia.stages.record.page import Command, Page
 
 _STEPS_TO_GRIP = 3
@@ -32,9 +33,10 @@ class RecordKeyboard:
     task: str
     episodes: int
     seed: int = 0
+    options: Mapping[str, Any] = field(default_factory=dict)  # of the simulator
 
     def inputs(self) -> dict[str, Any]:
-        return {"task": self.task, "keyboard": True, "seed": self.seed}
+        return {"task": self.task, "keyboard": True, "seed": self.seed} | as_inputs(self.options)
 
     def check(self) -> None:
         self._simulator().close()
@@ -55,7 +57,7 @@ class RecordKeyboard:
             return StageResult(out, False, {"episodes": log.episodes})
 
     def _simulator(self) -> Simulator:
-        simulator = simulators.create(self.task)
+        simulator = open_simulator(self.task, self.options)
         if not hasattr(simulator, "drive"):
             raise InputError(
                 f"The simulator of {self.task} cannot be driven by keyboard. Record its expert instead."

@@ -3,14 +3,13 @@
 import hashlib
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import closing
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
 from pathlib import Path
 from typing import Any, cast
 
 import numpy as np
 
-from embodia import simulators
 from embodia.datasets import layout
 from embodia.datasets.convert.ledger import finished_source
 from embodia.datasets.convert.sources import open_source
@@ -24,6 +23,7 @@ from embodia.platform.storage.files import location
 from embodia.simulators import Replayer, Take
 from embodia.stages.protocol import StageResult
 from embodia.stages.record import collecting
+from embodia.stages.record.options import as_inputs, open_simulator
 
 # An episode's id, its actions [steps, action_dim], and the first row of each of its streams.
 type _SourceEpisode = tuple[str | None, np.ndarray, Mapping[str, np.ndarray]]
@@ -52,7 +52,7 @@ class ReplaySchedule:
 
 def replayer(task: str, options: Mapping[str, Any] | None = None) -> Replayer:
     """Return the task's simulator, or refuse one that cannot replay."""
-    simulator = simulators.create(task, options)
+    simulator = open_simulator(task, options)
     if not hasattr(simulator, "replay"):
         raise InputError(f"The simulator of {task} cannot record replays. Record its expert instead.")
     return cast(Replayer, simulator)
@@ -69,6 +69,7 @@ class RecordReplays:
     source: str | Path | None
     episodes: int | None = None
     seed: int = 0
+    options: Mapping[str, Any] = field(default_factory=dict)  # of the simulator
 
     def inputs(self) -> dict[str, Any]:
         return {
@@ -76,15 +77,15 @@ class RecordReplays:
             "episodes": self.episodes,
             "seed": self.seed,
             "demonstrations": _digest(*self._schedule.demonstrations),
-        }
+        } | as_inputs(self.options)
 
     def check(self) -> None:
-        replayer(self.task)
+        replayer(self.task, self.options)
         if self.source is not None:
             self.inputs()
 
     def run(self, out: str | Path) -> StageResult:
-        replayer(self.task)
+        replayer(self.task, self.options)
         if self._source.holds(location(out)):
             raise InputError(f"{out} lies in {self._source}, which it is made from. Choose another folder.")
         schedule = self._schedule
@@ -108,14 +109,16 @@ class RecordReplays:
 
     @cached_property
     def _schedule(self) -> ReplaySchedule:
-        return make_schedule(self.task, self._source, self.seed)
+        return make_schedule(self.task, self._source, self.seed, self.options)
 
 
-def make_schedule(task: str, source: Source, seed: int) -> ReplaySchedule:
+def make_schedule(
+    task: str, source: Source, seed: int, options: Mapping[str, Any] | None = None
+) -> ReplaySchedule:
     """Read the demonstrations in `source`, and convert their actions to those of the simulator's robot."""
     recorded_robot, demonstrations = _read_demonstrations(source, task)
-    options = replayer(task).options_for(recorded_robot)
-    with closing(simulators.create(task, options)) as simulator:
+    options = {**replayer(task, options).options_for(recorded_robot), **(options or {})}
+    with closing(open_simulator(task, options)) as simulator:
         robot = simulator.embodiment
         variations = simulator.variations[1:]  # the first is the unvaried scene
     # Only the actions are replayed, so the cameras and the state need not fit.
