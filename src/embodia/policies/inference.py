@@ -36,6 +36,16 @@ def inference_values(policy: PolicySettings) -> dict[str, Any]:
     return values_of(policy, policy.INFERENCE_KEYS)
 
 
+def validated(policy: PolicySettings, overrides: Mapping[str, Any]) -> PolicySettings:
+    """Return the settings with flat `overrides` applied, or refuse their values."""
+    return settings.validate(
+        policy.model_dump(mode="json"),
+        {key.removeprefix(PREFIX): value for key, value in overrides.items()},
+        type(policy),
+        lambda _: "The policy, as overridden",
+    )
+
+
 def changed_values(policy: PolicySettings, overrides: Mapping[str, Any]) -> dict[str, Any]:
     """Validate `overrides`, and return those that change something, as the settings would hold them."""
     overrides = flatten(overrides)
@@ -48,12 +58,7 @@ def changed_values(policy: PolicySettings, overrides: Mapping[str, Any]) -> dict
             )
     if not overrides:
         return {}
-    changed = settings.validate(
-        policy.model_dump(mode="json"),
-        {key.removeprefix(PREFIX): value for key, value in overrides.items()},
-        type(policy),
-        lambda _: "The policy, as overridden",
-    )
+    changed = validated(policy, overrides)
     before = inference_values(policy)
     after = inference_values(changed)
     if after != before:

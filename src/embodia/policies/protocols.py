@@ -8,7 +8,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, ClassVar, Literal, Protocol, runtime_checkable
+from typing import TYPE_CHECKING, Any, ClassVar, Literal, Protocol, Self, runtime_checkable
 
 from embodia.embodiment import Embodiment, Situation
 from embodia.errors import Check, InputError, unknown_name
@@ -98,6 +98,8 @@ class PolicySettings(Schema):
     # These keys, which may be dotted, change how a policy acts and not what it learns. A run may change them
     # when it resumes, and `eval`, `serve`, `imagine` and `export` take them as --set policy.KEY=VALUE.
     INFERENCE_KEYS: ClassVar[tuple[str, ...]] = ()
+    # Reinforcement learning may change these keys too, such as those that choose what trains.
+    REINFORCEMENT_KEYS: ClassVar[tuple[str, ...]] = ()
     # `export` writes for these libraries, by default for the first.
     LIBRARIES: ClassVar[tuple[str, ...]] = ("diffusers", "lerobot")
     # An export for one of these libraries holds a single robot, which the user must choose.
@@ -136,6 +138,13 @@ class PolicySettings(Schema):
     def export(self, spec: PolicySpec, robot: int, library: str, out: Path) -> None:
         """Write a folder that `library` loads. The last of `spec.base.overlays` has the trained tensors."""
         raise InputError(f"A {self.type} policy cannot be exported.")
+
+    def for_reinforcement(self) -> Self:
+        """Return the settings that continue a trained policy as it is. The policy needs `Explores`."""
+        raise InputError(
+            f"A {self.type} policy cannot be improved by reinforcement learning, because its plug-in lacks "
+            "the protocol `Explores`. Choose Cosmos3, or LeRobot's pi05 or smolvla."
+        )
 
     def world_model(self, spec: PolicySpec, robot: int) -> WorldModel | None:
         """Return the policy as a world model of one of its robots, or None if it predicts no video."""

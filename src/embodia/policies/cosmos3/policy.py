@@ -107,7 +107,7 @@ class Cosmos3Policy:
         self.generator.split_sequences(sequence)
         sources = [(self._transform_of(windows), windows) for windows in data]
         texts = prompts_to_keep(self.settings, self.arch, self.dtype, sources)
-        if texts:  # this frees the reasoner, before the generator takes its memory
+        if texts and data:  # this frees the reasoner, before the generator takes its memory
             self.prompts.keep_all(map(self.tokenizer.encode, texts))
         self._load_generator_for_training(seed)
         self._compiled = compiled
@@ -268,7 +268,9 @@ class Cosmos3Policy:
         return acting_sample(transform, situation, self.settings, self.arch, self.tokenizer)
 
     @torch.no_grad()
-    def denoise(self, samples: Sequence[Sample], rows_only: bool = False) -> Clips:
+    def denoise(
+        self, samples: Sequence[Sample], rows_only: bool = False, takes_last_step: bool = True
+    ) -> Clips:
         """Predict the frames and the rows that are not given, for samples of one embodiment."""
         settings = self.settings
         prompts = [sample.prompt for sample in samples]
@@ -288,6 +290,7 @@ class Cosmos3Policy:
             empty_prompt,
             self._graphs,
             rows_only,
+            takes_last_step,
         )
 
     def through_adapter(self, robot: int, situation: Situation, actions: np.ndarray) -> np.ndarray:

@@ -7,7 +7,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Self
 
 from embodia.datasets.windows import Windows
 from embodia.embodiment import Embodiment
@@ -26,6 +26,7 @@ class Cosmos3Settings(Cosmos3Config):
 
     BUILT_IN_MODELS = ("tiny",)
     PRETRAINED_FILES = MODEL_FILES
+    REINFORCEMENT_KEYS = ("lora_rank", "action_lr_factor")
 
     def define(self, model: str | PolicySpec, data: Sequence[Windows], run: Path) -> PolicySpec:
         from embodia.policies.cosmos3.define import define
@@ -44,9 +45,12 @@ class Cosmos3Settings(Cosmos3Config):
         return estimate(self, model, data, dtype, compiled)
 
     def build(self, spec: PolicySpec, dtype: torch.dtype) -> Policy:
-        from embodia.policies.cosmos3.policy import Cosmos3Policy
+        from embodia.policies.cosmos3.exploring import ExploringCosmos3
 
-        return Cosmos3Policy(self, spec, dtype)
+        return ExploringCosmos3(self, spec, dtype)
+
+    def for_reinforcement(self) -> Self:
+        return self.model_copy(update={"reset_action_heads": False})
 
     def export(self, spec: PolicySpec, robot: int, library: str, out: Path) -> None:
         from embodia.policies.cosmos3.interop import to_diffusers, to_lerobot

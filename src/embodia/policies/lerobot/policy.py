@@ -3,7 +3,7 @@
 import inspect
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 from unittest import mock
@@ -154,12 +154,15 @@ class LeRobotPolicy:
 
     def _predict_batch(self, situations: Sequence[Situation], options: dict[str, Any]) -> np.ndarray:
         samples = self.encode([self.transform.of_situation(situation) for situation in situations])
+        return self._commands(self._sample(samples, partial(self.model.predict_action_chunk, **options)))
+
+    def _sample(self, samples: Sequence[Sample], predict: Callable[[dict[str, Any]], Tensor]) -> Tensor:
+        """Return the normalised chunks that `predict` gives for a batch, each from its sample's own noise."""
         batch = self._batch(samples, training=False)
         batch.pop(ACTION, None)
         self.model.reset()
         with noise.PerSampleNoise([sample.seed for sample in samples]):
-            chunks = self._run(lambda: self.model.predict_action_chunk(batch, **options))
-        return self._commands(chunks)
+            return self._run(lambda: predict(batch))
 
     def through_adapter(self, robot: int, situation: Situation, actions: np.ndarray) -> np.ndarray:
         commands = self._commands(self._normalised(situation, actions))

@@ -7,11 +7,12 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Self
 
 from embodia.datasets.card import Card
 from embodia.datasets.windows import Windows, WindowShape
 from embodia.embodiment import Embodiment
+from embodia.errors import InputError
 from embodia.policies import Policy, PolicySpec
 from embodia.policies.lerobot import folders
 from embodia.policies.lerobot.config import LeRobotConfig
@@ -21,6 +22,8 @@ from embodia.policies.workload import Workload
 if TYPE_CHECKING:
     import torch
 
+_EXPLORING = ("pi05", "smolvla")  # the policies that reinforcement learning takes
+
 
 class LeRobotSettings(LeRobotConfig):
     """This class is the `lerobot` kind of policy. `PolicySettings` describes its methods."""
@@ -28,6 +31,7 @@ class LeRobotSettings(LeRobotConfig):
     LIBRARIES = ("lerobot",)
     BUILT_IN_MODELS = ("new",)
     PRETRAINED_FILES = folders.FILES
+    REINFORCEMENT_KEYS = ("config.freeze_vision_encoder", "config.train_expert_only")
 
     @property
     def window(self) -> WindowShape:
@@ -52,9 +56,19 @@ class LeRobotSettings(LeRobotConfig):
         return workload(self, model, data, dtype)
 
     def build(self, spec: PolicySpec, dtype: torch.dtype) -> Policy:
+        from embodia.policies.lerobot.exploring import ExploringLeRobot
         from embodia.policies.lerobot.policy import LeRobotPolicy
 
-        return LeRobotPolicy(self, spec, dtype)
+        kind = ExploringLeRobot if self.name in _EXPLORING else LeRobotPolicy
+        return kind(self, spec, dtype)
+
+    def for_reinforcement(self) -> Self:
+        if self.name not in _EXPLORING:
+            raise InputError(
+                f"LeRobot's {self.name} cannot be improved by reinforcement learning. Choose Cosmos3, or one "
+                f"of LeRobot's flow policies {' and '.join(_EXPLORING)}."
+            )
+        return self
 
     def export(self, spec: PolicySpec, robot: int, library: str, out: Path) -> None:
         from embodia.policies.lerobot.library import export

@@ -80,6 +80,12 @@ class Sharding:
         for gather in self._gathers:
             gather.invalidate()
 
+    def drop_gathered_weights(self) -> None:
+        """Drop all gathered copies of the trained weights, which a pass without backward leaves behind."""
+        for module in self._trained_modules:
+            module.reshard()
+        self.after_step()
+
 
 def _shard(
     unit: Unit, mesh: DeviceMesh, layout: Layout, dtype: torch.dtype, reduce_dtype: torch.dtype

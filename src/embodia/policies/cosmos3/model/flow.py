@@ -89,12 +89,14 @@ def sample(
     empty_prompt: Tensor | None,
     graphs: Graphs,
     rows_only: bool,
+    takes_last_step: bool = True,
 ) -> Clips:
     """Denoise from the noisy end of `path`, without ever waiting for the device.
 
     Classifier-free guidance applies at the timesteps above `guide_above`. It needs `empty_prompt`, which is
     the reasoner's output for a prompt without text. `rows_only` says that the first frame is given and that
-    the resulting video will not be read, which spares the last block some work.
+    the resulting video will not be read, which spares the last block some work. Without
+    `takes_last_step`, the result is the input of that step, from which `last_step` goes on.
     """
     clips = path.at(torch.ones_like(path.clean.timestep))
     branches = [clips]
@@ -105,9 +107,12 @@ def sample(
         unread_frames = clips.video.shape[2] if number == steps else 1
         branch_count = len(branches) if step.timestep > guide_above else 1
         passes.append(_Pass(branch_count, unread_frames if rows_only else 0))
+    if not takes_last_step:
+        passes[-1] = _SKIPPED
     layouts = {
         kind: generator.lay_out(branches[: kind.branches], kind.unread_frames)
         for kind in dict.fromkeys(passes)
+        if kind != _SKIPPED
     }
     target = None
     if path.row_weights is not None:
@@ -119,11 +124,34 @@ def sample(
     return _split_into(clips, x)
 
 
+def last_step(
+    generator: Generator, noisy: Clips, step: unipc.Step, guidance: float, empty_prompt: Tensor | None
+) -> Tensor:
+    """Return the rows that the sampler ends with, with gradients. `empty_prompt` turns guidance on.
+
+    UniPC's last step is of first order, so it gives the clean sample that the model predicts.
+    """
+    branches = [replace(noisy, timestep=torch.full_like(noisy.timestep, step.timestep))]
+    if empty_prompt is not None:
+        branches.append(replace(branches[0], text=[empty_prompt] * len(noisy.text)))
+    velocity = _with_guidance([rows for _, rows in generator(branches)], guidance)
+    return noisy.rows - step.sigma * velocity
+
+
+def _with_guidance(velocities: Sequence[Tensor], guidance: float) -> Tensor:
+    """Combine the prompted velocity with the unprompted one, if that follows it."""
+    prompted, *unprompted = velocities
+    return unprompted[0] + guidance * (prompted - unprompted[0]) if unprompted else prompted
+
+
 class _Pass(NamedTuple):
     """A pass is what one sampling step asks of the generator."""
 
     branches: int  # 2 with classifier-free guidance, and 1 without
     unread_frames: int  # so many of the first frames need no velocity
+
+
+_SKIPPED = _Pass(branches=0, unread_frames=0)
 
 
 def _denoise(
@@ -144,10 +172,13 @@ def _denoise(
     def predict(x: Tensor, step: unipc.Step) -> Tensor:
         noisy = replace(_split_into(clips, x), timestep=torch.full_like(clips.timestep, step.timestep))
         velocities = generator([noisy] * pass_of[step].branches, layouts[pass_of[step]])
-        prompted, *unprompted = (_join(video, rows * is_action_channel) for video, rows in velocities)
-        return unprompted[0] + guidance * (prompted - unprompted[0]) if unprompted else prompted
+        return _with_guidance(
+            [_join(video, rows * is_action_channel) for video, rows in velocities], guidance
+        )
 
     def velocity(x: Tensor, step: unipc.Step) -> Tensor:
+        if pass_of[step] == _SKIPPED:
+            return torch.zeros_like(x)  # a last step without velocity ends where it began
         if target is None:
             return predict(x, step)
         guided = guided_velocity(partial(predict, step=step), x, step.sigma, *target)

@@ -71,8 +71,13 @@ class Weights:
             if prefix + "lora_A" in overlay.files:
                 down = overlay.files.read(prefix + "lora_A")
                 up = overlay.files.read(prefix + "lora_B", rows)
-                lora_updates.append(LORA_SCALE * up.float() @ down.float())
+                lora_updates.append(lora_update(down, up))
         return sum(lora_updates, start=source.read(name, rows))
+
+
+def lora_update(down: Tensor, up: Tensor) -> Tensor:
+    """Return what a pair of LoRA factors adds to a weight, in fp32."""
+    return LORA_SCALE * up.float() @ down.float()
 
 
 class _LazyOverlay:

@@ -1,0 +1,1 @@
+"""This package holds PPO and GRPO, the objectives of reinforcement learning."""

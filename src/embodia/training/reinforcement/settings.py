@@ -1,0 +1,98 @@
+"""This module defines the `objective` section of a recipe for reinforcement learning. It loads no torch."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, ClassVar, Literal
+
+import numpy as np
+from pydantic import Field, PositiveFloat, PositiveInt
+
+from embodia.errors import InputError
+from embodia.policies import Policy
+from embodia.policies.exploring import Explores
+from embodia.training.objective import ObjectiveSettings
+from embodia.training.reinforcement import advantages
+from embodia.training.reinforcement.advantages import Outcome, Reward, Target
+
+if TYPE_CHECKING:
+    from embodia.training.reinforcement.objective import Reinforcement
+
+
+class ReinforcementSettings(ObjectiveSettings):
+    """These keys are common to PPO and GRPO."""
+
+    noise: PositiveFloat = 0.2  # the deviation of exploration, in normalised action units
+    reward: Reward = "success"
+    epochs: PositiveInt = 3  # the most passes over one round's decisions
+    clip: float = Field(0.2, gt=0, lt=1)  # how far from 1 a probability ratio still gives a gradient
+    kl_limit: PositiveFloat = 0.1  # in nats a decision; a minibatch above it ends the round's update
+    # An anchor holds the policy near its start, by the KL divergence from it or by imitation of its data.
+    anchor: Literal["none", "policy", "demonstrations"] = "none"
+    anchor_weight: PositiveFloat = 0.05
+    group_size: PositiveInt = 1  # episodes that play each scene
+
+    has_critic: ClassVar[bool] = False
+
+    def informative(self, outcomes: Sequence[Outcome]) -> list[bool]:
+        """Tell which episodes there is anything to learn from."""
+        return [True] * len(outcomes)
+
+    def targets(self, outcomes: Sequence[Outcome], values: Sequence[np.ndarray] | None) -> list[list[Target]]:
+        """Return a target for each decision of each episode.
+
+        `values` has a critic's value of each decision, then that of a truncated episode's last observation.
+        """
+        raise NotImplementedError
+
+
+class PPOSettings(ReinforcementSettings):
+    """These keys configure proximal policy optimisation (Schulman et al. 2017), which learns a critic."""
+
+    type: str = "ppo"
+    # These two apply from one decision to the next, however many actions each has.
+    discount: float = Field(0.99, gt=0, le=1)
+    gae_lambda: float = Field(0.95, ge=0, le=1)
+    critic_lr_factor: PositiveFloat = 20
+
+    has_critic = True
+
+    def build(self, policy: Policy) -> Reinforcement:
+        from embodia.training.reinforcement.critic import Critic
+        from embodia.training.reinforcement.objective import Reinforcement
+
+        exploring = _exploring(policy)
+        return Reinforcement(self, exploring, Critic(exploring.feature_size), self.critic_lr_factor)
+
+    def targets(self, outcomes: Sequence[Outcome], values: Sequence[np.ndarray] | None) -> list[list[Target]]:
+        assert values is not None
+        return advantages.critic_targets(outcomes, values, self.reward, self.discount, self.gae_lambda)
+
+
+class GRPOSettings(ReinforcementSettings):
+    """These keys configure GRPO (Shao et al. 2024), which compares episodes that played the same scene."""
+
+    type: str = "grpo"
+    group_size: int = Field(8, ge=2)
+
+    def build(self, policy: Policy) -> Reinforcement:
+        from embodia.training.reinforcement.objective import Reinforcement
+
+        return Reinforcement(self, _exploring(policy))
+
+    def informative(self, outcomes: Sequence[Outcome]) -> list[bool]:
+        compared = zip(outcomes, advantages.group_advantages(outcomes, self.reward), strict=True)
+        groups_that_differ = {outcome.group for outcome, advantage in compared if advantage}
+        return [outcome.group in groups_that_differ for outcome in outcomes]
+
+    def targets(self, outcomes: Sequence[Outcome], values: Sequence[np.ndarray] | None) -> list[list[Target]]:
+        return advantages.group_targets(outcomes, self.reward)
+
+
+def _exploring(policy: Policy) -> Explores:
+    if not isinstance(policy, Explores):
+        raise InputError(
+            f"{type(policy).__name__} lacks some members of the protocol `Explores`, which reinforcement "
+            "learning needs. Choose another policy."
+        )
+    return policy
