@@ -94,6 +94,7 @@ class Episode:
     # This gives each instruction that replaces the one before it, by the frame at which it does.
     later_tasks: dict[int, str] = field(default_factory=dict)
     trimmed_from: int | None = None  # the checksum of the rows before a trim, if the episode has had one
+    scene: str | None = None  # the first state of a simulated scene that no seed gives
 
     def __len__(self) -> int:
         return len(self.columns[ACTION])

@@ -4,6 +4,8 @@ import re
 from dataclasses import dataclass
 from typing import Self
 
+SCENE = "start_scene"  # in meta/episodes: the first state of a scene that its seed does not give
+
 _EPISODE_ID = re.compile(r"(?P<task>[\w-]+:.+)/(?P<variation>[\w-]+)/(?P<seed>\d+)(?:#(?P<draw>\d+))?")
 
 
@@ -13,7 +15,7 @@ class Origin:
 
     task: str  # as SIMULATOR:TASK
     variation: str  # the name of the simulator's variation
-    seed: int  # the scene's seed
+    seed: int  # the scene's seed, or only its number if the episode has a `SCENE`
     # A replay numbers its random draws of the variation. An evaluation never uses these draws.
     draw: int | None = None
 

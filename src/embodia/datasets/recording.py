@@ -75,6 +75,8 @@ class Recording:
     # For a stream whose rows each report only some columns, this is bool [rows, width]: which cells were
     # reported. The other cells repeat a neighbour, and are not interpolated from.
     reported: dict[str, np.ndarray] = field(default_factory=dict)
+    # This is the first state of a simulated scene that no seed gives, in a text that its simulator reads.
+    scene: str | None = None
 
     def add_numbers(self, name: str, values: np.ndarray) -> None:
         """Add a stream of [rows, ...], flattened to [rows, width], if `admits` allows that width."""

@@ -102,6 +102,7 @@ def to_episode(recording: Recording, card: Card) -> Episode:
         labels=labels,
         later_tasks=tasks,
         trimmed_from=recording.trimmed_from,
+        scene=recording.scene,
     )
 
 

@@ -7,6 +7,7 @@ import pyarrow as pa
 
 from embodia.datasets import layout
 from embodia.datasets.checksums import TRIMMED_FROM
+from embodia.datasets.origin import SCENE
 from embodia.datasets.convert import names
 from embodia.datasets.convert.staging import Staged
 from embodia.datasets.episode import IMAGES
@@ -72,6 +73,9 @@ def episode_table(
     untrimmed = [episode.trimmed_from for episode in episodes]
     if any(checksum is not None for checksum in untrimmed):
         table = table.append_column(TRIMMED_FROM, pa.array(untrimmed, pa.int64()))
+    scenes = [episode.scene for episode in episodes]
+    if any(scenes):
+        table = table.append_column(SCENE, pa.array(scenes, pa.string()))
     return table
 
 

@@ -59,6 +59,7 @@ class Staged(Schema):
     labels: dict[str, list[str]] = Field(default_factory=dict)
     later_tasks: dict[int, str] = Field(default_factory=dict)
     trimmed_from: int | None = None
+    scene: str | None = None
 
     @property
     def tasks(self) -> list[str]:
@@ -138,6 +139,7 @@ def _write_files(episode: Episode, source: str, fps: float, folder: Path, encodi
         labels=episode.labels,
         later_tasks=episode.later_tasks,
         trimmed_from=episode.trimmed_from,
+        scene=episode.scene,
     )
 
 

@@ -16,6 +16,7 @@ from embodia.datasets.card import Card
 from embodia.datasets.checksums import TRIMMED_FROM
 from embodia.datasets.edits import Edit
 from embodia.datasets.episode import ACTION, STATE, BadEpisode
+from embodia.datasets.origin import SCENE
 from embodia.datasets.pictures import Stills
 from embodia.datasets.readers import (
     Entry,
@@ -102,6 +103,8 @@ class LeRobotReader(Reader):
             }
             if row.get(TRIMMED_FROM) is not None:
                 key[TRIMMED_FROM] = int(row[TRIMMED_FROM])
+            if row.get(SCENE):
+                key[SCENE] = str(row[SCENE])
             changes = edit.model_dump(exclude_defaults=True, exclude={"held_out"})
             if changes:
                 key["edit"] = changes
@@ -128,6 +131,7 @@ class LeRobotReader(Reader):
         recording.episode_id = None if key["episode_id"] is None else str(key["episode_id"])
         recording.generated = layout.parse_generated(key["generated"])
         recording.trimmed_from = key.get(TRIMMED_FROM)
+        recording.scene = key.get(SCENE)
         recording.success = outcome(meta, key)
         _add_tasks(recording, self._tasks[key["set"]], key["tasks"])
         for name in _BOOKKEEPING_COLUMNS:  # our writer makes these anew
