@@ -33,6 +33,12 @@ def refuse_unusable_gpu(assigned: bool = False) -> None:
         )
 
 
+def assigned_gpu() -> int | None:
+    """Return the machine's number of the first GPU that a scheduler or the user gave this process, if any."""
+    first = (os.environ.get(variable, "").partition(",")[0] for variable in _VISIBILITY_VARIABLES)
+    return next((int(number) for number in first if number.isdecimal()), None)
+
+
 def _visible_gpu() -> str | None:
     """Describe the first GPU that the system shows, unless the user has hidden all of them."""
     if any(os.environ.get(variable) in ("", "-1") for variable in _VISIBILITY_VARIABLES):
