@@ -99,3 +99,14 @@ class Workload:
     resident: int = 0  # bytes of caches, and of modules that are not sharded
     splits_sequences: bool = False  # whether the policy supports sequence parallelism
     may_keep_frozen_whole: bool = False  # whether the trained unit's frozen weights also work unsharded
+
+
+@dataclass(frozen=True)
+class DecisionCost:
+    """This cost holds the estimates for one decision of a policy that learns by reinforcement."""
+
+    sample: SampleCost  # of computing its mean again, with gradients
+    acting_flops: float  # of making it
+    stored: int  # bytes on the host, from the rollout until the update ends
+    steps: int  # the actions that are executed of it
+    feature_size: int  # the width of a critic's input

@@ -31,7 +31,7 @@ _VAE_FLOPS_PER_PIXEL = 3.53e6
 _VAE_CONFIG = "vae/config.json"
 
 _UNSEEN_PICTURE = (360, 640)  # DROID's
-_TYPICAL_TASK = "A task of some six words"
+TYPICAL_TASK = "A task of some six words"
 _FP32_BYTES = 4
 _COLOURS = 3
 
@@ -44,11 +44,11 @@ def estimate(
     compiled: bool,
 ) -> Workload:
     """Estimate what training costs, as `PolicySettings.workload` describes."""
-    arch, vae_width = _model_sizes(model)
+    arch, vae_width = model_sizes(model)
     picture_sizes: list[Callable[[str], Size]]
     if isinstance(data, Embodiment):
         picture_sizes = [lambda _: _UNSEEN_PICTURE]
-        transforms = [_transform(settings, data, "The card", picture_sizes[0])]
+        transforms = [transform_without_data(settings, model, data)]
         cached_prompts = []
     else:
         datasets = [windows.dataset for windows in data]
@@ -83,7 +83,7 @@ def estimate(
     )
 
 
-def _model_sizes(model: str | PolicySpec) -> tuple[Architecture, int]:
+def model_sizes(model: str | PolicySpec) -> tuple[Architecture, int]:
     """Return the transformer's architecture and the VAE's width. A published model needs no download."""
     name = model if isinstance(model, str) else model.base.location
     if name == tiny.NAME:
@@ -97,6 +97,19 @@ def _model_sizes(model: str | PolicySpec) -> tuple[Architecture, int]:
     base = BaseModelRef.find(name, (CONFIG, _VAE_CONFIG)) if isinstance(model, str) else model.base
     folder = base.folder()
     return Architecture.read(folder), read_json(folder / _VAE_CONFIG).get("base_dim", _VAE_WIDTH)
+
+
+def transform_without_data(
+    settings: Cosmos3Config, model: str | PolicySpec, embodiment: Embodiment
+) -> Transform:
+    """Return the starting policy's transform of a robot if the settings keep it, or else a likely one."""
+    if isinstance(model, PolicySpec):
+        earlier = Cosmos3Config.model_validate(model.settings)
+        is_kept = (earlier.robot, earlier.robots) == (settings.robot, settings.robots)
+        for robot in model.robots:
+            if is_kept and robot.embodiment == embodiment:
+                return Transform(robot, settings.chunk)
+    return _transform(settings, embodiment, "The card", lambda _: _UNSEEN_PICTURE)
 
 
 def _transform(
@@ -122,16 +135,16 @@ def _sample_cost(
 ) -> SampleCost:
     itemsize = dtype.itemsize
     tokens = cost.video_tokens(arch, transform) + transform.row_count
-    prompt_tokens = typical_tokens(transform.prompt(_TYPICAL_TASK, 0))
+    prompt_tokens = typical_tokens(transform.prompt(TYPICAL_TASK, 0))
     isolated = 0 if settings.actions_see_future else cost.present_tokens(arch, transform)
     # Isolated tokens attend to a copy of their own keys and of the prompt's.
     other_keys = 2 * prompt_tokens + isolated if isolated else prompt_tokens
     prompt_bytes = prompt_tokens * bytes_per_token(arch, dtype)
     latent_values = arch.latent_channel * math.prod(transform.latent_shape)
     latent_bytes = latent_values * itemsize
-    vae_flops = _VAE_FLOPS_PER_PIXEL * (vae_width / _VAE_WIDTH) ** 2 * transform.pixels_per_clip
+    vae_flops = vae_flops_per_pixel(vae_width) * transform.pixels_per_clip
     compiles_vae = compiled and cost.repays_compiling(vae_flops, settings.reuses_latents)
-    per_token = _block_bytes_per_token(arch, itemsize, compiled)
+    per_token = block_bytes_per_token(arch, itemsize, compiled)
 
     view_size = transform.canvas.view_size
     recorded_sizes = [picture_size(camera) for camera in transform.config.cameras]
@@ -171,6 +184,11 @@ def _sample_cost(
     )
 
 
+def vae_flops_per_pixel(vae_width: int) -> float:
+    """Return what encoding one pixel of one frame costs."""
+    return _VAE_FLOPS_PER_PIXEL * (vae_width / _VAE_WIDTH) ** 2
+
+
 def _encoding_bytes(transform: Transform, vae_width: int, itemsize: int, compiled: bool) -> int:
     """Return one clip's peak memory, either while its canvas is drawn or in the VAE's first stage."""
     pixels = transform.pixels_per_clip
@@ -185,7 +203,7 @@ def _encoding_bytes(transform: Transform, vae_width: int, itemsize: int, compile
     return max(pixels * (input_per_pixel + first_stage_per_pixel), drawing)
 
 
-class _BlockBytes(NamedTuple):
+class BlockBytes(NamedTuple):
     """These are one block's bytes for one token. `SampleCost` describes the fields."""
 
     kept: int
@@ -193,21 +211,21 @@ class _BlockBytes(NamedTuple):
     scratch: int
 
 
-def _block_bytes_per_token(arch: Architecture, itemsize: int, compiled: bool) -> _BlockBytes:
+def block_bytes_per_token(arch: Architecture, itemsize: int, compiled: bool) -> BlockBytes:
     hidden = arch.hidden_size
     inner = arch.intermediate_size
     attention = 2 * arch.query_size + 2 * arch.key_size  # queries, keys, values and the output
     norm_inputs = 2 * hidden + arch.query_size + arch.key_size
     up_projections = 2 if arch.gated else 1
     if compiled:  # it keeps each norm's input, and the inputs of the products
-        return _BlockBytes(
+        return BlockBytes(
             kept=itemsize * (norm_inputs + 2 * hidden + attention + (up_projections + 1) * inner),
             products=itemsize * (2 * hidden + attention + up_projections * inner),
             scratch=itemsize * inner,
         )
     # An eager block also keeps the steps in between, which in a norm are in fp32.
     in_norms = 2 * _FP32_BYTES * norm_inputs
-    return _BlockBytes(
+    return BlockBytes(
         kept=in_norms + itemsize * (2 * hidden + attention + 2 * up_projections * inner),
         products=itemsize * (3 * hidden + attention + up_projections * inner),
         scratch=itemsize * 2 * inner,
