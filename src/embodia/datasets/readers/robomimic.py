@@ -1,5 +1,6 @@
 """This module reads robomimic's HDF5 layout, which robosuite, LIBERO and Isaac Lab write too."""
 
+import hashlib
 import re
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
@@ -17,13 +18,16 @@ from embodia.datasets.card import (
     unlabelled_part,
 )
 from embodia.datasets.episode import BadEpisode, reading
-from embodia.datasets.readers import Entry, Reader, hdf5
+from embodia.datasets.readers import Entry, Reader, hdf5, isaac_lab, libero
 from embodia.datasets.recording import TASK, Recording
 from embodia.platform.storage import Source
 from embodia.platform.storage.files import natural_order
 
+# `embodia record` adds these attributes to the files that it writes in this layout.
+ORIGIN = "embodia_origin"  # of a demonstration: the text of its `Origin`
+CARD = "embodia_card"  # of the group `data`: the simulator's card, as JSON
+
 _DEFAULT_FPS = 20
-_RATE_DECIMALS = 4  # a step such as 1/120 s is stored rounded
 # An action of 1 moves robosuite's default controller by this much, in metres and then in radians.
 _DEFAULT_OUTPUT_MAX = [0.05, 0.05, 0.05, 0.5, 0.5, 0.5]
 _POSE_DELTA: list[dict[str, Any]] = [
@@ -37,8 +41,6 @@ _END_EFFECTOR_STATE: dict[str, dict[str, Any]] = {
     "obs/robot0_eef_quat": {"name": "rotation", "meaning": "rotation", "unit": "1", "rotation": "quat_xyzw"},
     "obs/robot0_gripper_qpos": {"name": "fingers", "meaning": "other", "unit": "m"},
 }
-_ISAAC_ENVIRONMENT_TYPE = 2  # robomimic's number for a Gym environment, which Isaac Lab stores
-_ISAAC_QUATERNIONS = ("/root_pose", "/eef_quat")  # its streams with these endings hold quaternions
 
 
 class RobomimicReader(Reader):
@@ -47,9 +49,11 @@ class RobomimicReader(Reader):
     def __init__(self, source: Source) -> None:
         super().__init__(source)
         self._first_conventions: dict[str, str] = {}
+        self._stored_card: Card | None = None
         for name in source.ending(*hdf5.SUFFIXES):
             with suppress(BadEpisode), reading(), hdf5.open_file(source, name) as file:
                 self._first_conventions = _conventions(file)
+                self._stored_card = _stored_card(hdf5.group(file, "data"))
                 break
 
     @staticmethod
@@ -83,10 +87,10 @@ class RobomimicReader(Reader):
                 "controller": _controller_type(settings),
             }
             self._check_conventions(_conventions(file))
-            if any(name.endswith(_ISAAC_QUATERNIONS) for name in recording.numbers):
-                order = _quaternion_order(file)
-                recording.texts["quaternions"] = order
-                recording.notes.append(f"Isaac Lab stored its quaternions as {order}, and they are kept so.")
+            isaac_lab.note_quaternions(recording, file)
+            if ORIGIN in demo.attrs:
+                recording.episode_id = hdf5.text(demo.attrs[ORIGIN])
+            libero.add_start_scene(recording, demo)
             yield recording
 
     def _check_conventions(self, conventions: Mapping[str, str]) -> None:
@@ -98,7 +102,13 @@ class RobomimicReader(Reader):
                     f"its {what} is {value}, and the first file's is {expected}. Ingest it by itself."
                 )
 
+    def fitted(self, card: Card) -> Card:
+        has_wxyz = self._first_conventions.get(isaac_lab.QUATERNION_ORDER) == "wxyz"
+        return isaac_lab.for_wxyz_files(card) if has_wxyz else card
+
     def usual_card(self, first: Recording) -> Card | None:
+        if self._stored_card:
+            return self._stored_card
         if "actions" not in first.numbers:
             return None
         is_libero = "obs/agentview_rgb" in first.pictures and "obs/ee_ori" in first.numbers
@@ -106,10 +116,14 @@ class RobomimicReader(Reader):
             overrides: dict[str, Any] = {"fps": first.fps} if first.fps else {}
             if first.texts["convention"] == "opencv":
                 overrides["pictures.flip"] = "none"
+                for camera in ("agentview", "eye_in_hand"):
+                    overrides[f"cameras.{camera}.orientation"] = "upright"
             return load_card("libero").overridden(overrides)
         assumed = {}
         if not first.fps:
             assumed["fps"] = f"{_DEFAULT_FPS}, as the file names no rate. Change it with --fps."
+        if isaac_lab.QUATERNION_ORDER in self._first_conventions:
+            assumed["action"] = isaac_lab.UNKNOWN_ACTIONS
         return Card(
             format="robomimic",
             robot=first.texts["robot"],
@@ -139,13 +153,14 @@ def _rate(data: h5py.Group) -> float | None:
     """Return robosuite's control rate, or the one that follows from Isaac Lab's physics step."""
     simulation = hdf5.json_attribute(data, "env_args").get("sim_args") or {}
     if simulation.get("dt") and simulation.get("decimation"):
-        return round(1 / (simulation["dt"] * simulation["decimation"]), _RATE_DECIMALS)
+        return isaac_lab.rate(simulation["dt"] * simulation["decimation"])
     return _environment_settings(data).get("control_freq")
 
 
-def _quaternion_order(file: h5py.File) -> str:
-    """Return the order of an Isaac Lab file's quaternions, which changed with the format's first version."""
-    return "xyzw" if int(file.attrs.get("format_version", 0)) >= 1 else "wxyz"
+def _stored_card(data: h5py.Group) -> Card | None:
+    """Return the card that `embodia record` stored, but for keys that would lead to other files."""
+    values = hdf5.json_attribute(data, CARD)
+    return Card.model_validate(values | {"format": "robomimic", "droid_labels": None}) if values else None
 
 
 def _conventions(file: h5py.File) -> dict[str, str]:
@@ -156,8 +171,11 @@ def _conventions(file: h5py.File) -> dict[str, str]:
     if settings.get("controller_configs"):
         is_delta = _takes_deltas(_controller(settings))
         conventions["kind of action"] = "a delta" if is_delta else "an absolute target"
-    if hdf5.json_attribute(data, "env_args").get("type") == _ISAAC_ENVIRONMENT_TYPE:
-        conventions["order of quaternions"] = _quaternion_order(file)
+    card = _stored_card(data)
+    if card:
+        digest = hashlib.sha256(card.model_dump_json().encode()).hexdigest()[:8]
+        conventions["robot"] = f"{card.robot} at {card.fps:g} Hz with the card {digest}"
+    conventions |= isaac_lab.conventions(file, data)
     return {what: value for what, value in conventions.items() if value}
 
 
@@ -219,18 +237,5 @@ def _state_parts(first: Recording) -> tuple[CardPart, ...]:
         if name in widths:
             return unlabelled_part("joints", name, widths[name])
     if (widths.get("obs/eef_pos"), widths.get("obs/eef_quat")) == (3, 4):
-        return _isaac_pose_parts(first.texts["quaternions"], widths.get("obs/gripper_pos"))
+        return isaac_lab.pose_parts(first.texts["quaternions"], widths.get("obs/gripper_pos"))
     return ()
-
-
-def _isaac_pose_parts(order: str, fingers: int | None) -> tuple[CardPart, ...]:
-    position = {"name": "position", "meaning": "position", "size": 3, "unit": "m"}
-    rotation = {
-        "name": "rotation",
-        "meaning": "rotation",
-        "size": 4,
-        "unit": "1",
-        "rotation": f"quat_{order}",
-    }
-    pose = side_by_side("obs/eef_pos", [position]) + side_by_side("obs/eef_quat", [rotation])
-    return pose + unlabelled_part("fingers", "obs/gripper_pos", fingers) if fingers else pose
