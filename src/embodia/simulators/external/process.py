@@ -35,7 +35,8 @@ class ExternalProcess:
     """An external process runs a bridge in an installation. `server.py` says what a bridge must define.
 
     It ends, with its children, on `close` or when this process ends. A call raises `InputError` if the
-    installation lacks a module or a file, and `RuntimeError` after any other error, a crash or a timeout.
+    bridge refuses it, or the installation lacks a module or a file. It raises `RuntimeError` after any other
+    error, a crash or a timeout.
     """
 
     def __init__(self, installation: Installation, bridge: Path, *arguments: str, timeout: float) -> None:
@@ -74,6 +75,8 @@ class ExternalProcess:
                 yield reply["streamed"]
         except (EOFError, OSError) as error:
             raise self._lost_process_error(error) from error
+        if "refusal" in reply:
+            raise InputError(reply["refusal"])
         if reply.get("missing"):
             raise self._installation_error(reply["error"])
         if "error" in reply:

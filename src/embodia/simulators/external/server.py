@@ -3,6 +3,8 @@
 It loads a bridge: a file that defines `create(send, *arguments)`. Embodia calls the methods of the object
 that `create` returns, by name and with keyword arguments. Each method returns a message, which is a dict of
 JSON values and NumPy arrays. Before it returns, it may stream other messages by passing them to `send`.
+It calls `sys.exit` with a message for what the user must mend. A bridge of several files is a package with
+relative imports, and is named by its `__init__.py`.
 
 Embodia is not installed in that Python. So this file and every bridge import nothing of Embodia's, and keep
 to Python 3.10. Embodia's end imports the framing from here, so that both ends share one definition.
@@ -65,6 +67,10 @@ def _serve(connection: Connection, bridge: Any) -> None:
         try:
             result = getattr(bridge, request["method"])(**request["arguments"])
             send_message(connection, {"result": result})
+        except SystemExit as refusal:
+            if not isinstance(refusal.code, str):
+                raise
+            send_message(connection, {"refusal": refusal.code})
         except Exception as error:
             is_missing = isinstance(error, FileNotFoundError | ImportError)
             send_message(connection, {"error": traceback.format_exc(), "missing": is_missing})
