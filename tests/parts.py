@@ -13,6 +13,7 @@ PARTS = {
     "install": ["tests/test_installing.py", "tests/test_bootstrap.py"],
     "kit": ["tests/gpu_check/", "tests/test_true_size.py"],
     "pipelines": ["tests/pipeline/"],
+    "libero": ["tests/simulators/libero/"],
     "simulators": ["tests/simulators/"],
     "models": ["tests/training/", "tests/policies/", "tests/serving/"],
     "platform": ["tests/"],

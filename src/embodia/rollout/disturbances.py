@@ -19,7 +19,8 @@ _BIAS = re.compile(r"bias_(?P<target>.+)_(?P<amount>[-+]?[0-9]{1,6}(\.[0-9]+)?)"
 _AXES = "xyz"
 _DELAY_SECONDS = 0.1
 # The noise has a standard deviation of 1 cm or 0.02 rad, which this table gives in each unit.
-_NOISE_STD = {"m": 0.01, "mm": 10, "0.1 m": 0.1, "rad": 0.02, "deg": 1.146, "0.1 rad": 0.2, "-0.1 rad": 0.2}
+_NOISE_STD = {"m": 0.01, "mm": 10, "0.1 m": 0.1, "0.05 m": 0.2}
+_NOISE_STD |= {"rad": 0.02, "deg": 1.146, "0.1 rad": 0.2, "-0.1 rad": 0.2, "0.5 rad": 0.04}
 
 
 @dataclass(frozen=True)

@@ -11,7 +11,7 @@ FIX = "On Debian or Ubuntu, run: apt-get install libegl1 libegl-mesa0 libgl1-mes
 
 
 def select() -> None:
-    """Have MuJoCo use EGL, on this process's GPU if it has one, or else OSMesa, which MUJOCO_GL may ask for."""
+    """Have MuJoCo use EGL, on this process's GPU if it has one, or else OSMesa. MUJOCO_GL may ask for it."""
     if sys.platform != "linux":  # elsewhere, MuJoCo's default needs no screen
         return
     from embodia.platform import drivers

@@ -52,7 +52,7 @@ class Environment:
             self.env.modify_observable(name, "enabled", False)
         self.snapshots = Snapshots(self.env.sim.model._model, self.env.sim.data._data)
 
-        # robosuite reads its sensors shortly before a step's end, so a later picture would differ from its own.
+        # robosuite reads its sensors shortly before a step ends, so a later picture would differ.
         @sensor(modality="image")
         def take_snapshots(_: Any) -> int:
             self.snapshots.take()
@@ -76,8 +76,8 @@ class Environment:
         size = len(self._wrapper.get_sim_state())
         if len(scene.state) != size:
             raise InputError(
-                f"demo_{seed} of {self._task.name} has a state of {len(scene.state)} values, and the task has "
-                f"{size}. It was recorded with other objects or another robot, so drop it from the data set."
+                f"demo_{seed} of {self._task.name} has a state of {len(scene.state)} values, and the task "
+                f"has {size}. Its objects or its robot are not the task's, so drop it with `embodia edit`."
             )
         model = self.env.sim.model
         for fixture in self.env.fixtures:
@@ -86,8 +86,10 @@ class Environment:
                 body = model.body_name2id(fixture.root_body)
                 model.body_pos[body] = pose.pos
                 model.body_quat[body] = pose.quat
-        self.env.robots[0].gripper.current_action = _OPEN_FINGERS
         self._set_state(np.array(scene.state))
+        robot = self.env.robots[0]
+        robot.gripper.current_action = _OPEN_FINGERS
+        robot.controller.update(force=True)  # or else the first action would count from the arm's home
 
     def _draw_layout(self, seed: int) -> None:
         for name, values in self._as_built.items():

@@ -38,8 +38,8 @@ class Options(Schema):
 class Libero:
     """This simulator runs a task of LIBERO, which is named as SUITE/NAME or SUITE/NUMBER.
 
-    The first 50 seeds from 0, and from a suite's default seed, give the benchmark's 50 start states. Any other
-    gives a new layout, so that neither practice nor the check of a selection meets the benchmark's scenes.
+    The first 50 seeds from 0, and from a suite's default seed, give the benchmark's 50 start states. Any
+    other gives a new layout, so that reinforcement learning never practises on the benchmark's scenes.
     """
 
     Options: ClassVar = Options
@@ -92,8 +92,9 @@ class Libero:
                 environment.restore(seed, recorded[origin])
             else:
                 environment.reset(seed, self._initial_state(seed))
-        # A replay ends with its actions, of which a person may have needed more than a policy gets.
-        step_limit = self._options.steps or (None if recorded else self._task.steps)
+        if recorded:
+            return _ReplayedScenes(environments, renderer, self._task.instruction, self._options.steps)
+        step_limit = self._options.steps or self._task.steps
         return _LiberoScenes(environments, renderer, self._task.instruction, step_limit)
 
     def _initial_state(self, seed: int) -> np.ndarray | None:
@@ -141,3 +142,11 @@ class _LiberoScenes:
         self._steps[episode] += 1
         truncated = self._steps[episode] == self._step_limit and not solved
         return Status(solved, over=solved or truncated, reward=reward, truncated=truncated)
+
+
+class _ReplayedScenes(_LiberoScenes):
+    """These scenes replay demonstrations, which may take more steps than a policy gets."""
+
+    def step(self, episodes: Sequence[int], actions: np.ndarray) -> list[Status]:
+        # robosuite holds the hand's rotation only under a command of exactly zero, or else it drifts.
+        return super().step(episodes, np.where(np.abs(actions) < _ROUNDING, 0, actions))

@@ -98,7 +98,13 @@ class Evaluate:
 
     @cached_property
     def resolved_suite(self) -> ResolvedSuite:
-        return ResolvedSuite.open(self.suite, as_recorded=bool(self.replay))
+        resolved = ResolvedSuite.open(self.suite, as_recorded=bool(self.replay))
+        if not self.replay:
+            return resolved
+        from embodia.datasets.dataset import Dataset
+        from embodia.eval.recorded_scenes import with_recorded_scenes
+
+        return with_recorded_scenes(resolved, Dataset(self.replay))
 
     @property
     def policy_overrides(self) -> dict[str, Any]:

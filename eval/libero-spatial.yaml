@@ -1,0 +1,14 @@
+# LIBERO-Spatial under NVIDIA's protocol. It needs the extra `libero`: see docs/libero.md.
+tasks:
+  - libero:libero_spatial/pick_up_the_black_bowl_between_the_plate_and_the_ramekin_and_place_it_on_the_plate
+  - libero:libero_spatial/pick_up_the_black_bowl_next_to_the_ramekin_and_place_it_on_the_plate
+  - libero:libero_spatial/pick_up_the_black_bowl_from_table_center_and_place_it_on_the_plate
+  - libero:libero_spatial/pick_up_the_black_bowl_on_the_cookie_box_and_place_it_on_the_plate
+  - libero:libero_spatial/pick_up_the_black_bowl_in_the_top_drawer_of_the_wooden_cabinet_and_place_it_on_the_plate
+  - libero:libero_spatial/pick_up_the_black_bowl_on_the_ramekin_and_place_it_on_the_plate
+  - libero:libero_spatial/pick_up_the_black_bowl_next_to_the_cookie_box_and_place_it_on_the_plate
+  - libero:libero_spatial/pick_up_the_black_bowl_on_the_stove_and_place_it_on_the_plate
+  - libero:libero_spatial/pick_up_the_black_bowl_next_to_the_plate_and_place_it_on_the_plate
+  - libero:libero_spatial/pick_up_the_black_bowl_on_the_wooden_cabinet_and_place_it_on_the_plate
+episodes: 50
+seed: 0  # seeds 0 to 49 are the benchmark's start states
