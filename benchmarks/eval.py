@@ -3,6 +3,11 @@
 The usual loop is one process with one environment that renders at every step. It has our exact reset, our
 policy code, and our way of loading a checkpoint over the one before. Each side is timed as a whole command,
 from its imports on; ours also starts Ray, records in MLflow and writes its report. Neither makes videos.
+
+`per_core` and `machine` are for the same episodes with the same outcomes. `fast_short` is for those episodes
+under the options that make them cheaper. Start-up is half of so short a command, so `fast` runs a suite's
+usual 50 episodes with the options. It compares episodes for each second of a core, and counts our start-up
+but not the loop's.
 """
 
 import argparse
@@ -13,15 +18,23 @@ import sys
 import tempfile
 import time
 from pathlib import Path
+from typing import NamedTuple
 
-import numpy as np
 import psutil
 
-TASK, FIRST_SEED = "maniskill:PushCube-v1", 1_000_000
+TASK = "maniskill:PushCube-v1"
+FIRST_SEED = 1_000_000
+FAST_OPTIONS = ("end_at_success=true", "simulator.light_meshes=true", "simulator.rebuild=false")
+
+
+class Side(NamedTuple):
+    wall: float
+    cpu: float
+    outcomes: list  # each episode's success and steps
 
 
 def make_checkpoints(folder, count, execute):
-    """A step apart. Every episode runs to its limit, so how well they do changes no time."""
+    """Train checkpoints that are a step apart. They solve next to nothing, so few episodes can end early."""
     import torch.distributed as dist
 
     from embodia import simulators
@@ -50,6 +63,7 @@ def usual_loop(run, episodes):
 
     simulator, holder, outcomes = simulators.create(TASK), loading.PolicyCache(), []
     env = simulator._make(obs_mode="rgb")
+    clocks = []  # wall and CPU seconds at the end of each episode
     for checkpoint in resolve(str(run)):
         policy = holder.load(checkpoint)
         for seed in range(FIRST_SEED, FIRST_SEED + episodes):
@@ -65,7 +79,10 @@ def usual_loop(run, episodes):
                 seen, _, _, late, info = env.step(plan.pop(0))
                 step, success = step + 1, success or bool(info["success"])
             outcomes.append((success, step))
-    (run.parent / "loop.json").write_text(json.dumps(outcomes))
+            clocks.append((time.perf_counter(), time.process_time()))
+    spent = min(last - first for first, last in zip(clocks[0], clocks[-1], strict=True))
+    pace = spent / max(len(clocks) - 1, 1)
+    (run.parent / "loop.json").write_text(json.dumps({"outcomes": outcomes, "pace": pace}))
 
 
 def timed(*arguments):
@@ -87,10 +104,46 @@ def timed(*arguments):
     return wall, max(waited_for, sum(others.values()))
 
 
+def evaluate(run, out, episodes, *settings):
+    """Time `embodia eval`, and return its wall and CPU seconds with each episode's outcome."""
+    flags = ["--suite", "pushcube", "--episodes", episodes, "--seed", FIRST_SEED]
+    for setting in ("videos=0", *settings):
+        flags += ["--set", setting]
+    wall, cpu = timed("embodia", "eval", run, "--out", out, *flags)
+    rows = map(json.loads, (out / "episodes.jsonl").read_text().splitlines())
+    return Side(wall, cpu, [[row["success"], row["steps"]] for row in rows])
+
+
+def report(usual, usual_pace, ours, short, fast):
+    """Print the sides and the ratios. `usual_pace` is the loop's seconds an episode, without its start-up."""
+    pairs = list(zip(usual.outcomes, ours.outcomes, strict=True))
+    same = sum(theirs == mine for theirs, mine in pairs)
+    solved = sum(success for success, _ in usual.outcomes)
+    print(f"{len(pairs)} episodes, {same} with the same outcome on both sides, on {os.cpu_count()} cores")
+    print(f"The usual loop solves {solved}, and takes {usual_pace:.2f} s an episode after its start-up.")
+    print(f"The options: {', '.join(FAST_OPTIONS)}")
+    print(f"{'side':<28}{'episodes':>9}{'wall s':>9}{'CPU s':>9}")
+    with_options = "embodia eval, with options"
+    sides = [("usual loop", usual), ("embodia eval", ours), (with_options, short), (with_options, fast)]
+    for name, side in sides:
+        print(f"{name:<28}{len(side.outcomes):>9}{side.wall:>9.1f}{side.cpu:>9.1f}")
+    one_core = min(usual.wall, usual.cpu)  # the loop's idle threads spin, so it is charged no more
+    ratios = {
+        "per_core": one_core / ours.cpu,
+        "machine": usual.wall / ours.wall,
+        "fast_short": one_core / short.cpu,
+        "fast": usual_pace * len(fast.outcomes) / fast.cpu,
+    }
+    print(json.dumps({"ratios": {name: round(ratio, 2) for name, ratio in ratios.items()}}))
+    if same < len(pairs):
+        sys.exit(f"{len(pairs) - same} outcomes differ between the sides.")
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--checkpoints", type=int, default=20)
-    parser.add_argument("--episodes", type=int, default=10)
+    parser.add_argument("--episodes", type=int, default=10, help="for each checkpoint")
+    parser.add_argument("--fast-episodes", type=int, default=50, help="for each checkpoint, in `fast`")
     parser.add_argument("--execute", type=int, default=8, help="actions taken of each chunk of 8")
     parser.add_argument("--part", choices=["checkpoints", "loop"], help=argparse.SUPPRESS)
     parser.add_argument("--folder", type=Path, help="keeps the checkpoints for another run")
@@ -99,36 +152,20 @@ def main():
         return make_checkpoints(given.folder, given.checkpoints, given.execute)
     if given.part == "loop":
         return usual_loop(given.folder / "run", given.episodes)
-    with tempfile.TemporaryDirectory() as scratch:
-        folder, out = (given.folder or Path(scratch)).resolve(), Path(scratch, "out")
-        os.environ["EMBODIA_HOME"] = str(Path(scratch, "home"))
+    with tempfile.TemporaryDirectory() as name:
+        scratch = Path(name)
+        folder = (given.folder or scratch).resolve()
+        run = folder / "run"
+        os.environ["EMBODIA_HOME"] = str(scratch / "home")
         part = ["benchmarks.eval", *sys.argv[1:], "--folder", folder, "--part"]
-        if not (folder / "run").exists():
+        if not run.exists():
             timed(*part, "checkpoints")
-        flags = [
-            "--suite",
-            "pushcube",
-            "--episodes",
-            given.episodes,
-            "--seed",
-            FIRST_SEED,
-            "--set",
-            "videos=0",
-        ]
-        ours = timed("embodia", "eval", folder / "run", "--out", out, *flags)
-        usual = timed(*part, "loop")
-        rows = map(json.loads, (out / "episodes.jsonl").read_text().splitlines())
-        outcomes = np.array([(row["success"], row["steps"]) for row in rows])
-        same = (outcomes == json.loads((folder / "loop.json").read_text())).all(axis=1)
-    print(
-        f"{len(same)} episodes, {same.sum()} with the same outcome on both sides, on {os.cpu_count()} cores"
-    )
-    print(f"{'side':<14}{'wall s':>9}{'CPU s':>9}")
-    for name, (wall, cpu) in {"usual loop": usual, "embodia eval": ours}.items():
-        print(f"{name:<14}{wall:>9.1f}{cpu:>9.1f}")
-    # The loop's idle threads spin, so it is charged no more than one core.
-    ratios = {"per_core": min(usual) / ours[1], "machine": usual[0] / ours[0]}
-    print(json.dumps({"ratios": {name: round(ratio, 2) for name, ratio in ratios.items()}}))
+        ours = evaluate(run, scratch / "ours", given.episodes)
+        short = evaluate(run, scratch / "short", given.episodes, *FAST_OPTIONS)
+        fast = evaluate(run, scratch / "fast", given.fast_episodes, *FAST_OPTIONS)
+        wall, cpu = timed(*part, "loop")
+        loop = json.loads((folder / "loop.json").read_text())
+    report(Side(wall, cpu, loop["outcomes"]), loop["pace"], ours, short, fast)
 
 
 if __name__ == "__main__":

@@ -16,6 +16,7 @@ DELAY = "delay"
 _LATENCY = re.compile(r"latency_(?P<amount>[0-9]{1,5})(?P<unit>ms|steps)")
 _LATENCY_EXAMPLES = ("latency_200ms", "latency_4steps")
 _BIAS = re.compile(r"bias_(?P<target>.+)_(?P<amount>[-+]?[0-9]{1,6}(\.[0-9]+)?)")
+_BIAS_FORM = "bias_WHERE_AMOUNT"
 _AXES = "xyz"
 _DELAY_SECONDS = 0.1
 # The noise has a standard deviation of 1 cm or 0.02 rad, which this table gives in each unit.
@@ -52,7 +53,7 @@ def conditions(simulator: Simulator, variation: str) -> Conditions:
         return Conditions(plain_scene, latency=steps)
     if variation.startswith("bias"):
         return Conditions(plain_scene, bias=_bias(robot, variation))
-    known = [*simulator.variations, ACTION_NOISE, DELAY, *_LATENCY_EXAMPLES]
+    known = [*simulator.variations, ACTION_NOISE, DELAY, *_LATENCY_EXAMPLES, _BIAS_FORM]
     raise unknown_name("variation", variation, known)
 
 
@@ -66,7 +67,7 @@ def _bias(robot: Embodiment, variation: str) -> np.ndarray:
     # bias_joints_3 may well be a column whose amount was forgotten, and 3 rad on every joint is far from it.
     if not named or named["target"] not in targets or variation.removeprefix("bias_") in targets:
         raise InputError(
-            f"The variation '{variation}' is not of the form bias_WHERE_AMOUNT, as in "
+            f"The variation '{variation}' is not of the form {_BIAS_FORM}, as in "
             f"bias_{next(iter(targets))}_0.05. For {robot.robot}, WHERE is one of {', '.join(targets)}."
         )
     bias = np.zeros(width(robot.action), np.float32)

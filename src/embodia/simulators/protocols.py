@@ -92,6 +92,7 @@ class Simulator(Protocol):
 
     - `instructions` lists every text that the task can give, so that a policy can encode them ahead.
     - `as_recorded` holds the options under which a seed gives the same scene as it did in `record`.
+    - `with_rewards` holds the options under which steps give rewards, if they give none by default.
     - `Options`, on the class, is the `Schema` of the options. A suite is checked against it as it is loaded.
     - An option `recorded_scenes` gets, for a replay, each `Recording.scene` by the text of its `Origin`.
     - `check_installation()`, on the class, starts one task for `embodia doctor` and returns a sentence. It

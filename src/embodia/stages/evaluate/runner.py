@@ -14,7 +14,7 @@ from embodia.eval.eval_policy import EvalPolicy
 from embodia.eval.resolved_suite import ResolvedSuite
 from embodia.eval.results import BlockKey, Entry, Ledger, Row
 from embodia.eval.workers import Block, BlockResult, Describe, EvalWorker, RenderVideos
-from embodia.platform import cluster, progress
+from embodia.platform import cluster, drivers, progress
 from embodia.platform.cluster import worker_pool
 from embodia.platform.cluster.faults import Tracebacks
 from embodia.platform.cluster.worker_pool import Fault, WorkerPool
@@ -222,8 +222,6 @@ class Runner:
 
     def _start_pool(self) -> WorkerPool:
         if self._holds_models and cluster.is_private():  # elsewhere, each worker checks its own machine
-            from embodia.platform import drivers
-
             drivers.refuse_unusable_gpu()
         self._before_work()
         gpus = cluster.count("GPU")
