@@ -42,7 +42,7 @@ def show_scores(summary: dict[str, Any], out: Path, as_json: bool) -> None:
 def _ranking_table(verdict: "Verdict", names: dict[str, str]) -> "Table":
     table = tables.new_table("checkpoint", "solved", "rate (95% interval)", "at the end", "verdict")
     for standing in verdict.ranking:
-        rate_at_end = ""
+        rate_at_end = "unknown"
         if standing.successes_at_end is not None:
             rate_at_end = f"{standing.successes_at_end / standing.episodes:.0%}"
         table.add_row(
