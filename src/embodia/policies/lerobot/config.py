@@ -29,6 +29,7 @@ class LeRobotConfig(PolicySettings):
     view_size: tuple[limits.Side, limits.Side] | None = None  # height and width of each camera's picture
     augment: Augment = False
     real_time_chunking: RealTimeChunking = "auto"
+    backbone_weights: str | None = None  # for the ResNet of a new model: a name on the hub, or a folder
 
     ALWAYS_STORED = ("type", "config", "view_size", "augment")
     # LeRobot's policies have three names for the number of sampling steps.

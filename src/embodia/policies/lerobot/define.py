@@ -5,6 +5,7 @@ The policy's base model is a whole LeRobot folder, with processors that suit the
 
 import math
 from collections.abc import Mapping, Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
@@ -19,7 +20,7 @@ from embodia.platform.storage.files import read_stored
 from embodia.platform.storage.folders import filling
 from embodia.policies import Exported, PolicySpec, Robot
 from embodia.policies.base_model import BaseModelRef
-from embodia.policies.lerobot import cost, folders, library, statistics
+from embodia.policies.lerobot import backbone, cost, folders, library, statistics
 from embodia.policies.lerobot.config import LeRobotConfig
 from embodia.policies.lerobot.from_lerobot import check_acting
 from embodia.policies.lerobot.transform import Transform, TransformConfig, View
@@ -75,10 +76,12 @@ def define(
     stats = statistics.of_data(() if fitted.trained_before else data, fitted.embodiment, fitted.views)
     torch.manual_seed(0)
     if model == NEW:
-        policy = library.create(fitted.requested_config)
+        weights = settings.backbone_weights
+        with backbone.starting_from(weights, fitted.requested_config) if weights else nullcontext():
+            policy = library.create(fitted.requested_config)
         policy.config = fitted.config()
         has_random_backbone = getattr(fitted.requested_config, "pretrained_backbone_weights", "") is None
-        if has_random_backbone:
+        if has_random_backbone and not weights:
             stats |= statistics.mean_pictures(data, fitted.views)
     else:
         start = model.base if isinstance(model, PolicySpec) else BaseModelRef.find(model, folders.FILES)
@@ -128,6 +131,8 @@ def _fit(settings: LeRobotConfig, model: str | PolicySpec, data: Sequence[Window
     values = {**inherited.config, **settings.config, **_features(embodiment, views)}
     config = library.configure(settings.name, values)
     check_acting(config, "policy.config")
+    if settings.backbone_weights:
+        backbone.check(config)
     if getattr(config, "use_relative_actions", False):
         raise InputError(
             "Relative actions cannot be trained here. Set policy.config.use_relative_actions=false."
