@@ -15,13 +15,12 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch import Tensor
-from torch.distributed.tensor import DTensor
 
 from embodia.checkpoints import format as checkpoints
 from embodia.checkpoints.format import Manifest, ResumeManifest
 from embodia.errors import InputError
 from embodia.platform.storage import files
-from embodia.platform.tensors import local_rows, save_pieces
+from embodia.platform.tensors import gather_rows, local_rows, save_pieces
 from embodia.schema import stable_dump
 
 _BYTES_PER_FILE = 2 * 10**9
@@ -150,7 +149,7 @@ class Saver:
         for turn, (kind, (number, names)) in enumerate(product(folders, enumerate(self._names_by_file()))):
             file = f"{folders[kind]}/part-{number:05d}.safetensors"
             for name in names:
-                whole, ranks = _gather(state[kind][name].to(self._dtypes[name]), self._parameters[name])
+                whole, ranks = gather_rows(state[kind][name].to(self._dtypes[name]), self._parameters[name])
                 if turn % ranks == rank:
                     contents.setdefault(file, {})[name] = (0, whole.to("cpu", copy=True))
         return contents
@@ -167,16 +166,6 @@ class Saver:
             names.append(name)
             size += self._parameters[name].numel() * dtype.itemsize
         yield names
-
-
-def _gather(rows: Tensor, like: Tensor) -> tuple[Tensor, int]:
-    """Join the ranks' `rows`, which are sharded as `like` is. Also return how many ranks get the result."""
-    if not isinstance(like, DTensor):
-        return rows, 1
-    sharded = DTensor.from_local(
-        rows, like.device_mesh, like.placements, shape=like.shape, stride=like.stride()
-    )
-    return sharded.full_tensor(), like.device_mesh.size()
 
 
 def _write_manifests(pending: _Pending, checksums: Mapping[str, str]) -> None:

@@ -43,6 +43,16 @@ def local_rows(tensor: Tensor) -> slice:
     return slice(start, start + len(local(tensor)))
 
 
+def gather_rows(rows: Tensor, like: Tensor) -> tuple[Tensor, int]:
+    """Join the ranks' `rows`, which are sharded as `like` is. Also return how many ranks get the result."""
+    if not isinstance(like, DTensor):
+        return rows, 1
+    sharded = DTensor.from_local(
+        rows, like.device_mesh, like.placements, shape=like.shape, stride=like.stride()
+    )
+    return sharded.full_tensor(), like.device_mesh.size()
+
+
 def save_pieces(path: Path, pieces: Mapping[str, tuple[int, Tensor]]) -> None:
     """Write one rank's pieces of tensors, so that `TensorFiles` can join them with the other ranks'.
 

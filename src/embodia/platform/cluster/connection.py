@@ -55,6 +55,8 @@ def under_torchrun() -> bool:
 
 def connect() -> Any:
     """Return the `ray` module, connected. Every use of Ray starts here, as it reads switches on import."""
+    if _in_ray_actor():  # its node has set the switches, and those for one machine would cut it off
+        return sys.modules["ray"]
     os.environ.update(_SWITCHES_EVERYWHERE)
     if is_private():
         os.environ.update(_SWITCHES_ON_ONE_MACHINE)
@@ -236,6 +238,11 @@ def _remove_keeping_logs(scratch: Path) -> None:
 
 def _copy_redacted(log: str, copy: str) -> None:
     Path(copy).write_text(redacted(Path(log).read_text(errors="replace")))
+
+
+def _in_ray_actor() -> bool:
+    ray = sys.modules.get("ray")
+    return bool(ray and ray.is_initialized() and ray.get_runtime_context().worker.mode == ray.WORKER_MODE)
 
 
 def _in_main_thread() -> bool:

@@ -15,6 +15,7 @@ import psutil
 from embodia.errors import InputError
 from embodia.platform import processes
 from embodia.platform.cluster.faults import SERVICE, WORKER, Fault
+from embodia.platform.cluster.objects import Local, WithBulk
 from embodia.platform.storage import locks
 
 WARM_UP_SECONDS = 300  # a process's first job also imports libraries and builds shaders
@@ -91,6 +92,13 @@ class Host:
         finally:
             _phase.deadline = math.inf
             _phase.least_seconds = 0
+
+    def work_in_two_parts(self, job: Any, service: Any, permit: locks.Permit | None) -> tuple[Any, Any]:
+        """Do as `work`, and return any bulk of the result apart from the rest. Ray stores the two apart."""
+        result = self.work(job, service, permit)
+        if isinstance(result, WithBulk):
+            return replace(result, bulk=Local(None)), result.bulk.get()
+        return result, None
 
 
 class _ServiceFailed(RuntimeError):

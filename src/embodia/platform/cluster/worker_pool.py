@@ -6,7 +6,7 @@ A worker that raises, crashes or hangs is replaced, and its job is run again.
 import math
 import time
 from collections import defaultdict, deque
-from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
@@ -15,6 +15,7 @@ from embodia.errors import InputError, Unfinished
 from embodia.platform import cluster, progress
 from embodia.platform.cluster.connection import expect_death
 from embodia.platform.cluster.faults import SERVICE, WORKER, Fault, Tracebacks
+from embodia.platform.cluster.objects import Shared, WithBulk
 from embodia.platform.cluster.worker import WARM_UP_SECONDS, Host, Location, assigned_a_gpu, expect, kill
 from embodia.platform.storage import locks
 
@@ -50,7 +51,9 @@ class _Running:
     job: Any
     tries: int
     result: Any  # Ray's reference
+    bulk: Any  # Ray's reference to the part of the result that is never fetched here
     service: _Actor | None
+    started: float = field(default_factory=time.monotonic)
     pulse: Any = None  # Ray's reference to a pulse that is not answered yet
     pulse_sent: float = field(default_factory=time.monotonic)
 
@@ -61,6 +64,8 @@ class WorkerPool:
     A service is `build_service()`, and is shared by several workers. If there are services, a worker is also
     given a function that asks its service. A service is slow to change between jobs of different keys, so its
     workers take jobs of one key together. A process that is silent for `patience` seconds counts as hung.
+
+    Beside ranks that have claimed their nodes' cores, `beside_ranks` gives the number of GPUs that they left.
     """
 
     def __init__(
@@ -72,15 +77,20 @@ class WorkerPool:
         *,
         patience: float,
         environment: Mapping[str, str] | None = None,
+        beside_ranks: int | None = None,
     ) -> None:
         self.size = workers
         self._ray = cluster.connect()
         self._patience = patience
         self._permit = locks.current_permit()
         self._tracebacks = Tracebacks()
-        cores = cluster.count("CPU")
-        gpus = cluster.count("GPU")
-        host = self._ray.remote(num_cpus=cluster.share(cores, workers + services))(Host)
+        self._finished_seconds = 0.0
+        if beside_ranks is None:
+            gpus = cluster.count("GPU")
+            host = self._ray.remote(num_cpus=cluster.share(cluster.count("CPU"), workers + services))(Host)
+        else:
+            gpus = beside_ranks
+            host = self._ray.remote(num_cpus=0, scheduling_strategy="SPREAD")(Host)
 
         def starter(build: Any, gpu_share: float, count: int, threads: int) -> Callable[[], Any]:
             claim = round(gpu_share * cluster.share(gpus, count), 4) if gpus and count else 0
@@ -93,6 +103,12 @@ class WorkerPool:
         self._workers: list[_Actor | None] = [None] * workers  # each starts when there is a job for it
         self._running: dict[int, _Running] = {}  # by the worker's index
 
+    @property
+    def busy_seconds(self) -> float:
+        """The time that workers have spent on jobs so far, summed over the workers. Any thread may ask."""
+        now = time.monotonic()
+        return self._finished_seconds + sum(now - running.started for running in self._running.copy().values())
+
     def close(self) -> None:
         """End all workers and services."""
         for actor in self._actors():
@@ -103,16 +119,20 @@ class WorkerPool:
         jobs: Sequence[Job],
         key: Callable[[Job], Hashable] = lambda _: None,
         wanted: Callable[[Job], bool] = lambda _: True,
+        arrivals: Callable[[], Iterable[Job]] = tuple,
     ) -> Iterator[tuple[Job, Any]]:
         """Yield each job with its result, or with a Fault for each try that failed.
 
-        After each fault, the waiting jobs that are no longer `wanted` are dropped.
+        After each fault, the waiting jobs that are no longer `wanted` are dropped. `arrivals` is called again
+        and again while jobs run, and gives any that are to be added.
         """
         waiting: _Waiting = defaultdict(deque)
         for job in jobs:
             waiting[key(job)].append((job, 1))
         idle_since = time.monotonic()
         while waiting or self._running:
+            for job in arrivals():
+                waiting[key(job)].append((job, 1))
             self._hand_out(waiting)
             if self._running:
                 idle_since = time.monotonic()
@@ -181,8 +201,9 @@ class WorkerPool:
             del waiting[key]
         if key is not None:
             holder.key = key
-        result = worker.handle.work.remote(job, service.handle if service else None, self._permit)
-        self._running[index] = _Running(job, tries, result, service)
+        work = worker.handle.work_in_two_parts.options(num_returns=2)
+        result, bulk = work.remote(job, service.handle if service else None, self._permit)
+        self._running[index] = _Running(job, tries, result, bulk, service)
 
     def _keys_for(self, holder: _Actor, waiting: _Waiting) -> list[Hashable]:
         """Return the keys that `holder` may take, best first: its own, then those that nobody holds."""
@@ -206,6 +227,9 @@ class WorkerPool:
             del self._running[index]
             if isinstance(outcome, InputError):
                 raise outcome
+            self._finished_seconds += time.monotonic() - running.started
+            if isinstance(outcome, WithBulk):
+                outcome = replace(outcome, bulk=Shared(running.bulk))
             self._replace_spent(index, running, outcome)
             yield running, outcome
 
@@ -237,8 +261,11 @@ class WorkerPool:
         assert worker
         worker.jobs += 1
         failed = isinstance(outcome, Fault)
-        if failed or worker.jobs == _JOBS_PER_PROCESS:
+        if failed:
             self._end(worker)
+            self._workers[index] = None
+        elif worker.jobs == _JOBS_PER_PROCESS:
+            self._ray.kill(worker.handle)  # Ray takes a kill from outside for a crash, and tells the user so
             self._workers[index] = None
         service = self._service_of(index)
         # Another of its workers may have had the service restarted already.
