@@ -75,9 +75,12 @@ def _origin_lines(policy: dict[str, Any], locations: dict[str, str]) -> Iterator
     training = policy["training"]
     if training:
         recipe = training["recipe"]
-        sizes = f"{recipe['steps']} steps of {recipe['batch']} windows, seed {recipe['seed']}"
+        samples = "decisions" if training["suite"] else "windows"
+        sizes = f"{recipe['steps']} steps of {recipe['batch']} {samples}, seed {recipe['seed']}"
         yield _row("run", training["run"])
         yield _row("recipe", f"{training['recipe_name']}: {sizes} (--json has every key)")
+        if training["suite"]:
+            yield _row("played in", f"{training['suite_name']}: {', '.join(training['suite']['tasks'])}")
         for code in training["code"]:
             yield _row("code", code)
         for data in training["data"]:

@@ -96,6 +96,7 @@ def version_tags(policy: PolicyRecord) -> dict[str, Any]:
         tags["code"] = ", ".join(training.code)
         tags["datasets"] = ", ".join(f"{data.location} ({data.fingerprint})" for data in training.data)
         tags["sources"] = ", ".join(source for data in training.data for source in data.sources)
+        tags["suite"] = training.suite_name
         if training.parent:
             tags["parent"] = f"{training.parent.location} ({training.parent.identity})"
     return {key: value for key, value in tags.items() if value not in (None, "")}

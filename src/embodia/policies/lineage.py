@@ -46,6 +46,9 @@ class Training(Schema):
     code: tuple[str, ...]  # Embodia's versions, oldest first; a run may be resumed after an upgrade
     data: tuple[DataRecord, ...]
     parent: PolicyRecord | None = None  # the checkpoint that the run started from
+    # Only reinforcement learning has these, which tell the suite that it played.
+    suite_name: str | None = None
+    suite: dict[str, Any] | None = None  # every key, after overrides
 
 
 class PolicyRecord(Schema):

@@ -15,6 +15,7 @@ class Trajectory:
     seed: int
     actions: list[np.ndarray] = field(default_factory=list)  # [action_dim] a step, as the simulator took them
     rewards: list[float] = field(default_factory=list)  # one a step
+    rewarded: bool = False  # whether those are the simulator's own
     # On request, what the policy saw each time that it was asked. Each knows its step.
     observations: list[Situation] = field(default_factory=list)
     # On request, what it would have seen next in a truncated episode, from which a critic bootstraps.
@@ -32,6 +33,7 @@ class Trajectory:
         if is_first_success:
             self.first_success = len(self.actions)
         self.rewards.append(float(is_first_success if status.reward is None else status.reward))
+        self.rewarded |= status.reward is not None
         self.success_at_end = bool(status.success)
         ends_solved = end_at_success and self.success_at_end
         self.over = bool(status.over) or ends_solved

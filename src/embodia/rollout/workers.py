@@ -70,6 +70,9 @@ class RolloutRequest:
     policy: PolicyRef | None
     recorded: np.ndarray | None = None  # without a policy: the actions for one seed, which is the scene's own
     keep_observations: bool = False
+    noise_seeds: tuple[int, ...] | None = (
+        None  # of the policy, if they are not `seeds`, which then may repeat
+    )
 
 
 @dataclass(frozen=True)
@@ -89,10 +92,10 @@ class PolicyWorker:
     """A policy worker holds a base model once, and swaps the trained tensors between checkpoints."""
 
     def __init__(self, settings: WorkerSettings) -> None:
-        self._cache = PolicyCache(settings.instructions, settings.compile)
+        self.cache = PolicyCache(settings.instructions, settings.compile)
 
     def __call__(self, request: ActionRequest) -> ActionReply:
-        policy = self._cache.load(request.policy)
+        policy = self.cache.load(request.policy)
         start = time.perf_counter()
         if not request.situations:
             actions = np.empty(0)
@@ -101,7 +104,7 @@ class PolicyWorker:
         else:
             actions = policy.act(request.robot, request.situations)
         seconds = time.perf_counter() - start
-        return ActionReply(actions, seconds, self._cache.warning, chunks.executed_length(policy))
+        return ActionReply(actions, seconds, self.cache.warning, chunks.executed_length(policy))
 
 
 class SimulatorWorker:
@@ -116,12 +119,17 @@ class SimulatorWorker:
         """Start the simulator of `task`, unless it is the one that is open."""
         worker_pool.expect(worker_pool.WORKER, LONG_WAIT)
         if self._open and self._open[0] != task:
-            self._open[1].close()
-            self._open = None
+            self.close()
         if not self._open:
             simulator = simulators.create(task, self._settings.options)
             self._open = task, simulator, simulator.setup()
         return self._open[1:]
+
+    def close(self) -> None:
+        """End the simulator that is open, if any."""
+        if self._open:
+            self._open[1].close()
+        self._open = None
 
     def start(self, simulator: Simulator, scene_seeds: Sequence[int], variation: str) -> Scenes:
         """Start a block of episodes, whose every call is under the pool's watchdog."""
@@ -160,7 +168,7 @@ class SimulatorWorker:
         trajectories = loop.collect(
             scenes,
             loop.converting(act, embodiment, simulator.embodiment),
-            seeds=request.seeds,
+            seeds=request.noise_seeds or request.seeds,
             past=policy.past if policy else 0,
             conditions=disturbed,
             real_time=real_time,
@@ -186,8 +194,13 @@ def start_pool(
     gpus: int,
     workers: int | None,
     policy_workers: int | None,
+    build_policy_worker: Callable[[WorkerSettings], Any] = PolicyWorker,
+    beside_ranks: bool = False,
 ) -> WorkerPool:
-    """Start the workers that `build` makes, and policy workers for them. A count of None follows `gpus`."""
+    """Start the workers that `build` makes, and policy workers for them. A count of None follows `gpus`.
+
+    `beside_ranks` says that ranks have claimed the cores, and all of the cluster's GPUs but `gpus`.
+    """
     workers = workers or _SIMULATORS_PER_GPU * gpus or cluster.count("CPU")
     if policy_workers is None:
         # Without a GPU the model is small, and a process of its own would cost more than it saves.
@@ -195,10 +208,11 @@ def start_pool(
     return WorkerPool(
         partial(build, settings),
         workers,
-        partial(PolicyWorker, settings),
+        partial(build_policy_worker, settings),
         min(policy_workers, workers),
         patience=settings.timeout,
         environment=client_environment(),
+        beside_ranks=gpus if beside_ranks else None,
     )
 
 

@@ -1,7 +1,10 @@
 """This module defines the job that every rank is given, and the files that it shares with its launcher."""
 
+import time
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any, ClassVar
 
 from embodia.datasets.card import Card
 from embodia.datasets.dataset import Dataset
@@ -36,6 +39,10 @@ class TrainJob:
     per_node: int | None = None  # ranks in each node, if the user gave a number
     recovers: bool = False  # whether this attempt follows a failure
     compile_obstacle: str | None = None  # why it runs eagerly, although its recipe asked to compile
+    reserved_gpu_bytes: int = 0  # that a rank's plan leaves to others on its GPU
+
+    STAGE: ClassVar[str] = "train"
+    SAMPLES: ClassVar[str] = "windows"  # what messages call them
 
     def windows(self, shape: WindowShape) -> list[tuple[Windows, Windows]]:
         """Open each data set, and return its windows for training and its held-out ones."""
@@ -43,6 +50,23 @@ class TrainJob:
             split(Dataset(root, card, edits=edits), self.recipe.data, shape, sides)
             for root, card, edits, sides in zip(self.data, self.cards, self.edits, self.splits, strict=True)
         ]
+
+    def workload_of(self, recipe: Recipe) -> Workload:
+        """Estimate what this job would cost under a changed recipe."""
+        return recipe.workload(self.spec, [training for training, _ in self.windows(recipe.policy.window)])
+
+    def report(self, event: str, **details: Any) -> None:
+        """Append an event, with the present time. Only the first rank's call writes."""
+        import torch.distributed as dist
+
+        if dist.get_rank() == 0:
+            self.events.append({"event": event, "time": round(time.time(), 1), **details})
+
+    def is_asked_to_stop(self) -> bool:
+        """Tell whether the launcher has asked the run to stop."""
+        with suppress(OSError):
+            return self.stop_request.exists()
+        return False
 
     @property
     def metrics(self) -> Journal:

@@ -15,6 +15,7 @@ from embodia.training.job import TrainJob
 from embodia.training.layout import Layout
 from embodia.training.reporting import Reporter
 from embodia.training.setup import build_trainer, choose_layout, settle_compiling
+from embodia.training.source import Stopped
 from embodia.training.trainer import Trainer
 from embodia.training.unreadable import UnreadableSample
 
@@ -38,7 +39,7 @@ def _train(job: TrainJob, layout: Layout) -> None:
     start_step = resume.step if resume else 0
     reporter = Reporter(job, start_step)
     for cause in damage_causes:
-        reporter.event("damaged", cause=cause, step=start_step)
+        job.report("damaged", cause=cause, step=start_step)
     trainer = build_trainer(job, layout, resume)
     with closing(trainer):
         reporter.started(trainer)
@@ -47,21 +48,28 @@ def _train(job: TrainJob, layout: Layout) -> None:
         try:
             _take_steps(job, trainer, reporter, start_step)
         except UnreadableSample as error:
-            _save_last_step(trainer, reporter)
+            # A source's own state has moved on into the step that was given up.
+            _save_last_step(trainer, reporter, can_resume=not trainer.source.state_dict())
             kept = (
                 f"from its checkpoint of step {trainer.saved_step}"
                 if trainer.saved_step
                 else "from the start"
             )
             raise InputError(f"{error} Then repeat this command: training goes on {kept}.") from error
-        _finish_saving(trainer)
+        except Stopped as stopped:
+            _save_last_step(trainer, reporter)
+            if stopped.error:
+                raise stopped.error from None
+            if trainer.saved_step:
+                job.report("stopped", step=trainer.saved_step)
+        else:
+            _finish_saving(trainer)
 
 
-def _save_last_step(trainer: Trainer, reporter: Reporter) -> None:
+def _save_last_step(trainer: Trainer, reporter: Reporter, can_resume: bool = True) -> None:
     """Save the last whole step, after the ranks have given up on the data that comes next."""
     reporter.flush()
-    # A source's own state has moved on into the step that was given up.
-    if trainer.optimizer.done > (trainer.saved_step or 0) and not trainer.source.state_dict():
+    if can_resume and trainer.optimizer.done > (trainer.saved_step or 0):
         trainer.save()
     _finish_saving(trainer)
 
@@ -87,7 +95,7 @@ def _take_steps(job: TrainJob, trainer: Trainer, reporter: Reporter, start_step:
             skipped_in_a_row = 0
         else:
             skipped_in_a_row += 1
-            reporter.event("skipped", step=step)
+            job.report("skipped", step=step)
             _refuse_divergence(job, step, skipped_in_a_row)
 
         asked_to_stop = termination.asked() or reporter.asked_to_stop()
@@ -95,20 +103,20 @@ def _take_steps(job: TrainJob, trainer: Trainer, reporter: Reporter, start_step:
         if not still_writing:
             trainer.saver.commit()
 
-        checkpoint_due = step % recipe.save_every == 0 or step == recipe.steps
+        checkpoint_due = recipe.saves_at(step)
         saving = checkpoint_due or stopping
         try:
             # Step 1 is scored too, so that unreadable held-out episodes are found at the start.
             if (checkpoint_due or step == 1) and not stopping:
                 metrics |= trainer.measure_held_out()
-        except UnreadableSample:
+        except (UnreadableSample, Stopped):
             reporter.metrics(metrics, urgent=True)
             raise
         reporter.metrics(metrics, urgent=saving)
         if saving:
             trainer.save()
         if stopping:
-            reporter.event("stopped", step=step)
+            job.report("stopped", step=step)
             return
 
 

@@ -119,6 +119,10 @@ class Recipe(Schema):
         """The size of one value of a gradient while it is summed between ranks."""
         return 4 if self.fp32_gradient_sums else self.compute_bytes
 
+    def saves_at(self, step: int) -> bool:
+        """Tell whether a checkpoint is due after `step`."""
+        return step % self.save_every == 0 or step == self.steps
+
     def essentials(self) -> Inputs:
         """Return the keys that a resumed run must keep. The rest decide how far it goes, and how fast."""
         essential = {"model", "policy", "objective", "data", "optimizer", "batch", "precision", "seed"}

@@ -5,7 +5,6 @@ import socket
 import time
 from collections import deque
 from contextlib import suppress
-from typing import Any
 
 import torch.distributed as dist
 
@@ -37,11 +36,6 @@ class Reporter:
             # The steps after the checkpoint are about to be taken again.
             job.metrics.rewrite([row for row in job.metrics.unread() if row["step"] <= start_step])
 
-    def event(self, name: str, **details: Any) -> None:
-        """Append an event, with the present time."""
-        if self._is_first_rank:
-            self._job.events.append({"event": name, "time": round(time.time(), 1), **details})
-
     def started(self, trainer: Trainer) -> None:
         """Report where training runs, and in which layout. Every rank calls it."""
         job = self._job
@@ -55,7 +49,7 @@ class Reporter:
         )
         missing_compiler = compiling.missing_compiler(trainer.device) if job.compile_obstacle else None
         parameters = trainer.optimizer.parameters
-        self.event(
+        self._job.report(
             "started",
             step=trainer.optimizer.done,
             steps=job.recipe.steps,
@@ -75,7 +69,7 @@ class Reporter:
     def first_step(self, step: int) -> None:
         """Report how long it took from the command, or from the last failure, to the end of a step."""
         name = "seconds_to_recover" if self._job.recovers else "seconds_to_first_step"
-        self.event("first_step", step=step, **{name: time.time() - self._job.asked_at})
+        self._job.report("first_step", step=step, **{name: time.time() - self._job.asked_at})
 
     def watch_loader(self, metrics: dict[str, float]) -> None:
         """Report, once, that recent steps spent much of their time waiting for data."""
@@ -88,7 +82,7 @@ class Reporter:
         elapsed = sum(self._recent_durations)
         if waited > _TOLERABLE_WAIT * elapsed:
             self._warned_of_waits = True
-            self.event(
+            self._job.report(
                 "waiting_for_data",
                 step=metrics["step"],
                 share=round(waited / elapsed, 2),
@@ -115,6 +109,4 @@ class Reporter:
 
     def asked_to_stop(self) -> bool:
         """Tell whether the launcher has asked the run to stop. Only the first rank looks."""
-        with suppress(OSError):
-            return self._is_first_rank and self._job.stop_request.exists()
-        return False
+        return self._is_first_rank and self._job.is_asked_to_stop()

@@ -1,6 +1,8 @@
 """This module fits a job to the ranks that have started, and builds their trainer."""
 
+from contextlib import ExitStack, closing
 from dataclasses import replace
+from typing import cast
 
 import torch
 import torch.distributed as dist
@@ -13,6 +15,11 @@ from embodia.training.distributed.groups import find_cluster
 from embodia.training.estimate import layouts
 from embodia.training.job import TrainJob
 from embodia.training.layout import Layout
+from embodia.training.objective import Objective
+from embodia.training.on_policy.job import ReinforceJob
+from embodia.training.on_policy.rounds import Rollouts
+from embodia.training.on_policy.trainer import OnPolicyTrainer
+from embodia.training.reinforcement.objective import Reinforcement
 from embodia.training.trainer import Trainer
 
 
@@ -26,25 +33,36 @@ def settle_compiling(job: TrainJob) -> TrainJob:
     dist.all_gather_object(obstacles, compiling.why_cannot_compile(devices.current(), dtype))
     if not any(obstacles):
         return job
-    windows = [training for training, _ in job.windows(recipe.policy.window)]
+    eager = recipe.model_copy(update={"compile": False})
     return replace(
         job,
-        recipe=recipe.model_copy(update={"compile": False}),
-        workload=recipe.policy.workload(job.spec, windows, dtype, False),  # eager code needs more memory
+        recipe=eager,
+        workload=job.workload_of(eager),  # eager code needs more memory
         compile_obstacle=next(filter(None, obstacles)),
     )
 
 
 def choose_layout(job: TrainJob) -> Layout:
     """Plan for the ranks and the free memory that there are now. Every rank calls it."""
-    cluster = find_cluster(job.recipe, devices.current(), job.per_node, out_of_memory.limit(job))
+    limit = out_of_memory.limit(job)
+    cluster = find_cluster(job.recipe, devices.current(), job.per_node, limit, job.reserved_gpu_bytes)
     return layouts.choose_fitting(job.recipe, job.workload, cluster)
 
 
 def build_trainer(job: TrainJob, layout: Layout, resume: Checkpoint | None = None) -> Trainer:
-    """Build the trainer that the job's recipe asks for: its objective, on its data mix."""
+    """Build the trainer that the job's recipe asks for: its objective, on its data mix or on rollouts."""
+    if not isinstance(job, ReinforceJob):
+        objective = _build_objective(job)
+        return Trainer(job, layout, objective, DataMix(job, layout, objective.policy), resume)
+    with ExitStack() as on_error:
+        rollouts = on_error.enter_context(closing(Rollouts(job)))  # the workers start while the model loads
+        trainer = OnPolicyTrainer(job, layout, cast(Reinforcement, _build_objective(job)), rollouts, resume)
+        on_error.pop_all()
+    return trainer
+
+
+def _build_objective(job: TrainJob) -> Objective:
     policy = job.spec.build(getattr(torch, job.recipe.precision))
     with torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(job.recipe.seed)  # so that a critic starts alike on every rank
-        objective = job.recipe.objective.build(policy)
-    return Trainer(job, layout, objective, DataMix(job, layout, policy), resume)
+        return job.recipe.objective.build(policy)

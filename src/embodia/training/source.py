@@ -28,6 +28,15 @@ class SampleSource(Protocol):
         return None
 
 
+class Stopped(Exception):
+    """Every rank raises this between two steps if no samples will come, so that the last step is saved."""
+
+    def __init__(self, error: Exception | None = None) -> None:
+        """Take the error to end with. Without one, the run was asked to stop."""
+        super().__init__(error)
+        self.error = error
+
+
 class SampleQueue:
     """The queue takes samples from a source's lists, in the amounts that the trainer needs."""
 

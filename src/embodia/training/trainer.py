@@ -2,10 +2,10 @@
 
 import time
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from statistics import fmean, median_low
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 import torch
 import torch.distributed as dist
@@ -26,6 +26,14 @@ from embodia.training.prefetch import thread_count
 from embodia.training.source import SampleQueue, SampleSource
 
 _STEP_PER_FORWARD_TIME = 3  # backward takes twice as long as forward
+
+
+class Encoder(Protocol):
+    """An encoder is the part of `Policy` that takes the samples which a source gives."""
+
+    def encode(self, samples: Sequence[Any]) -> list[Any]: ...
+
+    def flops(self, samples: Sequence[Any]) -> float: ...
 
 
 class StepWork(NamedTuple):
@@ -66,6 +74,7 @@ class Trainer:
 
         objective_modules = self._objective_modules()  # loading may drop a frozen unit of the policy
         self._shard_and_load()
+        self._after_loading()
         self._build_optimizer(objective_modules)
         if resume:
             files = resume.resume_files(self.groups.shard.rank(), layout.shard)
@@ -75,6 +84,11 @@ class Trainer:
         self.samples = SampleQueue(source.batches(self.optimizer.done))
         if self.device.type == "cpu":
             host_memory.keep_freed()
+
+    @property
+    def encoder(self) -> Encoder:
+        """What takes the source's samples through the frozen parts."""
+        return self.policy
 
     def _objective_modules(self) -> nn.ModuleList:
         """Return the modules that the objective adds to the policy's, such as a critic."""
@@ -98,11 +112,14 @@ class Trainer:
             block.register_forward_pre_hook(self._forward_time.start)
             block.register_forward_hook(self._forward_time.stop, prepend=True)
 
+    def _after_loading(self) -> None:
+        """Do what a subclass needs the starting weights for. A resumed run's own replace them next."""
+
     def _build_optimizer(self, objective_modules: nn.Module) -> None:
         """Build the optimizer, and the saver of its state."""
         groups = self.policy.parameter_groups()
         in_fp32 = {parameter for unit in self.policy.units() for parameter in unit.exact_parameters()}
-        acting_dtypes = {
+        self.acting_dtypes = {
             name: torch.float32 if parameter in in_fp32 else self.dtype
             for _, group in groups
             for name, parameter in group.items()
@@ -113,10 +130,10 @@ class Trainer:
             if parameter.requires_grad
         }
         if objective_parameters:
-            groups = [*groups, (1.0, objective_parameters)]
+            groups = [*groups, (getattr(self.objective, "lr_factor", 1.0), objective_parameters)]
         self.optimizer = Optimizer(groups, self.recipe.optimizer, self.recipe.steps, self.layout.replicas)
         writes = dist.get_rank() < self.layout.shard  # only HSDP's first replica does
-        self.saver = Saver(self.job.run, self.optimizer.parameters, acting_dtypes, writes)
+        self.saver = Saver(self.job.run, self.optimizer.parameters, self.acting_dtypes, writes)
 
     def close(self) -> None:
         """Stop preparing samples."""
@@ -156,8 +173,8 @@ class Trainer:
                 asked_at = time.perf_counter()
                 samples = self.samples.take(load[-1].stop - first)
                 waited += time.perf_counter() - asked_at
-            flops += self.policy.flops(samples) / self.layout.sequence
-            encoded = self.policy.encode(samples)
+            flops += self.encoder.flops(samples) / self.layout.sequence
+            encoded = self.encoder.encode(samples)
             for micro_batch in load:
                 self.sharding.before_micro_batch(last=micro_batch == self.local_batch.micro_batches[-1])
                 losses = self.objective.loss(encoded[micro_batch.start - first : micro_batch.stop - first])

@@ -1,7 +1,7 @@
 """This module describes the failures of a pool's workers, and shows them to the user."""
 
 import traceback
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self
@@ -59,11 +59,12 @@ class Fault:
 class Tracebacks:
     """This class shows the traceback of each distinct exception once, however often the exception recurs."""
 
-    def __init__(self) -> None:
+    def __init__(self, say: Callable[[str], None] | None = None) -> None:
+        self._say = say or progress.say
         self._shown: set[Hashable] = set()
 
     def show(self, fault: Fault) -> None:
         """Print the fault's traceback, unless it has none or it was shown before."""
         if fault.trace and fault.origin not in self._shown:
             self._shown.add(fault.origin)
-            progress.say(fault.trace.rstrip())
+            self._say(fault.trace.rstrip())

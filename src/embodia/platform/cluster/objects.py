@@ -3,8 +3,6 @@
 A value travels only to the nodes that ask for it, and is freed when the last reference to it is gone.
 """
 
-import uuid
-from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, Protocol
 
@@ -52,36 +50,3 @@ class WithBulk[Summary, Bulk]:
 
     summary: Summary
     bulk: Reference[Bulk]
-
-
-class Board:
-    """A board lets the first rank hand references to the others, which torch's collectives cannot carry."""
-
-    def __init__(self, broadcast: Callable[[Any], Any], is_first_rank: bool) -> None:
-        """Set up a board on all ranks. `broadcast` returns the first rank's argument on each of them."""
-        self._ray = cluster.connect()
-        self._broadcast = broadcast
-        self._is_first_rank = is_first_rank
-        name = f"board-{uuid.uuid4().hex}"
-        if is_first_rank:
-            self._actor = self._ray.remote(num_cpus=0)(_Posted).options(name=name).remote()
-        name = broadcast(name)
-        if not is_first_rank:
-            self._actor = self._ray.get_actor(name)
-
-    def share[Value](self, value: Value) -> Value:
-        """Return the first rank's `value`. Every rank calls this, with a collective between two calls."""
-        if self._is_first_rank:
-            self._ray.get(self._actor.post.remote(value))
-        self._broadcast(None)  # the others wait here until it is posted
-        return value if self._is_first_rank else self._ray.get(self._actor.read.remote())
-
-
-class _Posted:
-    """This actor keeps the latest value of a board."""
-
-    def post(self, value: Any) -> None:
-        self._value = value
-
-    def read(self) -> Any:
-        return self._value

@@ -46,6 +46,13 @@ def alone() -> Iterator[None]:
         dist.destroy_process_group()
 
 
+def from_first_rank[Value](value: Value) -> Value:
+    """Return the first rank's `value`. Every rank calls this."""
+    values = [value]
+    dist.broadcast_object_list(values, src=0)
+    return values[0]
+
+
 @dataclass(frozen=True)
 class Ranks:
     """This class holds the ranks that a job wants on Ray, and starts them."""

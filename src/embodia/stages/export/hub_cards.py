@@ -53,7 +53,11 @@ def of_policy(folder: Path, name: str, library: str) -> str:
         metadata["base_model"] = base.location
         lines.append(f"It is fine-tuned from {base.location}, whose licence applies to it too.")
     training = exported.checkpoint.training if exported.checkpoint else None
-    if training:
+    if training and training.suite:
+        recipe = _as_text(Path(training.recipe_name).stem)
+        tasks = _as_text(", ".join(training.suite["tasks"]))
+        lines.append(f"The recipe was {recipe}, which improved it by reinforcement learning in {tasks}.")
+    elif training:
         episodes = sum(data.episodes for data in training.data)
         recipe = _as_text(Path(training.recipe_name).stem)
         lines.append(

@@ -57,7 +57,7 @@ class _Failures:
 def in_this_process(job: TrainJob, run: tracking.Run) -> None:
     """Train as the only rank. It goes on after a lack of memory or a storage fault, which leave it sound."""
     failures = _Failures(job)
-    with ranks.alone(), progress.bar("train", job.recipe.steps) as report:
+    with ranks.alone(), progress.bar(job.STAGE, job.recipe.steps) as report:
         while True:
             job.stop_request.unlink(missing_ok=True)
             relay = Relay(job, run, report)
@@ -103,7 +103,7 @@ def with_ray(job: TrainJob, run: tracking.Run, workers: int | None, per_node: in
     job = replace(job, per_node=wanted.per_node)
     fewest = None  # ranks that the job fits on, once a start has reported it
     failures = _Failures(job)
-    with progress.bar("train", job.recipe.steps) as report, termination.deferred():
+    with progress.bar(job.STAGE, job.recipe.steps) as report, termination.deferred():
         while not termination.asked():
             job.stop_request.unlink(missing_ok=True)
             relay = Relay(job, run, report)
@@ -124,7 +124,7 @@ def with_ray(job: TrainJob, run: tracking.Run, workers: int | None, per_node: in
                     raise
                 relay.record_failure(str(failure))
             else:
-                if resuming.readable(job.run)[-1].step >= job.recipe.steps:
+                if any(saved.step >= job.recipe.steps for saved in resuming.readable(job.run)):
                     return
             nodes.wait_until_losses_are_known()
             job = replace(job, asked_at=relay.last_heard, recovers=True)

@@ -18,6 +18,7 @@ SECONDS_BETWEEN_POLLS = 1
 # The time left goes by the median of recent steps, as one that compiles or saves takes far longer.
 _FEWEST_STEPS_TIMED = 3
 _MOST_STEPS_TIMED = 200
+_MOST_ROUNDS_TIMED = 20
 
 
 class Relay:
@@ -35,6 +36,8 @@ class Relay:
         self._failures = len([event for event in earlier if event["event"] == "failure"])
         self._rates: deque[float] = deque(maxlen=_MOST_STEPS_TIMED)  # samples a second
         self._held_out = ""  # the latest error on held-out episodes, in words
+        self._rounds: deque[dict[str, Any]] = deque(maxlen=_MOST_ROUNDS_TIMED)  # the first row of each
+        self._warned_of_no_success = False
         self.started: dict[str, Any] = {}  # the event "started", once the ranks have written it
         self.step = 0  # the last that this start took
         self.last_heard = job.asked_at  # by the wall clock
@@ -83,6 +86,24 @@ class Relay:
         latest = rows[-1]
         self.step = latest["step"]
         self.last_heard = time.time()
+        facts = self._facts_of_rounds(rows) if "seconds" in latest else self._facts_of_imitation(rows)
+        self._report(self.step, ", ".join(facts))
+        self._run.log_metrics((row.pop("step"), row) for row in rows)
+
+    def _facts_of_rounds(self, rows: list[dict[str, Any]]) -> list[str]:
+        """Describe reinforcement learning. Its time goes mostly to the few steps that wait for a round."""
+        self._rounds.extend(dict(row) for row in rows if "round" in row)
+        first = self._rounds[0]
+        last = self._rounds[-1]
+        facts = [f"{last['episodes']:,} episodes", f"success {last['success']:.0%} in round {last['round']}"]
+        steps_left = self._job.recipe.steps - self.step
+        if steps_left and len(self._rounds) >= _FEWEST_STEPS_TIMED:
+            seconds_per_step = (last["seconds"] - first["seconds"]) / (last["step"] - first["step"])
+            facts.append(f"{_as_duration(steps_left * seconds_per_step)} left")
+        return facts
+
+    def _facts_of_imitation(self, rows: list[dict[str, Any]]) -> list[str]:
+        latest = rows[-1]
         loss = math.nan if latest["loss"] is None else latest["loss"]
         facts = [f"loss {loss:.3f}", f"{latest['samples_per_second']:.3g} samples/s"]
         self._rates.extend(row["samples_per_second"] for row in rows)
@@ -94,8 +115,7 @@ class Relay:
         samples_left = (self._job.recipe.steps - self.step) * self._job.recipe.batch
         if samples_left and len(self._rates) >= _FEWEST_STEPS_TIMED:
             facts.append(f"{_as_duration(samples_left / statistics.median(self._rates))} left")
-        self._report(self.step, ", ".join(facts))
-        self._run.log_metrics((row.pop("step"), row) for row in rows)
+        return facts
 
     def _announce(self, event: dict[str, Any]) -> None:
         match event["event"]:
@@ -118,9 +138,25 @@ class Relay:
                     f"warning: {event['cause']} That checkpoint is damaged, and was moved to "
                     f"{self._job.run / 'damaged'}. Training falls back to step {event['step']}."
                 )
+            case "notice":
+                progress.say(event["message"])
+            case "evaluated":
+                self._announce_evaluation(event["step"], event["successes"], event["episodes"])
+            case "no_success" if not self._warned_of_no_success:
+                self._warned_of_no_success = True
+                progress.say(
+                    f"warning: None of the first {event['episodes']:,} episodes succeeded, and until one "
+                    "does there is nothing to learn from. Raise objective.noise, start from a better policy "
+                    "or an easier suite, or give --set objective.reward=simulator."
+                )
             case "started":
                 self.started = event
-                _say_started(event)
+                _say_started(event, self._job.SAMPLES)
+
+    def _announce_evaluation(self, step: int, successes: int, episodes: int) -> None:
+        progress.say(f"At step {step}, {successes} of {episodes} episodes without noise succeed.")
+        if step == self.started["step"]:  # any later one is among the metrics of its step
+            self._run.log_metrics([(step, {"eval_success": successes / episodes})])
 
 
 def _as_duration(seconds: float) -> str:
@@ -130,7 +166,7 @@ def _as_duration(seconds: float) -> str:
     return f"{minutes} min" if seconds >= 90 else f"{seconds:.0f} s"
 
 
-def _say_started(event: dict[str, Any]) -> None:
+def _say_started(event: dict[str, Any], samples: str) -> None:
     obstacle = event["compile_obstacle"]
     if obstacle:
         progress.say(f"warning: {obstacle} Training runs eagerly, which is slower and takes more memory.")
@@ -142,5 +178,5 @@ def _say_started(event: dict[str, Any]) -> None:
     progress.say(
         f"Training {event['trainable_parameters']:,} parameters from step {event['step']}, "
         f"sharded with FSDP2 over {ranks}, "
-        f"in {layout['accumulation']} x {layout['micro_batch']} windows each, {compiled}."
+        f"in {layout['accumulation']} x {layout['micro_batch']} {samples} each, {compiled}."
     )

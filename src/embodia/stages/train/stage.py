@@ -5,7 +5,7 @@ from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
@@ -22,17 +22,19 @@ from embodia.datasets.windows import Windows
 from embodia.embodiment import Embodiment
 from embodia.errors import InputError
 from embodia.lineage import records, splits
-from embodia.platform import cluster, progress, tracking
+from embodia.platform import cluster, progress
 from embodia.platform.config import settings
 from embodia.platform.config.inputs import Inputs
-from embodia.platform.storage.files import Journal, location
+from embodia.platform.storage.files import location
 from embodia.platform.storage.output import claim
 from embodia.policies import PolicySpec, inference
+from embodia.policies.lineage import DataRecord, Training
 from embodia.policies.workload import Workload
 from embodia.stages.protocol import StageResult
 from embodia.stages.train import data as run_data
+from embodia.stages.train.runs import is_finished, launch_tracked, ranks_asked_for, summary
 from embodia.training.estimate import layouts
-from embodia.training.job import METRICS, TrainJob
+from embodia.training.job import TrainJob
 from embodia.training.recipe import Recipe
 
 if TYPE_CHECKING:
@@ -95,9 +97,7 @@ class Train:
     @property
     def ranks(self) -> int | None:
         """The number of ranks that the user asked for, if any."""
-        if (self.nodes is None) != (self.gpus_per_node is None) or (self.nodes and self.workers):
-            raise InputError("Give either --workers, or both --nodes and --gpus-per-node.")
-        return self.nodes * self.gpus_per_node if self.nodes and self.gpus_per_node else self.workers
+        return ranks_asked_for(self.workers, self.nodes, self.gpus_per_node)
 
     def planned_policy(self) -> PlannedPolicy:
         """Describe the policy to come. Data sets with one embodiment share it, under the first one's name."""
@@ -127,7 +127,7 @@ class Train:
         _refuse_other_data(self.datasets, location(out), advice)
         with claim(out, "train", self.inputs(), work=checkpoints.FOLDER, advice=advice) as out:
             saved = resuming.readable(out)
-            reused = bool(saved) and saved[-1].step >= recipe.steps and saved[-1].seems_intact
+            reused = is_finished(out, recipe)
             if saved and saved[-1].manifest.training:
                 run_data.warn_of_later_edits(self.datasets, saved[-1].manifest.training, out)
             if reused:
@@ -138,15 +138,43 @@ class Train:
                 run_data.say_doubts(self.datasets)
                 if not saved:  # a resumed run may keep other edits than these windows have
                     run_data.say_who_drove(self.windows, recipe.data)
-                self._launch_tracked(job, launch)
-            return StageResult(out, reused, _summary(out))
+                launch_tracked(job, launch)
+            return StageResult(out, reused, summary(out))
 
-    def _launch_tracked(self, job: TrainJob, launch: "Launch") -> None:
-        parameters = job.recipe.model_dump(mode="json")
-        parameters |= {"recipe": self.recipe_name, "datasets": job.data, "out": job.run}
-        with tracking.run("train", parameters, job.run) as run, records.registering(run, job.run):
-            records.log_data(run, job.lineage.data, "training")
-            launch(job, run)
+
+class SettledData(NamedTuple):
+    """These are a run's data sets as it began with them, and what it takes from each."""
+
+    datasets: Sequence[Dataset] = ()
+    splits: Sequence[Split] = ()
+    windows: Sequence[Windows] = ()
+    records: Sequence[DataRecord] = ()
+
+    def for_job(self) -> dict[str, Any]:
+        """Return the fields of a `TrainJob` from which its ranks open the data sets."""
+        return {
+            "data": tuple(dataset.root for dataset in self.datasets),
+            "cards": tuple(dataset.card for dataset in self.datasets),
+            "edits": tuple(dataset.edits for dataset in self.datasets),
+            "splits": tuple(self.splits),
+        }
+
+
+def settle_data(
+    recipe: Recipe, datasets: Sequence[Dataset], out: Path, so_far: Training | None
+) -> SettledData:
+    """Settle the edits and the splits of a new run, or of one that resumes the training `so_far`."""
+    if not datasets:
+        return SettledData()
+    if so_far:
+        datasets = run_data.as_at_start(datasets, so_far, out)
+        sides = [splits.split_of_resumed_run(so_far, *numbered) for numbered in enumerate(datasets)]
+    else:
+        sides = run_data.of_new_run(datasets, recipe.data.held_out, checkpoint_behind(recipe.model), out)
+    sides = splits.without_copies(datasets, sides)
+    windows = training_windows(recipe, datasets, sides=sides)
+    data_records = list(map(records.of_dataset, datasets, sides, run_data.profiles(windows, so_far)))
+    return SettledData(datasets, sides, windows, data_records)
 
 
 def training_windows(
@@ -173,27 +201,17 @@ def plan_job(recipe: Recipe, datasets: Sequence[Dataset], out: Path, name: str =
     """Settle what the ranks of a new or resumed run are told. A new run may get its base model written."""
     saved = resuming.readable(out)
     so_far = saved[-1].manifest.training if saved else None
-    if so_far:
-        datasets = run_data.as_at_start(datasets, so_far, out)
-        sides = [splits.split_of_resumed_run(so_far, *numbered) for numbered in enumerate(datasets)]
-    else:
-        sides = run_data.of_new_run(datasets, recipe.data.held_out, checkpoint_behind(recipe.model), out)
-    sides = splits.without_copies(datasets, sides)
-    windows = training_windows(recipe, datasets, sides=sides)
+    data = settle_data(recipe, datasets, out, so_far)
     if saved:
         spec = _resumed_spec(recipe, saved[-1])
     else:
-        spec = recipe.policy.define(starting_point(recipe.model, recipe.policy), windows, out)
-    data_records = list(map(records.of_dataset, datasets, sides, run_data.profiles(windows, so_far)))
+        spec = recipe.policy.define(starting_point(recipe.model, recipe.policy), data.windows, out)
     return TrainJob(
         recipe=recipe,
         spec=spec,
-        workload=recipe.workload(spec, windows),
-        data=tuple(dataset.root for dataset in datasets),
-        cards=tuple(dataset.card for dataset in datasets),
-        edits=tuple(dataset.edits for dataset in datasets),
-        splits=tuple(sides),
-        lineage=records.of_training(name, recipe, data_records, out, so_far),
+        workload=recipe.workload(spec, data.windows),
+        **data.for_job(),
+        lineage=records.of_training(name, recipe, data.records, out, so_far),
         run=out,
         asked_at=time.time(),
     )
@@ -228,11 +246,3 @@ def _warn_of_unused_inference_settings(recipe: Recipe, last: Checkpoint) -> None
             f"warning: The run is finished, so its checkpoints keep their {', '.join(changed)}. "
             "To act with other values, give them to `eval`, `serve` or `export` with --set."
         )
-
-
-def _summary(out: Path) -> dict[str, Any]:
-    saved = resuming.readable(out)
-    step = saved[-1].step
-    losses = {row["step"]: row["loss"] for row in Journal(out / METRICS).unread()}
-    paths = [str(checkpoint.path) for checkpoint in saved]
-    return {"step": step, "loss": losses.get(step), "checkpoints": paths}

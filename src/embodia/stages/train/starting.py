@@ -15,13 +15,16 @@ from embodia.stages.train import launching, under_torchrun
 type Run = Callable[[int | None, launching.Launch], StageResult]  # takes the number of ranks, if it is known
 
 
-def start(run: Run, wanted: int | None, per_node: int | None) -> StageResult | None:
-    """Call `run` with the launcher for `wanted` ranks. Under torchrun, only the first rank gets a result."""
+def start(run: Run, wanted: int | None, per_node: int | None, on_ray: bool = False) -> StageResult | None:
+    """Call `run` with the launcher for `wanted` ranks. Under torchrun, only the first rank gets a result.
+
+    With `on_ray`, even a single local rank runs there, and claims its GPU.
+    """
     if cluster.under_torchrun():
         return _start_under_torchrun(run, wanted)
     if cluster.is_private():  # elsewhere, each rank checks its own machine
         drivers.refuse_unusable_gpu()
-    if not ranks.is_one_local_rank(wanted):
+    if on_ray or not ranks.is_one_local_rank(wanted):
         return run(wanted, partial(launching.with_ray, workers=wanted, per_node=per_node))
     if wanted and wanted > 1:
         progress.say(f"There is only one GPU for {wanted} workers, so one trains. The result is the same.")

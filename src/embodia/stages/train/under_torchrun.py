@@ -14,6 +14,7 @@ import torch.distributed as dist
 from embodia.errors import InputError
 from embodia.platform import devices, progress, torch_compat, tracking
 from embodia.platform.cluster import torchrun
+from embodia.platform.cluster.ranks import from_first_rank
 from embodia.platform.storage import locks
 from embodia.stages.protocol import StageResult
 from embodia.stages.train.launching import Launch, freeing_on_error
@@ -44,14 +45,14 @@ class FirstRank:
             result = stage(self._launch)
         except Exception as error:
             if self._others_listen:
-                _broadcast(_for_other_ranks(error))
+                from_first_rank(_for_other_ranks(error))
             raise
-        _broadcast(None)
+        from_first_rank(None)
         return result
 
     def _launch(self, job: TrainJob, run: tracking.Run) -> None:
         job.stop_request.unlink(missing_ok=True)
-        with progress.bar("train", job.recipe.steps) as report:
+        with progress.bar(job.STAGE, job.recipe.steps) as report:
             relay = Relay(job, run, report)
             if not torchrun.restarts():
                 out_of_memory.forget(job)
@@ -60,7 +61,7 @@ class FirstRank:
                 last_heard = job.metrics.path.stat().st_mtime if job.metrics.path.exists() else time.time()
                 job = replace(job, asked_at=last_heard, recovers=True)
             with relay.following():
-                _broadcast(_Assignment(job, locks.current_permit()))
+                from_first_rank(_Assignment(job, locks.current_permit()))
                 self._others_listen = False  # if training fails, they fail with it
                 _train(job, permit=None)
                 self._others_listen = True
@@ -68,7 +69,8 @@ class FirstRank:
 
 def follow_first_rank() -> None:
     """Do what the first rank broadcasts, until it has finished the stage or has failed."""
-    while message := _broadcast(None):
+    nothing: _Message = None
+    while message := from_first_rank(nothing):
         if isinstance(message, Exception):
             raise message
         _train(message.job, message.permit)
@@ -91,10 +93,3 @@ def _for_other_ranks(error: Exception) -> Exception:
     if isinstance(error, InputError):
         return InputError(str(error))
     return RuntimeError(f"The first rank failed ({type(error).__name__}: {error}).")
-
-
-def _broadcast(message: _Message) -> _Message:
-    """Return the first rank's message. Every rank calls this."""
-    messages = [message]
-    dist.broadcast_object_list(messages, src=0)
-    return messages[0]

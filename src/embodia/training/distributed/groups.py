@@ -16,16 +16,20 @@ from embodia.training.layout import Cluster, Layout
 from embodia.training.recipe import Recipe
 
 
-def find_cluster(recipe: Recipe, device: torch.device, per_node: int | None, limit: float) -> Cluster:
+def find_cluster(
+    recipe: Recipe, device: torch.device, per_node: int | None, limit: float, reserved: int = 0
+) -> Cluster:
     """Describe the ranks, each of which may use its free memory up to `limit` bytes. Every rank calls it.
 
-    Nodes of different sizes count as several equal ones.
+    Nodes of different sizes count as several equal ones. `reserved` bytes of a GPU are left to others.
     """
     ranks = dist.get_world_size()
     node_size = int(os.environ.get("LOCAL_WORLD_SIZE", ranks))
     free_bytes = devices.free_memory(device)
     if device.type == "cpu":
         free_bytes //= node_size  # the ranks of a node share its memory
+    else:
+        free_bytes -= reserved
     this_rank = (node_size, min(layouts.usable_bytes(recipe, free_bytes), limit))
     all_ranks = [this_rank] * ranks
     dist.all_gather_object(all_ranks, this_rank)

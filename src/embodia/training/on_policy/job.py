@@ -1,0 +1,56 @@
+"""This module defines the job of ranks that learn by reinforcement."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+from embodia.checkpoints.policy_ref import StoredPolicy
+from embodia.embodiment import Embodiment
+from embodia.platform.storage.files import Journal
+from embodia.policies.workload import Workload
+from embodia.rollout.workers import WorkerSettings
+from embodia.training.job import TrainJob
+from embodia.training.on_policy.recipe import ReinforceRecipe
+from embodia.training.recipe import Recipe
+
+
+@dataclass(frozen=True)
+class RolloutPlan:
+    """This plan says what the rollout workers play, and where they run."""
+
+    policy: StoredPolicy  # which workers load, and whose trained tensors the learner's then replace
+    robots: Mapping[str, tuple[int, Embodiment]]  # by task: the index and embodiment of the policy's robot
+    cells: Sequence[tuple[str, str]]  # each a task and a variation
+    eval_seeds: range
+    reserved_seeds: Sequence[range]  # that training must not use
+    settings: WorkerSettings
+    workers: int | None = None  # with 0, the first rank plays the episodes itself
+    gpus: int = 0
+
+
+@dataclass(frozen=True, kw_only=True)
+class ReinforceJob(TrainJob):
+    """This job's samples come from rollouts. It has data sets only to anchor the policy to them."""
+
+    recipe: ReinforceRecipe
+    rollouts: RolloutPlan
+
+    STAGE = "reinforce"
+    SAMPLES = "decisions"
+
+    def workload_of(self, recipe: Recipe) -> Workload:
+        return costliest_workload(recipe, self.rollouts.policy, self.rollouts.robots)
+
+
+def evaluations(events: Journal) -> dict[int, float]:
+    """Return the share of successes in each of a run's evaluations, by step."""
+    evaluated = [event for event in events.unread() if event["event"] == "evaluated"]
+    return {event["step"]: event["successes"] / event["episodes"] for event in evaluated}
+
+
+def costliest_workload(
+    recipe: Recipe, policy: StoredPolicy, robots: Mapping[str, tuple[int, Embodiment]]
+) -> Workload:
+    """Estimate what learning costs for the most demanding robot, as a rank may get only its decisions."""
+    embodiments = dict.fromkeys(embodiment for _, embodiment in robots.values())
+    workloads = [recipe.workload(policy.spec, embodiment) for embodiment in embodiments]
+    return max(workloads, key=lambda workload: workload.samples[0].flops)
