@@ -30,6 +30,9 @@ _SWITCHES_EVERYWHERE = {
 _SWITCHES_ON_ONE_MACHINE = {
     "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # despite its name: bind 127.0.0.1 and look up no address
     "RAY_worker_niceness": "0",
+    # Our runtime environment keeps Ray from using the workers that it would start ahead.
+    "RAY_prestart_worker_first_driver": "0",
+    "RAY_enable_worker_prestart": "0",
     "SPT_NOENV": "1",  # or Ray's agents write their titles over their environments, and so over our mark
     "GLOO_SOCKET_IFNAME": "lo",
     "NCCL_SOCKET_IFNAME": "lo",
