@@ -5,4 +5,5 @@ variations: [clean, randomised]
 episodes: 100
 seed: 10000  # the episodes of RoboTwin's own `--seed 0`
 timeout: 600  # starting a scene can include its expert's try, and cuRobo's warm-up
-simulator: {instructions: unseen}
+simulator:
+  instructions: {clean: seen, randomised: unseen}

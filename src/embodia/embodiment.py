@@ -4,6 +4,8 @@ The description, an `Embodiment`, travels with every data set, checkpoint and si
 can tell whether a policy fits a robot.
 """
 
+import math
+import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import ClassVar, Literal, Self
@@ -37,6 +39,14 @@ REVERSED_AXES: dict[Orientation, frozenset[int]] = {
     "rotated_180": frozenset({0, 1}),
 }
 
+# These are the units that are converted, each with its size in the first of its table.
+_LENGTHS = {"m": 1.0, "cm": 0.01, "mm": 0.001}
+_ANGLES = dict.fromkeys(("rad", "radian", "radians"), 1.0)
+_ANGLES |= dict.fromkeys(("deg", "degree", "degrees", "°"), math.pi / 180)
+_PER_SECOND = "/s"
+_NO_UNIT = ("1", "unknown")  # as the unit of a quaternion or of `rot6d`
+_SCALED_UNIT = re.compile(r"-?[\d.]+ \S+")  # such as "0.05 m", which is that of a controller's command
+
 
 class Camera(Schema):
     """A camera is one of a robot's sources of RGB pictures."""
@@ -57,7 +67,7 @@ class Part(Schema):
     name: str
     size: PositiveInt  # the number of columns
     meaning: Meaning
-    unit: str = "unknown"  # such as "rad" or "m". Units are compared as text, and never converted
+    unit: str = "unknown"  # such as "rad", "mm" or "deg/s", or "0.05 m" for a scaled command
     rotation: RotationForm | None = None  # required for `rotation` and `rotation_delta`, and only for them
     open: float | None = None  # a gripper's value when it is fully open
     closed: float | None = None  # a gripper's value when it is fully closed
@@ -76,10 +86,19 @@ class Part(Schema):
                 raise ValueError("a gripper needs both `open` and `closed`, with different values")
         return self
 
-    def __str__(self) -> str:
+    @property
+    def has_unit(self) -> bool:
+        """Whether the values scale with the unit. Those of a quaternion or of `rot6d` do not."""
+        return self.rotation in (None, "euler_xyz", "axis_angle")
+
+    @property
+    def convention(self) -> str:
+        """The rotation form, and the unit or a gripper's values, in words."""
         scale = self.unit if self.open is None else f"{self.open:g} open, {self.closed:g} closed"
-        details = ", ".join(filter(None, [self.rotation, scale]))
-        return f"{self.size} {self.meaning} ({details})"
+        return ", ".join(filter(None, [self.rotation, scale]))
+
+    def __str__(self) -> str:
+        return f"{self.size} {self.meaning} ({self.convention})"
 
 
 Parts = tuple[Part, ...]
@@ -113,25 +132,66 @@ class Embodiment(Schema):
     action: Parts = Field(min_length=1)
     ALWAYS_STORED = ()
 
-    def misfits(self, robot: "Embodiment") -> list[str]:
+    @property
+    def orientations(self) -> dict[str, Orientation]:
+        """The orientation of each camera that states one, by its name."""
+        return {camera.name: camera.orientation for camera in self.cameras if camera.orientation}
+
+    @property
+    def unoriented(self) -> Self:
+        """This embodiment without any orientation, as version 0.1.0 stored it."""
+        cameras = tuple(Camera(name=camera.name, view=camera.view) for camera in self.cameras)
+        return self.model_copy(update={"cameras": cameras})
+
+    def with_orientations(self, orientations: Mapping[str, Orientation]) -> Self:
+        """Return this embodiment with `orientations`, by camera, for the cameras that state none."""
+        cameras = tuple(
+            camera.model_copy(update={"orientation": camera.orientation or orientations.get(camera.name)})
+            for camera in self.cameras
+        )
+        return self.model_copy(update={"cameras": cameras})
+
+    def flips(self, robot: "Embodiment") -> dict[str, tuple[Orientation, Orientation]]:
+        """Return the robot's orientation and this one, for each camera whose pictures must be flipped.
+
+        A robot that states none is taken as upright. A policy that states none gets pictures as they come.
+        """
+        pairs: dict[str, tuple[Orientation, Orientation]] = {
+            name: (robot.orientations.get(name, "upright"), wanted)
+            for name, wanted in self.orientations.items()
+        }
+        return {name: (given, wanted) for name, (given, wanted) in pairs.items() if given != wanted}
+
+    def misfits(self, robot: "Embodiment", *, converted: bool = False) -> list[str]:
         """List the reasons why a policy that expects this embodiment cannot drive `robot`.
 
         The list is empty if it can. The robot may have more cameras than the policy uses, other names for
-        its parts, and other values for an open and a closed gripper.
+        its parts, and other values for an open and a closed gripper. With `converted`, it may also differ in
+        whatever else `policies.conversion` changes exactly: units, rotation forms and orientations.
         """
         reasons = []
         if self.robot != robot.robot:
             reasons.append(f"the robot is {self.robot} against {robot.robot}")
         if not np.isclose(self.fps, robot.fps, rtol=1e-3):
             reasons.append(f"the rate is {self.fps:g} Hz against {robot.fps:g} Hz")
-        if not set(self.cameras) <= set(robot.cameras):
+        if not set(self.unoriented.cameras) <= set(robot.unoriented.cameras):
             offered = _list_cameras(robot.cameras) or "none"
             reasons.append(f"the cameras are {_list_cameras(self.cameras)} against {offered}")
+        elif not converted:
+            for name, (given, wanted) in self.flips(robot).items():
+                reasons.append(f"the pictures of {name} are {wanted} against {given}")
+        fits = is_convertible if converted else _is_alike
         vectors = {"state": (self.state, robot.state), "action": (self.action, robot.action)}
         for kind, (expected, actual) in vectors.items():
-            if len(expected) != len(actual) or not all(map(_convertible, expected, actual)):
-                reasons.append(f"the {kind} is {list_parts(expected)} against {list_parts(actual)}")
+            if len(expected) != len(actual) or not all(map(fits, expected, actual)):
+                cause = _why_not_converted(expected, actual) if converted else ""
+                reasons.append(f"the {kind} is {list_parts(expected)} against {list_parts(actual)}{cause}")
         return reasons
+
+
+def flipped(picture: np.ndarray, given: Orientation, wanted: Orientation) -> np.ndarray:
+    """Return a picture, [height, width, 3], that lies as `given` so that it lies as `wanted`."""
+    return np.ascontiguousarray(np.flip(picture, tuple(REVERSED_AXES[given] ^ REVERSED_AXES[wanted])))
 
 
 def _list_cameras(cameras: Sequence[Camera]) -> str:
@@ -143,13 +203,57 @@ def list_parts(parts: Parts) -> str:
     return " + ".join(map(str, parts)) or "empty"
 
 
-def _convertible(a: Part, b: Part) -> bool:
+def _is_alike(a: Part, b: Part) -> bool:
     """Tell whether two parts hold the same quantity, up to what `gripper_conversion` can change."""
     if (a.size, a.meaning, a.rotation) != (b.size, b.meaning, b.rotation):
         return False
     if a.open is not None or b.open is not None:
         return a.open is not None and b.open is not None
     return a.unit == b.unit
+
+
+def is_convertible(a: Part, b: Part) -> bool:
+    """Tell whether the values of one part can be turned exactly into those of the other."""
+    if _is_alike(a, b):
+        return True
+    if a.meaning != b.meaning or a.open is not None or b.open is not None:
+        return False
+    if not a.rotation:
+        return a.size == b.size and unit_ratio(a.unit, b.unit) is not None
+    if all(part.unit in _ANGLES or (part.unit in _NO_UNIT and not part.has_unit) for part in (a, b)):
+        return True
+    if a.unit != b.unit:
+        return False
+    # One scale on both sides stretches the angle about the axis, which commutes with all but Euler's form.
+    is_scaled = a.unit.endswith(" rad") and "euler_xyz" not in (a.rotation, b.rotation)
+    return is_scaled or not (a.has_unit or b.has_unit)
+
+
+def unit_ratio(source: str, target: str) -> float | None:
+    """Return the factor that takes values from one unit to another, or None if they are not converted."""
+    if source.endswith(_PER_SECOND) != target.endswith(_PER_SECOND):
+        return None
+    source = source.removesuffix(_PER_SECOND)
+    target = target.removesuffix(_PER_SECOND)
+    for sizes in (_LENGTHS, _ANGLES):
+        if source in sizes and target in sizes:
+            return sizes[source] / sizes[target]
+    return None
+
+
+def _why_not_converted(expected: Parts, actual: Parts) -> str:
+    """Return a clause that names the first part which means the same on both sides, and still differs."""
+    for a, b in zip(expected, actual, strict=False):
+        if a.meaning != b.meaning or (a.size != b.size and not a.rotation):
+            break
+        if is_convertible(a, b):
+            continue
+        if (a.open is None) != (b.open is None):
+            return f", and only one says when {a.name} is open and closed"
+        if any(_SCALED_UNIT.fullmatch(part.unit) for part in (a, b)):
+            return f", and {a.name} is a scaled command, which is not converted"
+        return f", and no exact conversion is known for {a.name} between the units {a.unit} and {b.unit}"
+    return ""
 
 
 @dataclass(frozen=True)

@@ -6,10 +6,11 @@ from functools import cached_property
 from typing import Any, Self
 
 from embodia.checkpoints.format import Checkpoint
-from embodia.embodiment import Embodiment
+from embodia.embodiment import Embodiment, Orientation
 from embodia.errors import InputError
 from embodia.policies import PolicySettings, PolicySpec, Precision, inference
 from embodia.policies.base_model import digest
+from embodia.policies.profile import Profile
 from embodia.policies.remote.client import ServedPolicy
 
 
@@ -74,6 +75,33 @@ class StoredPolicy:
 
 
 PolicyRef = StoredPolicy | ServedPolicy
+
+
+def with_orientations(policy: PolicyRef, orientations: Mapping[str, Orientation]) -> PolicyRef:
+    """Give `orientations` to the cameras that state none. A change also changes the policy's identity."""
+    embodiments = {index: one.with_orientations(orientations) for index, one in policy.embodiments.items()}
+    if embodiments == policy.embodiments:
+        return policy
+    identity = digest([policy.identity, dict(orientations)])
+    return replace(policy, identity=identity, embodiments=embodiments)
+
+
+def describes(recorded: Embodiment | None, wanted: Embodiment) -> bool:
+    """Tell whether data describes a policy's robot. The policy may use only some of the cameras."""
+    if recorded is None or wanted.misfits(recorded, converted=True):
+        return False
+    return (wanted.state, wanted.action) == (recorded.state, recorded.action)
+
+
+def recorded_profile(policy: PolicyRef | None, embodiment: Embodiment) -> Profile | None:
+    """Return the profile that a checkpoint or a server keeps of the training data of one of its robots."""
+    if isinstance(policy, ServedPolicy):
+        return policy.profile
+    if not isinstance(policy, StoredPolicy) or not policy.checkpoint:
+        return None
+    records = [record for training in policy.checkpoint.record.trainings() for record in training.data]
+    found = [one.profile for one in records if one.profile and describes(one.embodiment, embodiment)]
+    return Profile.merged(found) if found else None
 
 
 @dataclass(frozen=True)

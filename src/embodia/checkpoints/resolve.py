@@ -11,8 +11,8 @@ from typing import Any
 from embodia.checkpoints import format as checkpoints
 from embodia.checkpoints import pretrained
 from embodia.checkpoints.format import Checkpoint
-from embodia.checkpoints.policy_ref import PolicyRef, StoredPolicy
-from embodia.datasets import layout
+from embodia.checkpoints.policy_ref import PolicyRef, StoredPolicy, with_orientations
+from embodia.datasets import layout, orientations
 from embodia.datasets.card import Card, load_card
 from embodia.embodiment import Embodiment
 from embodia.errors import InputError
@@ -37,22 +37,24 @@ def resolve(
 ) -> list[PolicyRef]:
     """Return the policies that `name` stands for. A run gives all its checkpoints, oldest first.
 
-    `card` describes the robot of a policy that does not say, and `embodiment` chooses among several robots.
-    `overrides` holds inference settings, such as `policy.sampling_steps`.
+    `card` describes the robot of a policy that does not say, or just how its pictures lie. `embodiment`
+    chooses among several robots. `overrides` holds inference settings, such as `policy.sampling_steps`.
     """
     robot = _robot_described_by(card) if card else None
+    described = robot.embodiment if isinstance(robot, Card) else robot
+    stated = described.orientations if described else {}
     if client.is_address(name):
         if overrides:
             raise InputError(
                 f"{name} is a server, which has its own {next(iter(overrides))}. Set that where it is "
                 "started."
             )
-        return [client.describe(name, robot.embodiment if isinstance(robot, Card) else robot)]
+        return [with_orientations(client.describe(name, described), stated)]
     found = [StoredPolicy.of_checkpoint(checkpoint, embodiment) for checkpoint in checkpoints_at(name)]
     found = found or pretrained.policies(_model_folder(name), robot, embodiment)
     if not found:
         raise _holds_no_policy(name)
-    return [policy.overridden(overrides or {}) for policy in found]
+    return [with_orientations(policy.overridden(overrides or {}), stated) for policy in found]
 
 
 def resolve_stored(
@@ -158,7 +160,7 @@ def _robot_described_by(card: str) -> Card | Embodiment:
     if card not in settings.builtins("card"):
         side_file = location(card) / layout.SIDE_FILE
         if side_file.exists():
-            return read_stored(side_file, layout.SideFile).embodiment
+            return orientations.embodiment_of(read_stored(side_file, layout.SideFile))
     return load_card(card)
 
 

@@ -8,12 +8,17 @@ from pydantic import Field, NonNegativeInt, PositiveInt, model_validator
 from pydantic.functional_validators import field_validator
 
 from embodia.datasets.episode import ACTION, STATE, BadEpisode
-from embodia.embodiment import Camera, Embodiment, Part, Parts
+from embodia.embodiment import REVERSED_AXES, Camera, Embodiment, Orientation, Part, Parts
 from embodia.errors import suggestion
 from embodia.platform.config import settings
 from embodia.schema import Schema
 
 BLANK = "FILL_IN"  # what a draft card holds where the files do not tell
+FLIPPED_AXES = {"vertical": (0,), "horizontal": (1,), "both": (0, 1)}
+
+# These say how a simulator's recordings lie, so that a card which flips them need not.
+_UPRIGHT_FORMATS = ("maniskill", "robotwin")
+_LIBERO_CAMERAS = (("robomimic", "obs/agentview_rgb"), ("robomimic", "obs/eye_in_hand_rgb"))
 
 
 class _Fillable(Schema):
@@ -55,7 +60,10 @@ class Treatment(Schema):
 
 
 class CardCamera(Treatment, Camera):
-    """A card's camera is a camera of the embodiment, with the stream that it comes from and its treatment."""
+    """A card's camera is a camera of the embodiment, with the stream that it comes from and its treatment.
+
+    Its `orientation` is that of the recorded pictures, before the treatment.
+    """
 
     source: str  # a key of the recording's `pictures`
     ALWAYS_STORED = ("view", "colour", "flip", "height", "shift")
@@ -191,10 +199,30 @@ class Card(_Fillable):
         return Embodiment(
             robot=self.robot,
             fps=self.fps,
-            cameras=tuple(Camera(name=camera.name, view=camera.view) for camera in self.cameras),
+            cameras=tuple(
+                Camera(name=camera.name, view=camera.view, orientation=self._orientation(camera))
+                for camera in self.cameras
+            ),
             state=_without_sources(self.state),
             action=_without_sources(self.action),
         )
+
+    def _orientation(self, camera: CardCamera) -> Orientation | None:
+        """Return how a camera's pictures lie after their treatment, or None if that is unknown."""
+        treatment = self.treatment(camera)
+        reversed_axes = set(FLIPPED_AXES.get(treatment.flip or "none", ()))
+        if treatment.rotate == 180:
+            reversed_axes ^= REVERSED_AXES["rotated_180"]
+        recorded = camera.orientation
+        if recorded is None and reversed_axes:
+            if self.format in _UPRIGHT_FORMATS:
+                recorded = "upright"
+            elif (self.format, camera.source) in _LIBERO_CAMERAS:
+                recorded = "upside_down"
+        if recorded is None or treatment.rotate in (90, 270):
+            return None
+        reversed_axes ^= REVERSED_AXES[recorded]
+        return next(name for name, axes in REVERSED_AXES.items() if axes == reversed_axes)
 
     @property
     def vectors(self) -> dict[str, tuple[CardPart, ...]]:

@@ -11,7 +11,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from embodia.datasets import layout, limits
+from embodia.datasets import layout, limits, orientations
 from embodia.datasets.card import Card, CardPart
 from embodia.datasets.edits import Edits
 from embodia.datasets.episode import ACTION, IMAGES, BadEpisode
@@ -72,7 +72,9 @@ class Dataset:
         """Read the metadata of a data set that describes itself, and return its table of episodes."""
         self._info = self._read_info()
         self.card: Card | None = None
-        self.embodiment = read_stored(self.root / layout.SIDE_FILE, layout.SideFile).embodiment
+        self.embodiment = orientations.embodiment_of(
+            read_stored(self.root / layout.SIDE_FILE, layout.SideFile)
+        )
         self._video_keys = {camera.name: IMAGES + camera.name for camera in self.embodiment.cameras}
         with reading(self.root / "meta"):
             self._labels = {key: feature.get("names") or [] for key, feature in self.features.items()}

@@ -9,11 +9,9 @@ import numpy as np
 from PIL import Image
 
 from embodia.datasets import colours
-from embodia.datasets.card import Treatment
+from embodia.datasets.card import FLIPPED_AXES, Treatment
 from embodia.datasets.episode import Picture
 from embodia.datasets.stills import FromBgr, KnownRgb, decode
-
-FLIPPED_AXES = {"vertical": (0,), "horizontal": (1,), "both": (0, 1)}
 
 
 class Footage(Protocol):

@@ -3,7 +3,7 @@
 import numpy as np
 from scipy.spatial.transform import Rotation
 
-from embodia.embodiment import RotationForm
+from embodia.embodiment import Part, RotationForm, unit_ratio
 
 
 def load(values: np.ndarray, form: RotationForm) -> Rotation:
@@ -27,6 +27,41 @@ def store(rotations: Rotation, form: RotationForm) -> np.ndarray:
         matrix_columns = rotations.as_matrix().transpose(0, 2, 1)
         return matrix_columns[:, :2].reshape(-1, 6)
     return rotations.as_quat(scalar_first=form == "quat_wxyz")
+
+
+def load_part(values: np.ndarray, part: Part) -> Rotation:
+    """Return what `load` does for the values of a part, whose angles may be in degrees."""
+    assert part.rotation
+    return load(values.astype(float) * _radians_per_unit(part), part.rotation)
+
+
+def store_part(rotations: Rotation, part: Part) -> np.ndarray:
+    """Return the rotations in a part's form and unit. This undoes `load_part`."""
+    assert part.rotation
+    return store(rotations, part.rotation) / _radians_per_unit(part)
+
+
+def _radians_per_unit(part: Part) -> float:
+    """Return the size of a part's angles. A scaled or unknown unit is taken for radians."""
+    return (unit_ratio(part.unit, "rad") or 1.0) if part.has_unit else 1.0
+
+
+def spelled_within(values: np.ndarray, part: Part, low: np.ndarray, high: np.ndarray) -> np.ndarray:
+    """Return a part's rotations in another spelling wherever that lies nearer to the range of each column."""
+    if part.rotation == "rot6d":
+        return values
+    if part.has_unit:
+        closest = closest_euler if part.rotation == "euler_xyz" else closest_axis_angle
+        scale = _radians_per_unit(part)
+        middles = np.broadcast_to((low + high) / 2, values.shape)
+        other = closest(values * scale, middles * scale) / scale
+    else:
+        other = -values
+
+    def distance(rows: np.ndarray) -> np.ndarray:
+        return np.linalg.norm(rows - rows.clip(low, high), axis=1, keepdims=True)
+
+    return np.where(distance(other) < distance(values), other, values)
 
 
 def closest_euler(values: np.ndarray, references: np.ndarray) -> np.ndarray:

@@ -7,26 +7,28 @@ description is wrong, and no training will help.
 import hashlib
 from collections import defaultdict
 from collections.abc import Mapping
+from typing import Any
 
 import numpy as np
 
 from embodia.datasets.dataset import Dataset
 from embodia.datasets.episode import ACTION, STATE
 from embodia.datasets.origin import Origin
-from embodia.embodiment import Embodiment, Observation, Situation, gripper_conversion
+from embodia.embodiment import Embodiment, Observation, Situation
 from embodia.errors import InputError
 from embodia.eval.eval_policy import Cell, EvalPolicy, matching_robot
 from embodia.policies import Policy, PolicySpec
+from embodia.policies.conversion import Conversion, VectorConversion
 from embodia.schema import stable_json
 
 
 def choose_episodes(
-    dataset: Dataset, simulated: Mapping[str, Embodiment], most: int
+    dataset: Dataset, simulated: Mapping[str, Embodiment], most: int, options: Mapping[str, Any] | None = None
 ) -> dict[Cell, dict[int, int]]:
     """Choose the episodes to replay, and return their indices by task and variation, and then by scene seed.
 
     They are the first `most` of each task in `simulated` that did not fail, and are not dropped or trimmed at
-    their start.
+    their start. The simulators' `options` let a refusal name those that would mend it.
     """
     episodes: dict[Cell, dict[int, int]] = defaultdict(dict)
     other_tasks = set()
@@ -54,10 +56,9 @@ def choose_episodes(
             "replayed. Give a data set that was ingested from `embodia record`, with episodes that are not "
             "dropped, failed or trimmed at their start."
         )
-    for task, _ in episodes:
-        matching_robot(
-            str(dataset.root), {0: dataset.embodiment}, task, simulated[task]
-        )  # refuses another robot
+    for task, _ in episodes:  # this refuses another robot
+        recorded = {0: dataset.embodiment}
+        matching_robot(str(dataset.root), recorded, task, simulated[task], converted=True, options=options)
     return episodes
 
 
@@ -77,10 +78,13 @@ def replay_policy(
     policy = spec.build(torch.float32)
     embodiments = {index: robot.embodiment for index, robot in enumerate(spec.robots)}
     robot, embodiment = matching_robot(
-        through or "The policy", embodiments, str(dataset.root), dataset.embodiment
+        through or "The policy", embodiments, str(dataset.root), dataset.embodiment, converted=True
     )
     name = f"{through} replaying {dataset.name}" if through else str(dataset.root)
-    robots = {task: matching_robot(name, {robot: embodiment}, task, simulated[task]) for task, _ in episodes}
+    robots = {
+        task: matching_robot(name, {robot: embodiment}, task, simulated[task], converted=True)
+        for task, _ in episodes
+    }
     recorded = {}
     for cell, by_seed in episodes.items():
         recorded[cell] = {
@@ -88,17 +92,23 @@ def replay_policy(
         }
     description = dataset.fingerprint + (dataset.edits.digest or "") + stable_json(spec, exclude={"base"})
     identity = hashlib.sha256(description.encode()).hexdigest()[:16]
-    return EvalPolicy(name, identity, step=None, robots=robots, recorded=recorded)
+    conversions = dict.fromkeys(
+        phrase
+        for task in robots
+        for phrase in VectorConversion(dataset.embodiment.action, simulated[task].action).describe("action")
+    )
+    return EvalPolicy(
+        name, identity, step=None, robots=robots, recorded=recorded, conversions=list(conversions)
+    )
 
 
 def _round_trip(
     policy: Policy, robot: int, embodiment: Embodiment, dataset: Dataset, episode: int
 ) -> np.ndarray:
     """Pass an episode's actions through the transform, chunk by chunk. Return [steps, action_dim]."""
-    convert_states = gripper_conversion(dataset.embodiment.state, embodiment.state)
-    convert_actions = gripper_conversion(dataset.embodiment.action, embodiment.action)
-    states = convert_states(dataset.episode_rows(STATE, episode))
-    actions = convert_actions(dataset.episode_rows(ACTION, episode))
+    conversion = Conversion(embodiment, dataset.embodiment)
+    states = conversion.states(dataset.episode_rows(STATE, episode))
+    actions = conversion.actions.inverse(dataset.episode_rows(ACTION, episode))
     instruction = dataset.task_at(episode)
     replayed: list[np.ndarray] = []
     while len(replayed) < len(actions):

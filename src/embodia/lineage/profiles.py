@@ -6,7 +6,7 @@ from pathlib import Path
 
 import numpy as np
 
-from embodia.checkpoints.policy_ref import PolicyRef
+from embodia.checkpoints.policy_ref import PolicyRef, describes
 from embodia.checkpoints.resolve import checkpoint_behind
 from embodia.datasets import layout
 from embodia.datasets.card import Card
@@ -42,7 +42,7 @@ def of_policy(policy: PolicyRef, robot: int, card: str | None = None) -> Profile
     folder = policy.checkpoint.path if policy.checkpoint else policy.spec.base.folder()
     origin = checkpoint_behind(str(folder))
     records = [record for training in (origin.trainings() if origin else []) for record in training.data]
-    found = [one.profile for one in records if one.profile and _is_for(embodiment, one.embodiment)]
+    found = [one.profile for one in records if one.profile and describes(one.embodiment, embodiment)]
     found = found or _of_card(card, embodiment)
     if not found:
         for record in records:
@@ -59,13 +59,6 @@ def _of_card(card: str | None, embodiment: Embodiment) -> list[Profile]:
     return _measured_if_for(embodiment, Dataset(card))
 
 
-def _is_for(wanted: Embodiment, recorded: Embodiment | None) -> bool:
-    """Tell whether data describes a policy's robot. The policy may use only some of the cameras."""
-    if recorded is None or wanted.misfits(recorded):
-        return False
-    return (wanted.state, wanted.action) == (recorded.state, recorded.action)
-
-
 def _recovered(record: DataRecord, embodiment: Embodiment, near: Path) -> list[Profile]:
     """Measure the data set of a record that has no profile, if it is still on this machine and unchanged."""
     with suppress(InputError, OSError):
@@ -77,7 +70,7 @@ def _recovered(record: DataRecord, embodiment: Embodiment, near: Path) -> list[P
 
 
 def _measured_if_for(embodiment: Embodiment, dataset: Dataset) -> list[Profile]:
-    return [measure(dataset, dataset.kept)] if _is_for(embodiment, dataset.embodiment) else []
+    return [measure(dataset, dataset.kept)] if describes(dataset.embodiment, embodiment) else []
 
 
 def measure(dataset: Dataset, episodes: np.ndarray) -> Profile:

@@ -13,17 +13,9 @@ import numpy as np
 
 from embodia.datasets import rotations
 from embodia.datasets.normalisation import Guard, jitters
-from embodia.embodiment import (
-    Affine,
-    Embodiment,
-    Part,
-    Parts,
-    RotationForm,
-    columns,
-    gripper_conversion,
-    width,
-)
+from embodia.embodiment import Affine, Embodiment, Part, Parts, columns, width
 from embodia.platform.storage.columns import by_column
+from embodia.policies.conversion import VectorConversion
 from embodia.schema import Schema
 
 _MEASURES = ("min", "max", "q01", "q99", "jitters")
@@ -34,15 +26,15 @@ class PoseColumns(NamedTuple):
 
     position: slice
     rotation: slice
-    form: RotationForm
+    part: Part  # of the rotation
 
 
 def poses(parts: Parts) -> list[PoseColumns]:
     """Return the columns of each pose, which is an absolute position that a rotation follows."""
     return [
-        PoseColumns(position, rotation, second.rotation)
+        PoseColumns(position, rotation, second)
         for (first, position), (second, rotation) in pairwise(columns(parts))
-        if (first.meaning, first.size, second.meaning) == ("position", 3, "rotation") and second.rotation
+        if (first.meaning, first.size, second.meaning) == ("position", 3, "rotation")
     ]
 
 
@@ -69,27 +61,16 @@ class Recoding:
         return part
 
     @cached_property
-    def _convert_grippers(self) -> Affine:
-        return gripper_conversion(self.source, self.target)
+    def _conversion(self) -> VectorConversion:
+        return VectorConversion(self.source, self.target)
 
     def __call__(self, rows: np.ndarray) -> np.ndarray:
         """Convert rows of the source's parts to rows of the target's."""
-        rows = self._convert_grippers(rows)
-        return _convert_rotations(rows, self.source, self.target) if self.rot6d else rows
+        return self._conversion(rows)
 
     def inverse(self, rows: np.ndarray) -> np.ndarray:
         """Convert rows of the target's parts back to rows of the source's."""
-        return self._convert_grippers.inverse(_convert_rotations(rows, self.target, self.source))
-
-
-def _convert_rotations(rows: np.ndarray, source: Parts, target: Parts) -> np.ndarray:
-    pieces = [rows[:, :0]]  # a robot may have no state, and `concatenate` needs one piece
-    for (old, where), new in zip(columns(source), target, strict=True):
-        if old.rotation and new.rotation and old.rotation != new.rotation:
-            pieces.append(rotations.store(rotations.load(rows[:, where], old.rotation), new.rotation))
-        else:
-            pieces.append(rows[:, where])
-    return np.concatenate(pieces, axis=1, dtype=np.float32)
+        return self._conversion.inverse(rows)
 
 
 def reframe(
@@ -99,15 +80,15 @@ def reframe(
     rows = rows.copy()
     for pose, reference in zip(poses(parts), poses(state_parts), strict=True):
         origin = state[reference.position]
-        frame = rotations.load(state[None, reference.rotation], reference.form)[0]
-        orientations = rotations.load(rows[:, pose.rotation], pose.form)
+        frame = rotations.load_part(state[None, reference.rotation], reference.part)[0]
+        orientations = rotations.load_part(rows[:, pose.rotation], pose.part)
         if back:
             rows[:, pose.position] = frame.apply(rows[:, pose.position]) + origin
             orientations = frame * orientations
         else:
             rows[:, pose.position] = frame.inv().apply(rows[:, pose.position] - origin)
             orientations = frame.inv() * orientations
-        rows[:, pose.rotation] = rotations.store(orientations, pose.form)
+        rows[:, pose.rotation] = rotations.store_part(orientations, pose.part)
     return rows
 
 

@@ -6,6 +6,7 @@ A profile changes nothing in how a policy acts. It is what a real robot's limits
 from collections.abc import Callable, Sequence
 from typing import Literal, Self
 
+import numpy as np
 from pydantic import Field
 
 from embodia.embodiment import Embodiment, Parts
@@ -26,6 +27,12 @@ class Columns(Schema):
     def numbered(cls, parts: Parts) -> Self:
         """Describe the columns of `parts`, of which nothing else is known."""
         return cls(names=tuple(f"{part.name}_{number}" for part in parts for number in range(part.size)))
+
+    @classmethod
+    def spanning(cls, rows: np.ndarray) -> Self:
+        """Describe the range of some rows, [rows, width], whose columns need no names."""
+        finite = np.nan_to_num(rows)
+        return cls(names=(), low=finite.min(axis=0).tolist(), high=finite.max(axis=0).tolist())
 
 
 class CameraProfile(Schema):

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from embodia.embodiment import Observation, Parts
+from embodia.embodiment import Observation, Parts, flipped
 from embodia.errors import InputError
 from embodia.realtime import motion
 from embodia.robots import lerobot_devices as devices
@@ -45,6 +45,7 @@ class LeRobotRobot:
             pictures = {name: _picture(key, sensed[key]) for name, key in self._keys.cameras.items()}
             state = _vector(sensed, self._keys.state)
             measured = np.array([sensed.get(key, np.nan) for key in self._keys.action], np.float32)
+        pictures |= {name: flipped(pictures[name], *flip) for name, flip in self._keys.flips.items()}
         self.pose = motion.holding(self.action_parts, measured)
         return Observation(pictures, state)
 

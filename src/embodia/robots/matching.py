@@ -2,14 +2,14 @@
 
 import re
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
 from typing import Any
 
 from pydantic import Field
 
 from embodia.datasets.card import guess_camera
-from embodia.embodiment import Embodiment, Meaning, Part, Parts, columns, width
+from embodia.embodiment import Embodiment, Meaning, Orientation, Part, Parts, columns, width
 from embodia.errors import InputError
 from embodia.policies.profile import Profile
 from embodia.schema import Schema
@@ -27,6 +27,7 @@ class Matching(Schema):
     state: tuple[str, ...] | None = None  # the robot's key for each column of the policy's state
     action: tuple[str, ...] | None = None  # the same for its action
     cameras: dict[str, str] = Field(default_factory=dict)  # the robot's camera, by the policy's
+    orientation: Orientation | None = None  # of the pictures that the robot's cameras give
     positions: tuple[str, ...] = ()  # patterns of the action keys that hold still by repeating their value
     velocities: tuple[str, ...] = ()  # patterns of those that hold still at zero
 
@@ -38,6 +39,7 @@ class RobotKeys:
     state: Sequence[str]
     action: Sequence[str]
     cameras: Mapping[str, str]  # by the embodiment's name
+    flips: Mapping[str, tuple[Orientation, Orientation]] = field(default_factory=dict)  # as in `Embodiment`
 
 
 def match(embodiment: Embodiment, profile: Profile, robot: Any, settings: Matching) -> RobotKeys:
@@ -52,7 +54,23 @@ def match(embodiment: Embodiment, profile: Profile, robot: Any, settings: Matchi
     idle = [key for key in robot.action_features if key not in action and not key.endswith(_OPTIONAL_SUFFIX)]
     if idle:
         raise InputError(f"The robot also takes {', '.join(idle)}, for which the policy gives no action.")
-    return RobotKeys(state, action, _cameras(embodiment, pictures, settings.cameras))
+    cameras = _cameras(embodiment, pictures, settings.cameras)
+    return RobotKeys(state, action, cameras, _flips(embodiment, settings.orientation))
+
+
+def _flips(embodiment: Embodiment, given: Orientation | None) -> dict[str, tuple[Orientation, Orientation]]:
+    """Return the flips from the robot's pictures to the policy's. None is made on a guess."""
+    robot = embodiment.unoriented.with_orientations(
+        dict.fromkeys(embodiment.orientations, given or "upright")
+    )
+    flips = embodiment.flips(robot)
+    if flips and not given:
+        wanted = ", ".join(f"{name} {orientation}" for name, (_, orientation) in flips.items())
+        raise InputError(
+            f"The policy takes its pictures flipped ({wanted}), and nothing says how the robot's lie. "
+            "Say so, as in --set match.orientation=upright."
+        )
+    return flips
 
 
 def _keys(vector: str, parts: Parts, names: Sequence[str], offered: Iterable[str]) -> list[str]:

@@ -2,7 +2,9 @@
 
 import numpy as np
 
-from embodia.embodiment import Embodiment, Observation, gripper_conversion, width
+from embodia.embodiment import Embodiment, Observation, width
+from embodia.policies.conversion import Conversion
+from embodia.policies.profile import Profile
 from embodia.realtime import motion
 from embodia.simulators import Scenes, Simulator
 
@@ -12,15 +14,14 @@ class SimulatedRobot:
 
     is_simulated = True
 
-    def __init__(self, simulator: Simulator, embodiment: Embodiment) -> None:
+    def __init__(self, simulator: Simulator, embodiment: Embodiment, profile: Profile | None = None) -> None:
         self.action_parts = embodiment.action
         self.pose = np.full(width(embodiment.action), np.nan, np.float32)
         self.success: bool | None = False
         self.is_over = False
         self._simulator = simulator
         self._embodiment = embodiment
-        self._state_in = gripper_conversion(simulator.embodiment.state, embodiment.state)
-        self._action_out = gripper_conversion(embodiment.action, simulator.embodiment.action)
+        self.conversion = Conversion(embodiment, simulator.embodiment, profile)
         self._scenes: Scenes
         self._observation: Observation | None = None  # of the present step, as rendering it again is slow
 
@@ -39,12 +40,12 @@ class SimulatedRobot:
         if self._observation is None:
             [seen] = self._scenes.observe([0])
             pictures = {camera.name: seen.pictures[camera.name].copy() for camera in self._embodiment.cameras}
-            self._observation = Observation(pictures, self._state_in(seen.state))
+            self._observation = self.conversion.observation(Observation(pictures, seen.state))
             self.pose = motion.measured_pose(self._embodiment, self._observation.state)
         return self._observation
 
     def send(self, action: np.ndarray) -> np.ndarray:
-        [status] = self._scenes.step([0], self._action_out(action)[None])
+        [status] = self._scenes.step([0], self.conversion.actions(action)[None])
         self._observation = None
         self.success = bool(status.success)
         self.is_over = bool(status.success or status.over)

@@ -5,8 +5,8 @@ from typing import Any
 
 import numpy as np
 
-from embodia.datasets.pictures import FLIPPED_AXES
-from embodia.embodiment import Camera, Embodiment
+from embodia.datasets.card import FLIPPED_AXES
+from embodia.embodiment import REVERSED_AXES, Camera, Embodiment
 from embodia.policies.profile import Flip, Profile
 from embodia.policies.remote import Malformed, messages
 from embodia.realtime import motion
@@ -16,6 +16,9 @@ from embodia.serving.settings import ClientSettings
 
 _SIDES = ("left", "right")
 _CAMERAS_OF_LIBERO_CARD = {"agentview", "eye_in_hand"}
+_FLIP_OF_AXES: dict[frozenset[int], Flip] = {
+    frozenset(FLIPPED_AXES.get(flip, ())): flip for flip in ("none", "vertical", "horizontal", "both")
+}
 _AFTER_HALF_TURN: dict[Flip, Flip] = {
     "none": "both",
     "vertical": "horizontal",
@@ -143,9 +146,11 @@ class Adapter:
         """Return the flip that turns the client's picture as the training data's are turned."""
         if self._settings.flip:
             return self._settings.flip
+        if camera.orientation:
+            return _FLIP_OF_AXES[REVERSED_AXES[camera.orientation] ^ REVERSED_AXES[self.client.orientation]]
         if self.client is not clients.LIBERO:
             return "none"
-        # The example turns LIBERO's pictures by 180 degrees, as its ports to other formats have done too.
+        # The policy does not say. The example turns LIBERO's pictures by 180 degrees, as its ports do too.
         trained = self._profile.cameras.get(camera.name)
         if trained and self._profile.format:
             return _AFTER_HALF_TURN[trained.flip] if self._profile.format == "robomimic" else trained.flip

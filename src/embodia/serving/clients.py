@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from embodia.embodiment import Part, Parts
+from embodia.embodiment import Orientation, Part, Parts
 from embodia.policies.remote import messages, pictures
 
 OWN_KEYS = "embodia"  # as --client, this takes no request for one of the clients below
@@ -33,6 +33,7 @@ class Client:
     action: Parts
     steps: int  # the actions that it needs in a reply
     refuses_more_steps: bool = False
+    orientation: Orientation = "upright"  # of its pictures
     advice: str = "Serve a policy that was trained on that robot's data."
 
     def has_keys_of(self, message: Mapping[str, Any]) -> bool:
@@ -135,6 +136,7 @@ LIBERO = Client(
         Part(name="gripper", size=1, meaning="gripper", open=-1, closed=1),
     ),
     steps=5,
+    orientation="mirrored",  # it turns LIBERO's pictures, which are upside down, by 180 degrees
     advice="Serve a policy that was trained on data with the card libero.",
 )
 

@@ -2,7 +2,7 @@
 
 import re
 
-from embodia.datasets import layout
+from embodia.datasets import layout, orientations
 from embodia.datasets.card import Card, CardCamera, CardPart, guess_camera, load_card, side_by_side
 from embodia.datasets.episode import ACTION, IMAGES, STATE
 from embodia.datasets.readers import droid_labels, lerobot_features, lerobot_so_arms
@@ -106,7 +106,7 @@ def _card_from_side_file(meta: Metadata) -> Card:
     """Return the card that reads one of our own data sets back as it was written."""
     name = meta.root + layout.SIDE_FILE
     side_file = parse_stored(meta.source.locate(name), meta.source.read_json(name), layout.SideFile)
-    embodiment = side_file.embodiment
+    embodiment = orientations.embodiment_of(side_file)
     return Card(
         format="lerobot",
         robot=embodiment.robot,

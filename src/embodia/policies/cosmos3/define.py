@@ -142,7 +142,8 @@ def _robots(
                 f"domain {wanted.domain}. Give one its own settings, as in --set 'policy.robots.{name}={{}}'."
             )
         free_domain = _free_domain(embodiment, {*taken, *earlier_domains})
-        config = _transform_config(wanted, robot_data, free_domain, earlier.get(embodiment))
+        inherited_config = earlier.get(embodiment) or earlier.get(embodiment.unoriented)
+        config = _transform_config(wanted, robot_data, free_domain, inherited_config)
         robots.append(Robot(name=unique_name, embodiment=embodiment, convention=stable_dump(config)))
     return tuple(robots)
 
@@ -169,7 +170,10 @@ def _looks_the_same(robot: Robot, generated: Embodiment) -> bool:
     cameras_read = {camera for camera in real.cameras if camera.name in config.cameras}
     return (
         (real.robot, real.fps, real.action) == (generated.robot, generated.fps, generated.action)
-        and cameras_read <= set(generated.cameras)
+        and all(
+            {camera, camera.model_copy(update={"orientation": None})} & set(generated.cameras)
+            for camera in cameras_read
+        )
         and (real.state == generated.state or not config.reads_state)
     )
 

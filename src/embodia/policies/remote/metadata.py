@@ -3,13 +3,14 @@
 from collections.abc import Mapping
 from typing import Any, ClassVar, Self
 
-from pydantic import NonNegativeInt, PositiveInt
+from pydantic import NonNegativeInt, PositiveInt, TypeAdapter
 
-from embodia.embodiment import Embodiment
+from embodia.embodiment import Embodiment, Orientation
 from embodia.policies.profile import Profile
 from embodia.schema import Schema
 
 # Clients of version 0.1.0 refuse any other key under `KEY`, so the rest lie beside it.
+_ORIENTATIONS = "orientations"  # of the embodiment's cameras
 _UNDER_KEY = ("version", "identity", "step", "embodiment", "past")
 
 
@@ -30,7 +31,9 @@ class ServerMetadata(Schema):
 
     def as_message(self) -> dict[str, Any]:
         """Return the map that a server sends."""
-        message = self.model_dump(mode="json")
+        message = self.model_copy(update={"embodiment": self.embodiment.unoriented}).model_dump(mode="json")
+        if self.embodiment.orientations:
+            message[_ORIENTATIONS] = self.embodiment.orientations
         under_key = {key: message.pop(key) for key in _UNDER_KEY}
         return {self.KEY: under_key} | message
 
@@ -41,4 +44,6 @@ class ServerMetadata(Schema):
         if not isinstance(under_key, dict):
             return None
         beside_key = {key: value for key, value in message.items() if key in cls.model_fields}
-        return cls.model_validate(beside_key | under_key)
+        metadata = cls.model_validate(beside_key | under_key)
+        orientations = TypeAdapter(dict[str, Orientation]).validate_python(message.get(_ORIENTATIONS, {}))
+        return metadata.model_copy(update={"embodiment": metadata.embodiment.with_orientations(orientations)})

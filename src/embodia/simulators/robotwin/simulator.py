@@ -26,11 +26,20 @@ from embodia.simulators.robotwin.seeds import MAX_FAILURES_IN_A_ROW, SceneSearch
 _BRIDGE_FILE = Path(__file__).with_name("bridge.py")
 _TIMEOUT = 1800  # seconds for one reply; cuRobo compiles its kernels on first use
 
+_Templates = Literal["seen", "unseen"]  # the seen ones are those of the training data
+
+
+class InstructionsByVariation(Schema):
+    """These settings choose the templates for each variation. The defaults are RoboTwin's own protocol."""
+
+    clean: _Templates = "seen"
+    randomised: _Templates = "unseen"
+
 
 class Options(Schema):
     """These options are the `simulator` section of a suite."""
 
-    instructions: Literal["seen", "unseen"] = "unseen"  # the seen templates are those of the training data
+    instructions: _Templates | InstructionsByVariation = "unseen"
 
 
 class RoboTwin:
@@ -105,13 +114,16 @@ class RoboTwin:
     def start(self, scene_seeds: Sequence[int], variation: str) -> Scenes:
         [seed] = scene_seeds
         verdict = self._scene_search(variation).verdict(seed)
-        instruction = self._choose_instruction(verdict, seed)
+        instruction = self._choose_instruction(verdict, seed, variation)
         settings = self._evaluation_settings(variation)
         self._bridge.call("start", seed=seed, settings=settings, notes=verdict.notes, instruction=instruction)
         return _RoboTwinScenes([instruction], self._bridge, width(self.embodiment.action))
 
-    def _choose_instruction(self, verdict: Verdict, seed: int) -> str:
-        instructions = verdict.seen if self._options.instructions == "seen" else verdict.unseen
+    def _choose_instruction(self, verdict: Verdict, seed: int, variation: str) -> str:
+        templates = self._options.instructions
+        if isinstance(templates, InstructionsByVariation):
+            templates = getattr(templates, variation)
+        instructions = verdict.seen if templates == "seen" else verdict.unseen
         if not instructions:  # a replayed scene has none if the expert fails it this time
             return self._task.replace("_", " ")
         return random.Random(seed).choice(instructions)

@@ -6,9 +6,9 @@ from dataclasses import dataclass
 from embodia import simulators
 from embodia.checkpoints.policy_ref import PolicyRef, StoredPolicy
 from embodia.datasets.card import Card
-from embodia.embodiment import Embodiment
+from embodia.embodiment import Camera, Embodiment
 from embodia.errors import InputError
-from embodia.eval.eval_policy import matching_robot
+from embodia.eval.eval_policy import simulated_robot
 from embodia.lineage import profiles
 from embodia.platform.progress import say
 from embodia.policies.profile import Profile
@@ -70,12 +70,15 @@ def _with_simulator(policies: Sequence[PolicyRef], settings: DriveSettings, card
     candidates = []
     for policy in policies:
         fix = "Rehearse in a simulator of its robot."
-        index, _ = matching_robot(policy.name, policy.embodiments, name, simulated, fix)
+        index, _ = simulated_robot(policy.name, policy.embodiments, name, simulated, settings.simulator, fix)
         candidates.append(Candidate(policy, index, profiles.of_policy(policy, index, card)))
     embodiment = _common_embodiment(candidates)
     profile = candidates[0].profile
     recorded = recording_card(embodiment, profile.state.names, profile.action.names)
-    return _pairing(candidates, SimulatedRobot(simulator, embodiment), None, recorded, settings)
+    robot = SimulatedRobot(simulator, embodiment, profile)
+    for phrase in robot.conversion.describe():
+        say(f"Converting the {phrase}.")
+    return _pairing(candidates, robot, None, recorded, settings)
 
 
 def _with_lerobot(policies: Sequence[PolicyRef], settings: DriveSettings, card: str | None) -> Pairing:
@@ -100,8 +103,10 @@ def _with_lerobot(policies: Sequence[PolicyRef], settings: DriveSettings, card: 
     if not matching.is_same_model(embodiment.robot, device):
         say(f"warning: The policy was trained on the robot {embodiment.robot}, and this is {device.name}.")
     for name, camera in candidates[0].profile.cameras.items():
-        if camera.flip != "none":
+        if camera.flip != "none" and not (settings.match.orientation and name in embodiment.orientations):
             say(f"warning: The training data's camera {name} was flipped ({camera.flip}). This one is not.")
+    for name, (given, wanted) in keys.flips.items():
+        say(f"Converting the camera {name} from {given} to {wanted}.")
     recorded = recording_card(embodiment, keys.state, keys.action)
     return _pairing(candidates, LeRobotRobot(device, keys, parts), teleoperator, recorded, settings)
 
@@ -120,7 +125,15 @@ def _common_embodiment(candidates: Sequence[Candidate]) -> Embodiment:
                 f"{first.ref.name} maps {columns_of(first.embodiment)}, and {other.ref.name} maps "
                 f"{columns_of(other.embodiment)}. One recording cannot hold both, so drive them apart."
             )
-    cameras = {camera.name: camera for candidate in candidates for camera in candidate.embodiment.cameras}
+    cameras: dict[str, Camera] = {}
+    for candidate in candidates:
+        for camera in candidate.embodiment.cameras:
+            if cameras.get(camera.name, camera).orientation != camera.orientation:
+                raise InputError(
+                    f"The policies take the pictures of {camera.name} in different orientations, or only "
+                    "some say which. One recording cannot hold both, so drive them apart."
+                )
+            cameras[camera.name] = camera
     return first.embodiment.model_copy(update={"cameras": tuple(cameras.values())})
 
 

@@ -10,6 +10,7 @@ from typing import Any
 from embodia.checkpoints.policy_ref import PlannedPolicy, StoredPolicy
 from embodia.checkpoints.resolve import resolve_checkpoint
 from embodia.errors import InputError, unknown_name
+from embodia.platform import progress
 from embodia.platform.code import code_version
 from embodia.platform.storage.files import write_json
 from embodia.platform.storage.output import claim, scratch
@@ -55,6 +56,7 @@ class Export:
             reused = (out / Exported.FILE).exists()  # it is written last
             if not reused:
                 self._write(out)
+            self._warn_of_orientations()
             return StageResult(
                 out, reused, {"checkpoint": self._stored.name, "out": str(out), "to": self._library}
             )
@@ -79,6 +81,17 @@ class Export:
         if not settings.LIBRARIES:
             raise InputError(f"A {settings.type} policy cannot be exported.")
         return self.to or settings.LIBRARIES[0]
+
+    def _warn_of_orientations(self) -> None:
+        """Say how the policy's pictures must lie, as only Embodia reads that from the export."""
+        for robot in self._stored.spec.robots:
+            stated = robot.embodiment.orientations
+            if stated and self.embodiment in (None, robot.name):
+                cameras = ", ".join(f"{name} {orientation}" for name, orientation in stated.items())
+                progress.say(
+                    f"warning: The policy takes its pictures so: {cameras}. Other programs do not flip them "
+                    "for it. NVIDIA's and LeRobot's evaluations of LIBERO give mirrored ones."
+                )
 
     def _write(self, out: Path) -> None:
         checkpoint = self._stored.checkpoint
