@@ -162,10 +162,17 @@ def test_a_dark_edge_of_the_scene_is_not_taken_for_a_bar():
 def test_liberos_pictures_are_turned_as_in_the_training_data(format, flip, expected):
     cameras = {camera.name: CameraProfile(size=(128, 128), flip=flip) for camera in LIBERO.cameras}
     profile = Profile.unknown(LIBERO).model_copy(update={"cameras": cameras, "format": format})
-    with serving(LIBERO, profile=profile) as policy:
+    with serving(LIBERO.unoriented, profile=profile) as policy:
         assert policy.infer(LIBERO_REQUEST)["actions"].shape == (5, 7)
     assert np.array_equal(policy.seen.pictures["agentview"], expected)
     assert np.array_equal(policy.seen.pictures["eye_in_hand"], expected // 2)
+
+
+@pytest.mark.parametrize(("orientation", "expected"), [("upright", SCENE[:, ::-1]), ("mirrored", SCENE)])
+def test_liberos_pictures_lie_as_the_policy_states(orientation, expected):
+    with serving(LIBERO.unoriented.with_orientations({"agentview": orientation})) as policy:
+        policy.infer(LIBERO_REQUEST)
+    assert np.array_equal(policy.seen.pictures["agentview"], expected)
 
 
 def test_a_program_that_only_shares_an_examples_keys_is_answered_as_any_other():

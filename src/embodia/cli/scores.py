@@ -29,6 +29,8 @@ def show_scores(summary: dict[str, Any], out: Path, as_json: bool) -> None:
         console.print(f"The best acted with {assignments}.")
     if verdict.options:
         console.print(f"The episodes ran with {', '.join(verdict.options)}.")
+    for sentence in verdict.conversions_in_words:
+        console.print(sentence)
     if not verdict.has_best:
         console.print("No policy is the best. `embodia eval --replay` tells whether a convention is wrong.")
     elif verdict.selected:
@@ -101,7 +103,7 @@ def show_errors(summary: dict[str, Any], out: Path, as_json: bool) -> None:
     console.print(ranking)
     console.print(joints)
     console.print(f"Scored on {shared.numbered('episode', verdict.episodes)}.")
-    for note in verdict.notes:
+    for note in [*verdict.conversions_in_words, *verdict.notes]:
         console.print(note)
     console.print(f"Report: {out / REPORT}", soft_wrap=True)
 

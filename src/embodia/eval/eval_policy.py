@@ -106,15 +106,15 @@ def simulated_robot(
 ) -> tuple[int, Embodiment]:
     """Return what `matching_robot` does, for a policy that will see the pictures of a simulator.
 
-    A simulator states its orientation only where policies are known to differ in it, so they must state theirs.
+    A simulator states its orientation only if policies differ in it, and they must then state theirs.
     """
     index, embodiment = matching_robot(name, embodiments, task, robot, fix, converted=True, options=options)
     unstated = [camera for camera in _stated_by_one(embodiment, robot) if camera in robot.orientations]
     if unstated:
         raise InputError(
-            f"{name} does not say how it takes the pictures of {', '.join(unstated)}, and policies for {task} "
-            "differ in that. Add --card with its training data, or with a card that gives each camera's "
-            "`orientation`."
+            f"{name} does not say how it takes the pictures of {', '.join(unstated)}, and policies for "
+            f"{task} differ in that. Add --card with the data set that it was trained on, or with a card "
+            "that gives each camera's `orientation`."
         )
     return index, embodiment
 
@@ -131,9 +131,9 @@ def matching_robot(
 ) -> tuple[int, Embodiment]:
     """Return the one of a policy's `embodiments` that can drive `robot`, with its index.
 
-    `converted` promises that the caller applies a `Conversion`. If none fits, raise an error that says how the
-    nearest differs from `target`, and ends in `fix`. If `target` is a simulator's task and its `options` are
-    given, the error ends in the options that mend the difference, where there are any.
+    `converted` promises that the caller applies a `Conversion`. If none fits, raise an error that says how
+    the nearest differs from `target`, and ends in `fix`. If `target` is a simulator's task and its `options`
+    are given, the error ends in the options that mend the difference, where there are any.
     """
     misfits = {
         index: embodiment.misfits(robot, converted=converted) for index, embodiment in embodiments.items()

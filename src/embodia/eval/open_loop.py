@@ -11,7 +11,9 @@ import numpy as np
 
 from embodia.datasets import rotations
 from embodia.datasets.episode_view import EpisodeView
-from embodia.embodiment import Embodiment, Observation, Part, Parts, Situation, columns, gripper_conversion
+from embodia.embodiment import Embodiment, Observation, Part, Parts, Situation, columns
+from embodia.policies.conversion import Conversion, VectorConversion
+from embodia.policies.profile import Columns, Profile
 
 
 @dataclass(frozen=True)
@@ -23,17 +25,26 @@ class Prediction:
 
 
 def predict(
-    act: Callable[[Situation], np.ndarray], robot: Embodiment, past: int, episode: EpisodeView, seed: int
+    act: Callable[[Situation], np.ndarray],
+    robot: Embodiment,
+    past: int,
+    episode: EpisodeView,
+    seed: int,
+    profile: Profile | None = None,
 ) -> Prediction:
-    """Ask a policy through an episode. It drives `robot`, and is told of `past` earlier frames."""
+    """Ask a policy through an episode. It drives `robot`, and is told of `past` earlier frames.
+
+    `profile` is that of the policy's training data.
+    """
     recorded = episode.dataset.embodiment
-    states = gripper_conversion(recorded.state, robot.state)(episode.states)
+    conversion = Conversion(robot, recorded, profile)
+    states = episode.states
 
     def observe(frame: int) -> Observation:
         pictures = {
             camera.name: episode.pictures(camera.name, frame, frame + 1)[0] for camera in robot.cameras
         }
-        return Observation(pictures, states[frame])
+        return conversion.observation(Observation(pictures, states[frame]))
 
     answers = []
     frame = 0
@@ -42,7 +53,10 @@ def predict(
         answers.append(act(Situation(episode.dataset.task_at(episode.index, frame), history, seed, frame)))
         frame += len(answers[-1])
     actions = np.concatenate(answers)[: len(episode)]
-    return Prediction(gripper_conversion(robot.action, recorded.action)(actions), len(answers[0]))
+    # Rotations are spelled as the episode spells them, or the same one would count as an error.
+    usual = Columns.spanning(episode.actions)
+    as_recorded = VectorConversion(robot.action, recorded.action, usual_target=usual)
+    return Prediction(as_recorded(actions), len(answers[0]))
 
 
 def standing_still(recorded: np.ndarray, parts: Parts, horizon: int) -> np.ndarray:

@@ -104,6 +104,20 @@ class BaseVerdict(Schema):
     best: str  # the first of the ranking
     policies: dict[str, PolicyRecord] = {}  # noqa: RUF012 (by their names; pydantic copies it)
     overrides: dict[str, dict[str, Any]] = {}  # noqa: RUF012 (inference settings that differ from the files')
+    conversions: dict[str, list[str]] = {}  # noqa: RUF012 (by policy: what was converted, in words)
+
+    @property
+    def conversions_in_words(self) -> list[str]:
+        """A sentence for each set of conversions, which names its policies unless all have it."""
+        by_phrases: dict[str, list[str]] = {}
+        for name, phrases in self.conversions.items():
+            by_phrases.setdefault("; ".join(phrases), []).append(name)
+        short = short_names(self.policies.keys() | self.conversions.keys())
+        sentences = []
+        for phrases, names in by_phrases.items():
+            whom = "" if len(names) == len(short) else f" for {', '.join(short[name] for name in names)}"
+            sentences.append(f"Converted exactly{whom}: {phrases}.")
+        return sentences
 
 
 class Verdict(BaseVerdict):

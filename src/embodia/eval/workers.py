@@ -79,8 +79,8 @@ class EvalWorker:
         return BlockResult(_rows(job, rollout), rollout.setup, rollout.latencies, rollout.warnings)
 
     def _store_actions(self, block: Block, rollout: Rollout) -> None:
-        _, embodiment = block.robot
-        action_dim = width(embodiment.action)
+        simulator, _ = self._simulators.open(block.task)
+        action_dim = width(simulator.embodiment.action)  # the policy's may have another rotation form
         actions = {
             str(trajectory.seed): np.array(trajectory.actions, np.float32).reshape(-1, action_dim)
             for trajectory in rollout.trajectories

@@ -93,6 +93,8 @@ class Simulator(Protocol):
     - `instructions` lists every text that the task can give, so that a policy can encode them ahead.
     - `as_recorded` holds the options under which a seed gives the same scene as it did in `record`.
     - `with_rewards` holds the options under which steps give rewards, if they give none by default.
+    - `options_to_fit(wanted)` guesses the options, as JSON values, under which it has a policy's embodiment.
+      A refusal tries them, and names those that help.
     - `Options`, on the class, is the `Schema` of the options. A suite is checked against it as it is loaded.
     - An option `recorded_scenes` gets, for a replay, each `Recording.scene` by the text of its `Origin`.
     - `check_installation()`, on the class, starts one task for `embodia doctor` and returns a sentence. It

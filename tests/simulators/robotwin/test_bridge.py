@@ -4,6 +4,7 @@ import os
 import subprocess
 import sys
 import time
+from contextlib import closing
 
 import av
 import numpy as np
@@ -12,13 +13,16 @@ import pytest
 import yaml
 
 from embodia import rollout, simulators
+from embodia.checkpoints import loading
 from embodia.datasets.dataset import Dataset
 from embodia.errors import InputError
 from embodia.eval.suite import Suite
 from embodia.platform.config import settings
 from embodia.simulators import Status
+from embodia.stages.evaluate import Evaluate
 from tests import support
 from tests.datasets import helpers
+from tests.eval import toy
 
 TASK = """
 import os, sys, time
@@ -188,3 +192,31 @@ def test_an_8_wide_policy_is_refused_before_the_14_wide_robot_starts(root, train
     assert "the action is 7 joint_position (rad) + 1 gripper" in finished.stderr
     assert "against 6 joint_position (rad) + 1 gripper" in finished.stderr
     assert not (tmp_path / "out").exists()
+
+
+def test_the_suite_has_seen_instructions_in_the_clean_setting_only(root):
+    with closing(
+        simulators.create("robotwin:reach", settings.load("suite", "robotwin", Suite).simulator)
+    ) as twin:
+        assert [twin.start([0], name).instructions for name in twin.variations] == [
+            ["Reach left"],
+            ["Stretch"],
+        ]
+
+
+def test_results_keep_the_instructions_that_they_began_with(root, monkeypatch, tmp_path):
+    toy.without_ray(monkeypatch)
+    monkeypatch.setattr(loading.PolicyCache, "load", lambda _, policy: policy)
+    policy = toy.policy("run/1")
+    policy.embodiments = {0: simulators.create("robotwin:reach").embodiment}
+    policy.act = lambda *_: np.full((1, 1, 14), 2.0)
+
+    def evaluate(**keys):
+        keys |= {"tasks": ["robotwin:reach"], "variations": ["clean"], "videos": 0}
+        return Evaluate([policy], "robotwin", overrides=keys).run(tmp_path / "out").summary
+
+    evaluate(episodes=1, simulator={"instructions": "unseen"})  # as the suite was in version 0.1.0
+    assert evaluate(episodes=2)["suite"]["simulator"] == {"instructions": "unseen"}
+    assert (tmp_path / "out/episodes.jsonl").read_text().count("Stretch") == 2
+    with pytest.raises(InputError, match="holds other work"):
+        evaluate(episodes=3, **{"simulator.instructions": "seen"})

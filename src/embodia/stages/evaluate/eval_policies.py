@@ -53,7 +53,7 @@ class PolicyFinder:
     def find(self, wanted: Sequence[str | Path | PolicyRef]) -> list[EvalPolicy]:
         """Return each policy once, matched to the suite's robots."""
         found = resolve_all(wanted, self.card, self.embodiment, self.overrides)
-        return [EvalPolicy.of(policy, self.suite.embodiments) for policy in found]
+        return [EvalPolicy.of(policy, self.suite.embodiments, self.suite.options) for policy in found]
 
     def watch(self, names: Sequence[str]) -> Iterator[list[EvalPolicy]]:
         """Yield all policies so far whenever there is a new one, until every run has its last checkpoint."""
@@ -83,7 +83,7 @@ class PolicyFinder:
 
         dataset = Dataset(data)
         simulated = self.suite.embodiments
-        episodes = replay.choose_episodes(dataset, simulated, self.suite.suite.episodes)
+        episodes = replay.choose_episodes(dataset, simulated, self.suite.suite.episodes, self.suite.options)
         policies = []
         for name in names:
             policy = resolve_stored(

@@ -17,7 +17,7 @@ from embodia.datasets.episode_view import mean_action
 from embodia.errors import InputError
 from embodia.eval import error_verdict, open_loop, report, results
 from embodia.eval.error_verdict import ErrorVerdict, Measured
-from embodia.eval.eval_policy import EvalPolicy, matching_robot
+from embodia.eval.eval_policy import EvalPolicy
 from embodia.lineage import records
 from embodia.platform import progress
 from embodia.platform.cluster import model_workers
@@ -33,7 +33,6 @@ _EPISODES = 100  # at most, unless the user asks for more
 _FEW_EPISODES = 5
 _EPISODES_PLOTTED = 3
 _POLICIES_PLOTTED = 2
-_OTHER_DATA = "Give data of the robot that it was trained for."
 
 type _Jobs = Mapping[str, Sequence[PredictionJob]]  # for each policy's name, a job for each episode
 
@@ -90,15 +89,8 @@ class EvaluateOnData:
         if not self.policies:
             raise InputError("Name a checkpoint, a run or a policy server.")
         dataset = self._dataset
-        matched = []
-        for policy in resolve_all(self.policies, self.card, self.embodiment, policy_overrides):
-            robot = matching_robot(
-                policy.name, policy.embodiments, str(dataset.root), dataset.embodiment, _OTHER_DATA
-            )
-            matched.append(
-                EvalPolicy(policy.name, policy.identity, policy.step, {dataset.name: robot}, policy)
-            )
-        return matched
+        found = resolve_all(self.policies, self.card, self.embodiment, policy_overrides)
+        return [EvalPolicy.on_data(policy, dataset) for policy in found]
 
     @cached_property
     def _episodes_and_notes(self) -> tuple[list[int], list[str]]:
@@ -173,6 +165,7 @@ class EvaluateOnData:
             notes=notes,
             policies={policy.name: records.of_policy(policy) for policy in self._policies},
             overrides={policy.name: policy.overrides for policy in self._policies if policy.overrides},
+            conversions={one.name: list(one.conversions) for one in self._policies if one.conversions},
         )
         return verdict.model_copy(update={"notes": [*notes, *_cautions(verdict), error_verdict.PROXY]})
 

@@ -8,7 +8,7 @@ import numpy as np
 from safetensors.numpy import load, save
 
 from embodia.checkpoints.loading import PolicyCache
-from embodia.checkpoints.policy_ref import PolicyRef
+from embodia.checkpoints.policy_ref import PolicyRef, recorded_profile
 from embodia.datasets.dataset import Dataset
 from embodia.datasets.episode_view import EpisodeView
 from embodia.embodiment import Embodiment, Situation
@@ -69,7 +69,8 @@ class PredictionWorker:
             return policy.act(index, [situation])[0]
 
         episode = EpisodeView(self._dataset, job.episode)
-        prediction = open_loop.predict(act, embodiment, job.policy.past, episode, job.seed)
+        profile = recorded_profile(job.policy, embodiment)
+        prediction = open_loop.predict(act, embodiment, job.policy.past, episode, job.seed, profile)
         with replacing(job.file) as scratch:
             scratch.write_bytes(
                 save({"actions": prediction.actions, "horizon": np.array([prediction.horizon])})

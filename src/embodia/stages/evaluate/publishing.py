@@ -66,6 +66,7 @@ class Publisher(ExitStack):
                 "suite": redacted(stable_dump(suite)),
                 "policies": {policy.name: records.of_policy(policy) for policy in ranked},
                 "overrides": {policy.name: policy.overrides for policy in ranked if policy.overrides},
+                "conversions": {one.name: list(one.conversions) for one in ranked if one.conversions},
             }
         )
         ledger.tidy()

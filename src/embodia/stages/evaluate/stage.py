@@ -3,7 +3,7 @@
 import copy
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, closing
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any, Self
@@ -18,7 +18,7 @@ from embodia.platform.storage.files import location
 from embodia.platform.storage.output import claim
 from embodia.policies import inference
 from embodia.schema import stable_dump
-from embodia.stages.evaluate import scheduling
+from embodia.stages.evaluate import revised_suites, scheduling
 from embodia.stages.evaluate.eval_policies import PolicyFinder
 from embodia.stages.evaluate.publishing import Publisher
 from embodia.stages.evaluate.runner import Runner
@@ -56,11 +56,15 @@ class Evaluate:
         for policy in self.policies:
             if isinstance(policy, PlannedPolicy):
                 inference.changed_values(policy.settings, self.policy_overrides)
-                matching_robots(policy.name, policy.embodiments, self.resolved_suite.embodiments)
+                suite = self.resolved_suite
+                matching_robots(policy.name, policy.embodiments, suite.embodiments, suite.options)
         if not self.watch:  # a run that is watched need not exist yet
             _ = self._found_policies
 
     def run(self, out: str | Path) -> StageResult:
+        earlier_options = revised_suites.as_begun(self.suite_name, self.overrides, out)
+        if earlier_options:
+            return replace(self, overrides={**self.overrides, **earlier_options}).run(out)
         self.check()
         rounds = self._finder.watch(self._names) if self.watch else iter([self._found_policies])
         with claim(out, "eval", self.inputs()) as out, ExitStack() as stack:
