@@ -8,6 +8,7 @@ PARTS = {
     "demo": [f"{_REAL_STACK}{test}" for test in ("test_the_demo_", "test_act_", "test_diffusion_")],
     "stack": [_REAL_STACK],
     "nodes": ["tests/cli/test_two_nodes.py"],
+    "reinforce": ["tests/on_policy/"],
     "commands": ["tests/cli/", "tests/examples/", "tests/test_api.py"],
     "docs": ["tests/test_docs.py"],
     "install": ["tests/test_installing.py", "tests/test_bootstrap.py"],

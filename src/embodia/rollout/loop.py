@@ -2,13 +2,14 @@
 
 from collections import deque
 from collections.abc import Callable, Sequence
-from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
 
-from embodia.embodiment import Embodiment, Observation, Parts, Situation, gripper_conversion
+from embodia.embodiment import Embodiment, Observation, Parts, Situation
 from embodia.errors import InputError
+from embodia.policies.conversion import Conversion
+from embodia.policies.profile import Profile
 from embodia.realtime import motion
 from embodia.realtime.executor import ChunkExecutor, Request
 from embodia.rollout.disturbances import Conditions
@@ -178,24 +179,11 @@ def _keep_final_observations(scenes: Scenes, episodes: Sequence[_Episode]) -> No
         episode.trajectory.final_observation = episode.situation(scenes.instructions[episode.index], request)
 
 
-def converting(act: Act, trained: Embodiment, simulated: Embodiment) -> Act:
-    """Wrap a policy of the `trained` embodiment, so that it drives the `simulated` one."""
-    state_in = gripper_conversion(simulated.state, trained.state)
-    action_out = gripper_conversion(trained.action, simulated.action)
-    cameras = [camera.name for camera in trained.cameras]
-
-    def translate(seen: Observation) -> Observation:
-        return Observation({name: seen.pictures[name] for name in cameras}, state_in(seen.state))
-
-    def as_trained(situation: Situation) -> Situation:
-        previous = situation.previous_actions
-        return replace(
-            situation,
-            history=list(map(translate, situation.history)),
-            previous_actions=None if previous is None else action_out.inverse(previous),
-        )
+def converting(act: Act, trained: Embodiment, simulated: Embodiment, profile: Profile | None = None) -> Act:
+    """Wrap a policy of the `trained` embodiment and its data's `profile`, to drive the `simulated` one."""
+    conversion = Conversion(trained, simulated, profile)
 
     def converted(situations: Sequence[Situation]) -> list[np.ndarray]:
-        return list(map(action_out, act(list(map(as_trained, situations)))))
+        return list(map(conversion.actions, act(list(map(conversion.situation, situations)))))
 
     return converted

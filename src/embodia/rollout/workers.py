@@ -10,12 +10,13 @@ import numpy as np
 
 from embodia import simulators
 from embodia.checkpoints.loading import PolicyCache
-from embodia.checkpoints.policy_ref import PolicyRef, StoredPolicy
+from embodia.checkpoints.policy_ref import PolicyRef, StoredPolicy, recorded_profile
 from embodia.embodiment import Embodiment, Observation, Situation
 from embodia.platform import cluster
 from embodia.platform.cluster import worker_pool
 from embodia.platform.cluster.worker_pool import WorkerPool
 from embodia.policies import chunks
+from embodia.policies.profile import Profile
 from embodia.policies.remote import client_environment
 from embodia.rollout import loop
 from embodia.rollout.disturbances import conditions
@@ -24,7 +25,7 @@ from embodia.simulators import Scenes, Setup, Simulator, Status
 from embodia.simulators.protocols import announce_observations
 
 LONG_WAIT = 3600  # seconds for what may load a large model, compile it, or run an expert on many seeds
-_SIMULATORS_PER_GPU = 2  # one steps while the policy answers the other
+SIMULATORS_PER_GPU = 2  # one steps while the policy answers the other
 
 
 @dataclass(frozen=True)
@@ -72,6 +73,8 @@ class RolloutRequest:
     keep_observations: bool = False
     noise_seeds: tuple[int, ...] | None = (
         None  # of the policy, if they are not `seeds`, which then may repeat
+    profile: Profile | None = None  # of the policy's training data, if the policy does not keep it
+    asks_at_time_limit: bool = False  # whether the policy is also shown each `final_observation`, for a critic
     )
 
 
@@ -164,10 +167,12 @@ class SimulatorWorker:
                 warnings.add(reply.warning)
             return reply.actions
 
+        profile = request.profile or recorded_profile(policy, embodiment)
+        converted_act = loop.converting(act, embodiment, simulator.embodiment, profile)
         scenes = self.start(simulator, scene_seeds, disturbed.scene)
         trajectories = loop.collect(
             scenes,
-            loop.converting(act, embodiment, simulator.embodiment),
+            converted_act,
             seeds=request.noise_seeds or request.seeds,
             past=policy.past if policy else 0,
             conditions=disturbed,
@@ -175,6 +180,9 @@ class SimulatorWorker:
             keep_observations=request.keep_observations,
             end_at_success=self._settings.end_at_success,
         )
+        final_observations = [one.final_observation for one in trajectories if one.final_observation]
+        if request.asks_at_time_limit and final_observations:
+            converted_act(final_observations)
         worker_pool.expect(worker_pool.WORKER, LONG_WAIT)
         return Rollout(
             trajectories,
@@ -201,7 +209,7 @@ def start_pool(
 
     `beside_ranks` says that ranks have claimed the cores, and all of the cluster's GPUs but `gpus`.
     """
-    workers = workers or _SIMULATORS_PER_GPU * gpus or cluster.count("CPU")
+    workers = workers or SIMULATORS_PER_GPU * gpus or cluster.count("CPU")
     if policy_workers is None:
         # Without a GPU the model is small, and a process of its own would cost more than it saves.
         policy_workers = gpus

@@ -72,7 +72,10 @@ def of_policy(folder: Path, name: str, library: str) -> str:
 
 def _robot_lines(embodiment: Embodiment) -> Iterator[str]:
     yield from (f"## Robot: {_as_text(embodiment.robot)}", "", f"- Rate: {embodiment.fps:g} Hz")
-    cameras = [f"{camera.name} ({camera.view})" for camera in embodiment.cameras]
+    cameras = [
+        f"{camera.name} ({', '.join(filter(None, [camera.view, camera.orientation]))})"
+        for camera in embodiment.cameras
+    ]
     yield f"- Cameras: {_as_text(', '.join(cameras) or 'none')}"
     for title, parts in (("State", embodiment.state), ("Action", embodiment.action)):
         described = "; ".join(f"{part.name}: {part}" for part in parts)

@@ -10,16 +10,16 @@ from typing import TYPE_CHECKING, Any
 
 from embodia import checkpoints, simulators
 from embodia.checkpoints import resuming
-from embodia.checkpoints.policy_ref import PlannedPolicy, StoredPolicy
+from embodia.checkpoints.policy_ref import PlannedPolicy, StoredPolicy, recorded_profile
 from embodia.checkpoints.resolve import checkpoint_behind, resolve_stored
 from embodia.datasets.dataset import Dataset
 from embodia.embodiment import Embodiment
 from embodia.errors import InputError
-from embodia.eval.eval_policy import matching_robots
+from embodia.eval.eval_policy import EvalPolicy, matching_robots
 from embodia.eval.resolved_suite import ResolvedSuite
 from embodia.eval.suite import Suite
 from embodia.lineage import records
-from embodia.platform import cluster
+from embodia.platform import cluster, progress
 from embodia.platform.config import settings
 from embodia.platform.config.inputs import Inputs
 from embodia.platform.redaction import redacted
@@ -123,13 +123,18 @@ class Reinforce:
 
     @cached_property
     def _robots(self) -> dict[str, tuple[int, Embodiment]]:
-        return matching_robots(self.start.name, self.start.embodiments, self._resolved_suite.embodiments)
+        suite = self._resolved_suite
+        return matching_robots(self.start.name, self.start.embodiments, suite.embodiments, suite.options)
+
+    @property
+    def _stored(self) -> StoredPolicy:
+        assert isinstance(self.start, StoredPolicy), "a planned policy can only be checked"
+        return self.start
 
     @cached_property
     def _policy(self) -> StoredPolicy:
         """The policy as the ranks and the workers build it. The starting checkpoint is part of its base."""
-        start = self.start
-        assert isinstance(start, StoredPolicy)
+        start = self._stored
         recipe = self.recipe
         spec = start.checkpoint.as_base() if start.checkpoint else start.spec
         spec = spec.model_copy(update={"settings": stable_dump(recipe.policy)})
@@ -175,6 +180,8 @@ class Reinforce:
             if not reused:
                 if ranks:
                     layouts.check(self.recipe, self.workload, ranks)
+                for phrase in EvalPolicy.of(self._stored, self._resolved_suite.embodiments).conversions:
+                    progress.say(f"Converted between the policy and the simulator: {phrase}.")
                 job = replace(self.plan_job(out, division), asked_at=asked_at)
                 runs.launch_tracked(job, launch, {"suite_name": self.suite_name, "suite": job.lineage.suite})
             return StageResult(out, reused, _summary(out))
@@ -213,6 +220,9 @@ class Reinforce:
         return RolloutPlan(
             policy=self._policy,
             robots=self._robots,
+            profiles={
+                task: recorded_profile(self._stored, robot) for task, (_, robot) in self._robots.items()
+            },
             cells=self._resolved_suite.cells,
             eval_seeds=eval_seeds,
             reserved_seeds=(eval_seeds, suite.seeds, suite.fresh_seeds),

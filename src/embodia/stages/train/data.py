@@ -17,6 +17,7 @@ from embodia.platform import progress
 from embodia.platform.storage.files import read_stored, write_json
 from embodia.policies.lineage import DataRecord, PolicyRecord, Training
 from embodia.policies.profile import Profile
+from embodia.stages.train import orientations
 
 EDITS_FOLDER = "edits"  # in a run's folder
 
@@ -27,6 +28,7 @@ def of_new_run(
     datasets: Sequence[Dataset], fraction: float, parent: PolicyRecord | None, run: Path
 ) -> list[Split]:
     """Copy the data sets' edits into the run's folder, and return their splits."""
+    orientations.refuse_mixed(datasets, parent)
     chosen = []
     for dataset in datasets:
         if dataset.edits.digest:

@@ -150,7 +150,9 @@ class Collector:
                 groups=tuple(episode.group for episode in block),
                 robot=self._plan.robots[task],
                 policy=self._plan.policy,
+                profile=self._plan.profiles[task],
                 keep_observations=explores,
+                asks_at_time_limit=self._recipe.objective.has_critic,
                 weights=weights,
                 objective=self._recipe.objective if explores else None,
             )

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from embodia.checkpoints.policy_ref import StoredPolicy
 from embodia.embodiment import Embodiment
 from embodia.platform.storage.files import Journal
+from embodia.policies.profile import Profile
 from embodia.policies.workload import Workload
 from embodia.rollout.workers import WorkerSettings
 from embodia.training.job import TrainJob
@@ -19,6 +20,7 @@ class RolloutPlan:
 
     policy: StoredPolicy  # which workers load, and whose trained tensors the learner's then replace
     robots: Mapping[str, tuple[int, Embodiment]]  # by task: the index and embodiment of the policy's robot
+    profiles: Mapping[str, Profile | None]  # by task: of the data that its robot was trained on
     cells: Sequence[tuple[str, str]]  # each a task and a variation
     eval_seeds: range
     reserved_seeds: Sequence[range]  # that training must not use

@@ -6,15 +6,12 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple, cast
 
-import numpy as np
-
 from embodia.checkpoints.policy_ref import StoredPolicy
-from embodia.embodiment import Situation
 from embodia.errors import InputError
 from embodia.platform.cluster import worker_pool
 from embodia.platform.cluster.objects import Local, WithBulk
 from embodia.policies.exploring import Decision, Explores
-from embodia.rollout import Trajectory, loop
+from embodia.rollout import Trajectory
 from embodia.rollout.workers import (
     LONG_WAIT,
     ActionReply,
@@ -133,8 +130,6 @@ class RolloutWorker:
         trajectories = rollout.trajectories
         if objective and objective.reward == "simulator":
             _require_rewards(block.task, trajectories)
-        if objective and objective.has_critic:
-            self._decide_after_time_limits(block, trajectories, answer)
         summary = Summary(
             outcomes=list(map(Outcome.of, trajectories, block.groups)),
             valid=[not trajectory.invalid_action for trajectory in trajectories],
@@ -142,25 +137,6 @@ class RolloutWorker:
             warnings=rollout.warnings,
         )
         return WithBulk(summary, Local([decisions[trajectory.seed] for trajectory in trajectories]))
-
-    def _decide_after_time_limits(
-        self, block: Block, trajectories: Sequence[Trajectory], answer: Callable[[ActionRequest], ActionReply]
-    ) -> None:
-        """Have the policy decide once more in each truncated episode, so that a critic can value its end."""
-        situations = [
-            trajectory.final_observation for trajectory in trajectories if trajectory.final_observation
-        ]
-        if not situations:
-            return
-        robot, embodiment = block.robot
-        simulator, _ = self._simulators.open(block.task)
-
-        def act(converted: Sequence[Situation]) -> np.ndarray:
-            assert block.policy
-            return answer(ActionRequest(block.policy, robot, converted)).actions
-
-        worker_pool.expect(worker_pool.SERVICE, LONG_WAIT)
-        loop.converting(act, embodiment, simulator.embodiment)(situations)
 
 
 def _require_rewards(task: str, trajectories: Sequence[Trajectory]) -> None:
