@@ -71,11 +71,9 @@ class RolloutRequest:
     policy: PolicyRef | None
     recorded: np.ndarray | None = None  # without a policy: the actions for one seed, which is the scene's own
     keep_observations: bool = False
-    noise_seeds: tuple[int, ...] | None = (
-        None  # of the policy, if they are not `seeds`, which then may repeat
+    noise_seeds: tuple[int, ...] | None = None  # of the policy, if not `seeds`, which then may repeat
     profile: Profile | None = None  # of the policy's training data, if the policy does not keep it
-    asks_at_time_limit: bool = False  # whether the policy is also shown each `final_observation`, for a critic
-    )
+    asks_at_time_limit: bool = False  # whether the policy also answers each `final_observation`
 
 
 @dataclass(frozen=True)
