@@ -193,6 +193,11 @@ class SimulatorWorker:
         )
 
 
+def usual_workers(gpus: int) -> int:
+    """Return how many simulator workers keep `gpus` busy, or without any the cluster's cores."""
+    return SIMULATORS_PER_GPU * gpus or cluster.count("CPU")
+
+
 def start_pool(
     build: Callable[[WorkerSettings], Any],
     settings: WorkerSettings,
@@ -207,7 +212,7 @@ def start_pool(
 
     `beside_ranks` says that ranks have claimed the cores, and all of the cluster's GPUs but `gpus`.
     """
-    workers = workers or SIMULATORS_PER_GPU * gpus or cluster.count("CPU")
+    workers = workers or usual_workers(gpus)
     if policy_workers is None:
         # Without a GPU the model is small, and a process of its own would cost more than it saves.
         policy_workers = gpus

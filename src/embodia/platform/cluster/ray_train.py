@@ -12,7 +12,7 @@ from typing import Any, cast
 
 import psutil
 
-from embodia.errors import InputError
+from embodia.errors import InputError, Unfinished
 from embodia.platform import cluster, devices
 from embodia.platform.cluster import termination
 from embodia.platform.cluster.connection import CLUSTER_MARK
@@ -80,10 +80,11 @@ def _storage_options(storage: Path) -> dict[str, Any]:
 
 
 def _explained(error: BaseException, storage: Path) -> BaseException:
-    """Turn an error of Ray Train's into the InputError behind it, or else into a RanksFailed."""
+    """Turn an error of Ray Train's into the message for the user behind it, or else into a RanksFailed."""
     failures = getattr(error, "worker_failures", {})
     for failure in failures.values():
-        if isinstance(failure, InputError):
+        # A new start may mend the kinds of Unfinished that have a class of their own, such as OutOfMemory.
+        if isinstance(failure, InputError) or type(failure) is Unfinished:
             return failure
     if "Unable to set up cluster storage" in str(error):
         return InputError(f"Not every node can see {storage.parent.parent}. Use a shared folder or a bucket.")

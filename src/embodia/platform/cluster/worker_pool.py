@@ -107,7 +107,8 @@ class WorkerPool:
     def busy_seconds(self) -> float:
         """The time that workers have spent on jobs so far, summed over the workers. Any thread may ask."""
         now = time.monotonic()
-        return self._finished_seconds + sum(now - running.started for running in self._running.copy().values())
+        unfinished = [now - running.started for running in self._running.copy().values()]
+        return self._finished_seconds + sum(unfinished)
 
     def close(self) -> None:
         """End all workers and services."""

@@ -29,7 +29,7 @@ def find_cluster(
     if device.type == "cpu":
         free_bytes //= node_size  # the ranks of a node share its memory
     else:
-        free_bytes -= reserved
+        free_bytes = max(free_bytes - reserved, 0)
     this_rank = (node_size, min(layouts.usable_bytes(recipe, free_bytes), limit))
     all_ranks = [this_rank] * ranks
     dist.all_gather_object(all_ranks, this_rank)

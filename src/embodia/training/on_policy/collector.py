@@ -13,7 +13,7 @@ from embodia.platform.cluster import objects
 from embodia.platform.cluster.background import BackgroundPool, InThisProcess, Jobs
 from embodia.platform.cluster.faults import SERVICE, Fault, Tracebacks
 from embodia.platform.redaction import redacted
-from embodia.rollout.workers import start_pool
+from embodia.rollout.workers import start_pool, usual_workers
 from embodia.training.on_policy import episodes, weights
 from embodia.training.on_policy.episodes import Cell, Episode
 from embodia.training.on_policy.job import ReinforceJob
@@ -121,7 +121,7 @@ class Collector:
             RolloutWorker,
             plan.settings,
             gpus=plan.gpus,
-            workers=plan.workers,
+            workers=plan.workers or min(usual_workers(plan.gpus), self._recipe.rollout.episodes),
             policy_workers=None,
             build_policy_worker=LearningPolicyWorker,
             beside_ranks=True,
