@@ -3,11 +3,13 @@
 import ctypes.util
 import os
 import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 from embodia.errors import InputError
 from embodia.platform.storage.files import home
 
-FIX = "On Debian or Ubuntu, run: apt-get install libegl1 libegl-mesa0 libgl1-mesa-dri"
+_FIX = "On Debian or Ubuntu, run: apt-get install libegl1 libegl-mesa0 libgl1-mesa-dri"
 
 
 def select() -> None:
@@ -23,7 +25,7 @@ def select() -> None:
     elif has_osmesa:
         backend = "osmesa"
     else:
-        raise InputError(f"MuJoCo renders with EGL or OSMesa, and neither is installed. {FIX}")
+        raise InputError(f"MuJoCo renders with EGL or OSMesa, and neither is installed. {_FIX}")
     os.environ["MUJOCO_GL"] = backend
     os.environ["PYOPENGL_PLATFORM"] = backend
     gpu = drivers.assigned_gpu()
@@ -31,3 +33,23 @@ def select() -> None:
         os.environ.setdefault("MUJOCO_EGL_DEVICE_ID", str(gpu))
     for variable in ("MESA_SHADER_CACHE_DIR", "__GL_SHADER_DISK_CACHE_PATH"):  # the second is NVIDIA's
         os.environ.setdefault(variable, str(home() / "cache"))
+
+
+@contextmanager
+def explaining_failure() -> Iterator[None]:
+    """Turn MuJoCo's failure to create a context in the block into a message with the fix."""
+    try:
+        yield
+    except (ImportError, RuntimeError) as error:  # it raises the first if EGL finds no device
+        raise InputError(
+            f"MuJoCo cannot render here: {str(error).rstrip('.')}. In a container with a GPU, set "
+            f"NVIDIA_DRIVER_CAPABILITIES=all. {_FIX}"
+        ) from error
+
+
+def driver() -> str:
+    """Name the device and the driver of the current context, or return "unknown" if there is none."""
+    from OpenGL import GL
+
+    names = [GL.glGetString(name) for name in (GL.GL_RENDERER, GL.GL_VERSION)]
+    return b", ".join(names).decode() if all(names) else "unknown"

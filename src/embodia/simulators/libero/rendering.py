@@ -7,7 +7,6 @@ from typing import Any
 
 import numpy as np
 
-from embodia.errors import InputError
 from embodia.simulators import opengl
 
 # These are MuJoCo's names of the cameras, by their names in the card `libero`.
@@ -49,8 +48,9 @@ class Renderer:
         import mujoco
 
         self._size = size
-        self._opengl = _opengl_context(size)
-        self._opengl.make_current()
+        with opengl.explaining_failure():
+            self._opengl = mujoco.GLContext(size, size)
+            self._opengl.make_current()
         buffer = model.vis.global_
         buffer.offwidth = max(buffer.offwidth, size)
         buffer.offheight = max(buffer.offheight, size)
@@ -59,10 +59,8 @@ class Renderer:
 
     def driver(self) -> str:
         """Name the device that renders, and its driver."""
-        from OpenGL import GL
-
         self._opengl.make_current()
-        return ", ".join(GL.glGetString(name).decode() for name in (GL.GL_RENDERER, GL.GL_VERSION))
+        return opengl.driver()
 
     def render(self, snapshots: Snapshots) -> dict[str, np.ndarray]:
         """Return each camera's picture, upright RGB uint8 [size, size, 3]."""
@@ -83,16 +81,3 @@ class Renderer:
         self._opengl.make_current()  # or else another context's textures would be freed
         self._context.free()
         self._opengl.free()
-
-
-def _opengl_context(size: int) -> Any:
-    """Create a context without a screen, or say what the machine lacks."""
-    import mujoco
-
-    try:
-        return mujoco.GLContext(size, size)
-    except (ImportError, RuntimeError) as error:  # MuJoCo raises the first if EGL finds no device
-        raise InputError(
-            f"LIBERO cannot render here: {str(error).rstrip('.')}. In a container with a GPU, set "
-            f"NVIDIA_DRIVER_CAPABILITIES=all. {opengl.FIX}"
-        ) from error
