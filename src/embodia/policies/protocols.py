@@ -68,8 +68,11 @@ class PolicySpec(Schema):
         return names.index(name)
 
     def robot_for(self, embodiment: Embodiment) -> int:
-        """Return the index of the robot that has exactly this embodiment."""
-        return [robot.embodiment for robot in self.robots].index(embodiment)
+        """Return the index of the robot that has this embodiment. What 0.1.0 stored lacks orientations."""
+        embodiments = [robot.embodiment for robot in self.robots]
+        if embodiment in embodiments:
+            return embodiments.index(embodiment)
+        return [one.unoriented for one in embodiments].index(embodiment.unoriented)
 
 
 class Exported(Schema):

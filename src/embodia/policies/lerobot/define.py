@@ -140,7 +140,8 @@ def _fit(settings: LeRobotConfig, model: str | PolicySpec, data: Sequence[Window
     resolved = settings.model_copy(update={"config": library.values_of(config), "view_size": view_size})
     stored_views = stable_dump(TransformConfig(views=views))["views"]
     trained_before = any(
-        robot.embodiment == embodiment and robot.convention.get("views") == stored_views
+        robot.embodiment in (embodiment, embodiment.unoriented)
+        and robot.convention.get("views") == stored_views
         for robot in inherited.robots
     )
     return _Fitted(resolved, config, embodiment, views, trained_before)
@@ -178,12 +179,12 @@ def _one_embodiment(data: Sequence[Windows]) -> Embodiment:
     """Return the embodiment that all the data sets have, or refuse them if they differ."""
     first, *others = (windows.dataset for windows in data)
     for other in others:
-        if other.embodiment != first.embodiment:
+        if other.embodiment.unoriented != first.embodiment.unoriented:  # the stage compares orientations
             raise InputError(
                 f"{first.root} and {other.root} are different embodiments, and a LeRobot policy drives one. "
                 "Train a policy for each, or Cosmos3 on both."
             )
-    return first.embodiment
+    return max((windows.dataset.embodiment for windows in data), key=lambda one: len(one.orientations))
 
 
 def _features(embodiment: Embodiment, views: Mapping[str, View]) -> dict[str, Any]:
