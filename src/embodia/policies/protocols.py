@@ -17,7 +17,7 @@ from embodia.policies.base_model import BaseModelRef
 from embodia.policies.lineage import PolicyRecord
 from embodia.policies.profile import Profile
 from embodia.policies.unit import Unit
-from embodia.policies.workload import Workload
+from embodia.policies.workload import DecisionCost, Workload
 from embodia.policies.world_model import WorldModel
 from embodia.schema import Schema
 
@@ -148,6 +148,12 @@ class PolicySettings(Schema):
             f"A {self.type} policy cannot be improved by reinforcement learning, because its plug-in lacks "
             "the protocol `Explores`. Choose Cosmos3, or LeRobot's pi05 or smolvla."
         )
+
+    def decision_cost(
+        self, model: str | PolicySpec, embodiment: Embodiment, dtype: torch.dtype, compiled: bool
+    ) -> DecisionCost | None:
+        """Estimate what a decision of `Explores` costs. With None, it counts as a window of imitation."""
+        return None
 
     def world_model(self, spec: PolicySpec, robot: int) -> WorldModel | None:
         """Return the policy as a world model of one of its robots, or None if it predicts no video."""

@@ -1,6 +1,7 @@
 import numpy as np
 import pytest
 import torch
+from torch.utils.flop_counter import FlopCounterMode
 
 from embodia.errors import InputError
 from embodia.policies.exploring import check_improvable, improvable
@@ -11,6 +12,7 @@ from embodia.training.reinforcement.settings import PPOSettings
 from tests.policies.lerobot import shrunken
 
 CPU = torch.device("cpu")
+STEPS_KEY = {"smolvla": "num_steps", "pi05": "num_inference_steps"}
 SITUATIONS = [shrunken.situation(seed) for seed in (1, 2, 3)]
 
 
@@ -52,3 +54,13 @@ def test_the_mean_is_what_eval_executes_and_an_update_reaches_the_worker(name, d
         for made in (decisions, later)
     ]
     assert distances[1] < distances[0]
+
+    with FlopCounterMode(display=False) as counter:
+        worker.act(0, SITUATIONS[:1])
+    costs = [
+        settings.decision_cost(spec, shrunken.ROBOT, torch.float32, compiled=False)
+        for settings in (spec.kind, check_improvable(spec.kind, {f"policy.config.{STEPS_KEY[name]}": 10}))
+    ]
+    assert costs[0].acting_flops == pytest.approx(counter.get_total_flops(), rel=0.2)
+    assert costs[1].sample.outside_blocks > costs[0].sample.outside_blocks
+    assert (costs[0].steps, costs[0].feature_size) == (2, policy.feature_size)

@@ -15,7 +15,7 @@ from embodia.errors import Check
 from embodia.policies import Policy, PolicySpec, Precision, WorldModel
 from embodia.policies.base_model import BaseModelRef
 from embodia.policies.cosmos3.config import MODEL_FILES, Cosmos3Config
-from embodia.policies.workload import Workload
+from embodia.policies.workload import DecisionCost, Workload
 
 if TYPE_CHECKING:
     import torch
@@ -51,6 +51,13 @@ class Cosmos3Settings(Cosmos3Config):
 
     def for_reinforcement(self) -> Self:
         return self.model_copy(update={"reset_action_heads": False})
+
+    def decision_cost(
+        self, model: str | PolicySpec, embodiment: Embodiment, dtype: torch.dtype, compiled: bool
+    ) -> DecisionCost:
+        from embodia.policies.cosmos3.decision_cost import estimate
+
+        return estimate(self, model, embodiment, dtype, compiled)
 
     def export(self, spec: PolicySpec, robot: int, library: str, out: Path) -> None:
         from embodia.policies.cosmos3.interop import to_diffusers, to_lerobot

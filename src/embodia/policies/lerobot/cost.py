@@ -4,6 +4,8 @@ It traces one forward pass of a blank sample, in which the costly operations are
 """
 
 from collections import Counter
+from collections.abc import Callable
+from functools import partial
 from statistics import fmean
 from typing import Any
 
@@ -14,9 +16,10 @@ from torch.utils.flop_counter import flop_registry
 
 from embodia.errors import InputError
 from embodia.platform.torch_compat import TorchDispatchMode, tree_leaves, tree_map_only
-from embodia.policies.lerobot import library, sharding
+from embodia.policies import Unit
+from embodia.policies.lerobot import flow, library, sharding
 from embodia.policies.lerobot.transform import Transform, batch_of
-from embodia.policies.workload import SampleCost, UnitShapes, Workload
+from embodia.policies.workload import DecisionCost, SampleCost, UnitShapes, Workload
 
 _CPU = torch.device("cpu")
 _TYPICAL_TASK = "pick up the red block and put it in the bowl on the left"
@@ -29,20 +32,66 @@ def estimate(config: Any, transform: Transform, preprocessor: Any, dtype: torch.
 
     This may change `config`.
     """
+    model = _untrained(config)
+    unit = sharding.unit_of(model)
+    sample_cost, _ = _trace(model, unit, transform, preprocessor, dtype, forward=model)
+    shapes = UnitShapes.of(unit)
+    parameters = shapes.whole.count().all
+    resident = sum(buffer.nbytes for buffer in model.buffers())
+    if dtype.itemsize < _FP32_BYTES:
+        # The plan counts weights and gradients in `dtype`. Here they are gathered in fp32, and autocast's
+        # copies are kept for backward.
+        resident += _FP32_BYTES * parameters + _HALF_BYTES * shapes.rest.count().trained
+    return Workload(
+        trained=shapes, frozen=None, total_parameters=parameters, samples=(sample_cost,), resident=resident
+    )
+
+
+def estimate_decision(
+    config: Any, transform: Transform, preprocessor: Any, dtype: torch.dtype
+) -> DecisionCost:
+    """Return the cost of a flow policy's decision, whose whole sampler the learner differentiates."""
+    model = _untrained(config)
+    sampler = partial(flow.sample_with_gradients, model)
+    sample_cost, acting_flops = _trace(
+        model, sharding.unit_of(model), transform, preprocessor, dtype, sampler
+    )
+    return DecisionCost(
+        sample=sample_cost,
+        acting_flops=acting_flops,
+        stored=sample_cost.loaded // _FP32_BYTES,  # its pictures, at one byte a value
+        steps=config.n_action_steps,
+        feature_size=flow.action_head(model).in_features,
+    )
+
+
+def _untrained(config: Any) -> Any:
+    """Build a model whose weights take no memory."""
     if config.dtype:
         config.dtype = torch.float32  # as it trains; converting would fill its weights' memory
     with library.SkipInitialisation():
-        model = library.create(config)
-    unit = sharding.unit_of(model)
+        return library.create(config)
+
+
+def _trace(
+    model: Any,
+    unit: Unit,
+    transform: Transform,
+    preprocessor: Any,
+    dtype: torch.dtype,
+    forward: Callable[[dict[str, Any]], Any],
+) -> tuple[SampleCost, float]:
+    """Return the cost of differentiating `forward` on one sample, and the FLOPs of `forward` alone."""
+    policy_type = model.config.type
     sample = transform.on_device(transform.blank(_TYPICAL_TASK), _CPU)
     sharding.set_training(model, True)
     buffer_versions = {name: buffer._version for name, buffer in model.named_buffers()}
     fix = "Check policy.config against the data's cameras, state and actions."
-    with library.as_input_error(f"LeRobot's {config.type} cannot train on this robot", fix):
+    with library.as_input_error(f"LeRobot's {policy_type} cannot train on this robot", fix):
         batch = batch_of([sample], preprocessor, _CPU)
         with _ActivationCounter(model, list(unit.blocks)) as activations, _FlopCounter() as counter:
-            unit.root(lambda: model(batch))
-    _refuse_changed_buffers(model, buffer_versions, config.type)
+            unit.root(lambda: forward(batch))
+    _refuse_changed_buffers(model, buffer_versions, policy_type)
 
     itemsize = (_FP32_BYTES + dtype.itemsize) / 2  # under autocast, about half of what is kept stays in fp32
     bytes_by_block = [round(activations.kept[block] * itemsize) for block in unit.blocks]
@@ -59,16 +108,7 @@ def estimate(config: Any, transform: Transform, preprocessor: Any, dtype: torch.
         inputs=round(activations.block_inputs * itemsize / len(bytes_by_block)),
         scratch=max(bytes_by_block),
     )
-    shapes = UnitShapes.of(unit)
-    parameters = shapes.whole.count().all
-    resident = sum(buffer.nbytes for buffer in model.buffers())
-    if dtype.itemsize < _FP32_BYTES:
-        # The plan counts weights and gradients in `dtype`. Here they are gathered in fp32, and autocast's
-        # copies are kept for backward.
-        resident += _FP32_BYTES * parameters + _HALF_BYTES * shapes.rest.count().trained
-    return Workload(
-        trained=shapes, frozen=None, total_parameters=parameters, samples=(cost,), resident=resident
-    )
+    return cost, counter.forward_flops
 
 
 def _refuse_changed_buffers(model: nn.Module, versions_before: dict[str, int], policy_type: str) -> None:
@@ -84,6 +124,7 @@ class _FlopCounter(TorchDispatchMode):
     """This mode counts products and convolutions, with their backward passes, and returns zeros for them."""
 
     flops = 0.0
+    forward_flops = 0.0
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
@@ -93,6 +134,7 @@ class _FlopCounter(TorchDispatchMode):
         forward_flops = flop_registry[func.overloadpacket](*args, **kwargs, out_val=on_meta)
         # Each of the two factors' gradients costs as much as the forward pass. A bias's costs nothing.
         factors = [arg for arg in args if isinstance(arg, Tensor) and arg.ndim > 1 and arg.requires_grad]
+        self.forward_flops += forward_flops
         self.flops += forward_flops * (1 + min(len(factors), 2))
         return tree_map_only(Tensor, lambda tensor: torch.zeros_like(tensor, device=_CPU), on_meta)
 

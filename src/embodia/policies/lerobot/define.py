@@ -24,7 +24,7 @@ from embodia.policies.lerobot import backbone, cost, folders, library, statistic
 from embodia.policies.lerobot.config import LeRobotConfig
 from embodia.policies.lerobot.from_lerobot import check_acting
 from embodia.policies.lerobot.transform import Transform, TransformConfig, View
-from embodia.policies.workload import Workload
+from embodia.policies.workload import DecisionCost, Workload
 from embodia.schema import stable_dump
 
 NEW = "new"  # as a recipe's model, this means what LeRobot builds from the configuration
@@ -61,10 +61,14 @@ class _Fitted:
 
     def workload(self, dtype: torch.dtype) -> Workload:
         """Estimate the cost of training on one data set, leaving out the decoding of its videos."""
+        return cost.estimate(*self.parts_to_trace(), dtype)
+
+    def parts_to_trace(self) -> tuple[Any, Transform, Any]:
+        """Return LeRobot's configuration, the transform, and a preprocessor that has seen no data."""
         config = self.config()
         transform = Transform(config, self.embodiment, self.views)
         processors = self.processors(statistics.of_data((), self.embodiment, self.views))
-        return cost.estimate(config, transform, processors.before, dtype)
+        return config, transform, processors.before
 
 
 def define(
@@ -117,6 +121,13 @@ def workload(
     estimate = fitted.workload(dtype)
     [sample] = estimate.samples
     return replace(estimate, samples=tuple(replace(sample, recorded_pixels=count) for count in pixels))
+
+
+def decision_cost(
+    settings: LeRobotConfig, model: str | PolicySpec, embodiment: Embodiment, dtype: torch.dtype
+) -> DecisionCost:
+    """Estimate what one decision costs in reinforcement learning."""
+    return cost.estimate_decision(*_fit(settings, model, embodiment).parts_to_trace(), dtype)
 
 
 def _fit(settings: LeRobotConfig, model: str | PolicySpec, data: Sequence[Windows] | Embodiment) -> _Fitted:

@@ -4,11 +4,8 @@ Their time grid is even, so the last step alone would barely move an action. The
 whole sampler, with gradients. That adds little, because most of the work lies in reading the pictures.
 """
 
-import inspect
 from collections.abc import Mapping, Sequence
 from functools import partial
-from typing import Any
-from unittest import mock
 
 import numpy as np
 import torch
@@ -17,6 +14,7 @@ from torch import Tensor
 from embodia.embodiment import Situation
 from embodia.policies.exploring import Decision, Means, decide
 from embodia.policies.hooks import inputs_of
+from embodia.policies.lerobot import flow
 from embodia.policies.lerobot.policy import LeRobotPolicy
 from embodia.policies.lerobot.transform import Sample
 
@@ -29,7 +27,7 @@ class ExploringLeRobot(LeRobotPolicy):
 
     @property
     def feature_size(self) -> int:
-        return self.model.model.action_out_proj.in_features
+        return flow.action_head(self.model).in_features
 
     @torch.no_grad()
     def explore(
@@ -50,18 +48,9 @@ class ExploringLeRobot(LeRobotPolicy):
         return self.encode([self.transform.of_situation(situation) for situation in inputs])
 
     def means(self, encoded: Sequence[Sample]) -> Means:
-        network = self.model.model
-        with (
-            mock.patch.object(network, "sample_actions", _with_gradients(network, "sample_actions")),
-            inputs_of(network.action_out_proj) as hidden_by_step,
-        ):
-            chunks = self._sample(encoded, _with_gradients(self.model, "predict_action_chunk"))
+        with inputs_of(flow.action_head(self.model)) as hidden_by_step:
+            chunks = self._sample(encoded, partial(flow.sample_with_gradients, self.model))
         return Means(chunks[:, : self.executed_length].float(), hidden_by_step[-1].float().mean(1))
 
     def flops_of_means(self, inputs: Sequence[Situation]) -> float:
         return len(inputs) * self.transform_config.flops
-
-
-def _with_gradients(model: Any, method: str) -> Any:
-    """Return a model's method without its decorator `torch.no_grad`."""
-    return partial(inspect.unwrap(getattr(type(model), method)), model)

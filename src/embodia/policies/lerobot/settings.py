@@ -17,7 +17,7 @@ from embodia.policies import Policy, PolicySpec
 from embodia.policies.lerobot import folders
 from embodia.policies.lerobot.config import LeRobotConfig
 from embodia.policies.profile import Profile
-from embodia.policies.workload import Workload
+from embodia.policies.workload import DecisionCost, Workload
 
 if TYPE_CHECKING:
     import torch
@@ -69,6 +69,13 @@ class LeRobotSettings(LeRobotConfig):
                 f"of LeRobot's flow policies {' and '.join(_EXPLORING)}."
             )
         return self
+
+    def decision_cost(
+        self, model: str | PolicySpec, embodiment: Embodiment, dtype: torch.dtype, compiled: bool
+    ) -> DecisionCost:
+        from embodia.policies.lerobot.define import decision_cost
+
+        return decision_cost(self, model, embodiment, dtype)
 
     def export(self, spec: PolicySpec, robot: int, library: str, out: Path) -> None:
         from embodia.policies.lerobot.library import export

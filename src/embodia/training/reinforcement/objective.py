@@ -6,12 +6,10 @@ learner's at the start of the update, and clipping holds the *present* one near 
 whatever the lag and the precision, and an importance weight makes up for the behaviour policy.
 """
 
-from __future__ import annotations
-
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -24,11 +22,9 @@ from embodia.policies.exploring import Decision, Explores
 from embodia.training.distributed.parallelize import Sharding
 from embodia.training.reinforcement.advantages import NO_TARGET, Target
 from embodia.training.reinforcement.anchor import StartingWeights
+from embodia.training.reinforcement.config import ReinforcementSettings
 from embodia.training.reinforcement.critic import Critic
 from embodia.training.reinforcement.gaussian import ChunkNoise
-
-if TYPE_CHECKING:
-    from embodia.training.reinforcement.settings import ReinforcementSettings
 
 _LARGEST_IMPORTANCE_WEIGHT = 2
 _LARGEST_LOG_RATIO = 20  # so that the ratio cannot overflow

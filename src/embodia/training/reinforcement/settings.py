@@ -1,49 +1,22 @@
-"""This module defines the `objective` section of a recipe for reinforcement learning. It loads no torch."""
+"""This module plugs PPO and GRPO into Embodia. Reading a recipe that names them loads no torch."""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, ClassVar, Literal
+from typing import TYPE_CHECKING
 
 import numpy as np
-from pydantic import Field, PositiveFloat, PositiveInt
+from pydantic import Field, PositiveFloat
 
 from embodia.errors import InputError
 from embodia.policies import Policy
 from embodia.policies.exploring import Explores
-from embodia.training.objective import ObjectiveSettings
 from embodia.training.reinforcement import advantages
-from embodia.training.reinforcement.advantages import Outcome, Reward, Target
+from embodia.training.reinforcement.advantages import Outcome, Target
+from embodia.training.reinforcement.config import ReinforcementSettings
 
 if TYPE_CHECKING:
     from embodia.training.reinforcement.objective import Reinforcement
-
-
-class ReinforcementSettings(ObjectiveSettings):
-    """These keys are common to PPO and GRPO."""
-
-    noise: PositiveFloat = 0.2  # the deviation of exploration, in normalised action units
-    reward: Reward = "success"
-    epochs: PositiveInt = 3  # the most passes over one round's decisions
-    clip: float = Field(0.2, gt=0, lt=1)  # how far from 1 a probability ratio still gives a gradient
-    kl_limit: PositiveFloat = 0.1  # in nats a decision; a minibatch above it ends the round's update
-    # An anchor holds the policy near its start, by the KL divergence from it or by imitation of its data.
-    anchor: Literal["none", "policy", "demonstrations"] = "none"
-    anchor_weight: PositiveFloat = 0.05
-    group_size: PositiveInt = 1  # episodes that play each scene
-
-    has_critic: ClassVar[bool] = False
-
-    def informative(self, outcomes: Sequence[Outcome]) -> list[bool]:
-        """Tell which episodes there is anything to learn from."""
-        return [True] * len(outcomes)
-
-    def targets(self, outcomes: Sequence[Outcome], values: Sequence[np.ndarray] | None) -> list[list[Target]]:
-        """Return a target for each decision of each episode.
-
-        `values` has a critic's value of each decision, then that of a truncated episode's last observation.
-        """
-        raise NotImplementedError
 
 
 class PPOSettings(ReinforcementSettings):
