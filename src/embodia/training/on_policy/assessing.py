@@ -10,8 +10,8 @@ from embodia.arithmetic import ceil_div
 from embodia.policies.exploring import Decision
 from embodia.training.on_policy.workers import Played
 from embodia.training.reinforcement.advantages import Outcome
+from embodia.training.reinforcement.config import ReinforcementSettings
 from embodia.training.reinforcement.objective import Assessed, Reinforcement, Transition
-from embodia.training.reinforcement.settings import ReinforcementSettings
 
 type _Key = tuple[int, int]  # the index of an episode, and that of a decision in it
 

@@ -14,7 +14,7 @@ from embodia.policies import inference
 from embodia.policies.exploring import check_improvable
 from embodia.schema import Schema, stable_dump
 from embodia.training.recipe import OptimizerSettings, Recipe
-from embodia.training.reinforcement.settings import ReinforcementSettings
+from embodia.training.reinforcement.config import ReinforcementSettings
 
 _MOST_EPISODES = 100_000
 

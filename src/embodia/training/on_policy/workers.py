@@ -24,7 +24,7 @@ from embodia.rollout.workers import (
 from embodia.simulators import Setup
 from embodia.training.on_policy.weights import Weights
 from embodia.training.reinforcement.advantages import Outcome
-from embodia.training.reinforcement.settings import ReinforcementSettings
+from embodia.training.reinforcement.config import ReinforcementSettings
 
 
 @dataclass(frozen=True)
