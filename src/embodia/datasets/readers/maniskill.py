@@ -12,7 +12,7 @@ from embodia.datasets.origin import Origin
 from embodia.datasets.readers import Entry, Reader, hdf5, maniskill_setup
 from embodia.datasets.readers.maniskill_setup import JOINTS, PANDA_JOINT_COUNT, UNKNOWN_ROBOT, is_panda
 from embodia.datasets.recording import Recording
-from embodia.embodiment import Embodiment, Part, gripper_conversion, width
+from embodia.embodiment import Embodiment, Part, gripper_conversion, is_convertible, width
 from embodia.errors import InputError, Unreachable
 from embodia.platform.storage import Source
 
@@ -148,9 +148,12 @@ def has_extra_state(embodiment: Embodiment) -> bool:
 
 
 def control_mode_of(embodiment: Embodiment) -> str:
-    """Return the control mode from which `robot_card` made this embodiment's action."""
-    mode_by_action = {_panda_action(mode): mode for mode in _PANDA_ACTIONS}
-    return mode_by_action.get(embodiment.action, embodiment.action[0].name)
+    """Return the control mode that takes this embodiment's action, as `robot_card` describes it."""
+    for mode in _PANDA_ACTIONS:
+        parts = _panda_action(mode)
+        if len(parts) == len(embodiment.action) and all(map(is_convertible, parts, embodiment.action)):
+            return mode
+    return embodiment.action[0].name
 
 
 class ManiSkillReader(Reader):

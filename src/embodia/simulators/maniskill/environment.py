@@ -22,7 +22,7 @@ import numpy as np
 from embodia.embodiment import Observation
 from embodia.errors import InputError
 from embodia.simulators import Status, vulkan
-from embodia.simulators.maniskill import meshes, physx
+from embodia.simulators.maniskill import meshes, physx, shortcuts
 
 # A renderer takes long to start, and would end with its last environment. This keeps one for each device.
 _renderers: dict[str, Any] = {}
@@ -41,6 +41,7 @@ def registered_tasks() -> dict[str, Any]:
         from mani_skill.utils.registration import REGISTERED_ENVS
 
     logging.getLogger("mani_skill ").setLevel(logging.ERROR)  # the space is in ManiSkill's name for it
+    shortcuts.multiply_lone_quaternions_in_numpy()
     gc.freeze()  # every rebuild collects garbage, and the modules' objects would be most of its time
     return REGISTERED_ENVS
 
@@ -175,6 +176,8 @@ def observe(env: Any, with_extra_state: bool = False) -> list[Observation]:
     base_env = env.unwrapped
     for hidden in base_env._hidden_objects:
         hidden.hide_visual()
+    if not has_gpu():
+        shortcuts.skip_reflection_table(base_env)
     base_env.scene.update_render(update_sensors=True, update_human_render_cameras=False)
     base_env.capture_sensor_data()
     rendered = {

@@ -212,6 +212,15 @@ class ManiSkill:
             options["control_mode"] = control_mode
         return options
 
+    def options_to_fit(self, wanted: Embodiment) -> Mapping[str, Any]:
+        """Guess the options for a policy. Only the task as it is registered has other cameras than ours."""
+        has_other_cameras = any(camera.name != _CAMERA for camera in wanted.cameras)
+        return {
+            "control_mode": control_mode_of(wanted),
+            "extra_state": has_extra_state(wanted),
+            "as_registered": has_other_cameras,
+        }
+
     def replay(self, takes: Sequence[Take], folder: Path, name: str) -> int:
         with closing(Recorder(self._recording_env, folder, name, self.options)) as recorder:
             for take in takes:
