@@ -117,13 +117,20 @@ def _robots(
     _check_robot_names(settings, data)
     earlier = {robot.embodiment: TransformConfig(**robot.convention) for robot in inherited}
     earlier_domains = {config.domain for config in earlier.values()}
-    real = {windows.dataset.embodiment for windows in data if _has_real_episodes(windows)}
-    embodiments = dict.fromkeys(windows.dataset.embodiment for windows in data)
+    # The stage compares orientations. What version 0.1.0 stored may state none, or mix them in one robot.
+    groups: dict[Embodiment, list[Windows]] = {}
+    for windows in data:
+        groups.setdefault(windows.dataset.embodiment.unoriented, []).append(windows)
+    embodiments = {
+        max((windows.dataset.embodiment for windows in group), key=lambda one: len(one.orientations)): group
+        for group in groups.values()
+    }
+    real = {embodiment for embodiment, group in embodiments.items() if any(map(_has_real_episodes, group))}
 
     robots: list[Robot] = []
     # Real embodiments come first, so that one of generated data can share the transform of a real one.
     for embodiment in sorted(embodiments, key=lambda embodiment: embodiment not in real):
-        robot_data = [windows for windows in data if windows.dataset.embodiment == embodiment]
+        robot_data = embodiments[embodiment]
         name = robot_data[0].dataset.name
         unique_name = f"{name}-{len(robots) + 1}" if any(robot.name == name for robot in robots) else name
         if embodiment not in real and name not in settings.robots:
@@ -170,10 +177,7 @@ def _looks_the_same(robot: Robot, generated: Embodiment) -> bool:
     cameras_read = {camera for camera in real.cameras if camera.name in config.cameras}
     return (
         (real.robot, real.fps, real.action) == (generated.robot, generated.fps, generated.action)
-        and all(
-            {camera, camera.model_copy(update={"orientation": None})} & set(generated.cameras)
-            for camera in cameras_read
-        )
+        and cameras_read <= set(generated.with_orientations(real.orientations).cameras)
         and (real.state == generated.state or not config.reads_state)
     )
 
