@@ -10,13 +10,14 @@ from embodia.checkpoints.resolve import resolve
 from embodia.datasets.card import load_card
 from embodia.datasets.dataset import Dataset
 from embodia.datasets.layout import SIDE_FILE
+from embodia.datasets.mix import split
 from embodia.datasets.readers.maniskill import DROID
 from embodia.embodiment import flipped
 from embodia.errors import InputError
 from embodia.policies.remote.metadata import ServerMetadata
 from embodia.robots import matching
 from embodia.stages.train.orientations import refuse_mixed
-from tests import driving
+from tests import driving, robots, support
 from tests.datasets import helpers
 
 UPRIGHT = np.zeros((32, 32, 3), np.uint8)
@@ -109,3 +110,15 @@ def test_a_real_robots_pictures_are_flipped_only_on_the_users_word():
         matching.match(embodiment, driving.PROFILE, device, matching.Matching())
     keys = matching.match(embodiment, driving.PROFILE, device, matching.Matching(orientation="upright"))
     assert keys.flips == {"front": ("upright", "mirrored")}
+
+
+def test_a_robot_that_states_no_orientation_keeps_its_heads_in_fine_tuning(models, tmp_path):
+    stated = robots.LIBERO.with_orientations({"front": "mirrored"})
+    old = robots.make_dataset(tmp_path / "old", robots.LIBERO, 3, 24, (16, 16))
+    new = robots.make_dataset(tmp_path / "new", stated, 2, 24, (16, 16))
+    earlier = support.job(tmp_path / "run", models["qwen"], [old])
+    assert earlier.spec.robot_for(stated) == 0  # as when a run of version 0.1.0 resumes
+    recipe = earlier.recipe
+    windows, _ = split(Dataset(new), recipe.data, recipe.policy.window)
+    [robot] = recipe.policy.define(earlier.spec, [windows], tmp_path / "later").robots
+    assert (robot.embodiment, robot.convention) == (stated, earlier.spec.robots[0].convention)

@@ -46,14 +46,14 @@ def define(
     if reset_heads is None:
         reset_heads = not earlier_robots
     robots = _robots(settings, data, inherited=() if reset_heads else earlier_robots)
-    transforms = {robot.embodiment: Transform(robot, settings.chunk) for robot in robots}
+    transforms = {robot.embodiment.unoriented: Transform(robot, settings.chunk) for robot in robots}
     if base is None:
         with filling(run / "base") as folder:
             tiny.make(folder, data, transforms)
         base = BaseModelRef.find(str(run / "base"), MODEL_FILES)
     arch = check_model(base.folder())
     for robot in robots:
-        _check_fit(robot.name, transforms[robot.embodiment], arch)
+        _check_fit(robot.name, transforms[robot.embodiment.unoriented], arch)
     resolved = settings.model_copy(update={"reset_action_heads": reset_heads})
     return PolicySpec(type=settings.type, settings=stable_dump(resolved), base=base, robots=robots)
 

@@ -63,7 +63,7 @@ def make(folder: Path, data: Sequence[Windows], transforms: Mapping[Embodiment, 
     prompts = []
     clips = []
     for windows in data:
-        transform = transforms[windows.dataset.embodiment]
+        transform = transforms[windows.dataset.embodiment.unoriented]
         _check_memory(windows, transform)
         tasks = list(windows.dataset.tasks.values())[:_TASKS_FOR_VOCABULARY]
         prompts += [transform.prompt(caption, 0) for task in tasks for caption in captions(task)]
