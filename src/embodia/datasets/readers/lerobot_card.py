@@ -5,7 +5,7 @@ import re
 from embodia.datasets import layout, orientations
 from embodia.datasets.card import Card, CardCamera, CardPart, guess_camera, load_card, side_by_side
 from embodia.datasets.episode import ACTION, IMAGES, STATE
-from embodia.datasets.readers import droid_labels, lerobot_features, lerobot_so_arms
+from embodia.datasets.readers import droid_labels, lerobot_features, lerobot_simulated, lerobot_so_arms
 from embodia.datasets.readers.lerobot_meta import Metadata
 from embodia.datasets.recording import Recording, is_named_as_depth
 from embodia.platform.storage.files import parse_stored
@@ -14,7 +14,7 @@ _CAMERA_PREFIX = re.compile(r"^(observation\.images?|observation|video)\.")
 
 
 def usual_card(meta: Metadata, first: Recording) -> Card | None:
-    """Return the card of one of our own data sets, of DROID, of an SO arm, or else of the usual layout."""
+    """Return the card of our own data set, of DROID, of an SO arm, of a simulator, or of the usual layout."""
     if meta.source.exists(meta.root + layout.SIDE_FILE):
         return _card_from_side_file(meta)
     droid_card = droid_card_name(meta)
@@ -26,6 +26,9 @@ def usual_card(meta: Metadata, first: Recording) -> Card | None:
     arm_card = lerobot_so_arms.card_of_robot_type(meta, cameras)
     if arm_card:
         return arm_card
+    simulator_card = lerobot_simulated.card_of_simulator(meta, cameras)
+    if simulator_card:
+        return simulator_card
     return Card(
         format="lerobot",
         robot=str(meta.info.get("robot_type") or "unknown"),
