@@ -6,7 +6,7 @@ LIBERO_ASSETS := .tools/libero/.ready
 TWO_PROCESSES := --numprocesses 2 --dist loadfile --no-loadscope-reorder
 
 # tests/parts.py says which slow tests each part has.
-SLOW := $(addprefix test-,compression demo stack nodes reinforce commands docs install kit pipelines libero simulators models platform)
+SLOW := $(addprefix test-,compression demo stack nodes reinforce commands docs install kit pipelines libero gym simulators models platform)
 
 .NOTPARALLEL:
 .PHONY: $(SLOW) shellcheck FORCE chromium setup demo test test-all seaweedfs robotwin-stand-in libero lint gpu-check gpu-kit
@@ -42,6 +42,7 @@ test-models test-platform: SPREAD := $(TWO_PROCESSES)
 test-nodes test-pipelines test-platform: seaweedfs
 test-pipelines test-simulators: robotwin-stand-in
 test-libero: extra-libero $(LIBERO_ASSETS)
+test-gym: extra-gym
 test-platform: shellcheck chromium
 
 # The limit is wider than the kit's, so that slower cards finish too. Example: make gpu-check ARGS=timing

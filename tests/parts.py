@@ -15,6 +15,7 @@ PARTS = {
     "kit": ["tests/gpu_check/", "tests/test_true_size.py"],
     "pipelines": ["tests/pipeline/"],
     "libero": ["tests/simulators/libero/"],
+    "gym": ["tests/simulators/gym/"],
     "simulators": ["tests/simulators/"],
     "models": ["tests/training/", "tests/policies/", "tests/serving/"],
     "platform": ["tests/"],

@@ -21,6 +21,7 @@ COMMANDS = typer.main.get_command(cli.app).commands
 ELSEWHERE = {  # what a command needs that is not here
     r"s3://|gs://|hf://|ws://": "the user's own server or the hub",
     r"robotwin|runs/twin": "RoboTwin, whose stand-in has its own tests",
+    r"metaworld|pusht|/window": "the extra gym; tests/simulators/gym/test_known.py runs such commands",
     r"nvidia/|lerobot/": "published weights",
     r"my-robot.yaml": "the user's own policy, card and suite",
     r"runs/my-": "a policy for the user's own robot",
