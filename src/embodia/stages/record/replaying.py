@@ -15,11 +15,12 @@ from embodia.datasets.convert.ledger import finished_source
 from embodia.datasets.convert.sources import open_source
 from embodia.datasets.episode import ACTION, BadEpisode
 from embodia.datasets.origin import Origin
-from embodia.embodiment import Embodiment, gripper_conversion
+from embodia.embodiment import Embodiment
 from embodia.errors import InputError
 from embodia.platform import progress
 from embodia.platform.storage import Source
 from embodia.platform.storage.files import location
+from embodia.policies.conversion import VectorConversion
 from embodia.simulators import Replayer, Take
 from embodia.stages.protocol import StageResult
 from embodia.stages.record import collecting
@@ -122,12 +123,13 @@ def make_schedule(
         robot = simulator.embodiment
         variations = simulator.variations[1:]  # the first is the unvaried scene
     # Only the actions are replayed, so the cameras and the state need not fit.
-    misfits = recorded_robot.model_copy(update={"cameras": (), "state": robot.state}).misfits(robot)
+    only_actions = recorded_robot.model_copy(update={"cameras": (), "state": robot.state})
+    misfits = only_actions.misfits(robot, converted=True)
     if misfits:
         raise InputError(
             f"{source} cannot be replayed in {task}: {'; '.join(misfits)}. Give other recordings."
         )
-    convert = gripper_conversion(recorded_robot.action, robot.action)
+    convert = VectorConversion(recorded_robot.action, robot.action)
     converted = [replace(take, actions=convert(take.actions)) for take in demonstrations]
     return ReplaySchedule(converted, variations, seed, options)
 
