@@ -3,13 +3,11 @@
 import os
 import shutil
 import subprocess
+import sys
 from contextlib import suppress
 from pathlib import Path
 
-import torch
-
 from embodia.errors import InputError
-from embodia.platform import devices
 
 _DEVICE_FILES = Path("/dev")
 _QUERY_TIMEOUT_SECONDS = 30
@@ -21,6 +19,12 @@ def refuse_unusable_gpu(assigned: bool = False) -> None:
 
     `assigned` says that a scheduler gave this process a GPU, so there is one whatever the driver shows.
     """
+    if "torch" not in sys.modules and not (assigned or _visible_gpu()):
+        return  # a process that only launches others is spared the seconds of importing torch
+    import torch
+
+    from embodia.platform import devices
+
     if torch.accelerator.is_available():
         return
     gpu = _visible_gpu()
@@ -53,6 +57,9 @@ def _visible_gpu() -> str | None:
             return gpus[0].replace(", ", " with driver ")
     files = sorted(_DEVICE_FILES.glob("nvidia[0-9]*"))
     # AMD's file also exists for a laptop's integrated graphics, so it counts only beside ROCm.
-    if torch.version.hip or shutil.which("rocm-smi") or shutil.which("amd-smi"):
-        files += _DEVICE_FILES.glob("kfd")
+    if (_DEVICE_FILES / "kfd").exists():
+        import torch
+
+        if torch.version.hip or shutil.which("rocm-smi") or shutil.which("amd-smi"):
+            files.append(_DEVICE_FILES / "kfd")
     return str(files[0]) if files else None
