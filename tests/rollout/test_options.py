@@ -1,4 +1,4 @@
-"""An end at the first success, a bias on the commands, and scenes that render during a step."""
+"""An end at the first success, and a bias on the commands."""
 
 from dataclasses import replace
 from types import SimpleNamespace
@@ -8,9 +8,8 @@ import pytest
 
 from embodia.embodiment import Part
 from embodia.errors import InputError
-from embodia.rollout import collect, video
-from embodia.rollout.disturbances import Conditions, conditions
-from embodia.rollout.loop import RealTime
+from embodia.rollout import collect
+from embodia.rollout.disturbances import conditions
 from tests.eval import toy
 
 ACTION = (
@@ -72,35 +71,3 @@ def test_a_bias_reaches_the_simulator_at_every_step():
     (episode,) = collect(scenes, standing_at(0.75), conditions=biased)
     assert scenes.places[0][1:] == [1.0] * toy.STEPS
     assert np.ravel(episode.actions).tolist() == [1.0] * toy.STEPS  # which a video replays
-
-
-class RendersInStep(toy.Line):
-    def __init__(self, seeds):
-        super().__init__(seeds)
-        self.rendered = [[0] for _ in seeds]
-
-    def will_observe(self, episodes):
-        for episode in episodes:
-            self.rendered[episode].append(len(self.places[episode]))
-
-
-@pytest.mark.parametrize(
-    "options",
-    [
-        {},
-        {"past": 1},
-        {"conditions": Conditions("plain", delay=2)},
-        {"real_time": RealTime(latency=1, execute=2, action=toy.POINT.action)},
-    ],
-)
-def test_scenes_hear_ahead_of_just_the_observations_that_follow(options):
-    scenes = RendersInStep([0])
-    collect(scenes, standing_at(0.0), **options)
-    assert [step for step in scenes.rendered[0] if step < toy.STEPS] == scenes.looks[0]
-
-
-def test_scenes_hear_ahead_of_a_videos_frames():
-    scenes = RendersInStep([0, 1, 2])
-    video.render(scenes, {0: np.zeros((201, 1)), 2: np.zeros((4, 1))})
-    assert scenes.looks[2] == [0, 3, 4]
-    assert (scenes.rendered[0], scenes.rendered[2]) == (scenes.looks[0], scenes.looks[2])

@@ -7,7 +7,6 @@ import numpy as np
 from embodia.arithmetic import ceil_div
 from embodia.embodiment import Observation
 from embodia.simulators import Scenes
-from embodia.simulators.protocols import announce_observations
 
 _MOST_FRAMES = 100
 _GREEN = (30, 200, 70)
@@ -22,21 +21,14 @@ def render(scenes: Scenes, actions: Mapping[int, np.ndarray]) -> tuple[dict[int,
     longest = max(map(len, actions.values()))
     stride = max(ceil_div(longest, _MOST_FRAMES), 1)
     frames: dict[int, list[np.ndarray]] = {episode: [] for episode in actions}
-
-    def shown_at(step: int) -> list[int]:
-        """Return the episodes that get a frame: those that end, and at every stride those that go on."""
-        ending = [episode for episode in actions if step == len(actions[episode])]
-        running = [episode for episode in actions if step < len(actions[episode])]
-        return sorted(ending + running) if step % stride == 0 else ending
-
     for step in range(longest + 1):
         running = [episode for episode in actions if step < len(actions[episode])]
-        shown = shown_at(step)
+        ending = [episode for episode in actions if step == len(actions[episode])]
+        shown = sorted(ending + running) if step % stride == 0 else ending
         if shown:
             for episode, observation in zip(shown, scenes.observe(shown), strict=True):
                 frames[episode].append(_side_by_side(observation))
         if running:
-            announce_observations(scenes, shown_at(step + 1))
             scenes.step(running, np.stack([actions[episode][step] for episode in running]))
     return frames, stride
 
