@@ -15,7 +15,6 @@ from embodia.realtime.executor import ChunkExecutor, Request
 from embodia.rollout.disturbances import Conditions
 from embodia.rollout.trajectory import Trajectory
 from embodia.simulators import Scenes
-from embodia.simulators.protocols import announce_observations
 
 # A policy maps situations to each one's next actions, [steps, action_dim]. No actions end the episode.
 Act = Callable[[Sequence[Situation]], Sequence[np.ndarray] | np.ndarray]
@@ -165,7 +164,6 @@ def _step(
         actions += [episode.noise.normal(0, conditions.noise) for episode in episodes]
     if conditions and conditions.bias is not None:
         actions += conditions.bias
-    announce_observations(scenes, [episode.index for episode in episodes if episode.needs_observation])
     statuses = scenes.step([episode.index for episode in episodes], actions.copy())
     for episode, action, status in zip(episodes, actions, statuses, strict=True):
         episode.trajectory.add_step(action, status, end_at_success)

@@ -22,7 +22,6 @@ from embodia.rollout import loop
 from embodia.rollout.disturbances import conditions
 from embodia.rollout.trajectory import Trajectory
 from embodia.simulators import Scenes, Setup, Simulator, Status
-from embodia.simulators.protocols import announce_observations
 
 LONG_WAIT = 3600  # seconds for what may load a large model, compile it, or run an expert on many seeds
 SIMULATORS_PER_GPU = 2  # one steps while the policy answers the other
@@ -238,9 +237,6 @@ class _WatchedScenes:
     def observe(self, episodes: Sequence[int]) -> list[Observation]:
         worker_pool.expect(worker_pool.WORKER, self.timeout)
         return self.scenes.observe(episodes)
-
-    def will_observe(self, episodes: Sequence[int]) -> None:
-        announce_observations(self.scenes, episodes)
 
     def step(self, episodes: Sequence[int], actions: np.ndarray) -> list[Status]:
         worker_pool.expect(worker_pool.WORKER, self.timeout)
