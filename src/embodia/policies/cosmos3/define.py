@@ -49,7 +49,7 @@ def define(
     transforms = {robot.embodiment.unoriented: Transform(robot, settings.chunk) for robot in robots}
     if base is None:
         with filling(run / "base") as folder:
-            tiny.make(folder, data, transforms)
+            tiny.make(str(model), folder, data, transforms)
         base = BaseModelRef.find(str(run / "base"), MODEL_FILES)
     arch = check_model(base.folder())
     for robot in robots:
@@ -60,7 +60,7 @@ def define(
 
 def _starting_point(model: str | PolicySpec) -> tuple[BaseModelRef | None, Sequence[Robot]]:
     """Return the base model, or None if it is yet to be made, and the robots that we trained it for."""
-    if model == tiny.NAME:
+    if model in tiny.NAMES:
         return None, ()
     if isinstance(model, PolicySpec):
         return model.base, model.robots

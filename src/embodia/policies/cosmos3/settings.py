@@ -24,7 +24,7 @@ if TYPE_CHECKING:
 class Cosmos3Settings(Cosmos3Config):
     """This class is the `cosmos3` kind of policy. `PolicySettings` describes its methods."""
 
-    BUILT_IN_MODELS = ("tiny",)
+    BUILT_IN_MODELS = ("tiny", "tiny-trained-vae")
     PRETRAINED_FILES = MODEL_FILES
     REINFORCEMENT_KEYS = ("lora_rank", "action_lr_factor")
 

@@ -2,7 +2,7 @@
 
 import copy
 import math
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -13,11 +13,13 @@ from torch import Tensor
 from embodia.datasets.windows import Windows
 from embodia.embodiment import Embodiment
 from embodia.errors import InputError
+from embodia.policies.cosmos3 import tiny_vae
 from embodia.policies.cosmos3.model.vae import VideoEncoder
 from embodia.policies.cosmos3.transforms.prompt import START_OF_GENERATION, captions
 from embodia.policies.cosmos3.transforms.transform import Transform
 
-NAME = "tiny"
+WITH_TRAINED_VAE = "tiny-trained-vae"
+NAMES = ("tiny", WITH_TRAINED_VAE)
 TRANSFORMER: dict[str, Any] = {
     "hidden_size": 128,
     "intermediate_size": 256,
@@ -54,25 +56,35 @@ _CLIPS_FOR_STATISTICS = 64
 _TASKS_FOR_VOCABULARY = 1000
 
 
-def make(folder: Path, data: Sequence[Windows], transforms: Mapping[Embodiment, Transform]) -> None:
-    """Write a tiny model that suits the data.
+def make(
+    name: str, folder: Path, data: Sequence[Windows], transforms: Mapping[Embodiment, Transform]
+) -> None:
+    """Write the tiny model of that `name`, so that it suits the data.
 
     Its vocabulary is fitted to the data's prompts, its latents are normalised on the data's pictures, and its
     action heads are wide enough for every robot.
     """
     prompts = []
-    clips = []
+    clips: list[Tensor] = []
+    crops: list[Tensor] = []
     for windows in data:
         transform = transforms[windows.dataset.embodiment.unoriented]
         _check_memory(windows, transform)
         tasks = list(windows.dataset.tasks.values())[:_TASKS_FOR_VOCABULARY]
         prompts += [transform.prompt(caption, 0) for task in tasks for caption in captions(task)]
-        for window in windows.spread(_CLIPS_FOR_STATISTICS):
-            pictures = [torch.from_numpy(window.pictures(camera)) for camera in transform.config.cameras]
-            clips.append(transform.draw(pictures or transform.blank(transform.chunk + 1)))
+        clips += _clips(windows, transform, _CLIPS_FOR_STATISTICS)
+        if name == WITH_TRAINED_VAE:
+            crops += tiny_vae.crops(_clips(windows, transform, tiny_vae.CLIPS))
     channels_needed = [transform.channels_needed for transform in transforms.values()]
     action_dim = max(TRANSFORMER["action_dim"], *channels_needed)
-    write(folder, make_tokenizer(prompts), clips, transformer={"action_dim": action_dim})
+    write(folder, make_tokenizer(prompts), clips, transformer={"action_dim": action_dim}, crops=crops)
+
+
+def _clips(windows: Windows, transform: Transform, count: int) -> Iterator[Tensor]:
+    """Yield the canvases of windows from all over a data set, each uint8 [frames, 3, height, width]."""
+    for window in windows.spread(count):
+        pictures = [torch.from_numpy(window.pictures(camera)) for camera in transform.config.cameras]
+        yield transform.draw(pictures or transform.blank(transform.chunk + 1))
 
 
 def _check_memory(windows: Windows, transform: Transform) -> None:
@@ -95,11 +107,12 @@ def write(
     clips: Sequence[Tensor] = (),
     transformer: Mapping[str, Any] | None = None,
     vae: Mapping[str, Any] | None = None,
+    crops: Sequence[Tensor] = (),
 ) -> None:
     """Write a diffusers folder with random weights, which are the same each time.
 
     The latents are normalised on `clips`, each uint8 [frames, 3, height, width]. The keys of `transformer`
-    and `vae` override the tiny sizes.
+    and `vae` override the tiny sizes. If there are `crops`, the VAE's encoder is trained on them.
     """
     from diffusers import (
         AutoencoderKLWan,
@@ -117,6 +130,8 @@ def write(
     for module in autoencoder.modules():
         if isinstance(module, torch.nn.Conv2d | torch.nn.Conv3d) and module.bias is not None:
             torch.nn.init.zeros_(module.bias)  # in so narrow a network, random biases drown the picture
+    if crops:
+        tiny_vae.train_encoder(autoencoder, crops)
     if clips:
         _normalise_latents(autoencoder, clips)
     scheduler = UniPCMultistepScheduler(prediction_type="flow_prediction", use_flow_sigmas=True)

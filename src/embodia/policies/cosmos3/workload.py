@@ -59,7 +59,7 @@ def estimate(
         ]
         cached_prompts = prompts_to_keep(settings, arch, dtype, list(zip(transforms, data, strict=True)))
         if isinstance(model, str):
-            check_robots(settings, data, None if model == tiny.NAME else arch)  # a tiny one is made to fit
+            check_robots(settings, data, None if model in tiny.NAMES else arch)  # a tiny one is made to fit
 
     with torch.device("meta"):
         generator = Generator(arch, settings.lora_rank)
@@ -86,7 +86,7 @@ def estimate(
 def model_sizes(model: str | PolicySpec) -> tuple[Architecture, int]:
     """Return the transformer's architecture and the VAE's width. A published model needs no download."""
     name = model if isinstance(model, str) else model.base.location
-    if name == tiny.NAME:
+    if name in tiny.NAMES:
         sizes: dict[str, Any] = {
             key: value for key, value in tiny.TRANSFORMER.items() if hasattr(Architecture, key)
         }

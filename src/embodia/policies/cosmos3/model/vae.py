@@ -54,6 +54,10 @@ class VideoEncoder(nn.Module):
 
     @torch.no_grad()
     def forward(self, canvas: Tensor) -> Tensor:
+        """Encode without gradients."""
+        return self.encode(canvas)
+
+    def encode(self, canvas: Tensor) -> Tensor:
         """Encode uint8 [clips, 1 + 4n, 3, height, width] as the posterior's mean, normalised by channel.
 
         Returns [clips, channels, 1 + n, height / 16, width / 16].
