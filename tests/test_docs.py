@@ -26,6 +26,7 @@ ELSEWHERE = {  # what a command needs that is not here
     r"my-robot.yaml": "the user's own policy, card and suite",
     r"runs/my-": "a policy for the user's own robot",
     r"drives/monday": "an operator who takes over",
+    r"\bpick\b": "a quarter of an hour; tests/cli/test_pick.py runs the pipeline",
     r"^doctor$": "a minute; tests/tools/test_doctor.py runs it",
     r"reach": "the example plug-ins; tests/examples/test_examples.py runs these",
 }
