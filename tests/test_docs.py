@@ -99,6 +99,7 @@ def shrunk(name, words):
             "1",
             *sets(["videos=0", "simulator.block=1", "tasks=[maniskill:PushCube-v1]"]),
         ],
+        "reinforce": sets(["steps=1", "batch=2", "rollout.episodes=2", "rollout.eval_episodes=1"]),
         "run": sets(_TINY, "train.set."),
     }
     if name == "eval" and "--suite" not in words:
@@ -161,6 +162,7 @@ def given(tmp_path_factory):
             "policies": demo,
             "recording": {"mine": raw},
             "reference": {"recordings": raw},
+            "reinforcement": demo,
             "serving": demo,
             "training": {"data/droid": data},
             "trials": {"runs/a": run, "runs/b": run},

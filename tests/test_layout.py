@@ -10,6 +10,7 @@ import embodia
 from embodia.eval.suite import Suite
 from embodia.platform.config import settings
 from embodia.training.recipe import Recipe
+from embodia.training.recipe_kind import is_for_reinforcement
 from tests import support
 from tests.parts import PARTS
 from tests.support import ROOT
@@ -23,7 +24,11 @@ def test_the_folders_that_users_edit_hold_no_package():
 
 @pytest.mark.parametrize(("kind", "schema"), [("recipe", Recipe), ("suite", Suite)])
 def test_every_built_in_file_loads(kind, schema):
-    assert [settings.load(kind, name, schema) for name in settings.builtins(kind)]
+    """A recipe for reinforcement learning loads only with a policy, as in test_plan_reinforcement.py."""
+    names = [
+        name for name in settings.builtins(kind) if kind == "suite" or not is_for_reinforcement(name, {})
+    ]
+    assert [settings.load(kind, name, schema) for name in names]
 
 
 @pytest.mark.parametrize("command", [[], ["train"]])

@@ -1,4 +1,4 @@
-"""This module offers each stage, and whole pipelines, as a function."""
+"""This module offers whole pipelines, and each stage that does not train, as a function."""
 
 import threading
 from collections.abc import Sequence
@@ -96,37 +96,6 @@ def ingest(
         append=append,
         workers=workers,
         overrides=keys(overrides),
-    )
-    return stage.run(out).summary
-
-
-@command
-def train(
-    recipe: Location,
-    data: Location | Sequence[Location],
-    out: Location,
-    *,
-    card: Location | None = None,
-    model: Location | None = None,
-    steps: int | None = None,
-    save_every: int | None = None,
-    workers: int | None = None,
-    nodes: int | None = None,
-    gpus_per_node: int | None = None,
-    overrides: Overrides = None,
-) -> Summary:
-    """Fine-tune a policy on data sets. Under torchrun, only the first rank gets a summary."""
-    from embodia.stages.train import Train
-
-    require_positive(workers=workers, nodes=nodes, gpus_per_node=gpus_per_node)
-    stage = Train(
-        recipe,
-        several(data),
-        card=text(card),
-        workers=workers,
-        nodes=nodes,
-        gpus_per_node=gpus_per_node,
-        overrides=keys(overrides, model=model, steps=steps, save_every=save_every),
     )
     return stage.run(out).summary
 

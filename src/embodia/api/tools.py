@@ -125,6 +125,8 @@ def plan(
     mfu: float | None = None,
     bandwidth: float | None = None,
     cores: int | None = None,
+    rollout_gpus: int | None = None,
+    episode_steps: int | None = None,
     overrides: Overrides = None,
 ) -> Summary:
     """Estimate a training job. One that does not fit is no error here: see the result's `fits`."""
@@ -132,6 +134,7 @@ def plan(
 
     hardware = given(tflops=tflops, mfu=mfu, bandwidth=bandwidth, cores=cores)
     require_positive(nodes=nodes, gpus_per_node=gpus_per_node, gpu_memory=gpu_memory, **hardware)
+    require_positive(rollout_gpus=rollout_gpus, episode_steps=episode_steps)
     require_within(0, 1, mfu=mfu)
     return plan(
         recipe,
@@ -142,6 +145,8 @@ def plan(
         gpu=gpu,
         gpu_memory=gpu_memory,
         hardware=hardware,
+        rollout_gpus=rollout_gpus,
+        episode_steps=episode_steps,
         overrides=keys(overrides, model=model),
     )
 

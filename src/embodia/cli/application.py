@@ -18,6 +18,7 @@ from embodia.cli import (
     inspect,
     plan,
     record,
+    reinforce,
     run,
     serve,
     train,
@@ -72,6 +73,7 @@ app.command("view")(view.command)
 app.command("edit")(edit.command)
 app.command("plan")(plan.command)
 app.command("train")(train.command)
+app.command("reinforce")(reinforce.command)
 app.command("eval")(evaluate.command)
 app.command("export")(export.command)
 app.command("serve")(serve.command)

@@ -63,6 +63,18 @@ def command(
     cores: Annotated[
         int | None, Option(min=1, help="The CPU cores that decode video for each GPU. By default, 8.")
     ] = None,
+    rollout_gpus: Annotated[
+        int | None,
+        Option(
+            min=1,
+            help="For reinforcement learning: the GPUs that play episodes, beside those that train. By "
+            "default as many again, unless one GPU can do both.",
+        ),
+    ] = None,
+    episode_steps: Annotated[
+        int | None,
+        Option(min=1, help="For reinforcement learning: the steps of an episode. By default, 520."),
+    ] = None,
     assignments: Annotated[
         shared.Assignments, shared.set_option("a key of the recipe, as in batch=64")
     ] = None,
@@ -70,8 +82,8 @@ def command(
 ) -> None:
     """Estimate the memory and time of a training job.
 
-    It needs no GPU and loads no weights. It shows how `embodia train` would shard the job, and exits with
-    status 2 if the job does not fit.
+    It needs no GPU and loads no weights. It shows how `embodia train` or `embodia reinforce` would shard the
+    job, and exits with status 2 if the job does not fit.
     """
     plan = api.plan(
         recipe,
@@ -86,6 +98,8 @@ def command(
         mfu=mfu,
         bandwidth=bandwidth,
         cores=cores,
+        rollout_gpus=rollout_gpus,
+        episode_steps=episode_steps,
         overrides=shared.overrides(assignments),
     )
     if as_json:
@@ -100,21 +114,32 @@ def _rows(plan: dict[str, Any]) -> Iterator[_Row]:
     """Yield the whole plan: the job and its layout, and then the estimates."""
     parameters = f"{plan['trainable_parameters']:,} of {plan['total_parameters']:,}"
     yield "Parameters", f"{parameters} train, in {plan['trainable_tensors']} tensors"
-    if plan["assumed_card"]:
+    plays = "rollout" in plan
+    if plan["assumed_card"] and plays:
+        yield "Policy", f"none at hand, so that of `plan_recipe` for the card {plan['assumed_card']}"
+    elif plan["assumed_card"]:
         yield "Data", f"none given, so the card {plan['assumed_card']} and prompts that are not cached"
-    yield "Cluster", f"--nodes {plan['nodes']} --gpus-per-node {plan['gpus_per_node']}"
-    yield from _layout_rows(plan["layout"])
+    cluster = f"--nodes {plan['nodes']} --gpus-per-node {plan['gpus_per_node']}"
+    if plays and plan["rollout"]["gpus"]:
+        cluster += f" --rollout-gpus {plan['rollout']['gpus']}"
+    yield "Cluster", cluster
+    yield from _layout_rows(plan["layout"], "decisions" if plays else "windows")
     yield "", ""
     yield "Estimates", ""
     yield from _size_rows(plan)
-    yield from _time_rows(plan)
+    if plays:
+        yield from _rollout_rows(plan["rollout"], plan["round"])
+        yield from _round_time_rows(plan)
+    else:
+        yield from _time_rows(plan)
+    yield from _assumption_rows(plan)
     yield "Fits", "yes" if plan["fits"] else "no"
 
 
-def _layout_rows(layout: dict[str, Any]) -> Iterator[_Row]:
+def _layout_rows(layout: dict[str, Any], samples: str) -> Iterator[_Row]:
     yield (
         "Micro-batches",
-        f"{layout['accumulation']} in a step, of {layout['micro_batch']} windows on each GPU",
+        f"{layout['accumulation']} in a step, of {layout['micro_batch']} {samples} on each GPU",
     )
     yield "Sharding", f"{layout['replicas']} x {layout['shard']} (replicas x shards)"
     holders = {"gathered weights": layout["weights_held_by"], "gradient sums": layout["gradients_held_by"]}
@@ -153,6 +178,35 @@ def _time_rows(plan: dict[str, Any]) -> Iterator[_Row]:
     else:
         yield "  filling the caches", f"{while_caching}, for {plan['first_pass']['steps']:,} steps"
         yield "  once they are full", once_cached
+
+
+def _rollout_rows(rollout: dict[str, Any], each: dict[str, Any]) -> Iterator[_Row]:
+    """Yield what the rollout workers need, and what `each` round holds."""
+    where = f"{shared.counted('GPU', rollout['gpus'])} of their own" if rollout["gpus"] else "the same GPU"
+    yield "Rollout workers", f"{rollout['workers']}, on {where}"
+    yield "  memory per GPU", _format_bytes(rollout["bytes_per_gpu"])
+    episodes = f"{each['episodes']:,} episodes of {each['episode_steps']:,} steps"
+    yield (
+        "A round",
+        f"{episodes}: {each['decisions']:,} decisions, for up to {each['steps']:,} optimizer steps",
+    )
+    per_rank = _format_bytes(each["bytes_per_rank"])
+    yield "  trajectories", f"{_format_bytes(each['bytes'])}, of which {per_rank} in each rank's host memory"
+    yield "  new weights", f"{_format_bytes(each['weight_bytes'])} to each node that plays"
+    yield "  Ray's object store", f"up to {_format_bytes(rollout['object_store_bytes'])} on a node"
+
+
+def _round_time_rows(plan: dict[str, Any]) -> Iterator[_Row]:
+    each = plan["round"]
+    rounds = shared.counted("round", each["count"])
+    yield "Time", f"{plan['hours']:,.1f} hours for {rounds}, without the simulators' own time and evaluations"
+    yield (
+        "  each round",
+        f"{each['acting_seconds']:,.1f} s of acting, and {each['learning_seconds']:,.1f} s of learning",
+    )
+
+
+def _assumption_rows(plan: dict[str, Any]) -> Iterator[_Row]:
     rates = "an MFU of {mfu:g} of {tflops:g} TFLOP/s, {cores} cores a GPU, and {bandwidth:g} Gbit/s a node"
     yield "  assuming", rates.format(**plan["hardware"])
     if not plan["gpu"]:

@@ -31,8 +31,8 @@ def command(
 ) -> None:
     """Run a whole job, from recordings to a scored policy.
 
-    A pipeline chains record, ingest, train, eval and export. When you run it again, only the stages whose
-    inputs have changed are repeated.
+    A pipeline chains record, ingest, train, reinforce, eval and export. When you run it again, only the
+    stages whose inputs have changed are repeated.
     """
     summary = api.run(pipeline, out, dry_run=dry_run, overrides=shared.overrides(assignments))
     ranking = [] if dry_run else summary["ranking"]
@@ -71,9 +71,11 @@ def _show_ranking(ranking: list[dict[str, Any]], notes: list[str], as_json: bool
     error_titles = [f"error on {name}" for name in datasets] if len(datasets) > 1 else ["held-out error"]
     verdicts = [_verdict(row) for row in ranking]
     is_compared = any(verdicts) and verdicts.count("best") <= 1  # each eval stage has a best of its own
-    table = tables.new_table("run", "step", *suites, *error_titles, "verdict" if is_compared else "")
+    before_titles = ["before practice"] if ranking[0]["scores_before"] else []
+    table = tables.new_table("run", *before_titles, "step", *suites, *error_titles, "verdict" if is_compared else "")
     for row, verdict in zip(ranking, verdicts, strict=True):
-        table.add_row(*_cells(row, suites), verdict if is_compared else "")
+        before = [_format_score(row["scores_before"].get(suites[0])) for _ in before_titles]
+        table.add_row(row["name"], *before, *_cells(row, suites), verdict if is_compared else "")
     console = tables.result_console(as_json)
     console.print(table)
     if notes and is_compared:
@@ -107,7 +109,6 @@ def _cells(row: dict[str, Any], suites: list[str]) -> list[str]:
     step = str(int(row["checkpoint"].rpartition("-")[2])) if row["checkpoint"] else "failed"
     errors = [score["action_error"] for score in row["held_out"].values()] or [row["action_error"]]
     return [
-        row["name"],
         step,
         *(_format_score(row["scores"].get(suite)) for suite in suites),
         *("" if error is None else f"{error:.4g}" for error in errors),

@@ -41,6 +41,21 @@ DatasetCard = Annotated[
     str | None,
     typer.Option(help="The card that describes a LeRobot data set, if its own metadata does not suffice."),
 ]
+RunFolder = Annotated[
+    str, typer.Option(help="Where the checkpoints and metrics go: a new folder, on a disk or in a bucket.")
+]
+Steps = Annotated[
+    int | None, typer.Option(min=1, help="The optimizer step to train up to, in place of the recipe's.")
+]
+SaveEvery = Annotated[
+    int | None,
+    typer.Option(min=1, help="The optimizer steps between two checkpoints, in place of the recipe's."),
+]
+Nodes = Annotated[
+    int | None,
+    typer.Option(min=1, help="How many machines train. Give it with --gpus-per-node, in place of --workers."),
+]
+GpusPerNode = Annotated[int | None, typer.Option(min=1, help="How many GPUs of each machine train.")]
 Assignments = list[str] | None
 
 DATASET_HELP = "A data set that `embodia ingest` made, or any other LeRobot data set."

@@ -16,9 +16,7 @@ def command(
             help="A data set to train on, such as `embodia ingest` makes. Repeat the flag to mix several."
         ),
     ],
-    out: Annotated[
-        str, Option(help="Where the checkpoints and metrics go: a new folder, on a disk or in a bucket.")
-    ],
+    out: shared.RunFolder,
     card: Annotated[
         str | None,
         Option(
@@ -27,24 +25,16 @@ def command(
         ),
     ] = None,
     model: shared.Model = None,
-    steps: Annotated[
-        int | None, Option(min=1, help="The optimizer step to train up to, in place of the recipe's.")
-    ] = None,
-    save_every: Annotated[
-        int | None,
-        Option(min=1, help="The optimizer steps between two checkpoints, in place of the recipe's."),
-    ] = None,
+    steps: shared.Steps = None,
+    save_every: shared.SaveEvery = None,
     workers: Annotated[
         int | None,
         Option(
             min=1, help="How many processes train together. By default one for each GPU, or one on a CPU."
         ),
     ] = None,
-    nodes: Annotated[
-        int | None,
-        Option(min=1, help="How many machines train. Give it with --gpus-per-node, in place of --workers."),
-    ] = None,
-    gpus_per_node: Annotated[int | None, Option(min=1, help="How many GPUs of each machine train.")] = None,
+    nodes: shared.Nodes = None,
+    gpus_per_node: shared.GpusPerNode = None,
     assignments: Annotated[
         shared.Assignments, shared.set_option("a key of the recipe, as in optimizer.lr=1e-4")
     ] = None,

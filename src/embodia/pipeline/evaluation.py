@@ -21,7 +21,9 @@ _FORMAT = results.Row.model_fields["version"].default
 
 def evaluate(runner: StageRunner, name: str, stage: Evaluate, runs: Sequence[Run]) -> Verdict | None:
     """Run one suite's eval stage on every checkpoint. Returns None while the results are still to come."""
-    policies = [policy for run in runs for policy in policies_of(run, runs, stage.policy_overrides)]
+    # Several runs of reinforcement learning may have the same start, which is scored once.
+    by_name = {one.name: one for run in runs for one in policies_of(run, runs, stage.policy_overrides)}
+    policies = list(by_name.values())
     inputs = stable_dump(stage.suite, exclude={"timeout", "simulator"}) | {
         "format": _FORMAT,
         "simulator": sorted(stage.suite.simulator.items()),
@@ -31,7 +33,7 @@ def evaluate(runner: StageRunner, name: str, stage: Evaluate, runs: Sequence[Run
     folder = runner.folders.find_or_add(name, "eval", inputs)
 
     def make() -> None:
-        earlier = runner.folders.earlier(folder, "format", "seed", "simulator")
+        earlier = runner.folders.earlier(folder, "format", "seed", "simulator", "end_at_success")
         identities = {policy.identity for policy in policies}
         with claim(folder.path, "eval", stage.inputs()):
             reuse.evaluated_episodes(earlier, identities, stage.resolved_suite, folder.path)
@@ -44,8 +46,9 @@ def evaluate(runner: StageRunner, name: str, stage: Evaluate, runs: Sequence[Run
 
 def policy_name(run: Run, checkpoint: Checkpoint, runs: Sequence[Run]) -> str:
     """Return a checkpoint's name in the results: its path, and its variant if several variants share it."""
-    is_shared = run.is_shared_among(runs)
-    return f"{checkpoint.path} ({run.variant.label()})" if is_shared else str(checkpoint.path)
+    maker = run.maker_of(checkpoint)
+    is_shared = maker.is_shared_among([*runs, *(other.start for other in runs if other.start)])
+    return f"{checkpoint.path} ({maker.label})" if is_shared else str(checkpoint.path)
 
 
 def within_job(name: str) -> str:
@@ -54,10 +57,11 @@ def within_job(name: str) -> str:
 
 
 def policies_of(run: Run, runs: Sequence[Run], overrides: Mapping[str, Any]) -> list[StoredPolicy]:
-    """Return a run's checkpoints with the recipe's present inference settings, and then with `overrides`."""
+    """Return a run's candidates with the recipe's present inference settings, and then with `overrides`."""
     policies = []
-    for checkpoint in run.checkpoints:
-        policy = StoredPolicy.of_checkpoint(checkpoint).overridden({**run.inference_settings, **overrides})
+    for checkpoint in run.candidates:
+        inference_settings = run.maker_of(checkpoint).inference_settings
+        policy = StoredPolicy.of_checkpoint(checkpoint).overridden({**inference_settings, **overrides})
         policies.append(replace(policy, name=policy_name(run, checkpoint, runs)))
     return policies
 

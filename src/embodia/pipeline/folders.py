@@ -3,8 +3,8 @@
 A folder is bound to the inputs that it was made from. A stage with other inputs gets a new folder.
 """
 
-from collections.abc import Mapping
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -41,6 +41,7 @@ class Folder:
     path: Path
     record: FolderRecord
     reason: str = ""  # tells the user why no finished folder would do
+    is_borrowed: bool = False  # it lies in another job's output, so its run must not be taken further
 
     def update_record(self, **values: Any) -> None:
         """Change fields of the record, in memory only."""
@@ -56,14 +57,23 @@ class Folder:
 
 
 class Folders:
-    """This class lists the stage folders of one output: those that are stored, and those that are planned."""
+    """This class lists the stage folders of one output: those that are stored, and those that are planned.
 
-    def __init__(self, out: Path) -> None:
+    The finished stages of `other_outputs` are borrowed, and come after the output's own.
+    """
+
+    def __init__(self, out: Path, other_outputs: Sequence[Path] = ()) -> None:
         self._out = out
-        paths = sorted(out.iterdir(), key=natural_order) if out.is_dir() else []
-        self._taken_names = {path.name.casefold() for path in paths}  # some file systems ignore case
-        self._stored = [folder for folder in each(_read_folder, paths, out) if folder]
-        self._all = list(self._stored)
+        self._stored = _read_folders(out)
+        borrowed = [
+            replace(folder, is_borrowed=True)
+            for other in other_outputs
+            if other != out
+            for folder in _read_folders(other)
+            if folder.record.finished
+        ]
+        self._all = [*self._stored, *borrowed]
+        self._taken_names = {path.name.casefold() for path in _entries(out)}  # some file systems ignore case
 
     def earlier(self, folder: Folder, *shared_keys: str) -> list[Path]:
         """Return the other folders of this folder's stage whose inputs agree with it in `shared_keys`."""
@@ -127,6 +137,14 @@ class Folders:
 def stored_form(values: Mapping[str, Any]) -> dict[str, Any]:
     """Return values as a record holds them: under dotted keys, as they come back from JSON, and redacted."""
     return as_stored(flatten(values))
+
+
+def _entries(out: Path) -> list[Path]:
+    return sorted(out.iterdir(), key=natural_order) if out.is_dir() else []
+
+
+def _read_folders(out: Path) -> list[Folder]:
+    return [folder for folder in each(_read_folder, _entries(out), out) if folder]
 
 
 def _read_folder(path: Path) -> Folder | None:

@@ -18,15 +18,16 @@ from embodia.platform.config.settings import LocatedOverrides
 from embodia.platform.storage.hub import is_hub_name
 
 # A key under a `set` belongs to a card, a recipe or a suite.
-_KEY_UNDER_SET = re.compile(r"(?P<section>(?:data\.[^.]+|train|eval)\.set)\.(?P<key>.+)")
+_KEY_UNDER_SET = re.compile(r"(?P<section>(?:data\.[^.]+|train|reinforce|eval)\.set)\.(?P<key>.+)")
 # These keys may hold paths. They are listed by the kind of thing that they name.
 _PATH_KEYS = {
     "source": r"data\.[^.]+\.(source|set\.droid_labels)",
     "dataset": r"data\.[^.]+\.dataset",
-    "card": r"data\.[^.]+\.card",
-    "recipe": r"train\.recipe",
+    "card": r"data\.[^.]+\.(simulator\.)?card|(eval\.set|reinforce\.set\.suite)\.simulator\.card",
+    "recipe": r"(train|reinforce)\.recipe",
     "model": r"train\.set\.model",
-    "suite": r"eval\.suite",
+    "suite": r"(reinforce|eval)\.suite",
+    "output": r"reuse",
 }
 
 

@@ -28,13 +28,10 @@ class RankedRun:
     standings: dict[str, Standing]  # by suite
     errors: dict[str, ErrorScore]  # by data set, in a job without a suite
     action_error: float | None  # on held-out episodes
+    standings_before: dict[str, Standing]  # of the checkpoint that reinforcement learning started from
 
     def summary(self) -> dict[str, Any]:
         """Return the row as --json prints it."""
-        scores = {
-            suite: standing.model_dump(mode="json", include=_SCORE_FIELDS)
-            for suite, standing in self.standings.items()
-        }
         held_out = {
             name: score.model_dump(mode="json", include=_ERROR_FIELDS) for name, score in self.errors.items()
         }
@@ -43,11 +40,16 @@ class RankedRun:
             "settings": self.run.variant.chosen,
             "run": str(self.run.path),
             "checkpoint": str(self.checkpoint.path) if self.checkpoint else None,
-            "scores": scores,
+            "scores": _scores(self.standings),
+            "scores_before": _scores(self.standings_before),
             "held_out": held_out,
             "action_error": self.action_error,
             "failure": self.run.failure,
         }
+
+
+def _scores(standings: Mapping[str, Standing]) -> dict[str, Any]:
+    return {suite: one.model_dump(mode="json", include=_SCORE_FIELDS) for suite, one in standings.items()}
 
 
 def rank(
@@ -61,7 +63,7 @@ def rank(
     def name_of(run: Run, checkpoint: Checkpoint) -> str:
         return within_job(policy_name(run, checkpoint, runs))
 
-    all_names = {name_of(run, checkpoint) for run in runs for checkpoint in run.checkpoints}
+    all_names = {name_of(run, checkpoint) for run in runs for checkpoint in run.candidates}
     standings_by_suite = {suite: _by_name(verdict.ranking) for suite, verdict in verdicts.items()}
     errors_by_data = {data: _by_name(sorted(scores, key=_error_or_worst)) for data, scores in errors.items()}
     errors_by_data = {data: scores for data, scores in errors_by_data.items() if scores.keys() == all_names}
@@ -71,17 +73,22 @@ def rank(
     def position_of(run: Run, checkpoint: Checkpoint | None) -> float:
         return positions.get(name_of(run, checkpoint), math.inf) if checkpoint else math.inf
 
+    def standings_of(run: Run, checkpoint: Checkpoint) -> dict[str, Standing]:
+        name = name_of(run, checkpoint)
+        return {suite: by_name[name] for suite, by_name in standings_by_suite.items() if name in by_name}
+
     def with_best_checkpoint(run: Run) -> RankedRun:
         if not run.checkpoints:
-            return RankedRun(run, None, {}, {}, None)
-        best = min(reversed(run.checkpoints), key=partial(position_of, run))  # the last wins a tie
+            return RankedRun(run, None, {}, {}, None, {})
+        best = min(reversed(run.candidates), key=partial(position_of, run))  # the last wins a tie
         name = name_of(run, best)
-        standings = {suite: by_name[name] for suite, by_name in standings_by_suite.items() if name in by_name}
         own_errors = {data: by_name[name] for data, by_name in errors_by_data.items()}
-        action_error = (
-            next(iter(own_errors.values())).action_error if own_errors else _action_error(run, best)
-        )
-        return RankedRun(run, best, standings, own_errors, action_error)
+        if own_errors:
+            action_error = next(iter(own_errors.values())).action_error
+        else:
+            action_error = _action_error(run.maker_of(best), best)
+        before = standings_of(run, run.candidates[0]) if run.start else {}
+        return RankedRun(run, best, standings_of(run, best), own_errors, action_error, before)
 
     def sort_key(ranked: RankedRun) -> tuple[bool, float, float]:
         has_failed = ranked.checkpoint is None

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from embodia.errors import InputError
-from embodia.pipeline import check, data, evaluation, held_out, schema, sweep
+from embodia.pipeline import check, data, evaluation, held_out, reinforcement, schema, sweep
 from embodia.pipeline.keys import Keys
 from embodia.pipeline.ranking import RankedRun, rank
 from embodia.pipeline.stages import StageRunner
@@ -49,12 +49,13 @@ def run(
         with keys.blaming("export"):
             raise InputError(f"it needs a disk. Remove it, and give `embodia export` the run in {out}.")
 
+    other_outputs = [location(other) for other in variants[0].pipeline.reuse]
     with tempfile.TemporaryDirectory(prefix="embodia-") as scratch:
-        runner = StageRunner(out, Path(scratch), dry_run)
+        runner = StageRunner(out, other_outputs, Path(scratch), dry_run)
         ranking = _walk(runner, variants, evaluations)
     if not (dry_run or runner.all_reused):
         with claim(out, "run", {}), tracking.run("run", {**keys, "out": out}, out):
-            runner = StageRunner(out)
+            runner = StageRunner(out, other_outputs)
             ranking = _walk(runner, variants, evaluations)
 
     _print_stages(runner)
@@ -76,6 +77,8 @@ def _walk(
         if not evaluations:
             held_out.check(variant)
     runs = train_all(runner, variants, prepared)
+    if variants[0].pipeline.reinforce:
+        runs = reinforcement.reinforce_all(runner, runs)
 
     verdicts = {}
     for suite, stage in evaluations.items():
@@ -98,7 +101,8 @@ def _export(runner: StageRunner, settings: schema.Export, best: RankedRun | None
     """Export the best checkpoint with its recipe's inference settings. `best` is None while it is to come."""
     stage = None
     if best and best.checkpoint:
-        stage = Export(best.checkpoint.path, settings.to, settings.embodiment, best.run.inference_settings)
+        inference_settings = best.run.maker_of(best.checkpoint).inference_settings
+        stage = Export(best.checkpoint.path, settings.to, settings.embodiment, inference_settings)
     inputs = stable_dump(settings) | {
         "format": Exported.model_fields["version"].default,
         "checkpoint": stage.inputs()["checkpoint"] if stage else "to come",

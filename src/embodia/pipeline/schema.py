@@ -1,9 +1,17 @@
 """This module defines the keys of a pipeline's YAML file. The built-in ones are in pipelines/."""
 
 import re
-from typing import Any, Self
+from typing import Annotated, Any, Self
 
-from pydantic import Field, PositiveFloat, PositiveInt, field_validator, model_validator
+from pydantic import (
+    BeforeValidator,
+    Field,
+    NonNegativeInt,
+    PositiveFloat,
+    PositiveInt,
+    field_validator,
+    model_validator,
+)
 
 from embodia.errors import suggestion
 from embodia.platform import gpu_models
@@ -16,6 +24,13 @@ _KEYS_OF_EACH_KIND = {
     "record": {"episodes", "seed", "replay", "limit", "simulator"},
 }
 _DATASET_NAME = re.compile(r"\w[\w-]{0,39}")
+
+
+def _as_list(names: Any) -> Any:
+    return names if isinstance(names, list | tuple) else [names]
+
+
+_Names = Annotated[tuple[str, ...], BeforeValidator(_as_list)]  # a single name may stand for a list
 
 
 class Data(Schema):
@@ -61,18 +76,24 @@ class Train(Schema):
     workers: PositiveInt | None = None
 
 
+class Reinforce(Schema):
+    """The section `reinforce` lets the last checkpoint of training practise in the simulators of a suite."""
+
+    recipe: str
+    suite: str
+    set: dict[str, Any] = Field(default_factory=dict)  # keys of the recipe, and `suite.KEY` ones
+    workers: PositiveInt | None = None
+    rollout_workers: NonNegativeInt | None = None
+    rollout_gpus: PositiveInt | None = None
+
+
 class Eval(Schema):
     """The section `eval` names the suites that score every checkpoint. Without one, held-out episodes do."""
 
-    suite: tuple[str, ...] = Field((), min_length=1)  # the first decides the ranking
+    suite: _Names = Field((), min_length=1)  # the first decides the ranking
     set: dict[str, Any] = Field(default_factory=dict)  # keys of every suite, or else `HeldOutKeys`
     select: bool = False
     workers: PositiveInt | None = None
-
-    @field_validator("suite", mode="before")
-    @classmethod
-    def _accept_a_single_name(cls, names: Any) -> Any:
-        return names if isinstance(names, list | tuple) else [names]
 
     @model_validator(mode="after")
     def _check(self) -> Self:
@@ -109,9 +130,11 @@ class Pipeline(Schema):
 
     data: dict[str, Data]
     train: Train
+    reinforce: Reinforce | None = None
     eval: Eval | None = None
     export: Export | None = None
     cluster: Cluster | None = None
+    reuse: _Names = ()  # the outputs of other jobs, whose finished stages need not run again
 
     @property
     def suites(self) -> tuple[str, ...]:
@@ -149,4 +172,9 @@ class Pipeline(Schema):
     def _check(self) -> Self:
         if self.cluster and self.train.workers:
             raise ValueError("give either `train.workers` or `cluster`. The value null removes one")
+        if self.reinforce and not self.suites:
+            raise ValueError(
+                "`reinforce` needs an `eval.suite`, in which the policy is compared before and after. "
+                "Name one, such as that of `reinforce.suite`"
+            )
         return self

@@ -1,6 +1,6 @@
 """This module keeps track of one walk over a job's stages, which runs the missing ones or only lists them."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -22,13 +22,16 @@ class StageRunner:
     """A runner is handed each stage of a job in turn, and runs those that are not done.
 
     Given `scratch`, a folder for placeholder data sets, it only plans: nothing runs or is written to `out`.
+    A stage that is finished in one of `other_outputs` counts as done.
     """
 
-    def __init__(self, out: Path, scratch: Path | None = None, dry_run: bool = False) -> None:
+    def __init__(
+        self, out: Path, other_outputs: Sequence[Path], scratch: Path | None = None, dry_run: bool = False
+    ) -> None:
         self.out = out
         self.scratch = scratch
         self.dry_run = dry_run  # no walk that executes will follow this one
-        self.folders = Folders(out)
+        self.folders = Folders(out, other_outputs)
         self.visited: dict[Path, VisitedStage] = {}
 
     @property

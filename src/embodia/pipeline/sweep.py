@@ -17,15 +17,18 @@ from pydantic import BaseModel
 
 from embodia.datasets.card import Card
 from embodia.errors import InputError
+from embodia.eval.suite import Suite
 from embodia.eval.verdict import short_names
 from embodia.pipeline.keys import Keys, make_absolute
 from embodia.pipeline.schema import Pipeline
 from embodia.platform import plugins
 from embodia.platform.config import settings
 from embodia.platform.redaction import redacted
+from embodia.training import recipe_kind
+from embodia.training.on_policy.recipe import ReinforceRecipe
 from embodia.training.recipe import Recipe
 
-_SWEEPABLE_KEY = re.compile(r"data\.[^.]+\..+|train\.recipe|train\.set(\..+)?")
+_SWEEPABLE_KEY = re.compile(r"data\.[^.]+\..+|(train|reinforce)\.(recipe|set(\..+)?)")
 _MAX_VARIANTS = 256
 _MAX_NAME_CHARACTERS = 100
 _MAX_NAME_BYTES = 200  # file systems limit a name in bytes, and a character may take several
@@ -47,6 +50,10 @@ class Variant:
         if prefixes:
             keys = [key for key in keys if key.startswith(prefixes)]
         return ",".join(f"{_short_key(key, keys)}={self.texts[key]}" for key in keys)
+
+    def training_label(self, without: Collection[str] = ()) -> str:
+        """Return the label of the swept keys that bear on the train stage."""
+        return self.label("data.", "train.", without=without)
 
 
 def stage_name(*parts: str) -> str:
@@ -93,6 +100,7 @@ def _load_recipe(keys: Keys, pipeline: Pipeline) -> Recipe:
     name = pipeline.train.recipe
     with keys.blaming("train.recipe"):
         file = settings.locate("recipe", name)
+        recipe_kind.require_imitation(name, overrides)
     recipe = settings.load("recipe", name, Recipe, overrides)
     if "model" in overrides or name in settings.builtins("recipe"):
         return recipe
@@ -108,12 +116,16 @@ def _is_swept(key: str, value: Any) -> bool:
     match key.split("."):
         case ["data", _, "set", *words]:
             return not _takes_list(Card, words)
-        case ["train", "set", "policy" | "objective" as section, *words]:
+        case ["train" | "reinforce", "set", "policy" | "objective" as section, *words]:
             group = "policies" if section == "policy" else "objectives"
             schemas = plugins.load_all(group).values()
             return not any(_takes_list(schema, words) for schema in schemas)
         case ["train", "set", *words]:
             return not _takes_list(Recipe, words)
+        case ["reinforce", "set", "suite", *words]:
+            return not _takes_list(Suite, words)
+        case ["reinforce", "set", *words]:
+            return not _takes_list(ReinforceRecipe, words)
     return True
 
 

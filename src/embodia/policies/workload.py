@@ -15,6 +15,8 @@ from embodia.policies.unit import Unit
 if TYPE_CHECKING:
     from torch import nn
 
+TRAINING_PER_FORWARD_FLOPS = 3  # the backward pass costs two forward passes
+
 
 class Count(NamedTuple):
     """A count gives the number of values in parameters that are gathered together, and how many train."""
@@ -110,3 +112,12 @@ class DecisionCost:
     stored: int  # bytes on the host, from the rollout until the update ends
     steps: int  # the actions that are executed of it
     feature_size: int  # the width of a critic's input
+
+
+@dataclass(frozen=True, kw_only=True)
+class ReinforceWorkload(Workload):
+    """This workload's samples are decisions, each with a demonstration if those are the anchor."""
+
+    decision: DecisionCost
+    critic_parameters: int
+    keeps_starting_weights: bool  # of the trained tensors, as an anchor

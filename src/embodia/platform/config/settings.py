@@ -103,9 +103,20 @@ def overridden[T: BaseModel](kind: str, loaded: T, overrides: Mapping[str, Any])
 
 def of_section[T: BaseModel](section: str, schema: type[T], overrides: Mapping[str, Any]) -> T:
     """Validate the keys of --set that lie under `section`, for settings that have no file."""
-    own = flatten({key: value for key, value in overrides.items() if is_within(key, [section])})
-    own = {key.removeprefix(f"{section}."): value for key, value in own.items()}
+    own, _ = split_section(section, overrides)
     return validate({}, own, schema, lambda _: f"--set {section}")
+
+
+def split_section(section: str, overrides: Mapping[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
+    """Separate overrides into those under `section`, which lose that prefix, and the rest."""
+    prefix = f"{section}."
+    within = flatten({key: value for key, value in overrides.items() if is_within(key, [section])})
+    own = {key.removeprefix(prefix): value for key, value in within.items()}
+    rest = {key: value for key, value in overrides.items() if not is_within(key, [section])}
+    if isinstance(overrides, LocatedOverrides):
+        own_places = {key: overrides.place(prefix + key) for key in ("", *own)}
+        return LocatedOverrides(own, own_places), LocatedOverrides(rest, overrides.places)
+    return own, rest
 
 
 def validate[T: BaseModel](

@@ -10,10 +10,9 @@ from embodia.policies.cosmos3 import cost, workload
 from embodia.policies.cosmos3.config import Cosmos3Config
 from embodia.policies.cosmos3.model import unipc
 from embodia.policies.cosmos3.prompt_reader import bytes_per_token, typical_tokens
-from embodia.policies.workload import DecisionCost, SampleCost
+from embodia.policies.workload import TRAINING_PER_FORWARD_FLOPS, DecisionCost, SampleCost
 
 _FP32_BYTES = 4
-_TRAINING_PER_FORWARD_FLOPS = 3
 
 
 def estimate(
@@ -59,9 +58,7 @@ def estimate(
         inputs=arch.hidden_size * all_tokens * itemsize,
         scratch=per_token.scratch * all_tokens,
     )
-    forward_flops = (
-        cost.generator_flops(arch, tokens, prompt_tokens, lora=False) / _TRAINING_PER_FORWARD_FLOPS
-    )
+    forward_flops = cost.generator_flops(arch, tokens, prompt_tokens, lora=False) / TRAINING_PER_FORWARD_FLOPS
     encoding_flops = workload.vae_flops_per_pixel(vae_width) * math.prod(transform.canvas.size)
     return DecisionCost(
         sample=sample,

@@ -7,7 +7,7 @@ from functools import cache
 from itertools import accumulate
 from typing import NamedTuple
 
-from embodia.policies.workload import Count, SampleCost, UnitShapes, Workload
+from embodia.policies.workload import Count, ReinforceWorkload, SampleCost, UnitShapes, Workload
 from embodia.training.layout import Layout, Recompute, RetentionScope
 from embodia.training.recipe import Recipe
 
@@ -16,6 +16,7 @@ USABLE_SHARE = 0.9  # of a device's memory; the rest is for its allocator, its k
 MASTER_BYTES = 4  # for each value of the master weights, their gradients and the optimizer's state
 ADAM_MOMENTS = 2
 
+_CRITIC_COPIES = 2 + ADAM_MOMENTS  # its weights, their gradients and the optimizer's state
 _COMPRESSION_COPIES = 3  # fp32 tensors that exist at once while a block's gradients are quantised
 
 type _Parts = dict[str, float]  # bytes, under the names that `peak` gives them
@@ -110,7 +111,19 @@ class _StepMemory:
             "gathered weights": 0,
             "activations": 0,
             "inputs": self._load_size * self._sample.loaded,
+            **self._critic_and_anchor(),
         }
+
+    def _critic_and_anchor(self) -> _Parts:
+        """Return what reinforcement learning adds. A critic is so small that it counts as unsharded."""
+        work = self._work
+        parts: _Parts = {}
+        if isinstance(work, ReinforceWorkload):
+            if work.critic_parameters:
+                parts["critic"] = work.critic_parameters * MASTER_BYTES * _CRITIC_COPIES
+            if work.keeps_starting_weights:
+                parts["anchor"] = self._master_weights
+        return parts
 
     def while_encoding(self) -> Iterator[_Parts]:
         """Yield what is added while a load's inputs are encoded, and while the frozen unit runs on it."""

@@ -1,18 +1,22 @@
 """This module defines the keys of a recipe for reinforcement learning, and loads one for a policy."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, Self
 
 from pydantic import Field, NonNegativeFloat, PositiveInt, SerializeAsAny, model_validator
 
 from embodia.checkpoints.policy_ref import PlannedPolicy, StoredPolicy
+from embodia.datasets.windows import Windows
+from embodia.embodiment import Embodiment
 from embodia.platform.config import settings
 from embodia.platform.config.inputs import Inputs
 from embodia.platform.config.settings import LocatedOverrides
-from embodia.policies import inference
+from embodia.policies import PolicySpec, inference
 from embodia.policies.exploring import check_improvable
+from embodia.policies.workload import ReinforceWorkload
 from embodia.schema import Schema, stable_dump
+from embodia.training.on_policy import workload
 from embodia.training.recipe import OptimizerSettings, Recipe
 from embodia.training.reinforcement.config import ReinforcementSettings
 
@@ -43,6 +47,7 @@ class ReinforceRecipe(Recipe):
     objective: SerializeAsAny[ReinforcementSettings]
     optimizer: OnPolicyOptimizerSettings
     rollout: RolloutSettings
+    plan_recipe: str | None = None  # whose policy `plan` assumes when it is given none
 
     @model_validator(mode="after")
     def _check_groups(self) -> Self:
@@ -61,6 +66,11 @@ class ReinforceRecipe(Recipe):
         del shared["model"]  # the stage binds a run to the model's identity, so that the model may move
         more = {key.removeprefix(inference.PREFIX): value for key, value in acting.items()}
         return shared.plus({"rollout": rollout, "acting": more})
+
+    def workload(self, model: str | PolicySpec, data: Sequence[Windows] | Embodiment) -> ReinforceWorkload:
+        """Estimate what learning from one robot's decisions costs."""
+        assert isinstance(data, Embodiment)
+        return workload.estimate(self, self.objective, model, data)
 
 
 def load_recipe(
