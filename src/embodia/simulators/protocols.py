@@ -44,10 +44,6 @@ class Scenes(Protocol):
     """These scenes are the running episodes of one block, which step together until each is over.
 
     `episodes` always lists some of them by their position in the block, and results follow that order.
-
-    A simulator that can only render during a step may add the method `will_observe(episodes)`. It is called
-    before each `step`, with the episodes that will be observed after it. An episode that this step truncates
-    may be observed too, whether or not it was listed.
     """
 
     @property
@@ -74,12 +70,6 @@ class Scenes(Protocol):
         Set `truncated`, along with `over`, if the episode would have gone on but for its time limit. An
         episode that the task itself ends, as when an object falls, is `over` and not `truncated`.
         """
-
-
-def announce_observations(scenes: Scenes, episodes: Sequence[int]) -> None:
-    """Tell scenes that have `will_observe` which episodes will be observed after the next step."""
-    if hasattr(scenes, "will_observe"):
-        scenes.will_observe(episodes)
 
 
 class Simulator(Protocol):
