@@ -6,10 +6,10 @@ LIBERO_ASSETS := .tools/libero/.ready
 TWO_PROCESSES := --numprocesses 2 --dist loadfile --no-loadscope-reorder
 
 # tests/parts.py says which slow tests each part has.
-SLOW := $(addprefix test-,compression demo pick stack nodes reinforce commands docs install kit pipelines libero gym simulators models platform)
+SLOW := $(addprefix test-,compression demo pick stack nodes reinforce commands docs install kit pipelines libero gym isaaclab simulators models platform)
 
 .NOTPARALLEL:
-.PHONY: $(SLOW) shellcheck FORCE chromium setup demo test test-all seaweedfs robotwin-stand-in libero lint gpu-check gpu-kit
+.PHONY: $(SLOW) shellcheck FORCE chromium setup demo test test-all seaweedfs robotwin-stand-in libero isaaclab lint gpu-check gpu-kit
 
 setup: $(READY)
 
@@ -43,6 +43,7 @@ test-nodes test-pipelines test-platform: seaweedfs
 test-pipelines test-simulators: robotwin-stand-in
 test-libero: extra-libero $(LIBERO_ASSETS)
 test-gym: extra-gym
+test-isaaclab: isaaclab
 test-platform: shellcheck chromium
 
 # The limit is wider than the kit's, so that slower cards finish too. Example: make gpu-check ARGS=timing
@@ -54,6 +55,10 @@ gpu-kit: $(READY)
 
 seaweedfs: $(READY)
 	$(BIN)/python -m tests.s3
+
+# ARGS go to `uv pip install`. Example: make isaaclab ARGS="isaaclab[isaacsim]"
+isaaclab: $(READY)
+	$(BIN)/python -m scripts.install_isaac_lab $(ARGS)
 
 robotwin-stand-in: $(ROBOTWIN)
 

@@ -17,6 +17,7 @@ PARTS = {
     "pipelines": ["tests/pipeline/"],
     "libero": ["tests/simulators/libero/"],
     "gym": ["tests/simulators/gym/"],
+    "isaaclab": ["tests/simulators/isaac_lab/"],
     "simulators": ["tests/simulators/"],
     "models": ["tests/training/", "tests/policies/", "tests/serving/"],
     "platform": ["tests/"],

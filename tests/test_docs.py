@@ -22,6 +22,7 @@ ELSEWHERE = {  # what a command needs that is not here
     r"s3://|gs://|hf://|ws://": "the user's own server or the hub",
     r"robotwin|runs/twin": "RoboTwin, whose stand-in has its own tests",
     r"metaworld|pusht|/window": "the extra gym; tests/simulators/gym/test_known.py runs such commands",
+    r"isaac": "Isaac Lab; tests/simulators/isaac_lab runs these",
     r"nvidia/|lerobot/": "published weights",
     r"my-robot.yaml": "the user's own policy, card and suite",
     r"runs/my-": "a policy for the user's own robot",

@@ -101,3 +101,10 @@ def test_closing_ends_the_children_too(tmp_path):
         child = psutil.Process(run(process, "subprocess.Popen(['sleep', '600']).pid"))
     _, alive = psutil.wait_procs([child], timeout=2)
     assert all(orphan.status() == psutil.STATUS_ZOMBIE for orphan in alive)
+
+
+def test_a_bridge_refuses_with_its_own_message_and_lives_on(start):
+    process = start()
+    with pytest.raises(InputError, match=r"^Choose another task\.$"):
+        run(process, "sys.exit('Choose another task.')")
+    assert run(process, "1 + 1") == 2

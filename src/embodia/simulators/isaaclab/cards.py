@@ -8,6 +8,7 @@ from itertools import accumulate
 from typing import Any
 
 import numpy as np
+from pydantic import Field
 
 from embodia.datasets.card import Card, CardPart, guess_camera, side_by_side
 from embodia.datasets.episode import ACTION, BadEpisode
@@ -48,7 +49,7 @@ class Term(Schema):
     kind: str  # the name of an action's class, or of an observation's function
     asset: str  # what it drives or observes, by its name in the scene
     slides: tuple[bool, ...] = ()  # for each of its joints, whether it is prismatic
-    settings: dict[str, Any] = {}  # noqa: RUF012  (an action's configuration)
+    settings: dict[str, Any] = Field(default_factory=dict)  # an action's configuration
     is_altered: bool = False  # an observation is scaled, modified or stacked over time
 
     @property
@@ -64,6 +65,10 @@ class Description(Schema):
     step_seconds: float
     scenes: int
     backend: str
+    device: str = ""
+    versions: dict[str, str] = Field(default_factory=dict)  # by package
+    instruction: str | None = None
+    has_expert: bool = False
     actions: tuple[Term, ...]
     observations: tuple[Term, ...]  # without those that show a camera
     is_concatenated: bool  # the observations are the one stream `obs`, and not a stream `obs/TERM` each

@@ -65,7 +65,7 @@ class IsaacLab:
         self._given_card = load_card(self._options.card) if self._options.card else None
         self._installation = installation.find()
         self._process: ExternalProcess | None = None
-        self._is_built = False
+        self._built: cards.Description | None = None
 
     @classmethod
     def check_installation(cls) -> str:
@@ -75,31 +75,25 @@ class IsaacLab:
         versions = ", ".join(f"{name} {version}" for name, version in found["versions"].items())
         return f"Isaac Lab loads {len(found['tasks'])} tasks, with {versions}, on {found['device']}."
 
-    def _registered(self) -> ExternalProcess:
-        """Return the bridge's process, after starting it and importing the task if that is still to do."""
+    def _bridge(self) -> ExternalProcess:
+        """Return the process that runs the bridge, which starts on first use."""
         if self._process is None:
             self._process = ExternalProcess(self._installation, _BRIDGE_FILE, timeout=_TIMEOUT)
-            try:
-                name = self._name
-                self._registry = self._process.call("register", module=name.module, folder=str(name.folder))
-                if name.id not in self._registry["tasks"]:
-                    raise self._unknown_task()
-            except BaseException:
-                self.close()
-                raise
         return self._process
 
-    def _unknown_task(self) -> InputError:
-        own = self._registry["own_tasks"]
-        if self._name.module and own:
-            return unknown_name(f"task in {self._name.module} with the id", self._name.id, own)
-        return unknown_name("Isaac Lab task", self._name.id, self._registry["tasks"])
+    def _register(self) -> dict[str, Any]:
+        """Have the bridge import the task, and return what its registration says."""
+        name = self._name
+        found = self._bridge().call("register", module=name.module, folder=str(name.folder))
+        if name.id not in found["tasks"]:
+            raise unknown_name("Isaac Lab task", name.id, found["own_tasks"] or found["tasks"])
+        return found["tasks"][name.id] | {"device": found["device"], "versions": found["versions"]}
 
-    def _built(self) -> ExternalProcess:
-        """Return the bridge's process, after building the task's scenes if that is still to do."""
-        bridge = self._registered()
-        if not self._is_built:
-            reply = bridge.call(
+    def _build(self) -> cards.Description:
+        """Build the task's scenes unless the bridge has them, and return their description."""
+        if self._built is None:
+            registration = self._register()
+            terms = self._bridge().call(
                 "build",
                 task=self._name.id,
                 overrides=shlex.split(self._options.overrides),
@@ -107,21 +101,19 @@ class IsaacLab:
                 block=self._options.block,
                 usual_block=_BLOCK_SIZE,
             )
-            self._built_task = cards.Description.model_validate(reply)
-            self._is_built = True
-        return bridge
+            self._built = cards.Description.model_validate(registration | terms)
+        return self._built
 
     def close(self) -> None:
         if self._process:
             self._process.close()
         self._process = None
-        self._is_built = False
+        self._built = None
 
     @cached_property
     def description(self) -> cards.Description:
-        """The task's terms. Only a built task knows their sizes, so this starts Isaac Lab."""
-        self._built()
-        return self._built_task
+        """The task's terms, which outlast `close`. Only a built task knows them, so this starts Isaac Lab."""
+        return self._build()
 
     @cached_property
     def _card(self) -> Card:
@@ -140,12 +132,10 @@ class IsaacLab:
         """The robot and its cameras, as the card describes them."""
         return self._card.embodiment
 
-    @cached_property
+    @property
     def instructions(self) -> list[str]:
         """The one instruction: the option's, or else the one in the task's registration, or else its id."""
-        _ = self.description
-        registered = self._registry["tasks"][self._name.id]["instruction"]
-        return [self._options.instruction or registered or self._name.id]
+        return [self._options.instruction or self.description.instruction or self._name.id]
 
     def setup(self) -> Setup:
         # The first step and picture compile kernels. Within an episode, that could be taken for a hang.
@@ -155,23 +145,23 @@ class IsaacLab:
         return Setup(
             backend=self.description.backend,
             block_size=self.description.scenes,
-            driver=self._registry["device"],
-            versions=self._registry["versions"],
+            driver=self.description.device,
+            versions=self.description.versions,
         )
 
     def scene_seeds(self, seeds: Sequence[int], variation: str) -> list[int]:
         return list(seeds)
 
     def start(self, scene_seeds: Sequence[int], variation: str) -> Scenes:
-        bridge = self._built()
+        self._build()
+        bridge = self._bridge()
         bridge.call("start", seeds=list(scene_seeds))
         return _IsaacLabScenes(
             self.instructions * len(scene_seeds), bridge, self._card, self._options.success
         )
 
     def check_expert(self) -> None:
-        self._registered()
-        if not self._registry["tasks"][self._name.id]["has_expert"]:
+        if not self._register()["has_expert"]:
             raise InputError(
                 f"{self._name.id} has no scripted expert. Register it with the keyword `expert`, "
                 "or record it with Isaac Lab's own tools, and ingest their files."
@@ -185,7 +175,8 @@ class IsaacLab:
 
     def _record_block(self, seeds: Sequence[int], file: Path) -> int:
         """Run the expert in all scenes at once, write its successes to `file`, and return their number."""
-        bridge = self._built()
+        self._build()
+        bridge = self._bridge()
         bridge.call("start_recording", seeds=list(seeds), file=str(file.absolute()))
         running = list(range(len(seeds)))
         kept = 0

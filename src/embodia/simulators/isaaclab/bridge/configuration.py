@@ -1,12 +1,12 @@
 """This module loads a task's configuration, and prepares it for evaluation."""
 
-import importlib.util
 import sys
 from typing import Any
 
 POLICY_GROUP = "policy"  # the group of observations that Isaac Lab's recorder stores
 
 _NEWTON_PRESET = "newton_mjwarp"
+_PRESET_KEYS = ("physics=", "renderer=", "presets=")
 _VIEWER = "viewer"  # the camera that a task without one gets. `cards.VIEWER` is the same
 _VIEWER_PIXELS = 128
 
@@ -14,24 +14,67 @@ _VIEWER_PIXELS = 128
 def load(task: str, overrides: list[str]) -> Any:
     """Return the task's configuration as Isaac Lab's own `play` uses it, without the noise of training."""
     from isaaclab.envs import ManagerBasedRLEnvCfg
-    from isaaclab_tasks.utils.hydra import collect_presets, resolve_task_config
-    from isaaclab_tasks.utils.parse_cfg import load_cfg_from_registry
+    from isaaclab_physx.app import KitLauncher
+    from isaaclab_tasks.utils.hydra import resolve_task_config
 
-    presets = collect_presets(load_cfg_from_registry(task, "env_cfg_entry_point"))
-    offers_newton = any(_NEWTON_PRESET in choices for choices in presets.values())
-    chooses_physics = any(word.startswith(("physics=", "env.sim.physics=")) for word in overrides)
-    if offers_newton and not chooses_physics and not importlib.util.find_spec("isaacsim"):
-        overrides = [f"physics={_NEWTON_PRESET}", *overrides]
+    has_isaac_sim = KitLauncher.is_available()
+    if not has_isaac_sim:
+        overrides = _with_newton_preset(task, overrides)
+    _check_keys(task, overrides)
     cfg, _ = resolve_task_config(task, None, play_mode=True, overrides=overrides)
     if not isinstance(cfg, ManagerBasedRLEnvCfg):
         sys.exit(
             f"{task} has no action and termination terms, so it cannot be scored. "
             "Choose a manager-based task, whose configuration is a ManagerBasedRLEnvCfg."
         )
+    if not has_isaac_sim:
+        _do_without_isaac_sim(task, cfg)
     cfg.env_name = task
     cfg.seed = 0  # for what is drawn while the scenes are built
     cfg.recorders = None
     return cfg
+
+
+def _with_newton_preset(task: str, overrides: list[str]) -> list[str]:
+    """Add the preset for Newton's physics, if the task has one and the user has not chosen."""
+    from isaaclab_tasks.utils.hydra import collect_presets
+    from isaaclab_tasks.utils.parse_cfg import load_cfg_from_registry
+
+    presets = collect_presets(load_cfg_from_registry(task, "env_cfg_entry_point"))
+    offers_newton = any(_NEWTON_PRESET in choices for choices in presets.values())
+    has_chosen = any(word.startswith(("physics=", "env.sim.physics=")) for word in overrides)
+    return [f"physics={_NEWTON_PRESET}", *overrides] if offers_newton and not has_chosen else overrides
+
+
+def _check_keys(task: str, overrides: list[str]) -> None:
+    """Refuse an override of a key that does not exist. Isaac Lab would add it, and change nothing."""
+    from isaaclab_tasks.utils.hydra import resolve_task_config
+
+    presets = [word for word in overrides if word.startswith(_PRESET_KEYS)]
+    cfg, _ = resolve_task_config(task, None, overrides=presets)
+    for key in (word.partition("=")[0] for word in overrides if word not in presets):
+        names = {"env": cfg}
+        for name in key.split("."):
+            if name not in names:
+                sys.exit(
+                    f"{task} has no key '{key}' to override. For '{name}', choose from: {', '.join(names)}."
+                )
+            names = names[name] if isinstance(names[name], dict) else getattr(names[name], "__dict__", {})
+
+
+def _do_without_isaac_sim(task: str, cfg: Any) -> None:
+    """Give Newton's renderer to the cameras that have Isaac Sim's, and refuse a task that still needs it."""
+    from isaaclab.app.sim_launcher import scan
+    from isaaclab_newton.renderers import NewtonWarpRendererCfg
+
+    for camera in cameras(cfg).values():
+        if camera.renderer_cfg.renderer_type == "isaac_rtx":
+            camera.renderer_cfg = NewtonWarpRendererCfg()
+    if scan(cfg).needs_kit:
+        sys.exit(
+            f"The physics of {task} needs Isaac Sim, which {sys.executable} lacks. "
+            "Install it there, or choose a task or a preset with Newton's physics."
+        )
 
 
 def members(cfg: Any) -> dict[str, Any]:

@@ -10,7 +10,7 @@ from .configuration import POLICY_GROUP, function_name, members
 
 
 def describe(env: Any) -> dict[str, Any]:
-    """Return the fields of a `cards.Description`, except for its cameras and its back end."""
+    """Return the fields of a `cards.Description` that come from the managers."""
     from pxr import UsdPhysics
 
     sliding = {prim.GetName() for prim in env.sim.stage.Traverse() if prim.IsA(UsdPhysics.PrismaticJoint)}
@@ -22,7 +22,7 @@ def describe(env: Any) -> dict[str, Any]:
         "step_seconds": env.step_dt,
         "scenes": env.num_envs,
         "actions": actions,
-        "observations": _observation_terms(env, sliding),
+        "observations": _observation_terms(env, robot, sliding),
         "is_concatenated": env.observation_manager.group_obs_concatenate.get(POLICY_GROUP, False),
         "terminations": env.termination_manager.active_terms,
     }
@@ -40,7 +40,7 @@ def _action_term(env: Any, name: str, sliding: set[str]) -> dict[str, Any]:
     }
 
 
-def _observation_terms(env: Any, sliding: set[str]) -> list[dict[str, Any]]:
+def _observation_terms(env: Any, robot: str, sliding: set[str]) -> list[dict[str, Any]]:
     manager = env.observation_manager
     if POLICY_GROUP not in manager.active_terms:
         return []
@@ -50,7 +50,7 @@ def _observation_terms(env: Any, sliding: set[str]) -> list[dict[str, Any]]:
     for name, shape in zip(manager.active_terms[POLICY_GROUP], shapes, strict=True):
         term = terms[name]
         entity = term.params.get("asset_cfg")
-        asset = entity.name if entity else "robot"
+        asset = entity.name if entity else robot
         described.append(
             {
                 "name": name,

@@ -194,13 +194,11 @@ def _blaming_the_task(what_failed: str) -> Iterator[None]:
     try:
         yield
     except Exception as error:
-        places = [
-            f" (in {frame.filename}, line {frame.lineno})"
-            for frame in traceback.extract_tb(error.__traceback__)
-            if frame.filename.startswith(sys.path[0])
-            and not frame.filename.startswith((str(Path(__file__).parent), sys.prefix, sys.base_prefix))
-        ]
-        sys.exit(f"{what_failed}{places[-1] if places else ''}. {type(error).__name__}: {error}")
+        not_the_users = (sys.prefix, sys.base_prefix, str(Path(__file__).parent), "<")
+        frames = traceback.extract_tb(error.__traceback__)
+        own = [frame for frame in frames if not frame.filename.startswith(not_the_users)]
+        place = f" ({own[-1].filename}, line {own[-1].lineno})" if own else ""
+        sys.exit(f"{what_failed}{place}. {type(error).__name__}: {error}")
 
 
 def _switch_off_resets(env: Any) -> None:
