@@ -117,6 +117,8 @@ def test_the_printed_card_loads_and_names_only_recorded_cameras(tmp_path):
         ({"state.eef_quat.source": "obs/eef_qaut"}, "Did you mean 'obs/eef_quat'"),
         ({"state.eef_quat.start": 1}, "has 4 values a row"),
         ({"state.eef_quat.source": "actions"}, "yet to be chosen"),
+        ({"state.eef_quat.rotation": "quat_wxyz"}, "is quat_xyzw"),
+        ({"cameras.table_cam.orientation": "mirrored"}, "upright"),
         ({"action.gripper.start": 0}, "in their order"),
         ({"action.gripper.shift": 1}, "shift"),
     ],

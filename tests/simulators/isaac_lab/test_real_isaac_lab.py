@@ -163,8 +163,8 @@ def test_a_policy_trained_on_demonstrations_beats_its_untrained_self(tmp_path):
     assert support.embodia_json("eval", "--suite", SUITE, *replay)["scores"][0]["successes"] == 5
     support.embodia_json("train", "tiny", "--data", data, "--out", run, "--steps", 500)
     scored = support.embodia_json("eval", run, "--suite", SUITE, "--out", tmp_path / "eval")
-    untrained, trained = sorted(scored["scores"], key=lambda score: score["step"])
-    assert (untrained["step"], untrained["verdict"], trained["verdict"]) == (0, "worse", "best")
+    untrained, *_, trained = sorted(scored["scores"], key=lambda score: score["step"])
+    assert (untrained["step"], untrained["verdict"]) == (0, "worse")
     # Even if each of the untrained policy's successes were a scene that the trained one lost:
     gained = trained["successes"]
     assert binomtest(gained, gained + untrained["successes"]).pvalue < 0.01

@@ -3,7 +3,7 @@
 A card names the streams as Isaac Lab's recorder does, so one card serves both `ingest` and the simulator.
 """
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from itertools import accumulate
 from typing import Any
 
@@ -177,21 +177,26 @@ def fit(card: Card, task: Description, file: str) -> Card:
     """
     derived = derive(task)
     try:
-        _check(card, task, derived.fps)
+        if not np.isclose(card.fps, derived.fps, rtol=1e-3):
+            raise BadEpisode(f"it runs at {derived.fps:g} Hz, and the card says {card.fps:g}. Change `fps`.")
+        _check_cameras(card, task)
+        _check_columns(card, task)
+        _check_rotations(card, [*observation_parts(task), *derived.action])
     except BadEpisode as error:
         raise InputError(f"The card {file} does not fit the task: {error}") from error
     return card.model_copy(update={"cameras": card.cameras or derived.cameras})
 
 
-def _check(card: Card, task: Description, fps: float) -> None:
-    if not np.isclose(card.fps, fps, rtol=1e-3):
-        raise BadEpisode(f"it runs at {fps:g} Hz, and the card says {card.fps:g}. Change `fps`.")
+def _check_cameras(card: Card, task: Description) -> None:
     for camera in card.cameras:
         if camera.source not in task.cameras:
             raise BadEpisode(f"it has no camera '{camera.source}'. {suggestion(camera.source, task.cameras)}")
         treatment = card.treatment(camera).model_copy(update={"height": None})  # a policy scales for itself
-        if treatment.changes_pixels or treatment.shift:
+        if treatment.changes_pixels or treatment.shift or camera.orientation not in (None, "upright"):
             raise BadEpisode(f"its pictures are upright RGB and on time. Remove what alters '{camera.name}'.")
+
+
+def _check_columns(card: Card, task: Description) -> None:
     if any(part.shift for part in card.state + card.action):
         raise BadEpisode("its numbers are on time. Remove each `shift`.")
     if any(part.source == ACTIONS for part in card.state):
@@ -202,6 +207,15 @@ def _check(card: Card, task: Description, fps: float) -> None:
     columns = card.columns({**_blank_observations(task), ACTIONS: numbered})
     if {part.source for part in card.action} != {ACTIONS} or not np.array_equal(columns[ACTION], numbered):
         raise BadEpisode(f"list the {task.action_dim} columns of '{ACTIONS}' under `action`, in their order.")
+
+
+def _check_rotations(card: Card, known: Sequence[CardPart]) -> None:
+    """Refuse a form that the task's term contradicts, as in a card for the wxyz of Isaac Lab 2."""
+    forms = {(part.source, part.start): part.rotation for part in known if part.rotation}
+    for part in card.state + card.action:
+        form = forms.get((part.source, part.start), part.rotation)
+        if part.rotation and part.rotation != form:
+            raise BadEpisode(f"'{part.name}' is {form}. Write that; a policy's own form is converted.")
 
 
 def _blank_observations(task: Description) -> Mapping[str, np.ndarray]:
