@@ -114,9 +114,9 @@ class BaseVerdict(Schema):
             by_phrases.setdefault("; ".join(phrases), []).append(name)
         short = short_names(self.policies.keys() | self.conversions.keys())
         sentences = []
-        for phrases, names in by_phrases.items():
+        for listed, names in by_phrases.items():
             whom = "" if len(names) == len(short) else f" for {', '.join(short[name] for name in names)}"
-            sentences.append(f"Converted exactly{whom}: {phrases}.")
+            sentences.append(f"Converted exactly{whom}: {listed}.")
         return sentences
 
 

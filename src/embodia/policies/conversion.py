@@ -75,8 +75,9 @@ class Conversion:
 
     def __init__(self, trained: Embodiment, robot: Embodiment, profile: Profile | None = None) -> None:
         """`profile` is that of the training data, whose spellings of rotations the policy is then given."""
-        self.states = VectorConversion(robot.state, trained.state, usual_target=profile and profile.state)
-        self.actions = VectorConversion(trained.action, robot.action, usual_source=profile and profile.action)
+        profile = profile or Profile.unknown(trained)
+        self.states = VectorConversion(robot.state, trained.state, usual_target=profile.state)
+        self.actions = VectorConversion(trained.action, robot.action, usual_source=profile.action)
         self._cameras = [camera.name for camera in trained.cameras]
         self._flips = trained.flips(robot)
 
