@@ -31,8 +31,10 @@ def select() -> None:
     gpu = drivers.assigned_gpu()
     if gpu is not None:  # EGL lists every GPU of the machine, and MuJoCo would take the first
         os.environ.setdefault("MUJOCO_EGL_DEVICE_ID", str(gpu))
+    cache = home() / "cache"
+    cache.mkdir(parents=True, exist_ok=True)
     for variable in ("MESA_SHADER_CACHE_DIR", "__GL_SHADER_DISK_CACHE_PATH"):  # the second is NVIDIA's
-        os.environ.setdefault(variable, str(home() / "cache"))
+        os.environ.setdefault(variable, str(cache))
 
 
 @contextmanager
