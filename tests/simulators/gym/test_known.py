@@ -50,7 +50,7 @@ def write_act(folder):
 
 
 # An untrained policy never covers 95% of the target, so the second case lowers that bar for both programs.
-@pytest.mark.parametrize("coverage", [0.95, 0.2])
+@pytest.mark.parametrize("coverage", [0.95, 0.05])
 def test_push_t_gives_the_outcomes_and_rewards_of_lerobot_eval(coverage, tmp_path, monkeypatch):
     from gym_pusht.envs import PushTEnv
     from lerobot.scripts import lerobot_eval
@@ -70,7 +70,6 @@ def test_push_t_gives_the_outcomes_and_rewards_of_lerobot_eval(coverage, tmp_pat
         keys = {"simulator.block": 1}  # a batch's size changes how sums are rounded
         api.evaluate(policy, suite="pusht", out=tmp_path / "ours", card="pusht", episodes=6, overrides=keys)
     rows = list(map(json.loads, (tmp_path / "ours/episodes.jsonl").read_text().splitlines()))
-    print(theirs, [sum(episode.rewards) for episode in played])
     assert [row["success"] for row in rows] == theirs["successes"]
     assert [sum(episode.rewards) for episode in played] == pytest.approx(theirs["sum_rewards"], rel=1e-4)
     assert [max(episode.rewards) for episode in played] == pytest.approx(theirs["max_rewards"], rel=1e-4)

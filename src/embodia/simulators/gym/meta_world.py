@@ -14,29 +14,22 @@ import numpy as np
 from metaworld.policies import ENV_POLICY_MAP
 
 from embodia.simulators import opengl
+from embodia.simulators.gym.options import MetaWorldPictures
 
 _CAMERA = "corner2"
 _CAMERA_POSITION = (0.75, 0.075, 0.7)  # metres. LeRobot moves the camera here, nearer to the table
-_PIXELS = 480
 _ROBOT_VALUES = 4  # Meta-World's observation starts with the hand's position and its opening
 
 
 class MetaWorld(gymnasium.Env):
-    """This environment runs one task. `fast_rendering` leaves out shadows, reflections and anti-aliasing."""
+    """This environment runs one task, for at most `steps` or else for the task's own limit."""
 
     metadata: ClassVar = {"render_modes": ["rgb_array"], "render_fps": 80}
     render_mode = "rgb_array"
 
-    def __init__(
-        self,
-        task: str,
-        steps: int | None,
-        /,
-        observation_width: int = _PIXELS,
-        observation_height: int = _PIXELS,
-        fast_rendering: bool = False,
-    ) -> None:
-        env = metaworld.ALL_V3_ENVIRONMENTS[task](width=observation_width, height=observation_height)
+    def __init__(self, task: str, steps: int | None, pictures: MetaWorldPictures) -> None:
+        env_class = metaworld.ALL_V3_ENVIRONMENTS[task]
+        env = env_class(width=pictures.observation_width, height=pictures.observation_height)
         # Meta-World would repeat one stored scene. These have it draw each from the seeded generator.
         env._set_task_called = True
         env._freeze_rand_vec = False
@@ -46,7 +39,7 @@ class MetaWorld(gymnasium.Env):
         del env.sawyer_observation_space
         env.max_path_length = steps or env.max_path_length
         env.model.camera(_CAMERA).pos = _CAMERA_POSITION
-        if fast_rendering:
+        if pictures.fast_rendering:
             env.model.vis.quality.shadowsize = 0
             env.model.vis.quality.offsamples = 0
             env.model.mat_reflectance = 0

@@ -22,3 +22,11 @@ class Options(Schema):
     @classmethod
     def _load_named_card(cls, card: Any) -> Any:
         return load_card(card) if isinstance(card, str) else card
+
+
+class MetaWorldPictures(Schema):
+    """These are the keys under `kwargs` for Meta-World. The defaults give LeRobot's pictures."""
+
+    observation_width: PositiveInt = 480
+    observation_height: PositiveInt = 480
+    fast_rendering: bool = False  # without shadows, reflections and anti-aliasing

@@ -11,8 +11,9 @@ from typing import Any
 from embodia.datasets.readers.lerobot_simulated import KNOWN_TASKS, META_WORLD_CARD
 from embodia.errors import InputError, unknown_name
 from embodia.platform import plugins
+from embodia.platform.config import settings
 from embodia.simulators import opengl
-from embodia.simulators.gym.options import Options
+from embodia.simulators.gym.options import MetaWorldPictures, Options
 
 _META_WORLD = re.compile(r"meta-?world[/-](?P<task>.+)", re.IGNORECASE)
 _CHOICE = r"(#(?P<choice>.+))?"
@@ -55,12 +56,16 @@ def _registered(name: str, options: Options) -> Task:
 
     module, _, env_id = name.rpartition(":")
     if not module and env_id not in gymnasium.registry:
-        module = _module_of_namespace(env_id)
+        module = env_id.rpartition("/")[0]  # LeRobot's packages are named like their namespaces
     if module:
         _import(module)
     if env_id not in gymnasium.registry:
-        error = unknown_name("Gymnasium environment", env_id, {*gymnasium.registry, *KNOWN_TASKS})
-        raise error if module else InputError(f"{error} If a module registers it, write gym:MODULE:{env_id}")
+        known_ids = {*gymnasium.registry, *KNOWN_TASKS}
+        lacks_namespace = [known_id for known_id in known_ids if known_id.endswith(f"/{env_id}")]
+        raise InputError(
+            f"{unknown_name('Gymnasium environment', env_id, lacks_namespace or known_ids)} One that a "
+            "module registers is gym:MODULE:ID, and a task of Meta-World is gym:metaworld/TASK."
+        )
     entry_point = gymnasium.spec(env_id).entry_point
     package = entry_point if isinstance(entry_point, str) else entry_point.__module__
     known = KNOWN_TASKS.get(env_id)
@@ -76,21 +81,15 @@ def _registered(name: str, options: Options) -> Task:
     return Task(make, package, known.card, known.instruction) if known else Task(make, package)
 
 
-def _module_of_namespace(env_id: str) -> str:
-    """Return the NAMESPACE of NAMESPACE/NAME if it is a module, as LeRobot's are, and else an empty text."""
-    namespace = env_id.rpartition("/")[0]
-    is_module = namespace in _KNOWN_MODULES or (namespace.isidentifier() and find_spec(namespace))
-    return namespace if is_module else ""
-
-
 def _import(module: str) -> None:
     if module in _KNOWN_MODULES:
         plugins.require_extra("gym", module, "This environment")
     try:
         importlib.import_module(module)
-    except ImportError as error:
+    except (ImportError, TypeError) as error:
         raise InputError(
-            f"The module {module} cannot be imported: {error}. Install it, or add its folder to PYTHONPATH."
+            f"The module {module} cannot be imported: {error}. Install it, or add its folder to PYTHONPATH. "
+            "If another module registers the environment, write gym:MODULE:ID."
         ) from error
 
 
@@ -103,7 +102,8 @@ def _of_meta_world(name: str, options: Options) -> Task:
 
     if name not in TASK_DESCRIPTIONS:
         raise unknown_name("Meta-World task", name, TASK_DESCRIPTIONS)
-    make = partial(MetaWorld, name, options.steps, **options.kwargs)
+    pictures = settings.validate(dict(options.kwargs), {}, MetaWorldPictures, lambda _: "simulator.kwargs")
+    make = partial(MetaWorld, name, options.steps, pictures)
     return Task(make, "metaworld", META_WORLD_CARD, TASK_DESCRIPTIONS[name], has_expert=True)
 
 
