@@ -3,6 +3,7 @@
 import json
 import re
 import subprocess
+import sys
 import time
 from collections import Counter
 
@@ -132,3 +133,37 @@ def test_on_two_nodes_the_launchers_traffic_does_not_grow_with_the_pictures(toys
     one_block = 4 * 10 * 256 * 256 * 3  # four episodes of ten decisions
     assert link[256] - link[8] > 2 * one_block
     assert launcher[8] > 0 and launcher[256] - launcher[8] < one_block / 8
+
+
+# A policy worker is what a GPU gets. This program has one on a CPU, and counts Ray's objects at each round.
+_WITH_A_POLICY_WORKER = """
+import json, sys
+from embodia.platform import cluster
+from embodia.stages.reinforce import Reinforce
+from embodia.training.on_policy import collector
+
+start_pool, order_round, counts = collector.start_pool, collector.Collector.order_round, []
+
+def counting(*arguments):
+    from ray._private.worker import global_worker
+    counts.append(len(global_worker.core_worker.get_all_reference_counts()))
+    return order_round(*arguments)
+
+collector.start_pool = lambda *given, **options: start_pool(*given, **options | {"policy_workers": 1})
+collector.Collector.order_round = counting
+recipe, model, suite, out = sys.argv[1:]
+keys = {"steps": 160, "rollout.overlap": False}
+Reinforce(recipe, model, suite, rollout_workers=2, overrides=keys).run(out)
+cluster.disconnect()
+print(json.dumps(counts))
+"""
+
+
+def test_a_shared_policy_worker_follows_the_weights_and_old_ones_are_freed(toys, suite, tmp_path):
+    arguments = [toys / "recipe.yaml", toys / "model", suite, tmp_path / "run"]
+    program = [sys.executable, "-c", _WITH_A_POLICY_WORKER, *arguments]
+    finished = subprocess.run(program, capture_output=True, text=True, timeout=600)
+    assert finished.returncode == 0, finished.stderr
+    references = json.loads(finished.stdout)
+    assert len(references) >= 20 and references[-1] < references[3] + 10
+    assert max(support.metrics(tmp_path / "run", "rollout_kl")) < 1e-6
