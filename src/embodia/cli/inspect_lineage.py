@@ -80,7 +80,8 @@ def _origin_lines(policy: dict[str, Any], locations: dict[str, str]) -> Iterator
         yield _row("run", training["run"])
         yield _row("recipe", f"{training['recipe_name']}: {sizes} (--json has every key)")
         if training["suite"]:
-            yield _row("played in", f"{training['suite_name']}: {', '.join(training['suite']['tasks'])}")
+            played = [*training["suite"]["tasks"], *training["suite"]["variations"]]
+            yield _row("played in", f"{training['suite_name']}: {', '.join(played)}")
         for code in training["code"]:
             yield _row("code", code)
         for data in training["data"]:
