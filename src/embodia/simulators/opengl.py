@@ -4,7 +4,7 @@ import ctypes.util
 import os
 import sys
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 
 from embodia.errors import InputError
 from embodia.platform.storage.files import home
@@ -31,6 +31,9 @@ def select() -> None:
     gpu = drivers.assigned_gpu()
     if gpu is not None:  # EGL lists every GPU of the machine, and MuJoCo would take the first
         os.environ.setdefault("MUJOCO_EGL_DEVICE_ID", str(gpu))
+    with suppress(ImportError):
+        # Loading a policy imports Triton, whose own LLVM crashes the process if Mesa's was loaded before it.
+        import triton  # noqa: F401
     cache = home() / "cache"
     cache.mkdir(parents=True, exist_ok=True)
     for variable in ("MESA_SHADER_CACHE_DIR", "__GL_SHADER_DISK_CACHE_PATH"):  # the second is NVIDIA's

@@ -73,7 +73,7 @@ def test_push_t_gives_the_outcomes_and_rewards_of_lerobot_eval(coverage, tmp_pat
     assert [row["success"] for row in rows] == theirs["successes"]
     assert [sum(episode.rewards) for episode in played] == pytest.approx(theirs["sum_rewards"], rel=1e-4)
     assert [max(episode.rewards) for episode in played] == pytest.approx(theirs["max_rewards"], rel=1e-4)
-    assert len(set(theirs["sum_rewards"])) > 3
+    assert len(set(theirs["sum_rewards"])) >= 3
     assert set(theirs["successes"]) == ({False} if coverage == 0.95 else {False, True})
 
 

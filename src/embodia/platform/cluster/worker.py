@@ -6,6 +6,7 @@ import sys
 import time
 import traceback
 from collections.abc import Callable, Mapping
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, NamedTuple
@@ -61,6 +62,8 @@ class Host:
         os.environ.update(environment)
         self._build = build
         self._worker: Any = None
+        # Ray gives each call to any of its threads, and an OpenGL context serves only the one that it is in.
+        self._job_thread = ThreadPoolExecutor(max_workers=1)
 
     def locate(self) -> Location:
         """Return where this process runs."""
@@ -76,6 +79,9 @@ class Host:
 
     def work(self, job: Any, service: Any = None, permit: locks.Permit | None = None) -> Any:
         """Run one job, and return its result, an InputError or a Fault. The first job builds the worker."""
+        return self._job_thread.submit(self._work, job, service, permit).result()
+
+    def _work(self, job: Any, service: Any, permit: locks.Permit | None) -> Any:
         try:
             with locks.writing_under(permit):
                 self._worker = self._worker or self._build()
