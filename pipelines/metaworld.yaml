@@ -7,7 +7,7 @@ data:
       kwargs: {observation_width: 64, observation_height: 64, fast_rendering: true}
 train:
   recipe: tiny
-  set: {steps: 600, policy.execute: 8}
+  set: {steps: 800, save_every: 800, policy.execute: 4}
   workers: 1
 eval:
   suite: metaworld

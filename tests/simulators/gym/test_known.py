@@ -134,6 +134,15 @@ def test_every_task_of_meta_world_repeats_for_a_seed_whatever_came_before():
     assert solved >= 45
 
 
+def test_the_first_picture_shows_the_drawer_where_it_is():
+    with closing(simulators.create("gym:metaworld/drawer-open-v3", {"kwargs": SMALL})) as simulator:
+        scenes = simulator.start([1_000_005], "nominal")
+        before = scenes.observe([0])[0].pictures["image"].astype(int)
+        scenes.step([0], np.zeros((1, 4), np.float32))
+        changed = np.abs(scenes.observe([0])[0].pictures["image"] - before).max(axis=2) > 30
+    assert changed.mean() < 0.005
+
+
 def test_the_scenes_of_a_block_keep_their_own_pictures():
     def first_pictures(simulator, seeds):
         seen = simulator.start(seeds, "nominal").observe(range(len(seeds)))

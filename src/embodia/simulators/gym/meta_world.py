@@ -30,9 +30,8 @@ class MetaWorld(gymnasium.Env):
     def __init__(self, task: str, steps: int | None, pictures: MetaWorldPictures) -> None:
         env_class = metaworld.ALL_V3_ENVIRONMENTS[task]
         env = env_class(width=pictures.observation_width, height=pictures.observation_height)
-        # Meta-World would repeat one stored scene. These have it draw each from the seeded generator.
+        # Meta-World would ask for one of its stored scenes. These have it draw from the seeded generator.
         env._set_task_called = True
-        env._freeze_rand_vec = False
         env.seeded_rand_vec = True
         # The expert needs the goal, and the space that observations are clipped to is cached without it.
         env._partially_observable = False
@@ -52,6 +51,11 @@ class MetaWorld(gymnasium.Env):
 
     def reset(self, *, seed: int | None = None, options: Any = None) -> tuple[Any, dict[str, Any]]:
         self._env.seed(seed)  # its `reset` ignores a seed
+        self._env._freeze_rand_vec = False
+        self._env.reset()
+        # That drew two scenes, and until the next step it shows the first one's fixtures in the second.
+        # Resetting to the drawn scene, as the benchmark does to a stored one, makes the first picture true.
+        self._env._freeze_rand_vec = True
         self._state, info = self._env.reset()
         return self._observation(), info
 
