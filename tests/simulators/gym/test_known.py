@@ -140,7 +140,7 @@ def test_the_first_picture_shows_the_drawer_where_it_is():
         before = scenes.observe([0])[0].pictures["image"].astype(int)
         scenes.step([0], np.zeros((1, 4), np.float32))
         changed = np.abs(scenes.observe([0])[0].pictures["image"] - before).max(axis=2) > 30
-    assert changed.mean() < 0.005
+    assert changed.mean() < 0.02  # the arm settles a little. In LeRobot's wrapper, 4% of the picture changes
 
 
 def test_the_scenes_of_a_block_keep_their_own_pictures():
