@@ -1,4 +1,4 @@
-"""An end at the first success, and a bias on the commands."""
+"""An end at the first success, and a bias or noise on the commands."""
 
 from dataclasses import replace
 from types import SimpleNamespace
@@ -63,6 +63,16 @@ def test_a_bias_names_a_part_or_one_of_its_columns(name, bias):
 def test_a_bias_that_is_unclear_is_refused_with_the_names_to_choose_from(name):
     with pytest.raises(InputError, match=r"bias_WHERE_AMOUNT.*left_hand_z, joints_0"):
         conditions(ARM, name)
+
+
+@pytest.mark.parametrize(
+    ("unit", "std"),
+    [("cm", 1), ("0.1 m", 0.1), ("0.02 m", 0.5), ("-0.1 rad", 0.2), ("0.5 rad from the default", 0.04)],
+)
+def test_noise_is_a_centimetre_or_a_fiftieth_of_a_radian_in_any_scaled_unit(unit, std):
+    action = (Part(name="x", size=1, meaning="other", unit=unit), ACTION[0])
+    arm = SimpleNamespace(embodiment=toy.POINT.model_copy(update={"action": action}), variations=["plain"])
+    assert conditions(arm, "action_noise").noise.tolist() == [std, 0, 0, 0]
 
 
 def test_a_bias_reaches_the_simulator_at_every_step():

@@ -20,8 +20,10 @@ _BIAS_FORM = "bias_WHERE_AMOUNT"
 _AXES = "xyz"
 _DELAY_SECONDS = 0.1
 # The noise has a standard deviation of 1 cm or 0.02 rad, which this table gives in each unit.
-_NOISE_STD = {"m": 0.01, "mm": 10, "0.1 m": 0.1, "0.05 m": 0.2}
-_NOISE_STD |= {"rad": 0.02, "deg": 1.146, "0.1 rad": 0.2, "-0.1 rad": 0.2, "0.5 rad": 0.04}
+_NOISE_STD = {"m": 0.01, "cm": 1, "mm": 10, "rad": 0.02, "deg": 1.146}
+# A controller may scale and shift its commands, as in "-0.1 rad" or "0.5 rad from the default".
+_UNIT = re.compile(r"(-?(?P<scale>[0-9]*\.?[0-9]+) )?(?P<base>\w+)( from .+)?")
+_NOISE_DECIMALS = 9  # so that 0.01 / 0.1 gives exactly 0.1
 
 
 @dataclass(frozen=True)
@@ -86,10 +88,19 @@ def _axes(part: Part) -> list[str]:
 
 def _noise_std(robot: Embodiment) -> np.ndarray:
     """Return the noise's standard deviation, [action_dim]. Grippers and unknown units get no noise."""
-    by_part = [0 if part.meaning == "gripper" else _NOISE_STD.get(part.unit, 0) for part in robot.action]
+    by_part = [0 if part.meaning == "gripper" else _noise_std_in(part.unit) for part in robot.action]
     if not any(by_part):
         raise InputError(
             f"The actions of {robot.robot} have no known unit, so noise cannot be sized for them. "
             f"Take {ACTION_NOISE} out of the suite's variations."
         )
     return np.repeat(by_part, [part.size for part in robot.action])
+
+
+def _noise_std_in(unit: str) -> float:
+    """Return the noise's standard deviation in a unit, or 0 if the unit's size is unknown."""
+    named = _UNIT.fullmatch(unit)
+    if not named:
+        return 0
+    scale = float(named["scale"] or 1)
+    return round(_NOISE_STD.get(named["base"], 0) / scale, _NOISE_DECIMALS) if scale else 0
