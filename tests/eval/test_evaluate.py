@@ -13,6 +13,7 @@ from embodia.eval import charts
 from embodia.eval.verdict import judge
 from embodia.platform.cluster import worker_pool
 from embodia.platform.tracking import mlflow_store
+from embodia.simulators import Setup
 from embodia.stages.evaluate import Evaluate, eval_policies
 from tests.eval import toy
 
@@ -69,6 +70,20 @@ def test_rows_of_another_back_end_are_not_mixed_in(stage, monkeypatch):
     monkeypatch.setattr(toy.Simulator, "backend", "slate")
     with pytest.raises(InputError, match="back end paper"):
         stage.run([3], episodes=15)
+
+
+def test_tasks_of_one_simulator_may_differ_in_back_end_and_block_size(stage, monkeypatch):
+    def setup(self):
+        size = int(self.task.removeprefix("toy:"))
+        return Setup(backend=f"paper {size}", block_size=size, driver="pencil", versions={})
+
+    monkeypatch.setattr(toy.Simulator, "setup", setup)
+    monkeypatch.setattr(toy.Simulator, "setup_depends_on_task", True, raising=False)
+    keys = {"tasks": ["toy:2", "toy:1"], "videos": 0}
+    for episodes in (2, 4):  # the second run takes the setups from the first's results
+        stage.run([3], episodes=episodes, keys=keys)
+        sizes = sorted((block.task, len(block.seeds)) for block in stage.blocks)
+        assert sizes == [("toy:1", 1), ("toy:1", 1), ("toy:2", 2)]
 
 
 def test_episodes_that_end_at_success_say_so_and_are_not_mixed_with_others(stage, capsys):

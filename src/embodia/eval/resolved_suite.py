@@ -22,6 +22,7 @@ class ResolvedSuite:
     embodiments: Mapping[str, Embodiment]  # by task
     cells: Sequence[Cell]
     instructions: Sequence[str]  # all that a policy will be given, or none if they are not known ahead
+    setup_keys: Mapping[str, str]  # by task. Tasks with the same key have one back end and block size
 
     @classmethod
     def open(cls, suite: Suite, *, as_recorded: bool = False) -> Self:
@@ -31,6 +32,7 @@ class ResolvedSuite:
         """
         options = dict(suite.simulator)
         embodiments = {}
+        setup_keys = {}
         cells: list[Cell] = []
         instructions_by_task: list[Sequence[str]] = []
         for task in suite.tasks:
@@ -43,12 +45,14 @@ class ResolvedSuite:
                 conditions(simulator, variation)  # refuses an unknown one
                 cells.append((task, variation))
             instructions_by_task.append(getattr(simulator, "instructions", ()))
+            is_by_task = getattr(simulator, "setup_depends_on_task", False)
+            setup_keys[task] = task if is_by_task else task.partition(":")[0]
             if as_recorded:
                 options |= getattr(simulator, "as_recorded", {})
         instructions = []
         if all(instructions_by_task):
             instructions = list(dict.fromkeys(chain.from_iterable(instructions_by_task)))
-        return cls(suite, options, embodiments, cells, instructions)
+        return cls(suite, options, embodiments, cells, instructions, setup_keys)
 
     def worker_settings(self, compile: bool | None = None) -> WorkerSettings:
         """Return the settings of the workers that run this suite's episodes."""

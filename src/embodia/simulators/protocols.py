@@ -83,6 +83,7 @@ class Simulator(Protocol):
     - `instructions` lists every text that the task can give, so that a policy can encode them ahead.
     - `as_recorded` holds the options under which a seed gives the same scene as it did in `record`.
     - `with_rewards` holds the options under which steps give rewards, if they give none by default.
+    - `setup_depends_on_task` is true if its tasks may differ in back end or block size.
     - `options_to_fit(wanted)` guesses the options, as JSON values, under which it has a policy's embodiment.
       A refusal tries them, and names those that help.
     - `Options`, on the class, is the `Schema` of the options. A suite is checked against it as it is loaded.

@@ -54,7 +54,8 @@ class Runner:
         self._compile = compile
         self._warned: set[str] = set()
         self._tracebacks = Tracebacks()
-        self._setups = {name: setups[0] for name, setups in self.ledger.setups().items()}  # by simulator
+        self._setup_keys = resolved_suite.setup_keys
+        self._setups = {self._setup_keys[one.task]: one.setup for one in self.ledger.entries if one.setup}
         self._pool: WorkerPool | None = None
         self._holds_models = False
 
@@ -78,7 +79,7 @@ class Runner:
             self._holds_models = True
         episodes = len(policies) * len(self.resolved_suite.cells) * self.resolved_suite.suite.episodes
         for task in self.resolved_suite.suite.tasks:
-            if _simulator(task) not in self._setups:
+            if self._setup_keys[task] not in self._setups:
                 # All workers that will have work are asked, so that they warm up together.
                 self._learn_setup(task, workers=min(self._started_pool().size, episodes))
 
@@ -129,7 +130,7 @@ class Runner:
     def _learn_setup(self, task: str, workers: int) -> None:
         for _, answer in self._started_pool().run([Describe(task)] * workers):
             if not isinstance(answer, Fault):
-                self._setups[_simulator(task)] = answer
+                self._setups[self._setup_keys[task]] = answer
                 continue
             self._tracebacks.show(answer)
             if answer.final:
@@ -148,7 +149,7 @@ class Runner:
         return [
             block(task, variation, block_seeds, policy.robots[task], policy.policy)
             for task, variation in self.resolved_suite.cells
-            for block_seeds in batched(seeds, self._setups[_simulator(task)].block_size)
+            for block_seeds in batched(seeds, self._setups[self._setup_keys[task]].block_size)
         ]
 
     def _stored(self, block: Block) -> list[Row]:
@@ -207,7 +208,7 @@ class Runner:
         )
 
     def _refuse_other_backend(self, task: str, now: Setup) -> None:
-        before = self._setups[_simulator(task)]
+        before = self._setups[self._setup_keys[task]]
         if (before.backend, before.block_size) != (now.backend, now.block_size):
             raise InputError(
                 f"{self.out} holds episodes of the back end {before.backend} in blocks of "
@@ -257,10 +258,6 @@ def _entry(block: Block, **outcome: Any) -> Entry:
         first_seed=block.seeds[0],
         **outcome,
     )
-
-
-def _simulator(task: str) -> str:
-    return task.partition(":")[0]
 
 
 def _checkpoint_needed(block: Block) -> str | None:

@@ -224,6 +224,7 @@ class Reinforce:
                 task: recorded_profile(self._stored, robot) for task, (_, robot) in self._robots.items()
             },
             cells=self._resolved_suite.cells,
+            setup_keys=self._resolved_suite.setup_keys,
             eval_seeds=eval_seeds,
             reserved_seeds=(eval_seeds, suite.seeds, suite.fresh_seeds),
             settings=workers,

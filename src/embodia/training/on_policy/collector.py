@@ -45,9 +45,9 @@ class Collector:
         self._warned: set[str] = set()
         self._seconds_per_episode: dict[Cell, float] = {}
         self.jobs = self._start_workers()
-        tasks = {_simulator(task): task for task, _ in reversed(self._plan.cells)}
+        tasks = {self._plan.setup_keys[task]: task for task, _ in reversed(self._plan.cells)}
         # Only a worker can tell a simulator's block size. The others warm up meanwhile, each on a job.
-        self._setups = {name: self._submit(WarmUp(task, self._plan.policy)) for name, task in tasks.items()}
+        self._setups = {key: self._submit(WarmUp(task, self._plan.policy)) for key, task in tasks.items()}
         for _ in range(len(tasks), self.jobs.size):
             self._submit(WarmUp(self._plan.cells[0][0], self._plan.policy))
 
@@ -134,7 +134,7 @@ class Collector:
 
     def _block_size(self, cell: Cell) -> int:
         task, _ = cell
-        size = self._setups[_simulator(task)].result.result().block_size
+        size = self._setups[self._plan.setup_keys[task]].result.result().block_size
         return min(size, self._recipe.rollout.block or size)
 
     def _order(
@@ -177,10 +177,6 @@ class Collector:
             self._tracebacks.show(fault)
             then = "Giving up its episodes" if fault.final else "It is replaced, and tries again"
             self._say(f"The {_part(fault)} failed in {job.task}: {fault.summary}. {then}.")
-
-
-def _simulator(task: str) -> str:
-    return task.partition(":")[0]
 
 
 def _part(fault: Fault) -> str:

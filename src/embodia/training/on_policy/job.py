@@ -22,6 +22,7 @@ class RolloutPlan:
     robots: Mapping[str, tuple[int, Embodiment]]  # by task: the index and embodiment of the policy's robot
     profiles: Mapping[str, Profile | None]  # by task: of the data that its robot was trained on
     cells: Sequence[tuple[str, str]]  # each a task and a variation
+    setup_keys: Mapping[str, str]  # by task, as in `ResolvedSuite`
     eval_seeds: range
     reserved_seeds: Sequence[range]  # that training must not use
     settings: WorkerSettings
