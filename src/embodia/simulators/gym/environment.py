@@ -118,8 +118,10 @@ class Environment:
 
 def _arrays(nested: Any, *keys: str) -> Iterator[tuple[str, np.ndarray]]:
     """Yield the numbers in nested dictionaries and tuples, each array with its dotted key."""
-    if isinstance(nested, Mapping | tuple):
-        for key, value in nested.items() if isinstance(nested, Mapping) else enumerate(nested):
+    if isinstance(nested, tuple):
+        nested = dict(enumerate(nested))
+    if isinstance(nested, Mapping):
+        for key, value in nested.items():
             yield from _arrays(value, *keys, str(key))
         return
     try:

@@ -5,7 +5,7 @@ step, which takes hundreds of times as long as the physics. This one renders onl
 """
 
 import warnings
-from typing import Any, ClassVar
+from typing import Any
 
 import gymnasium
 import metaworld
@@ -24,12 +24,11 @@ _ROBOT_VALUES = 4  # Meta-World's observation starts with the hand's position an
 class MetaWorld(gymnasium.Env):
     """This environment runs one task, for at most `steps` or else for the task's own limit."""
 
-    metadata: ClassVar = {"render_modes": ["rgb_array"], "render_fps": 80}
     render_mode = "rgb_array"
 
     def __init__(self, task: str, steps: int | None, pictures: MetaWorldPictures) -> None:
         env_class = metaworld.ALL_V3_ENVIRONMENTS[task]
-        env = env_class(width=pictures.observation_width, height=pictures.observation_height)
+        env: Any = env_class(width=pictures.observation_width, height=pictures.observation_height)
         # Meta-World would ask for one of its stored scenes. These have it draw from the seeded generator.
         env._set_task_called = True
         env.seeded_rand_vec = True
@@ -42,6 +41,7 @@ class MetaWorld(gymnasium.Env):
             env.model.vis.quality.shadowsize = 0
             env.model.vis.quality.offsamples = 0
             env.model.mat_reflectance = 0
+        self.metadata = env.metadata
         self.action_space = env.action_space
         self._max_episode_steps = env.max_path_length
         self._env = env
@@ -70,7 +70,7 @@ class MetaWorld(gymnasium.Env):
         """Return what the task's scripted expert does next, within the bounds that the task clips it to."""
         with warnings.catch_warnings(action="ignore"):  # it warns of each action beyond those bounds
             action = self._expert.get_action(self._state.copy())
-        return np.clip(action, self.action_space.low, self.action_space.high)
+        return np.clip(action, self._env.action_space.low, self._env.action_space.high)
 
     def render(self) -> Any:
         if self._renderer is None:

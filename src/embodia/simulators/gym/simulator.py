@@ -107,7 +107,15 @@ class Gym:
         while len(self._environments) < count:
             try:
                 env = self._task.make()
-            except (Error, AttributeError, ImportError, OSError, TypeError, ValueError) as error:
+            except (
+                Error,
+                AttributeError,
+                ImportError,
+                OSError,
+                RuntimeError,
+                TypeError,
+                ValueError,
+            ) as error:
                 raise InputError(
                     f"{self._address} cannot be made: {str(error).strip().rstrip('.')}. Check that it is "
                     "installed whole, and that it takes the arguments in simulator.kwargs."

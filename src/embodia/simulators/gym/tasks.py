@@ -72,11 +72,15 @@ def _registered(name: str, options: Options) -> Task:
 
     def make() -> Any:
         creator = load_env_creator(entry_point) if isinstance(entry_point, str) else entry_point
-        defaults = {"obs_type": "pixels_agent_pos", "max_episode_steps": known.steps} if known else {}
+        arguments: dict[str, Any] = {"disable_env_checker": True}
+        if known:
+            arguments |= {"obs_type": "pixels_agent_pos", "max_episode_steps": known.steps}
         if "rgb_array" in getattr(creator, "metadata", {}).get("render_modes", ()):
-            defaults["render_mode"] = "rgb_array"
-        limit = {"max_episode_steps": options.steps} if options.steps else {}
-        return gymnasium.make(env_id, **{"disable_env_checker": True} | defaults | options.kwargs | limit)
+            arguments["render_mode"] = "rgb_array"
+        arguments |= options.kwargs
+        if options.steps:
+            arguments["max_episode_steps"] = options.steps
+        return gymnasium.make(env_id, **arguments)
 
     return Task(make, package, known.card, known.instruction) if known else Task(make, package)
 
