@@ -11,12 +11,13 @@ import torch
 import yaml
 
 from embodia import checkpoints
+from embodia.checkpoints.policy_ref import PlannedPolicy
 from embodia.errors import InputError
 from embodia.platform import tracking
 from embodia.stages.evaluate import Evaluate
 from embodia.stages.reinforce import Reinforce, gpus
 from embodia.training.on_policy.collector import Collector
-from tests import plug_ins, support
+from tests import plug_ins, robots, support
 
 
 @pytest.fixture(autouse=True)
@@ -79,6 +80,7 @@ def test_rollouts_are_at_most_one_version_behind(toys, suite, tmp_path, monkeypa
     # The learner's own means differ from a worker's only if its weights are newer.
     is_stale = [kl > 1e-6 for kl in support.metrics(run, "rollout_kl")]
     assert is_stale == [False, overlap, overlap, overlap]
+    assert len(played_seeds(tmp_path)) == 4  # the rank plays no round that it will not learn from
 
 
 def test_a_minibatch_above_the_kl_limit_ends_its_update(toys, suite, tmp_path):
@@ -104,6 +106,23 @@ def test_no_success_is_told_once_and_grpo_still_ends(toys, suite, tmp_path, caps
     assert support.metrics(run, "success") == [0, 0]
     assert capsys.readouterr().err.count("None of the first 2 episodes succeeded") == 1
     assert all(first == second for first, second in played_seeds(tmp_path))
+
+
+@pytest.mark.parametrize(("reward", "in_suite"), [("success", False), ("simulator", True)])
+def test_a_success_ends_an_episode_only_if_nothing_more_can_be_earned(
+    toys, suite, tmp_path, reward, in_suite
+):
+    given = stage(toys, suite, objective__reward=reward)
+    job = replace(given, suite_overrides={"end_at_success": in_suite}).plan_job(tmp_path, gpus.Division(1))
+    assert job.rollouts.settings.end_at_success == (reward == "success")
+
+
+def test_tasks_for_two_robots_of_a_policy_are_refused(toys, suite):
+    start = stage(toys, suite).start
+    two_robots = PlannedPolicy("both", start.spec.kind, {"point": start.embodiments[0], "arm": robots.DROID})
+    tasks = {"tasks": ["watched:target", "luck:any"]}
+    with pytest.raises(InputError, match="watched:target and luck:any need different robots of both"):
+        replace(stage(toys, suite, two_robots), suite_overrides=tasks).check()
 
 
 def test_bad_input_is_refused(toys, suite, tmp_path, trained):

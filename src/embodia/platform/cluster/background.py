@@ -1,7 +1,8 @@
 """This module drives a worker pool from a thread, so that its owner can compute while the workers do."""
 
 import time
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from concurrent import futures
 from concurrent.futures import Future
 from contextlib import suppress
 from queue import SimpleQueue
@@ -12,7 +13,7 @@ from embodia.platform.cluster.worker_pool import Fault, WorkerPool
 
 
 class Jobs(Protocol):
-    """This interface takes jobs one at a time, and runs them in that order."""
+    """This interface takes jobs one at a time, and gives a future for each."""
 
     size: int  # the number of workers
 
@@ -22,6 +23,9 @@ class Jobs(Protocol):
 
     def submit(self, job: Any) -> Future[Any]:
         """Queue a job. Its future gives the result, or the last `Fault` if the job was given up."""
+
+    def wait(self, results: Sequence[Future[Any]], seconds: float) -> None:
+        """Return when all these futures are done, or else after about `seconds`."""
 
     def faults(self) -> Iterator[tuple[Any, Fault]]:
         """Yield each try that has failed since the last call, with its job."""
@@ -56,6 +60,9 @@ class BackgroundPool:
         future: Future[Any] = Future()
         self._submitted.put((job, future))
         return future
+
+    def wait(self, results: Sequence[Future[Any]], seconds: float) -> None:
+        futures.wait(results, seconds)
 
     def faults(self) -> Iterator[tuple[Any, Fault]]:
         while not self._faults.empty():
@@ -102,7 +109,7 @@ class BackgroundPool:
 
 
 class InThisProcess:
-    """This class runs `Jobs` as they are submitted, without a cluster and so without a watchdog."""
+    """This class runs `Jobs` while they are waited for, without a cluster and so without a watchdog."""
 
     size = 1
 
@@ -110,13 +117,22 @@ class InThisProcess:
         """Take a worker, which is called with each job and has a method `close`."""
         self.busy_seconds = 0.0
         self._worker = worker
+        self._waiting: dict[Future[Any], Any] = {}  # the job of each future that is not done
 
     def submit(self, job: Any) -> Future[Any]:
-        started = time.monotonic()
         future: Future[Any] = Future()
-        future.set_result(self._worker(job))
-        self.busy_seconds += time.monotonic() - started
+        self._waiting[future] = job
         return future
+
+    def wait(self, results: Sequence[Future[Any]], seconds: float) -> None:
+        """Run the jobs of these futures, and begin no further one after `seconds`."""
+        started = time.monotonic()
+        for future in results:
+            if future in self._waiting:
+                future.set_result(self._worker(self._waiting.pop(future)))
+                if time.monotonic() - started >= seconds:
+                    break
+        self.busy_seconds += time.monotonic() - started
 
     def faults(self) -> Iterator[tuple[Any, Fault]]:
         yield from ()

@@ -35,7 +35,7 @@ from embodia.stages.train import runs
 from embodia.stages.train.stage import settle_data
 from embodia.training.estimate import layouts
 from embodia.training.job import EVENTS, METRICS
-from embodia.training.on_policy.job import ReinforceJob, RolloutPlan, costliest_workload, evaluations
+from embodia.training.on_policy.job import ReinforceJob, RolloutPlan, evaluations
 from embodia.training.on_policy.recipe import ReinforceRecipe, load_recipe
 
 if TYPE_CHECKING:
@@ -110,7 +110,8 @@ class Reinforce:
     @cached_property
     def workload(self) -> Workload:
         """What learning will cost, estimated without the model's weights."""
-        return costliest_workload(self.recipe, self._policy, self._robots)
+        _, embodiment = self._robot
+        return self.recipe.workload(self._policy.spec, embodiment)
 
     @property
     def ranks(self) -> int | None:
@@ -122,9 +123,18 @@ class Reinforce:
         return ResolvedSuite.open(self.suite)
 
     @cached_property
-    def _robots(self) -> dict[str, tuple[int, Embodiment]]:
+    def _robot(self) -> tuple[int, Embodiment]:
+        """The policy's robot that drives all tasks, and its index. A minibatch cannot mix two robots."""
         suite = self._resolved_suite
-        return matching_robots(self.start.name, self.start.embodiments, suite.embodiments, suite.options)
+        robots = matching_robots(self.start.name, self.start.embodiments, suite.embodiments, suite.options)
+        (first_task, robot), *others = robots.items()
+        for task, other in others:
+            if other != robot:
+                raise InputError(
+                    f"{first_task} and {task} need different robots of {self.start.name}, and a run of "
+                    "reinforcement learning improves one. Give each robot a suite and a run of its own."
+                )
+        return robot
 
     @property
     def _stored(self) -> StoredPolicy:
@@ -156,7 +166,7 @@ class Reinforce:
     def _refuse_bad_input(self) -> None:
         """Check the recipe, the policy and the suite against each other, before any process starts."""
         self.inputs()
-        _ = self._robots, self._demonstrations
+        _ = self._robot, self._demonstrations
         if cluster.under_torchrun() and self.rollout_workers != 0:
             raise InputError(
                 "Rollout workers run on Ray, which ranks of torchrun cannot share. Start the command without "
@@ -214,15 +224,16 @@ class Reinforce:
         if recipe.objective.reward == "success":
             workers = replace(workers, end_at_success=True)  # nothing more can be earned
         else:
-            workers = replace(workers, options=_options_for_rewards(suite) | dict(workers.options))
+            # If a success cut off the rewards of later steps, the policy would learn to avoid it.
+            options = _options_for_rewards(suite) | dict(workers.options)
+            workers = replace(workers, options=options, end_at_success=False)
         episodes = suite.episodes if recipe.rollout.eval_episodes is None else recipe.rollout.eval_episodes
         eval_seeds = range(suite.seed, suite.seed + episodes)
+        _, embodiment = self._robot
         return RolloutPlan(
             policy=self._policy,
-            robots=self._robots,
-            profiles={
-                task: recorded_profile(self._stored, robot) for task, (_, robot) in self._robots.items()
-            },
+            robot=self._robot,
+            profile=recorded_profile(self._stored, embodiment),
             cells=self._resolved_suite.cells,
             setup_keys=self._resolved_suite.setup_keys,
             eval_seeds=eval_seeds,

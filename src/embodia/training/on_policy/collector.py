@@ -1,7 +1,7 @@
 """This module orders episodes from the rollout workers, and collects what came of them, on the first rank."""
 
 from collections.abc import Hashable, Iterable, Mapping, Sequence
-from concurrent.futures import Future, wait
+from concurrent.futures import Future
 from itertools import batched
 from typing import Any, NamedTuple
 
@@ -86,9 +86,10 @@ class Collector:
 
     def is_done(self, order: Order, seconds: float) -> bool:
         """Wait at most `seconds` for an order. Tell the user of faults, and raise if they are too many."""
-        done, pending = wait([ticket.result for ticket in order], seconds)
+        self.jobs.wait([ticket.result for ticket in order], seconds)
+        done = [ticket for ticket in order if ticket.result.done()]
         self._say_faults()
-        given_up = [ticket for ticket in order if ticket.result in done and _is_given_up(ticket)]
+        given_up = [ticket for ticket in done if _is_given_up(ticket)]
         needs_all = isinstance(order[0].job, WarmUp)
         if len(given_up) >= (1 if needs_all else min(_MOST_GIVEN_UP, len(order))):
             job, result = given_up[-1]
@@ -97,7 +98,7 @@ class Collector:
                 f"The {_part(fault)} keeps failing in {job.task}: {fault.summary}. "
                 "Repeat the command to go on."
             )
-        return not pending
+        return len(done) == len(order)
 
     def results(self, order: Order) -> list[Played]:
         """Return the blocks of an order that is done, without any that was given up."""
@@ -148,9 +149,9 @@ class Collector:
                 seeds=tuple(episode.scene_seed for episode in block),
                 noise_seeds=tuple(episode.noise_seed for episode in block),
                 groups=tuple(episode.group for episode in block),
-                robot=self._plan.robots[task],
+                robot=self._plan.robot,
                 policy=self._plan.policy,
-                profile=self._plan.profiles[task],
+                profile=self._plan.profile,
                 keep_observations=explores,
                 asks_at_time_limit=self._recipe.objective.has_critic,
                 weights=weights,

@@ -1,6 +1,6 @@
 """This module defines the job of ranks that learn by reinforcement."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from embodia.checkpoints.policy_ref import StoredPolicy
@@ -19,8 +19,8 @@ class RolloutPlan:
     """This plan says what the rollout workers play, and where they run."""
 
     policy: StoredPolicy  # which workers load, and whose trained tensors the learner's then replace
-    robots: Mapping[str, tuple[int, Embodiment]]  # by task: the index and embodiment of the policy's robot
-    profiles: Mapping[str, Profile | None]  # by task: of the data that its robot was trained on
+    robot: tuple[int, Embodiment]  # the policy's robot that drives all tasks, and its index
+    profile: Profile | None  # of the data that this robot was trained on
     cells: Sequence[tuple[str, str]]  # each a task and a variation
     setup_keys: Mapping[str, str]  # by task, as in `ResolvedSuite`
     eval_seeds: range
@@ -41,19 +41,11 @@ class ReinforceJob(TrainJob):
     SAMPLES = "decisions"
 
     def workload_of(self, recipe: Recipe) -> Workload:
-        return costliest_workload(recipe, self.rollouts.policy, self.rollouts.robots)
+        _, embodiment = self.rollouts.robot
+        return recipe.workload(self.spec, embodiment)
 
 
 def evaluations(events: Journal) -> dict[int, float]:
     """Return the share of successes in each of a run's evaluations, by step."""
     evaluated = [event for event in events.unread() if event["event"] == "evaluated"]
     return {event["step"]: event["successes"] / event["episodes"] for event in evaluated}
-
-
-def costliest_workload(
-    recipe: Recipe, policy: StoredPolicy, robots: Mapping[str, tuple[int, Embodiment]]
-) -> Workload:
-    """Estimate what learning costs for the most demanding robot, as a rank may get only its decisions."""
-    embodiments = dict.fromkeys(embodiment for _, embodiment in robots.values())
-    workloads = [recipe.workload(policy.spec, embodiment) for embodiment in embodiments]
-    return max(workloads, key=lambda workload: workload.samples[0].flops)

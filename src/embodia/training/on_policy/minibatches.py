@@ -25,16 +25,20 @@ def stretches(decisions: int, batch: int, places: range) -> list[range]:
     return [range(start, max(stop, start + 1)) for start, stop in edges]
 
 
+def step_count(decisions: int, batch: int, epochs: int) -> int:
+    """Return the number of minibatches in an update that makes about `epochs` passes."""
+    return max(round(epochs * decisions / batch), 1)
+
+
 def draw(
     decisions: int, batch: int, places: range, epochs: int, seed: Sequence[int]
 ) -> Iterator[tuple[int, ...]]:
-    """Yield the decisions at `places` for each minibatch of an update, which makes about `epochs` passes."""
-    steps = max(round(epochs * decisions / batch), 1)
+    """Yield the decisions at `places` for each minibatch of an update."""
     streams = [
         _shuffled_for_ever(stretch, np.random.default_rng([*seed, _MINIBATCH_STREAM, place]))
         for place, stretch in zip(places, stretches(decisions, batch, places), strict=True)
     ]
-    return islice(zip(*streams, strict=True), steps)
+    return islice(zip(*streams, strict=True), step_count(decisions, batch, epochs))
 
 
 def _shuffled_for_ever(stretch: range, rng: np.random.Generator) -> Iterator[int]:

@@ -85,7 +85,7 @@ class Rollouts:
         busy = jobs.busy_seconds
         elapsed = now - self._measured_at
         playing = (busy - self._busy_until_then) / jobs.size
-        waited = playing if self._job.rollouts.workers == 0 else self._waited
+        waited = self._waited
         self._measured_at = now
         self._busy_until_then = busy
         self._waited = 0.0
