@@ -125,6 +125,14 @@ def test_tasks_for_two_robots_of_a_policy_are_refused(toys, suite):
         replace(stage(toys, suite, two_robots), suite_overrides=tasks).check()
 
 
+@pytest.mark.parametrize("objective", ["ppo", {"noise": 0.1}, {"type": "imitation"}])
+def test_an_objective_without_rewards_is_told_the_choices(toys, suite, tmp_path, objective):
+    keys = yaml.safe_load((toys / "recipe.yaml").read_text()) | {"objective": objective}
+    (tmp_path / "recipe.yaml").write_text(yaml.safe_dump(keys))
+    with pytest.raises(InputError, match="objective: give a section whose `type` is ppo or grpo"):
+        stage(tmp_path, suite, toys / "model").check()
+
+
 def test_bad_input_is_refused(toys, suite, tmp_path, trained):
     with pytest.raises(InputError, match="latency_4steps"):
         replace(stage(toys, suite), suite_overrides={"variations": ["latency_4steps"]}).check()

@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, Self
 
-from pydantic import Field, NonNegativeFloat, PositiveInt, SerializeAsAny, model_validator
+from pydantic import Field, NonNegativeFloat, PositiveInt, SerializeAsAny, field_validator, model_validator
 
 from embodia.checkpoints.policy_ref import PlannedPolicy, StoredPolicy
 from embodia.datasets.windows import Windows
@@ -48,6 +48,15 @@ class ReinforceRecipe(Recipe):
     optimizer: OnPolicyOptimizerSettings
     rollout: RolloutSettings
     plan_recipe: str | None = None  # whose policy `plan` assumes when it is given none
+
+    @field_validator("objective", mode="before")
+    @classmethod
+    def _require_type(cls, values: Any) -> Any:
+        """Name the choices, where a section without a type would be read as one of imitation."""
+        has_type = isinstance(values, dict) and values.get("type", "imitation") != "imitation"
+        if not (has_type or isinstance(values, ReinforcementSettings)):
+            raise ValueError("give a section whose `type` is ppo or grpo, as in {type: ppo}")
+        return values
 
     @model_validator(mode="after")
     def _check_groups(self) -> Self:
