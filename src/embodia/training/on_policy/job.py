@@ -1,6 +1,6 @@
 """This module defines the job of ranks that learn by reinforcement."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from embodia.checkpoints.policy_ref import StoredPolicy
