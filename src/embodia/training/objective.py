@@ -31,7 +31,8 @@ class Objective(Protocol):
     def loss(self, encoded: Sequence[Any]) -> dict[str, Tensor]:
         """Return the value to minimise, [samples], under "loss". Any other entry of that shape is logged.
 
-        `encoded` is one micro-batch of what `Policy.encode` returned. The trainer takes the global mean.
+        `encoded` is one micro-batch of what `Policy.encode` returned, or in reinforcement learning the
+        objective's own `encode`. The trainer takes the global mean.
         """
 
 

@@ -23,6 +23,17 @@ class ReinforcementSettings(ObjectiveSettings):
     anchor_weight: PositiveFloat = 0.05
     group_size: PositiveInt = 1  # episodes that play each scene
 
+    ALWAYS_STORED: ClassVar[tuple[str, ...]] = (
+        "type",
+        "noise",
+        "reward",
+        "epochs",
+        "clip",
+        "kl_limit",
+        "anchor",
+        "anchor_weight",
+        "group_size",
+    )
     has_critic: ClassVar[bool] = False
 
     def informative(self, outcomes: Sequence[Outcome]) -> list[bool]:

@@ -28,6 +28,7 @@ class PPOSettings(ReinforcementSettings):
     gae_lambda: float = Field(0.95, ge=0, le=1)
     critic_lr_factor: PositiveFloat = 20
 
+    ALWAYS_STORED = (*ReinforcementSettings.ALWAYS_STORED, "discount", "gae_lambda", "critic_lr_factor")
     has_critic = True
 
     def build(self, policy: Policy) -> Reinforcement:
