@@ -66,16 +66,38 @@ def test_in_bfloat16_the_ratio_starts_at_one(toys, tmp_path, trained):
     assert support.metrics(run, "gradient_norm")[0] > 0
 
 
+def test_compiled_blocks_give_the_update_of_eager_ones(toys, tmp_path, trained, traced_only):
+    keys = TWO_ROUNDS | {"objective": OBJECTIVE | {"type": "ppo"}, "policy__sampling_steps": 2}
+    with plug_ins.in_this_process():
+        runs = [
+            on_droid(toys, tmp_path, trained, compile=compiled, **keys).run(tmp_path / str(compiled)).out
+            for compiled in (False, True)
+        ]
+    assert traced_only["unique_graphs"]
+    assert_same_update(runs)
+
+
+def lerobot_stage(toys, folder, name, objective, **keys):
+    data = robots.make_dataset(folder / "data", shrunken.ROBOT, 4, 10, (54, 96))
+    config = getattr(shrunken, name)(folder)
+    start = support.train(shrunken.job(folder / "start", [data], name, config, steps=1, precision="float32"))
+    objective = OBJECTIVE | {"type": "ppo"} | objective
+    stage = on_droid(toys, folder, start, objective=objective, recompute="all", **TWO_ROUNDS | keys)
+    del stage.overrides["policy.sampling_steps"]
+    return stage
+
+
 @pytest.mark.parametrize("name", ["smolvla", "pi05"])
 def test_lerobots_flow_policies_with_ppo(name, one_rank, toys, tmp_path, monkeypatch):
     shrunken.shrink_pi05(monkeypatch.setattr)
-    data = robots.make_dataset(tmp_path / "data", shrunken.ROBOT, 4, 10, (54, 96))
-    config = getattr(shrunken, name)(tmp_path)
-    start = support.train(
-        shrunken.job(tmp_path / "start", [data], name, config, steps=1, precision="float32")
-    )
-    stage = on_droid(
-        toys, tmp_path, start, objective=OBJECTIVE | {"type": "ppo"}, recompute="all", **TWO_ROUNDS
-    )
-    del stage.overrides["policy.sampling_steps"]
+    stage = lerobot_stage(toys, tmp_path, name, {})
     assert_same_update([run_on(ranks, stage, tmp_path, name) for ranks in (1, 2)])
+
+
+def test_pi05_in_bfloat16_with_its_demonstrations(one_rank, toys, tmp_path, monkeypatch):
+    shrunken.shrink_pi05(monkeypatch.setattr)
+    stage = lerobot_stage(toys, tmp_path, "pi05", {"anchor": "demonstrations"}, precision="bfloat16")
+    run = run_on(2, stage, tmp_path, "pi05")
+    assert support.metrics(run, "clip_fraction")[0] == 0
+    assert min(support.metrics(run, "anchor_loss")) > 0
+    assert min(support.metrics(run, "gradient_norm")) > 0
