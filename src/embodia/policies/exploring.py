@@ -22,8 +22,7 @@ from embodia.embodiment import Situation
 from embodia.errors import InputError, suggestion
 from embodia.platform.config.dotted import flatten
 from embodia.policies import inference
-from embodia.policies.protocols import Policy, PolicySettings, PolicySpec
-from embodia.schema import stable_dump
+from embodia.policies.protocols import Policy, PolicySettings
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -94,8 +93,3 @@ def check_improvable(start: PolicySettings, overrides: Mapping[str, Any] | None 
                 f"with. {suggestion(key, allowed)}"
             )
     return inference.validated(start, overrides)
-
-
-def improvable(start: PolicySpec, overrides: Mapping[str, Any] | None = None) -> PolicySpec:
-    """Return the spec with which to explore, to learn and to save, so that all three sample alike."""
-    return start.model_copy(update={"settings": stable_dump(check_improvable(start.kind, overrides))})

@@ -10,7 +10,7 @@ from embodia.errors import InputError
 from embodia.policies.cosmos3.model import unipc
 from embodia.policies.cosmos3.settings import Cosmos3Settings
 from embodia.policies.cosmos3.transforms.samples import stack
-from embodia.policies.exploring import check_improvable, improvable
+from embodia.policies.exploring import check_improvable
 from embodia.policies.protocols import PolicySettings
 from embodia.training.reinforcement.advantages import Target
 from embodia.training.reinforcement.objective import Transition
@@ -126,10 +126,10 @@ def test_new_weights_from_memory_act_as_the_learner_and_its_checkpoint_do(models
     assert np.array_equal(worker.act(0, SITUATIONS), after)
 
 
-def test_the_spec_keeps_the_action_heads_and_carries_the_sampling_settings(models):
-    start = acting_policies.spec(models["qwen"], reset_action_heads=True)
+def test_the_settings_keep_the_action_heads_and_take_new_ways_to_sample():
+    start = Cosmos3Settings(chunk=8, reset_action_heads=True)
     overrides = {"policy": {"type": "cosmos3", "chunk": 8, "sampling_steps": 1}, "policy.lora_rank": 4}
-    settings = improvable(start, overrides).kind
+    settings = check_improvable(start, overrides)
     assert (settings.reset_action_heads, settings.sampling_steps, settings.lora_rank) == (False, 1, 4)
 
 

@@ -4,7 +4,8 @@ import torch
 from torch.utils.flop_counter import FlopCounterMode
 
 from embodia.errors import InputError
-from embodia.policies.exploring import check_improvable, improvable
+from embodia.policies import inference
+from embodia.policies.exploring import check_improvable
 from embodia.policies.lerobot import LeRobotSettings
 from embodia.training.reinforcement.advantages import Target
 from embodia.training.reinforcement.objective import Transition
@@ -27,7 +28,7 @@ def test_other_policies_are_refused(name):
 def test_the_mean_is_what_eval_executes_and_an_update_reaches_the_worker(name, data, tmp_path, monkeypatch):
     shrunken.shrink_pi05(monkeypatch.setattr)
     job = shrunken.job(tmp_path / "run", [data], name, getattr(shrunken, name)(tmp_path))
-    spec = improvable(job.spec, {"policy.config.n_action_steps": 2})
+    spec = inference.with_values(job.spec, {"policy.config.n_action_steps": 2})
     worker = spec.build(torch.float32)
     worker.load_for_acting(CPU, None, compiled=False)
     worker.model.float()  # in bfloat16 it would round otherwise than the learner
