@@ -21,7 +21,9 @@ def skip_reflection_table(base_env: Any) -> None:
         _cameras_seen.add(sensor)
         for scene, camera in zip(base_env.scene.sub_scenes, sensor.camera._render_cameras, strict=True):
             if scene.render_system.cubemap is None:
-                camera.set_texture("BRDFLUT", RenderTexture(np.zeros((1, 1, 4), np.uint8), 2, "R8G8B8A8Unorm"))
+                camera.set_texture(
+                    "BRDFLUT", RenderTexture(np.zeros((1, 1, 4), np.uint8), 2, "R8G8B8A8Unorm")
+                )
 
 
 def multiply_lone_quaternions_in_numpy() -> None:
