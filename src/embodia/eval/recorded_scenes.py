@@ -12,13 +12,13 @@ from embodia.eval.resolved_suite import ResolvedSuite
 def with_recorded_scenes(resolved: ResolvedSuite, dataset: Dataset) -> ResolvedSuite:
     """Add the simulator's option `recorded_scenes`, if the episodes to replay store their start scenes."""
     stored = episode_column(dataset.episodes, SCENE)
-    chosen = choose_episodes(dataset, resolved.embodiments, resolved.suite.episodes)
+    if not any(stored):
+        return resolved
+    chosen = choose_episodes(dataset, resolved.embodiments, resolved.suite.episodes, resolved.options)
     scenes = {
         str(Origin(task, variation, seed)): stored[episode]
         for (task, variation), episodes in chosen.items()
         for seed, episode in episodes.items()
         if stored[episode]
     }
-    if not scenes:
-        return resolved
     return replace(resolved, options={**resolved.options, "recorded_scenes": scenes})

@@ -35,8 +35,9 @@ class ResolvedSuite:
         setup_keys = {}
         cells: list[Cell] = []
         instructions_by_task: list[Sequence[str]] = []
-        for task in suite.tasks:
-            simulator = simulators.create(task, suite.simulator)
+        for listed in suite.tasks:
+            simulator = simulators.create(listed, suite.simulator)
+            task = getattr(simulator, "recorded_task", listed) if as_recorded else listed
             try:
                 embodiments[task] = simulator.embodiment
             finally:

@@ -87,6 +87,7 @@ class Simulator(Protocol):
     - `options_to_fit(wanted)` guesses the options, as JSON values, under which it has a policy's embodiment.
       A refusal tries them, and names those that help.
     - `Options`, on the class, is the `Schema` of the options. A suite is checked against it as it is loaded.
+    - `recorded_task` is the SIMULATOR:TASK that recordings name, if a task has several names.
     - An option `recorded_scenes` gets, for a replay, each `Recording.scene` by the text of its `Origin`.
     - `check_installation()`, on the class, starts one task for `embodia doctor` and returns a sentence. It
       raises `Absent` if the simulator is not installed.

@@ -40,7 +40,7 @@ def add_start_scene(recording: Recording, demo: h5py.Group) -> None:
         return
     try:
         model = hdf5.text(demo.attrs.get("model_file", ""))
-        scene = StartScene(state=states[0].tolist(), fixed_bodies=_fixed_bodies(model) if model else {})
+        scene = StartScene(state=states[0].tolist(), fixed_bodies=fixed_bodies(model) if model else {})
     except (ElementTree.ParseError, ValueError):
         recording.notes.append("Its `model_file` or its first state is damaged, so it cannot be replayed.")
         return
@@ -49,7 +49,7 @@ def add_start_scene(recording: Recording, demo: h5py.Group) -> None:
     recording.scene = scene.model_dump_json()
 
 
-def _fixed_bodies(model: str) -> dict[str, Pose]:
+def fixed_bodies(model: str) -> dict[str, Pose]:
     """Return the poses of the bodies that a model's XML fixes to the world, by name."""
     poses = {}
     for body in ElementTree.fromstring(model).iterfind("worldbody/body[@name]"):

@@ -3,12 +3,13 @@
 It gives the same numbers and pictures as LIBERO's `OffScreenRenderEnv` does after its default reset.
 """
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
 
-from embodia.datasets.readers.libero import StartScene
+from embodia.datasets.readers.libero import Pose, StartScene, fixed_bodies
 from embodia.errors import InputError
 from embodia.simulators.libero import installation
 from embodia.simulators.libero.rendering import Snapshots
@@ -17,8 +18,6 @@ from embodia.simulators.libero.tasks import IDLE_STEPS, Task
 _IDLE_ACTION = np.array([0, 0, 0, 0, 0, 0, -1.0])  # it holds the arm still, and opens the gripper
 _OPEN_FINGERS = np.array([1.0, -1.0])  # robosuite's command to each finger
 _STATE_SENSORS = ("robot0_eef_pos", "robot0_eef_quat", "robot0_gripper_qpos")
-# An episode changes these arrays of the model: it places the fixtures, and a stove's burner lights up.
-_CHANGING_ARRAYS = ("body_pos", "body_quat", "site_rgba")
 # With each rebuild, LIBERO draws the openings of drawers and doors once more before it places the fixtures,
 # which shifts their random numbers. LeRobot's wrapper has built a scene three times by its first episode.
 _BUILDS_BEFORE_FIRST_EPISODE = 3
@@ -37,16 +36,18 @@ class Environment:
         from robosuite.utils.observables import Observable, sensor
 
         self._task = task
-        self._wrapper = envs.env_wrapper.ControlEnv(
-            str(task.bddl_file),
-            use_camera_obs=False,
-            has_offscreen_renderer=False,
-            hard_reset=False,
-            ignore_done=True,
-        )
+        with _seeded(0):
+            self._wrapper = envs.env_wrapper.ControlEnv(
+                str(task.bddl_file),
+                use_camera_obs=False,
+                has_offscreen_renderer=False,
+                hard_reset=False,
+                ignore_done=True,
+            )
         self.env: Any = self._wrapper.env
         self.env.object_property_initializers *= _BUILDS_BEFORE_FIRST_EPISODE
-        self._as_built = {name: getattr(self.env.sim.model, name).copy() for name in _CHANGING_ARRAYS}
+        self._unplaced_fixtures = fixed_bodies(self.env.model.get_xml())
+        self._marker_colours = self.env.sim.model.site_rgba.copy()
         self._sensed: Mapping[str, np.ndarray] = {}
         for name in self.env.observation_names.difference(_STATE_SENSORS):
             self.env.modify_observable(name, "enabled", False)
@@ -79,30 +80,30 @@ class Environment:
                 f"demo_{seed} of {self._task.name} has a state of {len(scene.state)} values, and the task "
                 f"has {size}. Its objects or its robot are not the task's, so drop it with `embodia edit`."
             )
-        model = self.env.sim.model
-        for fixture in self.env.fixtures:
-            pose = scene.fixed_bodies.get(fixture.root_body)
-            if pose:
-                body = model.body_name2id(fixture.root_body)
-                model.body_pos[body] = pose.pos
-                model.body_quat[body] = pose.quat
+        self._place_fixtures(scene.fixed_bodies)
         self._set_state(np.array(scene.state))
         robot = self.env.robots[0]
         robot.gripper.current_action = _OPEN_FINGERS
         robot.controller.update(force=True)  # or else the first action would count from the arm's home
 
     def _draw_layout(self, seed: int) -> None:
-        for name, values in self._as_built.items():
-            getattr(self.env.sim.model, name)[:] = values
+        """Undo what an episode changes outside MuJoCo's state, as a rebuild would, and then reset."""
+        # LIBERO puts an object on a fixture by offsets that it measures before it places the fixture.
+        self._place_fixtures(self._unplaced_fixtures)
+        self.env.sim.model.site_rgba[:] = self._marker_colours  # a stove's burner lights up
         gripper = self.env.robots[0].gripper
         gripper.current_action = np.zeros(gripper.dof)  # it moves on from its last command
-        # LIBERO draws from NumPy's global generator, which belongs to the whole process.
-        others_state = np.random.get_state()
-        try:
-            self._wrapper.seed(seed)
+        with _seeded(seed):
             self._wrapper.reset()
-        finally:
-            np.random.set_state(others_state)
+
+    def _place_fixtures(self, poses: Mapping[str, Pose]) -> None:
+        model = self.env.sim.model
+        for fixture in self.env.fixtures:
+            pose = poses.get(fixture.root_body)
+            if pose:
+                body = model.body_name2id(fixture.root_body)
+                model.body_pos[body] = pose.pos
+                model.body_quat[body] = pose.quat
 
     def _set_state(self, state: np.ndarray) -> None:
         self._sensed = self._wrapper.set_init_state(state)
@@ -122,3 +123,14 @@ class Environment:
     def close(self) -> None:
         """Free the scene."""
         self._wrapper.close()
+
+
+@contextmanager
+def _seeded(seed: int) -> Iterator[None]:
+    """Seed NumPy's global generator, from which LIBERO draws, and give it back as it was after the block."""
+    before = np.random.get_state()
+    np.random.seed(seed)
+    try:
+        yield
+    finally:
+        np.random.set_state(before)

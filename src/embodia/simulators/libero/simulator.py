@@ -52,6 +52,7 @@ class Libero:
         installation.assets()  # so that a pipeline learns before it trains that they are missing
         self.embodiment = load_card("libero").embodiment
         self.instructions = [self._task.instruction]
+        self.recorded_task = f"libero:{self._task.suite}/{self._task.name}"
         self._environments: list[Environment] = []
         self._renderer: Renderer | None = None
 
@@ -87,7 +88,7 @@ class Libero:
         environments, renderer = self._open(len(scene_seeds))
         recorded = self._options.recorded_scenes
         for environment, seed in zip(environments, scene_seeds, strict=True):
-            origin = str(Origin(f"libero:{self._task.suite}/{self._task.name}", variation, seed))
+            origin = str(Origin(self.recorded_task, variation, seed))
             if origin in recorded:
                 environment.restore(seed, recorded[origin])
             else:
