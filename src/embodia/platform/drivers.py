@@ -38,9 +38,9 @@ def refuse_unusable_gpu(assigned: bool = False) -> None:
 
 
 def assigned_gpu() -> int | None:
-    """Return the machine's number of the first GPU that a scheduler or the user gave this process, if any."""
-    first = (os.environ.get(variable, "").partition(",")[0] for variable in _VISIBILITY_VARIABLES)
-    return next((int(number) for number in first if number.isdecimal()), None)
+    """Return the machine's number of this process's GPU, if a scheduler or the user gave it exactly one."""
+    visible = (os.environ.get(variable, "") for variable in _VISIBILITY_VARIABLES)
+    return next((int(number) for number in visible if number.isdecimal()), None)
 
 
 def _visible_gpu() -> str | None:

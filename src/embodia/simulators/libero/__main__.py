@@ -5,7 +5,8 @@ import sys
 from embodia.errors import InputError
 from embodia.simulators.libero import installation
 
-try:
-    print(f"LIBERO's assets are in {installation.fetch_assets()}.")
-except InputError as error:
-    sys.exit(str(error))
+if __name__ == "__main__":
+    try:
+        print(f"LIBERO's assets are in {installation.fetch_assets()}.")
+    except InputError as error:
+        sys.exit(str(error))
