@@ -67,7 +67,9 @@ def _stage(variant: Variant, policy: StoredPolicy | PlannedPolicy) -> Reinforce:
     workers = section.workers
     rollout_gpus = section.rollout_gpus
     named = variant.pipeline.cluster
-    if named and section.rollout_workers != 0:  # the ranks and the rollout workers divide its GPUs
+    if named and section.rollout_workers == 0:
+        workers = workers or named.nodes * named.gpus_per_node
+    elif named:  # the ranks and the rollout workers divide its GPUs
         with keys.blaming("cluster"):
             division = gpus.divide(named.nodes * named.gpus_per_node, workers, rollout_gpus, private=True)
         workers = division.ranks
