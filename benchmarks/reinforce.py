@@ -123,7 +123,6 @@ class Benchmark:
         ]
         for name, (episodes, steps, updates) in speeds.items():
             wall = sides[name]["wall"]
-            wall = sides[name]["wall"]
             lines.append(f"{name:<20}{episodes:>12.2f}{steps:>19.1f}{updates:>11.2f}{wall:>9.0f}")
         # Episodes shorten as the policy improves, so their steps are the fair count.
         return lines, {"throughput": speeds["embodia reinforce"][1] / speeds["plain loop"][1]}

@@ -23,7 +23,7 @@ def test_a_round_holds_the_latents_and_rows_of_each_decision():
     decisions = 512 * 7  # of 16 actions
     # Two views of 256x256 fill 160x320 of the canvas. 17 frames of that give 5 x 48 x 10 x 20 latents.
     each = 4 * (5 * 48 * 10 * 20 + 16 * 64)
-    assert (found["round"]["decisions"], found["round"]["steps"]) == (decisions, 2 * 2)
+    assert (found["round"]["decisions"], found["round"]["steps"]) == (decisions, round(2 * decisions / 2048))
     assert (found["round"]["bytes"], found["round"]["bytes_per_rank"]) == (decisions * each, 896 * each)
     assert (found["rollout"]["gpus"], found["rollout"]["workers"]) == (4, 8)
     assert found["round"]["weight_bytes"] == 2 * 1_423_383_232

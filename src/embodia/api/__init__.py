@@ -7,8 +7,8 @@ that `import embodia` is instant.
 
 from embodia.api.opening import connect, load_policy, open_dataset
 from embodia.api.stages import drive, evaluate, export, imagine, ingest, record, run, serve
-from embodia.api.training import reinforce, train
 from embodia.api.tools import doctor, edit, init, inspect, plan, ui, view
+from embodia.api.training import reinforce, train
 
 __all__ = [
     "connect",

@@ -72,7 +72,9 @@ def _show_ranking(ranking: list[dict[str, Any]], notes: list[str], as_json: bool
     verdicts = [_verdict(row) for row in ranking]
     is_compared = any(verdicts) and verdicts.count("best") <= 1  # each eval stage has a best of its own
     before_titles = ["before practice"] if ranking[0]["scores_before"] else []
-    table = tables.new_table("run", *before_titles, "step", *suites, *error_titles, "verdict" if is_compared else "")
+    table = tables.new_table(
+        "run", *before_titles, "step", *suites, *error_titles, "verdict" if is_compared else ""
+    )
     for row, verdict in zip(ranking, verdicts, strict=True):
         before = [_format_score(row["scores_before"].get(suites[0])) for _ in before_titles]
         table.add_row(row["name"], *before, *_cells(row, suites), verdict if is_compared else "")

@@ -100,7 +100,9 @@ def train_all(
         run.note_recipe(earlier=runs)
         runs.append(run)
         here = not runner.dry_run
-        remarks.append("" if saved else check.training(variant, stage, ranks_by_error=ranks_by_error, here=here))
+        remarks.append(
+            "" if saved else check.training(variant, stage, ranks_by_error=ranks_by_error, here=here)
+        )
     for run, remark in zip(runs, remarks, strict=True):
         name = _shared_name(run.variant) if run.is_shared_among(runs) else stage_name("train", run.label)
         complete(runner, name, run, remark, runs)

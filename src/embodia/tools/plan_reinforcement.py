@@ -14,6 +14,7 @@ from embodia.policies.workload import TRAINING_PER_FORWARD_FLOPS, ReinforceWorkl
 from embodia.rollout.workers import SIMULATORS_PER_GPU
 from embodia.training import recipe_kind
 from embodia.training.estimate import speed
+from embodia.training.on_policy import minibatches
 from embodia.training.on_policy.recipe import ReinforceRecipe, load_recipe
 from embodia.training.recipe import Recipe
 
@@ -64,7 +65,7 @@ def rounds(
 ) -> dict[str, Any]:
     """Estimate a round and the whole run. With no `rollout_gpus`, episodes are played on the only rank's."""
     decisions = recipe.rollout.episodes * ceil_div(episode_steps, work.decision.steps)
-    steps = recipe.objective.epochs * ceil_div(decisions, recipe.batch)
+    steps = minibatches.step_count(decisions, recipe.batch, recipe.objective.epochs)
     flops_per_second = hardware.tflops * 1e12 * hardware.mfu
     # Before it learns, a rank computes its decisions' means once without gradients, and again for an anchor.
     passes = 2 if work.keeps_starting_weights else 1
