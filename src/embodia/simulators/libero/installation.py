@@ -1,6 +1,5 @@
 """This module finds LIBERO's files, downloads its assets, and imports it without side effects."""
 
-import gc
 import io
 import os
 import sys
@@ -111,5 +110,4 @@ def load() -> ModuleType:
 
     # By default, MuJoCo adds its warnings to a file in the working directory.
     mujoco.set_mju_user_warning(lambda text: print(f"warning: MuJoCo: {text}", file=sys.stderr))
-    gc.freeze()  # robosuite collects garbage with every scene, and the modules' objects would be most of it
     return envs
