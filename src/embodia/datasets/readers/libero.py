@@ -5,6 +5,7 @@ from pathlib import PurePosixPath
 from xml.etree import ElementTree
 
 import h5py
+import numpy as np
 
 from embodia.datasets.origin import Origin
 from embodia.datasets.readers import hdf5
@@ -35,7 +36,7 @@ def add_start_scene(recording: Recording, demo: h5py.Group) -> None:
     """Give a recording its origin and its start scene, if its file names one of LIBERO's tasks."""
     task_file = PurePosixPath(hdf5.text(demo.parent.attrs.get("bddl_file_name", "")))
     named = _DEMO_NAME.fullmatch(demo.name)
-    states = recording.numbers.get("states", ())
+    states = recording.numbers.get("states", np.empty(0))
     if not (task_file.parent.name and named and len(states)):
         return
     try:
