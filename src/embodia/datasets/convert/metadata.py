@@ -7,11 +7,11 @@ import pyarrow as pa
 
 from embodia.datasets import layout
 from embodia.datasets.checksums import TRIMMED_FROM
-from embodia.datasets.origin import SCENE
 from embodia.datasets.convert import names
 from embodia.datasets.convert.staging import Staged
 from embodia.datasets.episode import IMAGES
 from embodia.datasets.findings import FINDINGS
+from embodia.datasets.origin import SCENE
 
 Columns = dict[str, tuple[str, int]]  # each numeric feature's dtype and width
 
