@@ -112,7 +112,8 @@ def _of_reinforcement(
         if cluster.ranks == 1 and layouts.fits(recipe, workload, layouts.choose(recipe, workload, shared)):
             cluster = shared
             rollout_gpus = 0
-    figures = _of_ranks(recipe, workload, cluster, machines) | {"assumed_card": assumed_card}
+    figures = _of_ranks(recipe, workload, cluster, machines)
+    figures["assumed_card"] = assumed_card
     figures |= plan_reinforcement.rounds(
         recipe,
         workload,

@@ -20,7 +20,9 @@ if TYPE_CHECKING:
 class Objective(Protocol):
     """An objective computes the loss of a policy on samples."""
 
-    policy: Policy
+    @property
+    def policy(self) -> Policy:
+        """The policy that is trained."""
 
     def units(self) -> list[Unit]:
         """Return the modules to shard and train: the policy's, and any of the objective's own.

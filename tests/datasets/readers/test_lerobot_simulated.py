@@ -22,7 +22,12 @@ PUSH = "Push the T-shaped block onto the T-shaped target."
         (PUSH_T, "Push my own block.", "unknown", "other"),
         (PUSH_T | {"width": 3}, PUSH, "unknown", "other"),
         (META_WORLD | {"fps": 30}, "Open a drawer", "metaworld", "other"),
-        (ALOHA | {"cameras": ["observation.images.high"]}, "Insert the peg into the socket.", "aloha", "other"),
+        (
+            ALOHA | {"cameras": ["observation.images.high"]},
+            "Insert the peg into the socket.",
+            "aloha",
+            "other",
+        ),
     ],
 )
 def test_the_card_is_that_of_the_simulator_only_if_all_fits(layout, task, robot, first_action, tmp_path):

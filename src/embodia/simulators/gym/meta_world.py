@@ -45,7 +45,8 @@ class MetaWorld(gymnasium.Env):
         self.action_space = env.action_space
         self._max_episode_steps = env.max_path_length
         self._env = env
-        self._expert = ENV_POLICY_MAP[task]()
+        expert_class: Any = ENV_POLICY_MAP[task]
+        self._expert = expert_class()
         self._renderer: Any = None
         self._state = np.empty(0)
 

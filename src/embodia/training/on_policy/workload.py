@@ -47,5 +47,5 @@ def _like_a_window(window: SampleCost) -> DecisionCost:
 
 def _together(decision: SampleCost, window: SampleCost) -> SampleCost:
     """Return the cost of a decision and a demonstration that share a backward pass."""
-    sums = SampleCost(*map(sum, zip(astuple(decision), astuple(window), strict=True)))
+    sums = SampleCost(*(a + b for a, b in zip(astuple(decision), astuple(window), strict=True)))
     return replace(sums, encoded_together=window.encoded_together, caches_pictures=window.caches_pictures)

@@ -108,7 +108,7 @@ def take_over_cameras(cfg: Any) -> dict[str, str]:
     streams = {name: f"cameras/{name}" for name, sensor in sensors.items() if "rgb" in sensor.data_types}
     for group_name, group in members(cfg.observations).items():
         terms = members(group)
-        shown = {name: getattr(term.params.get("sensor_cfg"), "name", None) for name, term in terms.items()}
+        shown = {name: getattr(term.params.get("sensor_cfg"), "name", "") for name, term in terms.items()}
         picture_terms = [name for name in terms if shown[name] in sensors]
         if len(picture_terms) == len(terms):
             setattr(cfg.observations, group_name, None)

@@ -85,7 +85,7 @@ class Bridge:
                 cfg.scene.env_spacing = 0.0
             self._runtime.enter_context(launch_simulation(cfg))
             self._env = gymnasium.make(task, cfg=cfg).unwrapped
-        self._expert = gymnasium.spec(task).kwargs.get("expert")
+        self._expert: Any = gymnasium.spec(task).kwargs.get("expert")
         self._first_state = self._env.scene.get_state()
         _switch_off_resets(self._env)
         device = "cpu" if cfg.sim.device == "cpu" else "gpu"
