@@ -1,5 +1,6 @@
 """The real Isaac Lab, which `make isaaclab` installs, runs the example task and variants of it."""
 
+import json
 import subprocess
 from contextlib import closing
 
@@ -162,10 +163,18 @@ def test_a_policy_trained_on_demonstrations_beats_its_untrained_self(tmp_path):
     replay = ["--replay", data, "--episodes", 5, "--out", tmp_path / "replay"]
     assert support.embodia_json("eval", "--suite", SUITE, *replay)["scores"][0]["successes"] == 5
     support.embodia_json("train", "tiny", "--data", data, "--out", run, "--steps", 500)
-    scored = support.embodia_json("eval", run, "--suite", SUITE, "--out", tmp_path / "eval")
-    untrained, *_, trained = sorted(scored["scores"], key=lambda score: score["step"])
+    support.embodia_json("eval", run, "--suite", SUITE, "--out", tmp_path / "eval")
+    assert_training_helped(tmp_path / "eval")
+
+
+def assert_training_helped(results):
+    """By the product's verdict, and by SciPy's exact McNemar test on the episodes."""
+    untrained = json.loads((results / "results.json").read_text())["ranking"][-1]
     assert (untrained["step"], untrained["verdict"]) == (0, "worse")
-    # Even if each of the untrained policy's successes were a scene that the trained one lost:
-    gained = trained["successes"]
-    assert binomtest(gained, gained + untrained["successes"]).pvalue < 0.01
-    assert list((tmp_path / "eval").rglob("*.mp4"))
+    rows = list(map(json.loads, (results / "episodes.jsonl").read_text().splitlines()))
+    assert min(row["seed"] for row in rows) >= 1_000_000  # the demonstrations' count up from 0
+    before, after = (
+        {row["seed"] for row in rows if row["step"] == step and row["success"]} for step in (0, 500)
+    )
+    assert binomtest(len(after - before), len(after ^ before), alternative="greater").pvalue < 0.005
+    assert list(results.rglob("*.mp4"))

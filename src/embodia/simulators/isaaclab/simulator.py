@@ -57,6 +57,7 @@ class IsaacLab:
     Options: ClassVar = Options
     variations = (NOMINAL,)
     latches_success = True  # in Isaac Lab, a success is a termination
+    setup_depends_on_task = True
 
     def __init__(self, task: str, options: Mapping[str, Any]) -> None:
         self._options = Options.model_validate(dict(options))
