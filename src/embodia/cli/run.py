@@ -56,6 +56,9 @@ def _show_results(ranking: list[dict[str, Any]], eval_folders: list[Path], as_js
         show = scores.show_scores if ranking[0]["scores"] else scores.show_errors
         for folder in eval_folders:
             show(read_json(folder / results.SUMMARY), folder, as_json)
+        for suite, before in ranking[0]["scores_before"].items():
+            line = f"Before practice, the trained policy solved {_format_score(before)} in {suite}."
+            tables.result_console(as_json).print(line, soft_wrap=True)
     else:
         notes = read_json(eval_folders[0] / results.SUMMARY)["notes"] if ranking[0]["held_out"] else []
         _show_ranking(ranking, notes, as_json)
