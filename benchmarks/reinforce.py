@@ -151,10 +151,11 @@ def rounds_of(run):
 
 
 def speeds_of(run):
-    """Return the episodes, simulator steps and optimizer steps a second, from the first round's end on."""
-    first, *later = rounds_of(run)
-    if not later:
-        sys.exit("A throughput needs two rounds. Raise --throughput-steps.")
+    """Return the episodes, simulator steps and optimizer steps a second, from the second round's end on."""
+    rounds = rounds_of(run)[1:]  # while the first step warms up, our workers would get a head start
+    if len(rounds) < 2:
+        sys.exit("A throughput needs three rounds. Raise --throughput-steps.")
+    first, *later = rounds
     last = later[-1]
     seconds = last["seconds"] - first["seconds"]
     episodes = last["episodes"] - first["episodes"]
