@@ -4,6 +4,7 @@ Throughout this package, `env` is an environment in Gymnasium's wrappers, and `b
 An environment holds one scene if its physics runs on the CPU, and may hold many on a GPU.
 """
 
+import atexit
 import gc
 import io
 import logging
@@ -43,6 +44,7 @@ def registered_tasks() -> dict[str, Any]:
     logging.getLogger("mani_skill ").setLevel(logging.ERROR)  # the space is in ManiSkill's name for it
     shortcuts.multiply_lone_quaternions_in_numpy()
     gc.freeze()  # every rebuild collects garbage, and the modules' objects would be most of its time
+    atexit.register(gc.unfreeze)  # or Triton lists its frozen objects as leaks when the process ends
     return REGISTERED_ENVS
 
 

@@ -123,7 +123,8 @@ def _is_training(run: Path | None, patient: bool) -> bool:
     from embodia.training.job import EVENTS
 
     job = run / BOOKKEEPING / "job.json"  # it comes first, but a copy of a run may lack hidden files
-    if not ((run / EVENTS).exists() or (job.exists() and read_stored(job, StageRequest).stage == "train")):
+    is_run = job.exists() and read_stored(job, StageRequest).stage in ("train", "reinforce")
+    if not (is_run or (run / EVENTS).exists()):
         return patient and not any(entry.name != BOOKKEEPING for entry in run.iterdir())
     goals = [event["steps"] for event in Journal(run / EVENTS).unread() if "steps" in event]
     return not goals or all(
