@@ -33,6 +33,7 @@ class Gym:
 
     Options: ClassVar = Options
     variations: Sequence[str] = (_NOMINAL,)
+    setup_depends_on_task = True
 
     def __init__(self, task: str, options: Mapping[str, Any]) -> None:
         plugins.require_extra("gym", "gymnasium", "Gymnasium")
@@ -78,7 +79,7 @@ class Gym:
         return Setup(
             backend=backend,
             block_size=self.options.block or self._task.block_size,
-            driver=opengl.driver() if "mujoco" in sys.modules else "unknown",
+            driver=opengl.driver() if self._card.cameras and "mujoco" in sys.modules else "unknown",
             versions=_versions(self._task.package),
         )
 
