@@ -4,6 +4,7 @@ import pyarrow as pa
 import pytest
 
 from embodia.datasets.convert.sources import open_source
+from embodia.datasets.dataset import Dataset
 from embodia.platform.storage import Source
 from tests.datasets.lerobot_sets import write_set, write_table
 
@@ -35,3 +36,4 @@ def test_the_card_is_that_of_the_simulator_only_if_all_fits(layout, task, robot,
     write_table(tmp_path / "meta/tasks.parquet", pa.table({"task_index": [0], "task": [task]}))
     card = open_source(Source(tmp_path)).card
     assert (card.robot, card.action[0].meaning) == (robot, first_action)
+    assert Dataset(tmp_path).embodiment == card.embodiment  # also where it lies

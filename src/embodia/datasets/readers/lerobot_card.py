@@ -8,18 +8,13 @@ from embodia.datasets.episode import ACTION, IMAGES, STATE
 from embodia.datasets.readers import droid_labels, lerobot_features, lerobot_simulated, lerobot_so_arms
 from embodia.datasets.readers.lerobot_meta import Metadata
 from embodia.datasets.recording import Recording, is_named_as_depth
-from embodia.platform import progress
 from embodia.platform.storage.files import parse_stored
 
 _CAMERA_PREFIX = re.compile(r"^(observation\.images?|observation|video)\.")
 
 
-def usual_card(meta: Metadata, first: Recording, *, in_place: bool = False) -> Card | None:
-    """Return the card of our own data set, of DROID, of an SO arm, of a simulator, or of the usual layout.
-
-    A data set that is used `in_place` gets no simulator's card. Its card is part of its fingerprint, so the
-    runs that version 0.1.0 began on it could not resume.
-    """
+def usual_card(meta: Metadata, first: Recording) -> Card | None:
+    """Return the card of our own data set, of DROID, of an SO arm, of a simulator, or of the usual layout."""
     if meta.source.exists(meta.root + layout.SIDE_FILE):
         return _card_from_side_file(meta)
     droid_card = droid_card_name(meta)
@@ -32,13 +27,8 @@ def usual_card(meta: Metadata, first: Recording, *, in_place: bool = False) -> C
     if arm_card:
         return arm_card
     simulator_card = lerobot_simulated.card_of_simulator(meta, cameras)
-    if simulator_card and not in_place:
-        return simulator_card
     if simulator_card:
-        progress.say(
-            f"warning: {meta.source} is a simulator's data. For a policy that can be scored in that "
-            "simulator, run `embodia ingest` on it first, or give the simulator's card with --card."
-        )
+        return simulator_card
     return Card(
         format="lerobot",
         robot=str(meta.info.get("robot_type") or "unknown"),

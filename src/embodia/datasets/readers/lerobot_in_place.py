@@ -124,7 +124,7 @@ def _usual_card(meta: Metadata) -> Card:
     with reading(meta.source.locate(name)), arrow.open_parquet(meta.source, name) as file:
         vectors = [key for key in (ACTION, STATE) if key in file.schema_arrow.names]
         first_row = pa.table(next(file.iter_batches(1, columns=vectors, use_threads=False)))
-    card = lerobot_card.usual_card(meta, lerobot.recording_of(meta, first_row), in_place=True)
+    card = lerobot_card.usual_card(meta, lerobot.recording_of(meta, first_row))
     if card is None:
         raise InputError(f"{meta.source} has no feature 'action'. Describe its numbers with --card.")
     has_keep_ranges = lerobot_card.droid_card_name(meta) and meta.source.exists(droid_labels.KEEP_RANGES)
