@@ -7,7 +7,7 @@ policy:
   backbone_weights: timm/resnet18.a1_in1k
   config:
     chunk_size: 4
-    n_action_steps: 1
+    n_action_steps: 2
     dim_model: 128
     n_heads: 4
     dim_feedforward: 256
@@ -21,7 +21,7 @@ optimizer: {lr: 1.0e-3, warmup_steps: 30, weight_decay: 1.0e-4, clip_norm: 10, e
 batch: 32
 precision: float32
 compile: false
-steps: 1500
-save_every: 1500
+steps: 1000
+save_every: 1000
 held_out_windows: 64
 loader_threads: 1

@@ -7,8 +7,8 @@ policy:
   actions_see_future: false
   action_lr_factor: 3
   prompt_dropout: 0
-  sampling_steps: 2
-  execute: 1
+  sampling_steps: 1
+  execute: 2  # with 1, it may hover over the cube and never close the gripper
 data: {held_out: 0.02}
 optimizer: {lr: 2.0e-3, warmup_steps: 50, ema: false}
 batch: 64
