@@ -29,8 +29,9 @@ libero: extra-libero
 demo: $(READY)
 	$(BIN)/embodia run demo
 
+# Each process gets one thread, as threads that share a core spend their time waiting for each other.
 test: $(READY)
-	$(BIN)/pytest -m "not slow" $(TWO_PROCESSES)
+	OMP_NUM_THREADS=1 $(BIN)/pytest -m "not slow" $(TWO_PROCESSES)
 
 # Each part is a target of its own, as in `make test-models`. With `make -k`, a failed part does not stop the rest.
 test-all: test $(SLOW)

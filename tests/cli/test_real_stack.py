@@ -188,7 +188,8 @@ def interrupt(arguments, when):
     return command.returncode, messages, left
 
 
-@pytest.mark.parametrize("moment", ["training", pytest.param("starting", marks=pytest.mark.slow)])
+@pytest.mark.slow
+@pytest.mark.parametrize("moment", ["training", "starting"])
 def test_ctrl_c_leaves_no_process_behind(droid, tmp_path, moment):
     def now(seen):
         metrics = tmp_path / "metrics.jsonl"

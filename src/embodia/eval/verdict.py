@@ -109,6 +109,8 @@ class BaseVerdict(Schema):
     @property
     def conversions_in_words(self) -> list[str]:
         """A sentence for each set of conversions, which names its policies unless all have it."""
+        if not self.conversions:
+            return []
         by_phrases: dict[str, list[str]] = {}
         for name, phrases in self.conversions.items():
             by_phrases.setdefault("; ".join(phrases), []).append(name)
