@@ -38,3 +38,14 @@ def test_an_environment_map_is_still_reflected(tmp_path):
     ours = picture("none", lambda env: environment.observe(env)[0].pictures["base_camera"])
     theirs = picture("rgb", lambda env: env.unwrapped.get_obs()["sensor_data"]["base_camera"]["rgb"][0].cpu())
     np.testing.assert_array_equal(ours, theirs)
+
+
+def test_the_remembered_pose_of_the_hand_follows_it_bit_for_bit():
+    with closing(simulators.create("maniskill:PushCube-v1", {"gpu_physics": False})) as simulator:
+        scenes = simulator.start([0], "nominal")
+        arm = simulator._envs[0].unwrapped.agent.controller.controllers["arm"]
+        for _ in range(3):
+            scenes.step([0], np.full((1, 4), 0.5, np.float32))
+            expected = (arm.root_link.pose.inv() * arm.ee_link.pose).raw_pose
+            arm.ee_pose_at_base.raw_pose.zero_()
+            np.testing.assert_array_equal(arm.ee_pose_at_base.raw_pose, expected)

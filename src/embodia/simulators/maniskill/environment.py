@@ -43,6 +43,7 @@ def registered_tasks() -> dict[str, Any]:
 
     logging.getLogger("mani_skill ").setLevel(logging.ERROR)  # the space is in ManiSkill's name for it
     shortcuts.multiply_lone_quaternions_in_numpy()
+    shortcuts.remember_the_hands_pose()
     gc.freeze()  # every rebuild collects garbage, and the modules' objects would be most of its time
     atexit.register(gc.unfreeze)  # or Triton lists its frozen objects as leaks when the process ends
     return REGISTERED_ENVS

@@ -1,6 +1,7 @@
 """This module runs a block of episodes in ManiSkill's environments."""
 
 from collections.abc import Sequence
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import numpy as np
@@ -32,14 +33,16 @@ class ManiSkillScenes:
         for env_index, env in enumerate(envs):
             env_seeds = [seeds[episode] for episode in self._episodes_in(env_index)]
             # ManiSkill also rebuilds by itself, if a task draws its objects anew for each episode.
-            env.reset(seed=env_seeds, options={"reconfigure": rebuild})
+            with _without_autograd(env):
+                env.reset(seed=env_seeds, options={"reconfigure": rebuild})
             for scene_index, seed in enumerate(env_seeds):
                 vary(env, scene_index, variation, seed)
 
     def observe(self, episodes: Sequence[int]) -> list[Observation]:
         observations: dict[int, Observation] = {}
         for env_index in self._envs_holding(episodes):
-            env_observations = environment.observe(self._envs[env_index], self._options.extra_state)
+            with _without_autograd(self._envs[env_index]):
+                env_observations = environment.observe(self._envs[env_index], self._options.extra_state)
             observations.update(zip(self._episodes_in(env_index), env_observations, strict=True))
         return [observations[episode] for episode in episodes]
 
@@ -51,9 +54,10 @@ class ManiSkillScenes:
             env_episodes = self._episodes_in(env_index)
             idle = np.zeros_like(actions[0])
             env_actions = np.stack([self._last_actions.get(episode, idle) for episode in env_episodes])
-            env_statuses = environment.step(
-                self._envs[env_index], env_actions, bool(self._options.reward_mode)
-            )
+            with _without_autograd(self._envs[env_index]):
+                env_statuses = environment.step(
+                    self._envs[env_index], env_actions, bool(self._options.reward_mode)
+                )
             statuses.update(zip(env_episodes, env_statuses, strict=True))
         return [statuses[episode] for episode in episodes]
 
@@ -62,3 +66,13 @@ class ManiSkillScenes:
 
     def _episodes_in(self, env_index: int) -> range:
         return range(env_index * self._scenes_per_env, (env_index + 1) * self._scenes_per_env)
+
+
+def _without_autograd(env: Any) -> AbstractContextManager[Any]:
+    """Spare a CPU's many small torch calls their bookkeeping.
+
+    A tensor that was made in this mode can be changed only in it, so resets and pictures need it too.
+    """
+    import torch
+
+    return nullcontext() if env.unwrapped.gpu_sim_enabled else torch.inference_mode()

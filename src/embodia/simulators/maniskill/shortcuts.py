@@ -53,3 +53,23 @@ def multiply_lone_quaternions_in_numpy() -> None:
         return torch.from_numpy(np.array([[w, x, y, z]]))
 
     rotation_conversions.quaternion_raw_multiply = multiply
+
+
+def remember_the_hands_pose() -> None:
+    """Have end-effector control work out the hand's pose once for each step on the CPU, and not twice."""
+    from mani_skill.agents.controllers.pd_ee_pose import PDEEPosController
+    from mani_skill.utils.structs import Pose
+
+    compute = PDEEPosController.ee_pose_at_base.fget
+
+    def pose_at_base(controller: Any) -> Any:
+        if controller.scene.gpu_sim_enabled:
+            return compute(controller)
+        poses = [link._objs[0].entity_pose for link in (controller.root_link, controller.ee_link)]
+        key = [(pose.p.tobytes(), pose.q.tobytes()) for pose in poses]
+        if getattr(controller, "_poses_of_last_call", None) != key:
+            controller._poses_of_last_call = key
+            controller._last_pose_at_base = compute(controller).raw_pose
+        return Pose(controller._last_pose_at_base.clone())  # a controller may change its target in place
+
+    PDEEPosController.ee_pose_at_base = property(pose_at_base)
