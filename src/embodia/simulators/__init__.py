@@ -10,6 +10,7 @@ from embodia.simulators.protocols import (
     Simulator,
     Status,
     Take,
+    TellsSubtasks,
     create,
 )
 
@@ -23,5 +24,6 @@ __all__ = [
     "Simulator",
     "Status",
     "Take",
+    "TellsSubtasks",
     "create",
 ]

@@ -10,7 +10,7 @@ from collections.abc import Mapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Any, Protocol, runtime_checkable
 
 import numpy as np
 
@@ -72,6 +72,17 @@ class Scenes(Protocol):
         """
 
 
+@runtime_checkable
+class TellsSubtasks(Protocol):
+    """Scenes of a task with several steps may add this, which `eval --planner simulator` then follows."""
+
+    def subtasks(self, episodes: Sequence[int]) -> list[str]:
+        """Return the true subtask to do now in each of `episodes`. Once one is solved, give its last.
+
+        This must change nothing in the scenes. The simulator lists every such text in its `subtasks`.
+        """
+
+
 class Simulator(Protocol):
     """A simulator runs seeded episodes of one task, and declares the embodiment that acts in them.
 
@@ -81,6 +92,7 @@ class Simulator(Protocol):
     These attributes are optional:
 
     - `instructions` lists every text that the task can give, so that a policy can encode them ahead.
+    - `subtasks` lists the texts of the task's steps, if its scenes implement `TellsSubtasks`.
     - `as_recorded` holds the options under which a seed gives the same scene as it did in `record`.
     - `with_rewards` holds the options under which steps give rewards, if they give none by default.
     - `setup_depends_on_task` is true if its tasks may differ in back end or block size.
