@@ -25,7 +25,12 @@ PLUG_IN_TYPES = {
     "embodia.datasets.pictures": "Footage",
     "embodia.platform.storage": "Source",
     "embodia.simulators": "Simulator Demonstrator Replayer Drivable Scenes Status Setup Take Arm",
-    "embodia.policies": "PolicySettings Policy PolicySpec Robot Unit WorldModel ChunkRequest ChunkPrediction",
+    "embodia.policies": "PolicySettings Policy PolicySpec Robot Unit WorldModel ChunkRequest ChunkPrediction "
+    "Exported Precision",
+    "embodia.policies.toolkit": "Augment Columns Profile VectorConversion ACTION STATE captions columns "
+    "width unit_ratio read_json read_stored write_json filling replacing home digest stable_dump say",
+    "embodia.policies.torch_toolkit": "Augmentation TensorFiles fill upload free_memory release_memory "
+    "compile_options",
     "embodia.training": "ObjectiveSettings Objective",
     "embodia.policies.base_model": "BaseModelRef FinetunedWeights BaseModel Overlay",
     "embodia.policies.workload": "Workload UnitShapes Shapes SampleCost Count",

@@ -4,14 +4,14 @@ import json
 import os
 import re
 from collections import defaultdict
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
 import torch
 from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
-from torch import Tensor
+from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
 from embodia.arithmetic import ceil_div
@@ -23,6 +23,9 @@ from embodia.platform.storage.files import is_remote, read_range
 _FIRST_ROWS = "first_rows"  # this key of a file's metadata says where its piece of each tensor starts
 _LENGTH_BYTES = 8  # a safetensors file starts with the length of its JSON header
 _DTYPES = {"F32": torch.float32, "BF16": torch.bfloat16}
+
+# A reader returns some rows of the tensor that has a name.
+type ReadRows = Callable[[str, slice], Tensor]
 
 
 def local(tensor: Tensor) -> Tensor:
@@ -41,6 +44,15 @@ def local_rows(tensor: Tensor) -> slice:
     rows_per_rank = ceil_div(len(tensor), mesh.size(shard_dim))
     start = min(rows_per_rank * mesh.get_local_rank(shard_dim), len(tensor))
     return slice(start, start + len(local(tensor)))
+
+
+@torch.no_grad()
+def fill(module: nn.Module, device: torch.device, read: ReadRows) -> None:
+    """Load a module's parameters onto `device`. If it is sharded, each rank reads only its own rows."""
+    if next(module.parameters()).is_meta:
+        module.to_empty(device=device)
+    for name, parameter in module.named_parameters():
+        local(parameter).copy_(read(name, local_rows(parameter)))
 
 
 def gather_rows(rows: Tensor, like: Tensor) -> tuple[Tensor, int]:

@@ -18,6 +18,7 @@ from embodia.datasets.windows import Window, Windows
 from embodia.embodiment import Situation
 from embodia.platform import devices, torch_compat
 from embodia.platform.graphs import Graphs
+from embodia.platform.tensors import fill
 from embodia.policies import PolicySpec, Unit
 from embodia.policies.augment import Augmentation
 from embodia.policies.base_model import FinetunedWeights
@@ -35,7 +36,7 @@ from embodia.policies.cosmos3.model.layers import store_by_columns
 from embodia.policies.cosmos3.model.layout import Clips
 from embodia.policies.cosmos3.model.reasoner import Prompt, Reasoner
 from embodia.policies.cosmos3.model.vae import VideoEncoder, load_autoencoder
-from embodia.policies.cosmos3.model.weights import Weights, fill, fill_when_used, initial_value
+from embodia.policies.cosmos3.model.weights import Weights, fill_when_used, initial_value
 from embodia.policies.cosmos3.prompt_reader import PromptReader, prompts_to_keep
 from embodia.policies.cosmos3.transforms.prompt import Tokenizer
 from embodia.policies.cosmos3.transforms.samples import Sample, acting_prompt, stack, training_sample

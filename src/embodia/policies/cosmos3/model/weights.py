@@ -1,7 +1,7 @@
 """This module loads the networks' weights from a diffusers folder, and from the checkpoints trained on it."""
 
 import zlib
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from functools import cached_property
 from pathlib import Path
@@ -11,16 +11,13 @@ from torch import Tensor, nn
 
 from embodia.errors import InputError
 from embodia.platform.storage.files import inside, read_json
-from embodia.platform.tensors import TensorFiles, local, local_rows
+from embodia.platform.tensors import ReadRows, TensorFiles, fill
 from embodia.policies.base_model import FinetunedWeights
 from embodia.policies.cosmos3.model.layers import LORA_SCALE
 from embodia.policies.cosmos3.model.reasoner import Reasoner
 
 INDEX = "transformer/diffusion_pytorch_model.safetensors.index.json"
 SINGLE_FILE = "transformer/diffusion_pytorch_model.safetensors"
-
-# A reader returns some rows of the tensor that has a name.
-type ReadRows = Callable[[str, slice], Tensor]
 
 
 def weight_files(folder: Path) -> list[Path]:
@@ -95,15 +92,6 @@ class _LazyOverlay:
     def is_lora(self) -> bool:
         """Whether the fine-tune holds LoRA factors, and not the whole generator."""
         return any(".lora_" in name for name in self.files.names)
-
-
-@torch.no_grad()
-def fill(module: nn.Module, device: torch.device, read: ReadRows) -> None:
-    """Load a module's parameters onto `device`. If it is sharded, each rank reads only its own rows."""
-    if next(module.parameters()).is_meta:
-        module.to_empty(device=device)
-    for name, parameter in module.named_parameters():
-        local(parameter).copy_(read(name, local_rows(parameter)))
 
 
 def fill_when_used(reasoner: Reasoner, device: torch.device, read: ReadRows) -> None:

@@ -11,9 +11,9 @@ from threading import Lock
 import numpy as np
 
 from embodia.datasets import rotations
-from embodia.datasets.episode import CAPTION_SEPARATOR
 from embodia.embodiment import Parts, columns
 from embodia.errors import InputError
+from embodia.policies.captions import captions as captions
 from embodia.policies.cosmos3.model.reasoner import Prompt
 from embodia.policies.cosmos3.transforms.canvas import Size, aspect_name
 
@@ -54,15 +54,6 @@ def framing(views: Sequence[str]) -> str:
     if len(views) == 1:
         return _ONE_VIEW[views[0]]
     return f"{SEVERAL_VIEWS} {_LAYOUTS.get(tuple(views), '')}".strip()
-
-
-def captions(task: str) -> list[str]:
-    """Split a task into its wordings, or return one empty caption if it has none.
-
-    An unlabelled DROID episode has separators and nothing between them.
-    """
-    wordings = [wording.strip() for wording in task.split(CAPTION_SEPARATOR) if wording.strip(" |\t\n")]
-    return wordings or [""]
 
 
 @dataclass(frozen=True)
