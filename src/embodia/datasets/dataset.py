@@ -4,6 +4,7 @@ import hashlib
 import json
 from collections.abc import Iterator
 from functools import cached_property
+from itertools import groupby
 from pathlib import Path
 from typing import Any
 
@@ -11,12 +12,13 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from embodia.datasets import layout, limits, orientations
+from embodia.datasets import layout, limits, orientations, subtasks
 from embodia.datasets.card import Card, CardPart
 from embodia.datasets.edits import Edits
-from embodia.datasets.episode import ACTION, IMAGES, BadEpisode
-from embodia.datasets.readers import lerobot_in_place
+from embodia.datasets.episode import ACTION, CAPTION_SEPARATOR, IMAGES, BadEpisode
+from embodia.datasets.readers import lerobot_in_place, lerobot_subtasks
 from embodia.datasets.rows import TASK_INDEX, RowReader, file_stamp, reading
+from embodia.datasets.subtasks import Subtask, Subtasks
 from embodia.datasets.video import decoding
 from embodia.embodiment import columns
 from embodia.errors import InputError
@@ -65,6 +67,7 @@ class Dataset:
             self._recorded_lengths: np.ndarray = recorded["length"].to_numpy()
             if not (self._recorded_lengths >= 0).all():
                 raise ValueError("an episode's length is negative or missing")
+        self._may_have_subtasks = lerobot_subtasks.may_have_any(self.features, recorded)
         self._apply(Edits.read(self.root) if edits is None else edits, recorded)
         pa.default_memory_pool().release_unused()
 
@@ -147,6 +150,33 @@ class Dataset:
                 f"{self.root / layout.TASKS} lacks task {index}. Run `embodia ingest` on the data set."
             )
         return self.tasks[index]
+
+    def goal(self, episode: int) -> str:
+        """Return an episode's whole task. Where it has several tasks in a row, this joins them."""
+        changes = np.flatnonzero(np.diff(self.episode_rows(TASK_INDEX, episode))) + 1
+        tasks = [task for task, _ in groupby(self.task_at(episode, frame) for frame in [0, *changes])]
+        if len(tasks) == 1:
+            return tasks[0]
+        return ", then ".join(task.partition(CAPTION_SEPARATOR)[0].rstrip(".") for task in tasks if task)
+
+    def subtasks(self, episode: int) -> Subtasks:
+        """Return an episode's subtasks, if it has any. The first call may read those of all episodes."""
+        edit = self.edits.of(episode)
+        own = self._recorded_subtasks[episode] if edit.subtasks is None else edit.subtasks
+        return subtasks.within(own, edit.frames(self._recorded_lengths[episode]))
+
+    def subtask_at(self, episode: int, frame: int) -> Subtask | None:
+        """Return the subtask that holds at a frame of an episode, if one does."""
+        return subtasks.at(self.subtasks(episode), frame)
+
+    @cached_property
+    def _recorded_subtasks(self) -> list[Subtasks]:
+        if not self._may_have_subtasks:
+            return [()] * len(self.lengths)
+        files = self.data_files()
+        with reading(self.root):
+            found = lerobot_subtasks.of_all(self.root, files)
+        return [found.get(index, ()) for index in self.episodes["episode_index"].to_pylist()]
 
     def episode_rows(self, key: str, episode: int, start: int = 0, stop: int | None = None) -> np.ndarray:
         """Return a copy of one episode's part of `rows[key]`, or of its frames from `start` to `stop`."""

@@ -12,6 +12,7 @@ import numpy as np
 import pyarrow as pa
 from pydantic import Field, NonNegativeInt, field_validator
 
+from embodia.datasets.subtasks import Subtasks
 from embodia.errors import InputError
 from embodia.platform.storage.files import read_stored, write_json
 from embodia.schema import Schema, stable_json
@@ -31,6 +32,7 @@ class Edit(Schema):
     trim: tuple[NonNegativeInt, NonNegativeInt] | None = None  # the recorded frames that stay, [start, end)
     cut_findings: tuple[str, ...] = ()  # the recording's findings that lie in the frames which are cut off
     held_out: bool = False
+    subtasks: Subtasks | None = None  # these replace all the recorded ones, and count recorded frames
     ALWAYS_STORED = ()
 
     @field_validator("task")

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Literal
 
 import numpy as np
 
+from embodia.datasets.subtasks import Subtasks
 from embodia.embodiment import Embodiment
 from embodia.errors import InputError, StandIn
 from embodia.schema import Schema
@@ -95,6 +96,7 @@ class Episode:
     later_tasks: dict[int, str] = field(default_factory=dict)
     trimmed_from: int | None = None  # the checksum of the rows before a trim, if the episode has had one
     scene: str | None = None  # the first state of a simulated scene that no seed gives
+    subtasks: Subtasks = ()  # in order, and each starts inside the episode
 
     def __len__(self) -> int:
         return len(self.columns[ACTION])

@@ -7,6 +7,7 @@ import numpy as np
 
 from embodia.datasets.dataset import Dataset
 from embodia.datasets.episode import ACTION, STATE
+from embodia.datasets.subtasks import Subtasks
 from embodia.datasets.windows import Span
 from embodia.embodiment import Observation
 from embodia.errors import unknown_name
@@ -28,6 +29,11 @@ class EpisodeView:
     def task(self) -> str:
         """The instruction at the first frame."""
         return self.dataset.task_at(self.index)
+
+    @property
+    def subtasks(self) -> Subtasks:
+        """The steps of the task, each with its first frame as `start`, its `text`, and `by` whom it is."""
+        return self.dataset.subtasks(self.index)
 
     @property
     def success(self) -> bool | None:

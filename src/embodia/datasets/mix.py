@@ -25,6 +25,7 @@ from embodia.schema import Schema
 
 _FROM_METADATA = {"aborted", "one_off_task"}  # these findings need no check by `ingest`
 _PERIOD = 10_000  # the data sets' turns repeat after about this many spans
+_SUBTASK_STREAM = 2**31  # part of a seed, and unlike any other stream's or source's number
 
 
 class DataSettings(Schema):
@@ -37,6 +38,7 @@ class DataSettings(Schema):
     tasks: tuple[str, ...] | None = None  # keeps the episodes whose task contains one of these
     without: tuple[str, ...] = ()  # drops the episodes with one of these findings
     corrections: bool = False  # of a policy's drive, keeps only the frames in which a person took over
+    subtasks: float = Field(0, ge=0, le=1)  # the share of the samples that get their subtask for a task
     ALWAYS_STORED = ("weights", "windows_per_span", "held_out", "successful_only", "tasks", "without")
 
     @field_validator("without")
@@ -74,7 +76,7 @@ def split(
     if is_corrected:
         stretches = _only_corrections(dataset, stretches, trained_on)
     training, held_out = (
-        Windows(dataset, stretches[np.isin(stretches[:, 0], side)], shape, bounded=is_corrected)
+        Windows(dataset, stretches[np.isin(stretches[:, 0], side)], shape, is_corrected, settings.subtasks)
         for side in (trained_on, sides.scored)
     )
     if not len(training):
@@ -189,10 +191,17 @@ class Mix:
     def take(self, positions: Iterable[int]) -> list[tuple[int, Window]]:
         """Return the windows at some positions of the stream, each after the index of its source."""
         taken = []
-        for source, locations in groupby(map(self.locate, positions), key=itemgetter(0)):
-            numbers = [number for _, number in locations]
-            taken += [(source, window) for window in self.sources[source].take(numbers)]
+        places = ((*self.locate(position), position) for position in positions)
+        for source, group in groupby(places, key=itemgetter(0)):
+            _, numbers, own_positions = zip(*group, strict=True)
+            windows = self.sources[source]
+            draws = [self._draw(position) for position in own_positions] if windows.subtask_share else None
+            taken += [(source, window) for window in windows.take(numbers, draws)]
         return taken
+
+    def _draw(self, position: int) -> float:
+        """Return the random number that decides whether the window at a position tells its subtask."""
+        return np.random.default_rng([self._seed, _SUBTASK_STREAM, position]).random()
 
     def locate(self, position: int) -> tuple[int, int]:
         """Return the index of the source at a position of the stream, and the number of its window."""

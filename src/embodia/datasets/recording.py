@@ -12,11 +12,13 @@ from embodia.datasets import limits
 from embodia.datasets.episode import BadEpisode, Generated
 from embodia.datasets.pictures import Footage
 from embodia.datasets.plain_text import NOT_UTF8, UNDECODED
+from embodia.datasets.subtasks import SUBTASK, Subtasks
 from embodia.datasets.video.clip import Clip
 from embodia.platform.storage import Source
 
 TASK = "task"  # the name of the text that holds the instruction. A card may name further ones
 DEPTH = "it holds depth maps, and a data set stores only colour pictures"  # a reason in `unusable`
+UNLABELLED_GAPS = "Some frames after a subtask have none in the source. Each subtask holds until the next."
 
 _DROPOUT = 3  # a gap of this many times the median is a dropout, and does not count towards a stream's rate
 _TEXT_SHOWN = 80  # characters
@@ -29,6 +31,11 @@ _COLOUR_WORD = re.compile(r"rgb|colou?r|depth_?cam(era)?$", re.IGNORECASE)
 def is_named_as_depth(stream: str) -> bool:
     """Tell whether a stream is named after depth, and not after the colour pictures of a depth camera."""
     return bool(_DEPTH_WORD.search(stream)) and not _COLOUR_WORD.search(stream)
+
+
+def note_on_changing_text(name: str) -> str:
+    """Return the note for a text that differs between an episode's rows."""
+    return f"'{name}' is text that changes within the episode. Only the first can be used."
 
 
 @dataclass
@@ -77,6 +84,12 @@ class Recording:
     reported: dict[str, np.ndarray] = field(default_factory=dict)
     # This is the first state of a simulated scene that no seed gives, in a text that its simulator reads.
     scene: str | None = None
+    # These are the steps of the task, in order. Each one's `start` is a row of the action's stream.
+    subtasks: Subtasks = ()
+    # A source that has `times` may give each subtask's text by the second at which it starts instead.
+    timed_subtasks: dict[float, str] = field(default_factory=dict)
+    # This has every row's value of each text that changes, and of `SUBTASK`. Add one with `add_text`.
+    row_texts: dict[str, list[str]] = field(default_factory=dict)
 
     def add_numbers(self, name: str, values: np.ndarray) -> None:
         """Add a stream of [rows, ...], flattened to [rows, width], if `admits` allows that width."""
@@ -86,12 +99,13 @@ class Recording:
 
     def add_text(self, name: str, texts: Iterable[str]) -> None:
         """Add the first text that is not empty among those of an episode's rows, and note if it changes."""
-        distinct = list(dict.fromkeys(filter(None, texts)))
+        rows = list(texts)
+        distinct = list(dict.fromkeys(filter(None, rows)))
         self.texts[name] = distinct[0] if distinct else ""
+        if len(distinct) > 1 or name == SUBTASK:
+            self.row_texts[name] = rows
         if len(distinct) > 1:
-            self.notes.append(
-                f"'{name}' is text that changes within the episode. Only the first can be used."
-            )
+            self.notes.append(note_on_changing_text(name))
 
     def add_video(
         self, name: str, source: Source, file: str, start: float = -math.inf, end: float = math.inf

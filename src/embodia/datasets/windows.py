@@ -9,7 +9,10 @@ import numpy as np
 
 from embodia.datasets.dataset import Dataset
 from embodia.datasets.episode import ACTION, STATE
+from embodia.datasets.subtasks import Subtask
 from embodia.datasets.video import decoding
+
+_GOLDEN_RATIO = (5**0.5 - 1) / 2  # the fractions of its multiples lie evenly between 0 and 1
 
 
 @dataclass(frozen=True)
@@ -76,6 +79,7 @@ class Window:
     span: Span  # the pictures that this window shares with its neighbours
     frame: int  # the present frame, counted from the episode's start
     shape: WindowShape
+    tells_subtask: bool = False  # whether `task` is the subtask's text, at a frame that has one
 
     @property
     def dataset(self) -> Dataset:
@@ -90,7 +94,13 @@ class Window:
     @property
     def task(self) -> str:
         """The instruction at the present frame, with " | " between its wordings if it has several."""
-        return self.dataset.task_at(self.episode, self.frame)
+        subtask = self.subtask if self.tells_subtask else None
+        return subtask.text if subtask else self.dataset.task_at(self.episode, self.frame)
+
+    @property
+    def subtask(self) -> Subtask | None:
+        """The subtask that holds at the present frame, if one does."""
+        return self.dataset.subtask_at(self.episode, self.frame)
 
     @property
     def real_steps(self) -> range:
@@ -118,7 +128,7 @@ class Window:
     def until_now(self) -> "Window":
         """Return this window without its future pictures, which are then never decoded."""
         span = Span(self.dataset, self.episode, self.frame - self.shape.past, self.frame, self.span.bounds)
-        return Window(span, self.frame, replace(self.shape, future=0))
+        return replace(self, span=span, shape=replace(self.shape, future=0))
 
     def rows(self, key: str, start: int, stop: int) -> np.ndarray:
         """Return `stop - start` rows of `dataset.rows[key]`, where 0 is the present frame.
@@ -141,14 +151,21 @@ class Windows:
     Nothing is stored for each window, so a large data set costs little memory.
 
     With `bounded`, a window reads nothing outside its stretch, as if that were an episode of its own.
+    `subtask_share` is the share of the windows whose `task` is their subtask, and not the whole task.
     """
 
     def __init__(
-        self, dataset: Dataset, stretches: np.ndarray, shape: WindowShape, bounded: bool = False
+        self,
+        dataset: Dataset,
+        stretches: np.ndarray,
+        shape: WindowShape,
+        bounded: bool = False,
+        subtask_share: float = 0,
     ) -> None:
         dataset.check_rows()  # until then, the episodes' lengths are only what the metadata claims
         self.dataset = dataset
         self.shape = shape
+        self.subtask_share = subtask_share
         self._stretches = stretches
         self._bounded = bounded
         self._episodes, self._first_frames, end_frames = stretches.T
@@ -170,8 +187,22 @@ class Windows:
         """The number of frames in each stretch, [stretches]."""
         return self._stretches[:, 2] - self._first_frames
 
-    def take(self, numbers: Sequence[int]) -> list[Window]:
-        """Return the windows with these numbers. A run of consecutive frames shares one span."""
+    @property
+    def texts(self) -> list[str]:
+        """Every instruction that a window can give, or that acting in the data set's tasks can need."""
+        texts = list(self.dataset.tasks.values())
+        if self.subtask_share:
+            texts += [own.text for episode in self.dataset.kept for own in self.dataset.subtasks(episode)]
+        return list(dict.fromkeys(texts))
+
+    def take(self, numbers: Sequence[int], draws: Sequence[float] | None = None) -> list[Window]:
+        """Return the windows with these numbers. A run of consecutive frames shares one span.
+
+        A window tells its subtask if its draw, from 0 to 1, is below `subtask_share`. By default, a window's
+        number decides that.
+        """
+        if draws is None:
+            draws = [number * _GOLDEN_RATIO % 1 for number in numbers]
         stretches = np.searchsorted(self._end_numbers, numbers, side="right")
         offsets = np.asarray(numbers) - self._first_numbers[stretches]
         frames = (offsets + self._first_frames[stretches]).tolist()
@@ -183,13 +214,16 @@ class Windows:
             last = frames[stop - 1] + self.shape.future
             bounds = range(*self._stretches[stretches[start], 1:]) if self._bounded else None
             span = Span(self.dataset, episodes[start], first, last, bounds)
-            windows += [Window(span, frame, self.shape) for frame in frames[start:stop]]
+            windows += [
+                Window(span, frames[index], self.shape, draws[index] < self.subtask_share)
+                for index in range(start, stop)
+            ]
         return windows
 
     def without(self, episodes: Sequence[int]) -> "Windows":
         """Return the windows of all other episodes, numbered anew."""
         kept = ~np.isin(self._episodes, episodes)
-        return Windows(self.dataset, self._stretches[kept], self.shape, self._bounded)
+        return Windows(self.dataset, self._stretches[kept], self.shape, self._bounded, self.subtask_share)
 
     def spread(self, count: int) -> list[Window]:
         """Return up to `count` windows that are evenly spaced over all of them."""

@@ -15,6 +15,7 @@ from typing import Any, Protocol, runtime_checkable
 import numpy as np
 
 from embodia.datasets.origin import Origin
+from embodia.datasets.subtasks import Subtasks
 from embodia.embodiment import Embodiment, Observation
 from embodia.errors import InputError
 from embodia.platform import plugins
@@ -158,6 +159,7 @@ class Take:
     # The first row of each stream of the recording, by name, which may fix the scene better than a seed does.
     # A demonstration from an ingested data set has none.
     first_rows: Mapping[str, np.ndarray]
+    subtasks: Subtasks = ()  # each starts at one of the actions. The replay's file should keep them
 
 
 class Replayer(Protocol):

@@ -116,6 +116,13 @@ class Clock:
             ]
         return resampled
 
+    def frames_at(self, seconds: np.ndarray) -> np.ndarray:
+        """Return the frame nearest to each time of the recording, or `frames` for a time after its end."""
+        if not self._times:
+            raise BadEpisode("its subtasks have times, and its streams have none.")
+        half_a_frame = np.ptp(self._frame_times) / max(self.frames - 1, 1) / 2
+        return np.searchsorted(self._frame_times, seconds - half_a_frame)
+
     def rows(self, stream: str, length: int) -> np.ndarray | None:
         """Return which of a stream's `length` rows goes with each frame, or None if that cannot be told."""
         if stream in self._times:

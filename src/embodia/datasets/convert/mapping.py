@@ -8,10 +8,11 @@ import numpy as np
 from embodia.datasets import pictures
 from embodia.datasets.card import Card, Treatment
 from embodia.datasets.convert.clock import Clock, column_positions
+from embodia.datasets.convert.instructions import Instructions
 from embodia.datasets.edits import ranges_within
-from embodia.datasets.episode import CAPTION_SEPARATOR, EXTRA, BadEpisode, Episode, Picture, reading
+from embodia.datasets.episode import EXTRA, BadEpisode, Episode, Picture, reading
 from embodia.datasets.readers import droid_labels
-from embodia.datasets.recording import TASK, Recording
+from embodia.datasets.recording import Recording
 from embodia.datasets.video.clip import Clip
 from embodia.errors import suggestion
 
@@ -68,7 +69,8 @@ def to_episode(recording: Recording, card: Card) -> Episode:
         columns[key] = np.concatenate(
             [clock.values(part)[frames + part.shift] for part in parts], axis=1, dtype=np.float32
         )
-    notes = recording.notes + clock.notes + _notes_on_left_out(recording, card)
+    instructions = Instructions(recording, card, clock, frames)
+    notes = instructions.notes() + clock.notes + _notes_on_left_out(recording, card)
     notes += droid_labels.notes(recording, card.droid_labels)
     if len(frames) > _LONGEST_FOR_LEROBOT * card.fps:
         notes.append("LeRobot needs a tolerance_s above its default to read an episode of over 34 minutes.")
@@ -86,7 +88,7 @@ def to_episode(recording: Recording, card: Card) -> Episode:
         if name == stream and stream in recording.labels:
             labels[key] = recording.labels[stream]
 
-    tasks = _tasks_by_frame(recording, card, clock, frames)
+    tasks = instructions.tasks()
     return Episode(
         columns=columns,
         cameras=_cameras(recording, card, clock, frames),
@@ -103,6 +105,7 @@ def to_episode(recording: Recording, card: Card) -> Episode:
         later_tasks=tasks,
         trimmed_from=recording.trimmed_from,
         scene=recording.scene,
+        subtasks=instructions.subtasks(),
     )
 
 
@@ -182,31 +185,6 @@ def _treated_pictures(footage: pictures.Footage, rows: np.ndarray, treatment: Tr
         if not treatment.changes_pixels and (np.diff(rows) == 1).all():
             return footage.cut(rows[0], len(rows))
     return (pictures.treat(picture, treatment) for picture in pictures.pick(footage, rows.tolist()))
-
-
-def task(recording: Recording, card: Card) -> str:
-    """Return the instruction, which joins the distinct wordings in the card's texts and in `TASK`."""
-    return _join_wordings(recording.texts.get(name, "") for name in (*card.task, TASK))
-
-
-def _join_wordings(texts: Iterable[str]) -> str:
-    wordings = (wording.strip() for text in texts for wording in text.split(CAPTION_SEPARATOR))
-    return CAPTION_SEPARATOR.join(filter(None, dict.fromkeys(wordings)))
-
-
-def _tasks_by_frame(recording: Recording, card: Card, clock: Clock, frames: np.ndarray) -> dict[int, str]:
-    """Return each instruction by the frame at which it starts. The first starts at frame 0."""
-    tasks = {0: task(recording, card)}
-    if not recording.later_tasks:
-        return tasks
-    source = card.action[0].source
-    rows = clock.rows(source, len(recording.numbers[source]))
-    assert rows is not None
-    for row, text in sorted(recording.later_tasks.items()):
-        frame = int(np.searchsorted(rows[frames], row))
-        if frame < len(frames):
-            tasks[frame] = _join_wordings([text])
-    return tasks
 
 
 def _success(recording: Recording, card: Card) -> bool | None:

@@ -5,7 +5,7 @@ from typing import Any
 
 import pyarrow as pa
 
-from embodia.datasets import layout
+from embodia.datasets import language_column, layout
 from embodia.datasets.checksums import TRIMMED_FROM
 from embodia.datasets.convert import names
 from embodia.datasets.convert.staging import Staged
@@ -76,6 +76,9 @@ def episode_table(
     scenes = [episode.scene for episode in episodes]
     if any(scenes):
         table = table.append_column(SCENE, pa.array(scenes, pa.string()))
+    if any(episode.subtasks for episode in episodes):
+        labelled = [[subtask.model_dump() for subtask in episode.subtasks] for episode in episodes]
+        table = table.append_column(language_column.LABELLED, pa.array(labelled))
     return table
 
 
@@ -99,6 +102,8 @@ def info(
         }
     features["timestamp"] = {"dtype": "float32", "shape": [1], "names": None}
     features |= {key: {"dtype": "int64", "shape": [1], "names": None} for key in _INDEX_COLUMNS}
+    if any(episode.subtasks for episode in episodes):
+        features[language_column.LANGUAGE] = language_column.FEATURE
     return {
         "codebase_version": "v3.0",
         "robot_type": embodiment.robot,

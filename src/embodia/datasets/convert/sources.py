@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from embodia.datasets.card import Card, load_card
-from embodia.datasets.convert import mapping
+from embodia.datasets.convert import instructions
 from embodia.datasets.episode import BadEpisode, reading
 from embodia.datasets.readers import Entry, Reader, droid_labels, episodes_to_probe, hdf5
 from embodia.datasets.recording import TASK, Recording
@@ -79,7 +79,7 @@ class Recordings:
 
     def _has_task(self, recording: Recording) -> bool:
         """Tell whether the card finds an instruction in the recording."""
-        return self.card is not None and bool(mapping.task(recording, self.card))
+        return self.card is not None and bool(instructions.task(recording, self.card))
 
     def survey(self) -> Iterator[Recording]:
         """Yield each episode that opens, for its streams' names and sizes. Refuse a source with none.

@@ -15,9 +15,10 @@ import numpy as np
 from pydantic import Field
 from safetensors.numpy import save
 
-from embodia.datasets import findings, limits
+from embodia.datasets import findings, limits, subtasks
 from embodia.datasets.card import Encoding
 from embodia.datasets.episode import EXTRA, IMAGES, BadEpisode, Episode, Generated, Picture
+from embodia.datasets.subtasks import Subtasks
 from embodia.datasets.video.clip import Clip
 from embodia.datasets.video.encoding import encode
 from embodia.datasets.video.sampling import PictureSample
@@ -60,6 +61,7 @@ class Staged(Schema):
     later_tasks: dict[int, str] = Field(default_factory=dict)
     trimmed_from: int | None = None
     scene: str | None = None
+    subtasks: Subtasks = Field((), exclude_if=lambda subtasks: not subtasks)
 
     @property
     def tasks(self) -> list[str]:
@@ -140,6 +142,7 @@ def _write_files(episode: Episode, source: str, fps: float, folder: Path, encodi
         later_tasks=episode.later_tasks,
         trimmed_from=episode.trimmed_from,
         scene=episode.scene,
+        subtasks=subtasks.within(subtasks.in_order(episode.subtasks), range(len(episode))),
     )
 
 

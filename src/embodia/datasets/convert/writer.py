@@ -17,7 +17,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 from safetensors.numpy import load
 
-from embodia.datasets import layout
+from embodia.datasets import language_column, layout
 from embodia.datasets.convert import metadata, names, staging, statistics
 from embodia.datasets.convert.metadata import Columns
 from embodia.datasets.convert.staging import Staged
@@ -96,6 +96,7 @@ def _write_frames(
     bounds = []
     histograms = {camera: np.zeros((3, 256), np.int64) for camera in summaries[0].cameras}
     labels = names.usual_labels(summaries)
+    has_subtasks = any(episode.subtasks for episode in summaries)
     pending_tables = []
     pending_bytes = 0
     first_frame = 0
@@ -106,8 +107,12 @@ def _write_frames(
         episode_rows.append(metadata.episode_row(episode, index, first_frame, len(data_files), fps))
         ordered = arrays | names.reordered_extras(arrays, episode, labels)
         frame_tasks = _frame_tasks(episode, task_indices)
-        pending_tables.append(_frame_table(ordered, columns, index, first_frame, frame_tasks, fps))
-        pending_bytes += pending_tables[-1].nbytes
+        table = _frame_table(ordered, columns, index, first_frame, frame_tasks, fps)
+        if has_subtasks:
+            language = language_column.column(episode.subtasks, table["timestamp"].to_numpy())
+            table = table.append_column(language_column.LANGUAGE, language)
+        pending_tables.append(table)
+        pending_bytes += table.nbytes
         first_frame += episode.length
         if pending_bytes >= _BYTES_PER_FILE or index == len(episodes) - 1:
             path = out / layout.DATA.format(**layout.file_indices(len(data_files)))

@@ -11,7 +11,8 @@ from pathlib import PurePosixPath
 from embodia.datasets import limits, plain_text
 from embodia.datasets.episode import BadEpisode
 from embodia.datasets.readers import Entry, Reader, csv_table, frames, parquet_table
-from embodia.datasets.recording import TASK, Recording
+from embodia.datasets.recording import TASK, Recording, note_on_changing_text
+from embodia.datasets.subtasks import SUBTASK
 from embodia.platform.storage import Source
 from embodia.platform.storage.source import beside
 
@@ -114,6 +115,9 @@ class FolderReader(Reader):
     def _add_text(self, recording: Recording, name: str, role: str) -> None:
         if role in ("", TASK):
             recording.texts[TASK] = self._read_text(name)
+            if TASK in recording.row_texts:  # the file names the whole task, and the column its steps
+                recording.row_texts.setdefault(SUBTASK, recording.row_texts.pop(TASK))
+                recording.notes.remove(note_on_changing_text(TASK))
             return
         try:
             recording.texts.setdefault(role, self._read_text(name))

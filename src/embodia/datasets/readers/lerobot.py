@@ -26,6 +26,7 @@ from embodia.datasets.readers import (
     lerobot_card,
     lerobot_edits,
     lerobot_features,
+    lerobot_subtasks,
     lerobot_tables,
     lerobot_videos,
 )
@@ -44,10 +45,11 @@ _SKIP = 1.5  # frames. Rows that are further apart have lost one between them
 
 @dataclass(frozen=True)
 class _Context:
-    """A context holds what the metadata of the other episodes says about one episode."""
+    """A context holds what the metadata says about one episode, and what stays out of its entry's key."""
 
     neighbours: dict[str, Neighbours]  # by camera
     listings: int  # how often the episode's number is listed
+    subtask_lists: dict[str, Any]  # in the key, they would have stored episodes converted again
 
 
 class LeRobotReader(Reader):
@@ -110,7 +112,8 @@ class LeRobotReader(Reader):
                 key["edit"] = changes
             around = {camera: found.get(episode, Neighbours()) for camera, found in neighbours.items()}
             files = (data_file, *(file for file, _, _ in videos.values()))
-            yield Entry(files, f"episode {episode}", key, context=_Context(around, listings[episode]))
+            lists = {name: row[name] for name in lerobot_subtasks.EPISODE_COLUMNS if name in row}
+            yield Entry(files, f"episode {episode}", key, context=_Context(around, listings[episode], lists))
 
     @contextmanager
     def open(self, entry: Entry) -> Iterator[Recording]:
@@ -134,6 +137,7 @@ class LeRobotReader(Reader):
         recording.scene = key.get(SCENE)
         recording.success = outcome(meta, key)
         _add_tasks(recording, self._tasks[key["set"]], key["tasks"])
+        lerobot_subtasks.add_to(recording, meta, rows, key["episode"], entry.context.subtask_lists)
         for name in _BOOKKEEPING_COLUMNS:  # our writer makes these anew
             recording.numbers.pop(name, None)
         self._add_pictures(recording, entry, rows)

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from embodia.datasets import checksums
+from embodia.datasets import checksums, subtasks
 from embodia.datasets.edits import EDITS, Edit, Edits, ranges_within
 from embodia.datasets.episode import ACTION, STATE
 from embodia.datasets.readers.lerobot_meta import Metadata
@@ -24,6 +24,8 @@ def read(meta: Metadata) -> dict[int, Edit]:
 
 def apply(recording: Recording, edit: Edit, length: int) -> None:
     """Change a recording of `length` rows as the edit says."""
+    if edit.subtasks is not None:
+        recording.subtasks = edit.subtasks
     if edit.trim:
         _trim(recording, edit.frames(length))
     if edit.task is not None:
@@ -42,6 +44,7 @@ def _trim(recording: Recording, frames: range) -> None:
         recording.numbers["timestamp"] = recording.numbers["timestamp"] - frames.start / recording.fps
     recording.pictures = {name: at_rows(footage, rows) for name, footage in recording.pictures.items()}
     recording.keep_ranges = ranges_within(recording.keep_ranges, frames)
+    recording.subtasks = subtasks.within(recording.subtasks, frames)
     tasks = {0: recording.texts[TASK]} | recording.later_tasks
     # The instruction that holds at the first frame is the last to start at or before it.
     tasks = {max(row - frames.start, 0): text for row, text in tasks.items() if row < frames.stop}

@@ -27,6 +27,7 @@ from embodia.datasets.readers import (
     lerobot_card,
     lerobot_checks,
     lerobot_features,
+    lerobot_subtasks,
 )
 from embodia.datasets.readers.lerobot_meta import Metadata
 from embodia.datasets.readers.lerobot_tables import EPISODE_COLUMN
@@ -263,7 +264,7 @@ def _episode_row(meta: Metadata, row: dict[str, Any], card: Card) -> dict[str, A
         "length": int(row["length"]),
         "tasks": [tasks] if isinstance(tasks, str) else tasks,
         "success": lerobot.outcome(meta, row),
-        **{name: row[name] for name in _KEPT_COLUMNS if name in row},
+        **{name: row[name] for name in (*_KEPT_COLUMNS, *lerobot_subtasks.EPISODE_COLUMNS) if name in row},
     }
     v3_row |= _place(meta, row, "data_path", "data")
     for camera in card.cameras:

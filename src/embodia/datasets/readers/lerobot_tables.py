@@ -134,6 +134,13 @@ def _read_rows(meta: Metadata, data_file: str, episode: int) -> pa.Table:
     return table.filter(pc.equal(table[EPISODE_COLUMN], episode)) if is_shared else table
 
 
+def row_groups_holding(meta: Metadata, data_file: str, episode: int) -> tuple[int, ...]:
+    """Return the row groups of a data file that may hold an episode."""
+    footer = _footer(meta, data_file, meta.source.stamp(data_file))
+    with arrow.open_parquet(meta.source, data_file, footer) as file:
+        return _row_groups_of(meta, file, episode)
+
+
 def _rows_needed(file: pq.ParquetFile, row_groups: tuple[int, ...], episode: int) -> int:
     """Return how many rows of the row groups reach the episode's end, so that --limit downloads little."""
     episodes = file.read_row_groups(row_groups, [EPISODE_COLUMN], use_threads=False)[0].to_numpy()

@@ -12,6 +12,7 @@ from embodia.datasets.origin import Origin
 from embodia.datasets.readers import Entry, Reader, hdf5, maniskill_setup
 from embodia.datasets.readers.maniskill_setup import JOINTS, PANDA_JOINT_COUNT, UNKNOWN_ROBOT, is_panda
 from embodia.datasets.recording import Recording
+from embodia.datasets.subtasks import Subtask, in_order
 from embodia.embodiment import Embodiment, Part, gripper_conversion, is_convertible, width
 from embodia.errors import InputError, Unreachable
 from embodia.platform.storage import Source
@@ -26,6 +27,7 @@ INSTRUCTIONS = {
 NOMINAL = "nominal"  # the variation that changes nothing
 VARIED = "embodia_variation"  # the reset option that holds a replay's variation, as its `name` and `draw`
 EXTRA_STATE = "embodia_extra_state"  # the reset option that adds the `extra` observations to the state
+SUBTASKS = "embodia_subtasks"  # an episode's key in the JSON file, with the fields of each `Subtask`
 DROID_PREFIX = "Droid"  # starts the name of a task that has been given DROID's cameras and rate
 
 # A camera's colours are called `Color` if they come straight from the shader. A wrapper may flatten them.
@@ -213,6 +215,7 @@ class ManiSkillReader(Reader):
                 variation, draw = key.get("varied", (NOMINAL, None))
                 recording.episode_id = str(Origin(f"{simulator}:{task}", variation, key["seed"], draw))
             recording.implied_task = INSTRUCTIONS.get(task, task)
+            recording.subtasks = in_order(Subtask(**{"by": "expert"} | own) for own in key.get(SUBTASKS, ()))
             recording.texts["robot"] = robot
             recording.fps = maniskill_setup.stored_rate(arguments)
             recording.success = key["success"]
@@ -289,4 +292,6 @@ def _entry(file: str, env_info: dict[str, Any], episode: dict[str, Any]) -> Entr
         key["varied"] = [str(variation["name"]), int(variation["draw"])]
     if reset_options.get(EXTRA_STATE):
         key["extra_state"] = True
+    if episode.get(SUBTASKS):
+        key[SUBTASKS] = episode[SUBTASKS]
     return Entry((file,), f"traj_{episode['episode_id']}", key)

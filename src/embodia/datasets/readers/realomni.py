@@ -17,9 +17,9 @@ from mcap_protobuf.decoder import DecoderFactory
 from embodia.datasets import limits
 from embodia.datasets.card import Card, load_card
 from embodia.datasets.episode import BadEpisode, reading
-from embodia.datasets.readers import Entry, Reader
+from embodia.datasets.readers import Entry, Reader, realomni_annotation
 from embodia.datasets.readers.video_spool import H264, VideoSpool, codec_named
-from embodia.datasets.recording import TASK, Recording
+from embodia.datasets.recording import Recording
 from embodia.platform.storage import Source
 
 _KNOWN_TOPIC = re.compile(
@@ -104,7 +104,8 @@ def _read(file: BinaryIO, scratch: Path) -> Recording:
     videos: dict[str, VideoSpool] = {}
     for topic, message, log_time in _decoded_messages(file, recording.messages):
         if topic.endswith("annotation_v2"):
-            _add_task(recording, message)
+            realomni_annotation.add_task(recording, message)
+            realomni_annotation.add_subtasks(recording, message)
         elif _is_camera(topic):
             if topic not in videos:
                 videos[topic] = VideoSpool(scratch, codec_named(getattr(message, "format", "")) or H264)
@@ -156,20 +157,6 @@ def _sensor_row(topic: str, message: Any) -> list[float] | None:
 
 def _xyz(vector: Any) -> list[float]:
     return [vector.x, vector.y, vector.z]
-
-
-def _add_task(recording: Recording, annotation: Any) -> None:
-    """Take the task from an annotation, unless an earlier one gave it.
-
-    The annotation's schema is not published, so this takes its first top-level text that reads as a sentence.
-    """
-    if TASK in recording.texts:
-        return
-    for _, value in annotation.ListFields():
-        if isinstance(value, str) and " " in value.strip() and not value.startswith(("{", "[")):
-            recording.texts[TASK] = value
-            recording.notes.append("The task is assumed to be the first sentence in annotation_v2.")
-            return
 
 
 def _task_from_folders(path: str) -> str:

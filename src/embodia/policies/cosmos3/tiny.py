@@ -70,7 +70,7 @@ def make(
     for windows in data:
         transform = transforms[windows.dataset.embodiment.unoriented]
         _check_memory(windows, transform)
-        tasks = list(windows.dataset.tasks.values())[:_TASKS_FOR_VOCABULARY]
+        tasks = windows.texts[:_TASKS_FOR_VOCABULARY]
         prompts += [transform.prompt(caption, 0) for task in tasks for caption in captions(task)]
         clips += _clips(windows, transform, _CLIPS_FOR_STATISTICS)
         if name == WITH_TRAINED_VAE:

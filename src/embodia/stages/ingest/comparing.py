@@ -25,7 +25,12 @@ from embodia.stages.ingest import assembling, cards, converting, likeness
 from embodia.stages.ingest.workers import check_episodes, worth_reading_again
 
 _NUMBERS_NAMED = 8
-_LABELS = {"task": "the task text", "success": "the outcome", "keep_ranges": "a keep range"}
+_LABELS = {
+    "task": "the task text",
+    "success": "the outcome",
+    "keep_ranges": "a keep range",
+    "subtasks": "a subtask",
+}
 _ROUNDING = 1e-5  # as a fraction of a value, and in a value's own unit
 
 

@@ -15,6 +15,7 @@ from embodia.datasets.convert.ledger import finished_source
 from embodia.datasets.convert.sources import open_source
 from embodia.datasets.episode import ACTION, BadEpisode
 from embodia.datasets.origin import Origin
+from embodia.datasets.subtasks import Subtasks
 from embodia.embodiment import Embodiment
 from embodia.errors import InputError
 from embodia.platform import progress
@@ -26,8 +27,8 @@ from embodia.stages.protocol import StageResult
 from embodia.stages.record import collecting
 from embodia.stages.record.options import as_inputs, open_simulator
 
-# An episode's id, its actions [steps, action_dim], and the first row of each of its streams.
-type _SourceEpisode = tuple[str | None, np.ndarray, Mapping[str, np.ndarray]]
+# An episode's id, its actions [steps, action_dim], the first row of each of its streams, and its subtasks.
+type _SourceEpisode = tuple[str | None, np.ndarray, Mapping[str, np.ndarray], Subtasks]
 
 
 @dataclass(frozen=True)
@@ -73,12 +74,16 @@ class RecordReplays:
     options: Mapping[str, Any] = field(default_factory=dict)  # of the simulator
 
     def inputs(self) -> dict[str, Any]:
-        return {
-            "task": self.task,
-            "episodes": self.episodes,
-            "seed": self.seed,
-            "demonstrations": _digest(*self._schedule.demonstrations),
-        } | as_inputs(self.options)
+        return (
+            {
+                "task": self.task,
+                "episodes": self.episodes,
+                "seed": self.seed,
+                "demonstrations": _digest(*self._schedule.demonstrations),
+            }
+            | _subtask_inputs(self._schedule.demonstrations)
+            | as_inputs(self.options)
+        )
 
     def check(self) -> None:
         replayer(self.task, self.options)
@@ -150,14 +155,14 @@ def _read_demonstrations(source: Source, task: str) -> tuple[Embodiment, list[Ta
     embodiment, episodes = _read_dataset(source) if is_dataset else _read_recordings(source)
     distinct: dict[str, Take] = {}
     other_tasks = set()
-    for episode_id, actions, first_rows in episodes:
+    for episode_id, actions, first_rows, subtasks in episodes:
         origin = Origin.parse(episode_id)
         if not origin:
             continue
         if origin.task not in (task, f"{task}-v1"):
             other_tasks.add(origin.task)
         elif len(actions) and np.isfinite(actions).all():
-            take = Take(origin, actions, first_rows)
+            take = Take(origin, actions, first_rows, subtasks)
             distinct.setdefault(_digest(take), take)
     if other_tasks and not distinct:
         names = ", ".join(sorted(other_tasks))
@@ -181,7 +186,8 @@ def _read_dataset(source: Source) -> tuple[Embodiment | None, Iterator[_SourceEp
         for episode, labels in zip(dataset.kept.tolist(), kept_episodes, strict=True):
             # Actions that start later would not fit the scene's first state.
             if labels.get("success") is not False and dataset.edits.of(episode).keeps_start:
-                yield labels.get("episode_id"), dataset.episode_rows(ACTION, episode), {}
+                actions = dataset.episode_rows(ACTION, episode)
+                yield labels.get("episode_id"), actions, {}, dataset.subtasks(episode)
 
     return dataset.embodiment, read()
 
@@ -200,11 +206,22 @@ def _read_recordings(source: Source) -> tuple[Embodiment | None, Iterator[_Sourc
                     if recording.success is not False and Origin.parse(recording.episode_id):
                         streams = recording.numbers
                         first_rows = {name: rows[0].copy() for name, rows in streams.items() if len(rows)}
-                        yield recording.episode_id, card.columns(streams)[ACTION], first_rows
+                        yield (
+                            recording.episode_id,
+                            card.columns(streams)[ACTION],
+                            first_rows,
+                            recording.subtasks,
+                        )
             except BadEpisode as error:
                 progress.say(f"Left out {recordings.name(entry)}: {error}")
 
     return card.embodiment, read()
+
+
+def _subtask_inputs(takes: Sequence[Take]) -> dict[str, str]:
+    """Return a hash of the takes' subtasks. Without any, the stage's inputs stay as they were stored."""
+    labelled = [[subtask.model_dump() for subtask in take.subtasks] for take in takes]
+    return {"subtasks": hashlib.sha256(repr(labelled).encode()).hexdigest()[:16]} if any(labelled) else {}
 
 
 def _digest(*takes: Take) -> str:

@@ -91,7 +91,7 @@ def acting_prompt(transform: Transform, task: str) -> str:
 
 def possible_prompts(transform: Transform, windows: Windows, modes: Sequence[Mode]) -> Iterator[str]:
     """Yield every prompt that training on a data set, or acting in its tasks, can need. Some come twice."""
-    for task in windows.dataset.tasks.values():
+    for task in windows.texts:
         for caption in captions(task):
             yield acting_prompt(transform, caption)
             for mode in modes:
