@@ -87,6 +87,12 @@ class Tab:
     def click(self, selector):
         self.run(f"document.querySelector({json.dumps(selector)}).click()")
 
+    def press(self, x, y, shift=False):
+        """Click with the mouse, at a place in the window."""
+        event = {"x": x, "y": y, "button": "left", "clickCount": 1, "modifiers": 8 * shift}
+        for kind in ("mousePressed", "mouseReleased"):
+            self._browser.ask("Input.dispatchMouseEvent", self._session, type=kind, **event)
+
     def type(self, selector, text):
         self.run(f"document.querySelector({json.dumps(selector)}).select()")
         self._browser.ask("Input.insertText", self._session, text=text)

@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 from pydantic import Field
 
+from embodia.datasets.clicks import CLICKS
 from embodia.datasets.edits import EDITS
 from embodia.platform.storage import Source
 from embodia.platform.storage.files import each, is_remote, read_stored, write_json
@@ -31,7 +32,8 @@ class _Record(Schema):
 
 def is_table(name: str) -> bool:
     """Tell whether a path in a data set may be that of a table or of the metadata, which assembly writes."""
-    return name.startswith(_TABLE_FOLDERS) and name.endswith((".parquet", ".json")) and name != EDITS
+    is_users = name in (EDITS, CLICKS)
+    return name.startswith(_TABLE_FOLDERS) and name.endswith((".parquet", ".json")) and not is_users
 
 
 class Checksums:

@@ -1,5 +1,6 @@
 // This module runs the page of `embodia view`: the table, the open episode, and the edits.
 
+import {Clicks} from "./clicks.js";
 import {count, element, make, say} from "./dom.js";
 import {Player} from "./player.js";
 import {drawOverlays, drawPlots, moveCursor} from "./plots.js";
@@ -13,6 +14,7 @@ let table = {rows: []};
 let episode = null;  // the one that is open
 let place = -1;  // the row in which the open episode was last listed
 const player = new Player(drawFrame);
+const clicks = new Clicks(player, changeClicks);
 
 // Requests are made one after another, so that a quick second key acts on the result of the first.
 let queue = Promise.resolve();
@@ -131,7 +133,8 @@ async function open(number) {
   if (episode.corrections) element("findings").append(whoDrove(episode.corrections));
   drawPlots(episode, frame => player.pauseAt(frame));
   player.open(episode);
-  player.toggle();
+  clicks.open(episode);
+  if (!clicks.isMarking) player.toggle();
   drawEdits();
   drawRows();
   scrollTo(0, 0);
@@ -163,6 +166,7 @@ function drawFrame() {
   element("seek").value = player.frame;
   element("clock").textContent = `${(player.frame / episode.fps).toFixed(2)} s, frame ${player.frame}`;
   moveCursor(player.frame, episode);
+  clicks.drawMarks();
 }
 
 // Edits
@@ -187,6 +191,16 @@ async function edit(message, verb) {
   await loadTable();
   const which = changed.length === 1 ? `episode ${changed[0]}` : count(changed.length, "episode");
   say([changed.length ? `${verb} ${which}.` : "Nothing changed.", ...notes.slice(0, 3)].join(" "));
+}
+
+function changeClicks(change) {
+  const number = episode.row.episode;
+  inTurn(async () => {
+    const reply = await send({episode: number, clicks: change});
+    if (reply.error) throw new Error(reply.error);
+    if (number === episode.row.episode) clicks.show(reply.clicks);
+    say(`Saved the clicks of episode ${number}.`);
+  });
 }
 
 // Make a change to the open episode, or to all listed ones. That choice lasts for one edit, to be safe.

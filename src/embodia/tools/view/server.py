@@ -25,13 +25,13 @@ from embodia.platform import pages
 from embodia.platform.redaction import redacted
 from embodia.schema import Schema
 from embodia.serving.page_server import HTML, SCRIPT, PageServer, Reply
-from embodia.tools.view import episode, videos
+from embodia.tools.view import clicking, episode, videos
 from embodia.tools.view.table import EpisodeTable, Query
 
 _USUAL_PORT = 8770
 _LARGEST_MESSAGE = 2**16  # bytes
 _FOLDER = Path(__file__).parent
-_SCRIPTS = ("/page.js", "/player.js", "/plots.js", "/dom.js")
+_SCRIPTS = ("/page.js", "/player.js", "/plots.js", "/dom.js", "/clicks.js")
 _EPISODE = re.compile(
     r"/episodes/(?P<number>[0-9]{1,9})(/(?P<video>stored|converted)/(?P<camera>[0-9]{1,3}))?"
 )
@@ -44,6 +44,7 @@ class Message(Schema):
     episode: NonNegativeInt | None = None
     query: Query | None = None
     undo: bool = False
+    clicks: clicking.ClickChange | None = None  # in place of `change`
 
 
 def view(
@@ -116,7 +117,8 @@ class Viewer:
             return None
         number = int(match["number"])
         if not match["video"]:
-            return _as_json(_state(editor, table, number) | episode.describe(editor, table.row(number)))
+            described = _state(editor, table, number) | episode.describe(editor, table.row(number))
+            return _as_json(described | {"clicks": clicking.describe(editor.recorded, number)})
         cameras = editor.recorded.embodiment.cameras
         if int(match["camera"]) >= len(cameras):
             return None
@@ -139,6 +141,9 @@ class Viewer:
             editor, table = self.current()
             if message.episode is not None and message.episode >= len(table):
                 raise InputError(f"There is no episode {message.episode}.")
+            if message.clicks and message.episode is not None:
+                clicking.change(editor.recorded, message.episode, message.clicks)
+                return {"clicks": clicking.describe(editor.recorded, message.episode)}
             if message.undo:
                 if not self._history:
                     raise InputError("There is nothing to undo.")
