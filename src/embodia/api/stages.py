@@ -113,6 +113,7 @@ def evaluate(
     select: bool = False,
     watch: bool = False,
     replay: Location | None = None,
+    planner: Location | None = None,
     workers: int | None = None,
     policy_workers: int | None = None,
     embodiment: str | None = None,
@@ -123,6 +124,7 @@ def evaluate(
     """Rank policies in the simulators of a `suite`, or on the held-out episodes of `data`, into `out`.
 
     With `trials`, a CSV table of outcomes, the policies that it names are ranked and none is run.
+    A `planner` names each policy's subtasks. With "simulator", the true ones are followed.
     `overrides` holds keys of the suite, and inference settings such as `policy.sampling_steps`.
     """
     from embodia.stages.evaluate import Evaluate, EvaluateOnData, EvaluateTrials
@@ -130,6 +132,8 @@ def evaluate(
     require_positive(workers=workers)
     if out is None:
         raise InputError("Give `out`, the folder for the results and the report.")
+    if planner is not None and (trials is not None or data is not None):
+        raise InputError("--planner needs a --suite, in whose episodes it names the subtasks.")
     if trials is not None:
         others = (suite, data, episodes, seed, replay, workers, policy_workers, embodiment, card, compile)
         if policies or select or watch or overrides or any(other is not None for other in others):
@@ -171,6 +175,7 @@ def evaluate(
         select=select,
         watch=watch,
         replay=replay,
+        planner=planner,
         compile=compile,
         overrides=keys(overrides, episodes=episodes, seed=seed),
     )
@@ -227,14 +232,18 @@ def serve(
     limit: bool = False,
     tls_cert: Location | None = None,
     tls_key: Location | None = None,
+    planner: Location | None = None,
 ) -> Summary:
     """Answer robots over openpi's websocket protocol, until Ctrl-C or until `stop` is set.
 
     `ready` is called with the summary, which has the `address`, as soon as clients can connect.
+    A `planner` turns each client's prompt into subtasks. If `policy` is itself a planner, it answers OpenAI's
+    chat protocol.
     """
     from embodia.stages.serve import Serve
 
     require_within(0, 65535, port=port)
+    stop = stop or threading.Event()
     stage = Serve(
         policy,
         host=host,
@@ -244,7 +253,8 @@ def serve(
         compile=compile,
         overrides=keys(overrides),
         ready=ready,
-        stop=stop or threading.Event(),
+        stop=stop,
+        planner=planner,
         task=task,
         client=client,
         limit=limit,
@@ -264,6 +274,7 @@ def drive(
     episodes: int | None = None,
     trials: int | None = None,
     teleop: str | None = None,
+    planner: Location | None = None,
     embodiment: str | None = None,
     card: Location | None = None,
     compile: bool | None = None,
@@ -284,6 +295,7 @@ def drive(
         episodes=episodes,
         trials=trials,
         teleop=teleop,
+        planner=planner,
         embodiment=embodiment,
         card=text(card),
         compile=compile,

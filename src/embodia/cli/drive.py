@@ -46,13 +46,15 @@ def command(
         str | None,
         Option(help="The type of a LeRobot teleoperator to take over with, such as so101_leader."),
     ] = None,
+    planner: Annotated[str | None, Option(help=shared.PLANNER_HELP)] = None,
     embodiment: shared.Embodiment = None,
     card: Annotated[str | None, Option(help=shared.POLICY_CARD_HELP)] = None,
     compile: shared.Compile = None,
     assignments: Annotated[
         shared.Assignments,
         shared.set_option(
-            f"a setting, as in robot.port=/dev/ttyACM0 or seconds=30, or {shared.INFERENCE_SETTING}"
+            f"a setting, as in robot.port=/dev/ttyACM0, seconds=30 or planner.interval=2, or "
+            f"{shared.INFERENCE_SETTING}"
         ),
     ] = None,
     as_json: shared.Json = False,
@@ -73,6 +75,7 @@ def command(
         episodes=episodes,
         trials=trials,
         teleop=teleop,
+        planner=planner,
         embodiment=embodiment,
         card=card,
         compile=compile,

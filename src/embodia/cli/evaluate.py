@@ -64,6 +64,10 @@ def command(
             "predictions. If they fail, a unit or convention is wrong.",
         ),
     ] = None,
+    planner: Annotated[
+        str | None,
+        Option(help=f"{shared.PLANNER_HELP} With `simulator`, the simulator's true subtasks are followed."),
+    ] = None,
     workers: Annotated[
         int | None,
         Option(
@@ -84,7 +88,9 @@ def command(
     compile: shared.Compile = None,
     assignments: Annotated[
         shared.Assignments,
-        shared.set_option(f"a key of the suite, as in videos=0, or {shared.INFERENCE_SETTING}"),
+        shared.set_option(
+            f"a key of the suite, as in videos=0, {shared.PLANNER_SETTING}, or {shared.INFERENCE_SETTING}"
+        ),
     ] = None,
     as_json: shared.Json = False,
 ) -> None:
@@ -105,6 +111,7 @@ def command(
         select=select,
         watch=watch,
         replay=replay,
+        planner=planner,
         workers=workers,
         policy_workers=policy_workers,
         embodiment=embodiment,

@@ -9,7 +9,7 @@ from embodia.cli import shared
 
 
 def command(
-    policy: Annotated[str, Argument(help=shared.POLICY_HELP)],
+    policy: Annotated[str, Argument(help=f"{shared.POLICY_HELP} Or a planner's run or folder.")],
     host: Annotated[
         str,
         Option(
@@ -23,6 +23,7 @@ def command(
     embodiment: shared.Embodiment = None,
     card: Annotated[str | None, Option(help=shared.POLICY_CARD_HELP)] = None,
     task: Annotated[str | None, Option(help="The instruction for a client that sends no prompt.")] = None,
+    planner: Annotated[str | None, Option(help=shared.PLANNER_HELP)] = None,
     client: Annotated[
         str | None,
         Option(
@@ -43,26 +44,37 @@ def command(
     compile: shared.Compile = None,
     assignments: Annotated[
         shared.Assignments,
-        shared.set_option(f"{shared.INFERENCE_SETTING}, or a limit, as in limits.max_step=0.1"),
+        shared.set_option(
+            f"{shared.INFERENCE_SETTING}, {shared.PLANNER_SETTING}, or a limit, as in limits.max_step=0.1"
+        ),
     ] = None,
     as_json: shared.Json = False,
 ) -> None:
-    """Serve a policy to robots over a websocket.
+    """Serve a policy to robots over a websocket, or a planner to chat clients.
 
     A robot sends its pictures, state and instruction, and gets the next actions. The protocol is openpi's, so
     openpi's client works with it. The server prints the keys that it expects, and runs until Ctrl-C.
+    A planner answers OpenAI's chat protocol, which --planner and LeRobot's planner client speak.
     """
     from embodia.platform.progress import say
 
-    def ready(summary: dict[str, Any]) -> None:
+    def describe_policy(summary: dict[str, Any]) -> None:
         keys = ["prompt", *(f"observation/{camera}" for camera in summary["cameras"])]
         if summary["state"]:
             keys.append(f"observation/state ({summary['state']} values)")
         steps, action_dim = summary["actions"]
-        say(f"Serving {summary['checkpoint']} at {summary['address']}. Ctrl-C stops it.")
         say(f"Send {', '.join(keys)}. A reply has {steps} actions of {action_dim} values.")
         if not summary["limits"]:
             say("Actions are not limited. For a real robot, add --limit.")
+        if summary["planner"]:
+            say(f"The prompt is the whole task, and {summary['planner']} names its subtasks.")
+
+    def ready(summary: dict[str, Any]) -> None:
+        say(f"Serving {summary['checkpoint']} at {summary['address']}. Ctrl-C stops it.")
+        if "model" in summary:
+            say(f"It answers chat requests as the model {summary['model']}. Give that address to --planner.")
+        else:
+            describe_policy(summary)
         if as_json:
             shared.print_json(summary)
 
@@ -76,6 +88,7 @@ def command(
         overrides=shared.overrides(assignments),
         ready=ready,
         task=task,
+        planner=planner,
         client=client,
         limit=limit,
         tls_cert=tls_cert,

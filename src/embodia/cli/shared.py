@@ -73,6 +73,11 @@ POLICY_CARD_HELP = (
     "a data set that `embodia ingest` made."
 )
 INFERENCE_SETTING = "an inference setting, as in policy.sampling_steps=4"
+PLANNER_HELP = (
+    "A vision-language model that names the policy's next subtask: a planner's run, a model's folder, or the "
+    "http:// address of an OpenAI-style chat server, whose key is in EMBODIA_PLANNER_API_KEY."
+)
+PLANNER_SETTING = "a planner's setting, as in planner.interval=2"
 
 
 def set_option(what: str) -> Any:

@@ -1,7 +1,7 @@
 """This module checks a suite's tasks and variations against their simulators."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import chain
 from typing import Any, Self
 
@@ -23,6 +23,7 @@ class ResolvedSuite:
     cells: Sequence[Cell]
     instructions: Sequence[str]  # all that a policy will be given, or none if they are not known ahead
     setup_keys: Mapping[str, str]  # by task. Tasks with the same key have one back end and block size
+    subtasks: Mapping[str, Sequence[str]]  # by task: the texts of its steps, if its simulator tells them
 
     @classmethod
     def open(cls, suite: Suite, *, as_recorded: bool = False) -> Self:
@@ -33,6 +34,7 @@ class ResolvedSuite:
         options = dict(suite.simulator)
         embodiments = {}
         setup_keys = {}
+        subtasks = {}
         cells: list[Cell] = []
         instructions_by_task: list[Sequence[str]] = []
         for listed in suite.tasks:
@@ -46,6 +48,7 @@ class ResolvedSuite:
                 conditions(simulator, variation)  # refuses an unknown one
                 cells.append((task, variation))
             instructions_by_task.append(getattr(simulator, "instructions", ()))
+            subtasks[task] = tuple(getattr(simulator, "subtasks", ()))
             is_by_task = getattr(simulator, "setup_depends_on_task", False)
             setup_keys[task] = task if is_by_task else task.partition(":")[0]
             if as_recorded:
@@ -53,7 +56,12 @@ class ResolvedSuite:
         instructions = []
         if all(instructions_by_task):
             instructions = list(dict.fromkeys(chain.from_iterable(instructions_by_task)))
-        return cls(suite, options, embodiments, cells, instructions, setup_keys)
+        return cls(suite, options, embodiments, cells, instructions, setup_keys, subtasks)
+
+    def with_subtasks(self, subtasks: Sequence[str]) -> Self:
+        """Return this suite for a planner that names these subtasks. With none, it may name any."""
+        known = [*self.instructions, *subtasks] if self.instructions and subtasks else []
+        return replace(self, instructions=list(dict.fromkeys(known)))
 
     def worker_settings(self, compile: bool | None = None) -> WorkerSettings:
         """Return the settings of the workers that run this suite's episodes."""

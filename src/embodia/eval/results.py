@@ -8,7 +8,10 @@ import re
 from collections.abc import Sequence
 from pathlib import Path
 
+from pydantic import Field
+
 from embodia.platform.storage.files import Journal, parse_stored
+from embodia.realtime.plan import Tally
 from embodia.schema import Schema
 from embodia.simulators import Setup
 
@@ -19,8 +22,18 @@ SUMMARY = "results.json"
 _LONGEST_READABLE_NAME = 80  # characters
 
 
+class Planned(Schema):
+    """This is a planner's part in one episode."""
+
+    subtasks: tuple[tuple[int, str], ...]  # each that the policy was given, with the step at which it was
+    answers: Tally
+
+
 class Row(Schema):
-    """A row is the outcome of one episode. Nothing in it depends on time, on the workers or on faults."""
+    """A row is the outcome of one episode. Nothing in it depends on time, on the workers or on faults.
+
+    The exception is a row in which a planner failed, which the next command runs again.
+    """
 
     version: int = 1
     checkpoint: str
@@ -38,6 +51,12 @@ class Row(Schema):
     first_success: int | None  # after how many steps
     steps: int
     invalid_action: bool = False  # the policy gave a NaN, which ended the episode
+    plan: Planned | None = Field(default=None, exclude_if=lambda value: value is None)
+
+    @property
+    def planner_failed(self) -> bool:
+        """Whether a question of the episode got no reply."""
+        return bool(self.plan and self.plan.answers.failed)
 
     @property
     def cluster(self) -> int:

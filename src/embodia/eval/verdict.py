@@ -4,14 +4,17 @@ import json
 from collections import Counter, defaultdict
 from collections.abc import Hashable, Iterable, Mapping, Sequence
 from pathlib import PurePosixPath
-from typing import Any, Literal, NamedTuple, Protocol
+from typing import Any, Literal, NamedTuple, Protocol, Self
 
 import numpy as np
 
 from embodia.eval import statistics
+from embodia.platform.redaction import redacted
 from embodia.policies.lineage import PolicyRecord
+from embodia.policies.planning_settings import SECTION, PlanningSettings
 from embodia.policies.remote.client import is_address
-from embodia.schema import Schema
+from embodia.realtime import plan
+from embodia.schema import Schema, stable_dump
 from embodia.simulators import Setup
 
 SIGNIFICANCE_LEVEL = 0.05
@@ -97,6 +100,35 @@ class Standing(Tally):
         return f"p < {_SMALLEST_P_SHOWN}" if self.p < _SMALLEST_P_SHOWN else f"p = {self.p:.2g}"
 
 
+class PlannerRecord(Schema):
+    """This record names the planner under which all policies of a verdict acted."""
+
+    name: str
+    identity: str
+    settings: dict[str, Any]  # those that change results
+    answers: plan.Tally | None = None  # over all scored episodes
+
+    @classmethod
+    def of(cls, name: str, identity: str, settings: PlanningSettings) -> Self:
+        """Describe a planner. The name of a server's model is part of its identity."""
+        stored = stable_dump(settings, exclude={"model", "timeout"})
+        return cls(name=name, identity=identity, settings=redacted(stored))
+
+    @property
+    def inputs(self) -> dict[str, Any]:
+        """What binds an output folder to the planner, so that no other results mix in."""
+        return {SECTION: {"identity": self.identity, **self.settings}}
+
+    @property
+    def in_words(self) -> str:
+        """Sentences on who named the subtasks, and how that went."""
+        given = (
+            f"{SECTION}.{key}={json.dumps(one, ensure_ascii=False)}" for key, one in self.settings.items()
+        )
+        named = f"The subtasks came from {self.name}, with {', '.join(given)}."
+        return f"{named} {self.answers.in_words}" if self.answers else named
+
+
 class BaseVerdict(Schema):
     """A verdict is the outcome of an evaluation, as results.json stores it. Every kind has these fields."""
 
@@ -133,6 +165,7 @@ class Verdict(BaseVerdict):
     missing_episodes: int = 0  # given up after repeated faults, and in no score
     suite_name: str = ""
     suite: dict[str, Any] = {}  # noqa: RUF012
+    planner: PlannerRecord | None = None
 
     @property
     def has_best(self) -> bool:

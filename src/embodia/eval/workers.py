@@ -1,8 +1,9 @@
 """This module holds the worker of an evaluation, which turns rollouts into rows and videos."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 from safetensors.numpy import load, save
@@ -10,14 +11,18 @@ from safetensors.numpy import load, save
 from embodia.datasets.video import encoding
 from embodia.embodiment import width
 from embodia.eval import results
-from embodia.eval.results import BlockKey, Row
+from embodia.eval.planner import EvalPlanner, PlannerWorker, SubtaskRequest
+from embodia.eval.results import BlockKey, Planned, Row
 from embodia.platform.storage.files import replacing
+from embodia.realtime.plan import Answer, Plan
 from embodia.rollout import video
 from embodia.rollout.disturbances import conditions
-from embodia.rollout.workers import Ask, Rollout, RolloutRequest, SimulatorWorker, WorkerSettings
+from embodia.rollout.workers import Rollout, RolloutRequest, SimulatorWorker, WorkerSettings
 from embodia.simulators import Setup
 
 _LOWEST_VIDEO_FPS = 10
+
+type _Ask = Callable[[Any], Any]  # this reaches a `ModelWorker`
 
 
 @dataclass(frozen=True)
@@ -62,11 +67,13 @@ class RenderVideos:
 class EvalWorker:
     """An evaluation worker runs the three kinds of job, and writes actions and videos under `out`."""
 
-    def __init__(self, out: Path, settings: WorkerSettings) -> None:
+    def __init__(self, out: Path, planner: EvalPlanner | None, settings: WorkerSettings) -> None:
         self._out = out
+        self._planner = planner
+        self._own_planner = PlannerWorker(planner)
         self._simulators = SimulatorWorker(settings)
 
-    def __call__(self, job: Describe | Block | RenderVideos, ask: Ask | None = None) -> object:
+    def __call__(self, job: Describe | Block | RenderVideos, ask: _Ask | None = None) -> object:
         """Run a job. A `Describe` gives a `Setup`, a `Block` a `BlockResult`, and a render its own job."""
         if isinstance(job, Describe):
             _, setup = self._simulators.open(job.task)
@@ -74,9 +81,24 @@ class EvalWorker:
         if isinstance(job, RenderVideos):
             self._render(job)
             return job
-        rollout = self._simulators.collect(job, ask)
+        rollout = self._collect(job, ask)
         self._store_actions(job, rollout)
         return BlockResult(_rows(job, rollout), rollout.setup, rollout.latencies, rollout.warnings)
+
+    def _collect(self, block: Block, ask: _Ask | None) -> Rollout:
+        if self._planner is None:
+            return self._simulators.collect(block, ask)
+        ask_planner = ask if ask and self._planner.is_local else self._own_planner
+        faults: set[str] = set()
+
+        def answers(request: SubtaskRequest) -> list[Answer]:
+            answered = ask_planner(request)
+            faults.update(f"warning: {one.fault} The last subtask holds." for one in answered if one.fault)
+            return answered
+
+        simulator, _ = self._simulators.open(block.task)
+        rollout = self._simulators.collect(block, ask, self._planner.planning(simulator.embodiment, answers))
+        return replace(rollout, warnings=rollout.warnings | faults)
 
     def _store_actions(self, block: Block, rollout: Rollout) -> None:
         simulator, _ = self._simulators.open(block.task)
@@ -104,10 +126,12 @@ class EvalWorker:
         frames, stride = video.render(scenes, actions_by_index)
         fps = max(simulator.embodiment.fps / stride, _LOWEST_VIDEO_FPS)
         for index, pictures in frames.items():
-            solved_at = job.block[index].first_success
-            if solved_at is not None:
-                video.mark_success(pictures, stride, solved_at)
-            with replacing(results.video_file(self._out, job.block[index])) as scratch:
+            row = job.block[index]
+            if row.first_success is not None:
+                video.mark_success(pictures, stride, row.first_success)
+            if row.plan:
+                pictures = video.captioned(pictures, stride, [(0, row.instruction), *row.plan.subtasks])
+            with replacing(results.video_file(self._out, row)) as scratch:
                 encoding.encode(scratch, pictures, fps)
 
 
@@ -130,6 +154,11 @@ def _rows(block: Block, rollout: Rollout) -> list[Row]:
             first_success=trajectory.first_success,
             steps=len(trajectory.actions),
             invalid_action=trajectory.invalid_action,
+            plan=_planned(trajectory.plan),
         )
         for trajectory, scene_seed, instruction in episodes
     ]
+
+
+def _planned(plan: Plan | None) -> Planned | None:
+    return Planned(subtasks=tuple(plan.followed), answers=plan.tally) if plan else None

@@ -45,11 +45,17 @@ def open_evaluations(variant: Variant) -> dict[str, Evaluate]:
                 raise InputError(f"two suites are called {title}. Remove or rename one.")
             settings.locate("suite", name)
         stage = Evaluate(
-            [], name, workers=section.workers, select=section.select, overrides=keys.under("eval.set")
+            [],
+            name,
+            workers=section.workers,
+            select=section.select,
+            overrides=keys.under("eval.set"),
+            planner=section.planner,
         )
-        stage.inputs()  # a mistake in the suite's file already names its place
+        assert stage.suite  # a mistake in the suite's file already names its place
         with keys.blaming("eval"):
             assert stage.resolved_suite
+            stage.inputs()
         stages[title] = stage
     return stages
 

@@ -13,6 +13,7 @@ from embodia.pipeline.stages import StageRunner
 from embodia.pipeline.training import Run
 from embodia.platform.storage.files import read_stored
 from embodia.platform.storage.output import claim
+from embodia.policies.base_model import digest
 from embodia.schema import stable_dump
 from embodia.stages.evaluate import Evaluate
 
@@ -30,10 +31,12 @@ def evaluate(runner: StageRunner, name: str, stage: Evaluate, runs: Sequence[Run
         "select": stage.select,
         "checkpoints": checkpoint_inputs(runner, policies, runs),
     }
+    if stage.planner_inputs:
+        inputs["planner"] = digest(stage.planner_inputs)
     folder = runner.folders.find_or_add(name, "eval", inputs)
 
     def make() -> None:
-        earlier = runner.folders.earlier(folder, "format", "seed", "simulator", "end_at_success")
+        earlier = runner.folders.earlier(folder, "format", "seed", "simulator", "end_at_success", "planner")
         identities = {policy.identity for policy in policies}
         with claim(folder.path, "eval", stage.inputs()):
             reuse.evaluated_episodes(earlier, identities, stage.resolved_suite, folder.path)

@@ -10,6 +10,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
+from embodia.checkpoints.planner_ref import SIMULATOR
 from embodia.checkpoints.resolve import is_built_in
 from embodia.errors import InputError
 from embodia.pipeline.schema import Pipeline
@@ -27,6 +28,7 @@ _PATH_KEYS = {
     "recipe": r"(train|reinforce)\.recipe",
     "model": r"train\.set\.model",
     "suite": r"(reinforce|eval)\.suite",
+    "planner": r"eval\.planner",
     "output": r"reuse",
 }
 
@@ -173,6 +175,8 @@ def _is_a_name(kind: str, name: str, folder: Path) -> bool:
     match kind:
         case "card" | "recipe" | "suite":
             return name in settings.builtins(kind) or (is_word and not (folder / name).is_file())
+        case "planner":
+            return name == SIMULATOR or on_the_hub
         case "model":
             is_unknown = is_word and not (folder / name).exists()
             return is_unknown or is_built_in(name) or on_the_hub

@@ -93,12 +93,15 @@ class Eval(Schema):
     suite: _Names = Field((), min_length=1)  # the first decides the ranking
     set: dict[str, Any] = Field(default_factory=dict)  # keys of every suite, or else `HeldOutKeys`
     select: bool = False
+    planner: str | None = None  # as --planner. Its settings are `planner.KEY` under `set`
     workers: PositiveInt | None = None
 
     @model_validator(mode="after")
     def _check(self) -> Self:
         if self.select and not self.suite:
             raise ValueError("`select` needs a `suite`. Name one, or remove `select`")
+        if self.planner and not self.suite:
+            raise ValueError("`planner` needs a `suite`. Name one, or remove `planner`")
         return self
 
 

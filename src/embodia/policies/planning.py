@@ -34,6 +34,7 @@ class Question:
     # The subtasks that were given before this moment, oldest first. The last may or may not be finished.
     so_far: Sequence[str] = ()
     choices: Sequence[str] = ()  # if there are any, the answer must be one of them or `DONE`
+    lists_choices: bool = True  # whether the prompt names them
 
 
 @dataclass(frozen=True)
@@ -57,7 +58,7 @@ def prompt(question: Question) -> Chat:
     """Return the chat that asks a question. The right reply is the subtask's bare text, or `DONE`."""
     so_far = without_repeats(question.so_far)[-_REMEMBERED_SUBTASKS:]
     lines = [f"A robot's goal: {question.goal}", f"Its subtasks so far: {'; '.join(so_far) or 'none'}"]
-    if question.choices:
+    if question.choices and question.lists_choices:
         lines.append(f"Its possible subtasks: {'; '.join(question.choices)}")
     lines.append(f"Answer only with the subtask to do now, or with {DONE}.")
     pictures = [{"type": "image", "image": Image.fromarray(picture)} for picture in question.pictures]

@@ -13,6 +13,7 @@ from embodia.policies.profile import Profile
 from embodia.realtime import motion
 from embodia.realtime.executor import ChunkExecutor, Request
 from embodia.rollout.disturbances import Conditions
+from embodia.rollout.plans import BlockPlans, Planning
 from embodia.rollout.trajectory import Trajectory
 from embodia.simulators import Scenes
 
@@ -55,12 +56,14 @@ class _Episode:
         """Add an observation. The first one also stands for the steps before the episode."""
         self._history.extend([observation] * (1 if self._history else self._history_length))
 
-    def situation(self, instruction: str, request: Request) -> Situation:
+    def situation(self, goal: str, request: Request) -> Situation:
         """Return what the policy is told. Under a delay, it lacks the newest observations."""
+        plan = self.trajectory.plan
+        instruction = plan.follow(len(self.trajectory.actions)) if plan else goal
         history = tuple(self._history)[: self._past + 1]
         return Situation(instruction, history, self.trajectory.seed, **request._asdict())
 
-    def plan(self, chunk: np.ndarray) -> None:
+    def send(self, chunk: np.ndarray) -> None:
         """Send the policy's actions on their way. The episode ends if there are none, or any is NaN."""
         if not np.isfinite(chunk).all():
             self.trajectory.invalid_action = True
@@ -109,21 +112,26 @@ def collect(
     real_time: RealTime | None = None,
     keep_observations: bool = False,
     end_at_success: bool = False,
+    planning: Planning | None = None,
 ) -> list[Trajectory]:
     """Run every episode of `scenes` to its end, and return the trajectories in the same order.
 
     `seeds` fix the policy's noise, and count from 0 by default. The policy sees `past` earlier observations.
     Without `real_time`, the simulator waits for each answer, and plays all of it.
     With `end_at_success`, an episode is over at its first success, and does not count as truncated.
+    With `planning`, the policy is told the present subtask in place of the whole task.
     The policy's batch holds only this block's episodes, because a batch's shape changes how sums are rounded.
     """
     if seeds is None:
         seeds = range(len(scenes.instructions))
     delay = conditions.delay if conditions else 0
     episodes = [_Episode(index, seed, past, delay, real_time) for index, seed in enumerate(seeds)]
+    plans = BlockPlans(scenes, planning) if planning else None
+    for episode in episodes:
+        episode.trajectory.plan = plans.plans[episode.index] if plans else None
     running = episodes
     while running:
-        _observe(scenes, [episode for episode in running if episode.needs_observation])
+        _observe_and_plan(scenes, running, plans)
         _ask(scenes, act, [episode for episode in running if episode.executor.is_due], keep_observations)
         running = [episode for episode in running if not episode.trajectory.over]
         _step(scenes, running, conditions, end_at_success)
@@ -133,12 +141,22 @@ def collect(
     return [episode.trajectory for episode in episodes]
 
 
-def _observe(scenes: Scenes, episodes: Sequence[_Episode]) -> None:
-    if not episodes:
-        return
-    observations = scenes.observe([episode.index for episode in episodes])
-    for episode, observation in zip(episodes, observations, strict=True):
-        episode.see(observation)
+def _observe_and_plan(scenes: Scenes, running: Sequence[_Episode], plans: BlockPlans | None) -> None:
+    """Render what the policy or the planner will look at, and ask the planner if it is due."""
+    indices = [episode.index for episode in running]
+    for_planner = plans.start_step(indices) if plans else []
+    seen = _observe(scenes, [one for one in running if one.needs_observation or one.index in for_planner])
+    if plans:
+        plans.ask(indices, seen)
+
+
+def _observe(scenes: Scenes, episodes: Sequence[_Episode]) -> dict[int, Observation]:
+    """Let each episode see the present step, and return the observations by the episodes' indices."""
+    indices = [episode.index for episode in episodes]
+    seen = dict(zip(indices, scenes.observe(indices), strict=True)) if episodes else {}
+    for episode in episodes:
+        episode.see(seen[episode.index])
+    return seen
 
 
 def _ask(scenes: Scenes, act: Act, episodes: Sequence[_Episode], keep_observations: bool) -> None:
@@ -149,7 +167,7 @@ def _ask(scenes: Scenes, act: Act, episodes: Sequence[_Episode], keep_observatio
         for episode in episodes
     ]
     for episode, situation, chunk in zip(episodes, situations, act(situations), strict=True):
-        episode.plan(chunk)
+        episode.send(chunk)
         if keep_observations:
             episode.trajectory.observations.append(situation)
 

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from embodia.embodiment import Situation
+from embodia.realtime.plan import Plan
 from embodia.simulators import Status
 
 
@@ -25,6 +26,7 @@ class Trajectory:
     invalid_action: bool = False  # the policy gave a NaN, which ended the episode
     over: bool = False
     truncated: bool = False  # a time limit ended it, and not the task
+    plan: Plan | None = None  # if a planner named its subtasks
 
     def add_step(self, action: np.ndarray, status: Status, end_at_success: bool = False) -> None:
         """Record an action and its outcome. A simulator without rewards gives 1 for the first success."""

@@ -1,8 +1,10 @@
 """This module renders videos of episodes, by taking their stored actions again."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from pathlib import Path
 
 import numpy as np
+from PIL import Image, ImageDraw, ImageFont
 
 from embodia.arithmetic import ceil_div
 from embodia.embodiment import Observation
@@ -11,6 +13,10 @@ from embodia.simulators import Scenes
 _MOST_FRAMES = 100
 _GREEN = (30, 200, 70)
 _BORDER = 0.035  # of a picture's height
+_LEAST_CAPTIONED_WIDTH = 256  # a smaller picture is enlarged, or its caption could not be read
+_CAPTION_LINES = 3
+_LEAST_FONT_SIZE = 15
+_FONT_SIZE = 0.06  # of a picture's height
 
 
 def render(scenes: Scenes, actions: Mapping[int, np.ndarray]) -> tuple[dict[int, list[np.ndarray]], int]:
@@ -39,6 +45,41 @@ def mark_success(frames: list[np.ndarray], stride: int, solved_at: int) -> None:
         border = max(round(_BORDER * len(frame)), 2)
         for edge in (frame[:border], frame[-border:], frame[:, :border], frame[:, -border:]):
             edge[:] = _GREEN
+
+
+def captioned(
+    frames: Sequence[np.ndarray], stride: int, texts: Sequence[tuple[int, str]]
+) -> list[np.ndarray]:
+    """Return an episode's frames, each above the text of its step. A text holds from its step to the next."""
+    from matplotlib import get_data_path
+
+    zoom = ceil_div(_LEAST_CAPTIONED_WIDTH, frames[0].shape[1])
+    height, width = (zoom * side for side in frames[0].shape[:2])
+    size = max(round(_FONT_SIZE * height), _LEAST_FONT_SIZE)
+    # Pillow's own font has no accents.
+    font = ImageFont.truetype(Path(get_data_path(), "fonts/ttf/DejaVuSans.ttf"), size)
+    margin = size // 3
+    line_height = size + margin
+    lines = [_wrapped(text, font, width - 2 * margin) for _, text in texts]
+    strip_height = max(map(len, lines)) * line_height + 2 * margin
+    shown = []
+    for index, frame in enumerate(frames):
+        strip = Image.new("RGB", (width, strip_height + strip_height % 2))
+        begun = [its for (step, _), its in zip(texts, lines, strict=True) if step <= index * stride]
+        for number, line in enumerate(begun[-1] if begun else ()):
+            ImageDraw.Draw(strip).text((margin, margin + number * line_height), line, "white", font)
+        shown.append(np.concatenate([frame.repeat(zoom, axis=0).repeat(zoom, axis=1), np.asarray(strip)]))
+    return shown
+
+
+def _wrapped(text: str, font: ImageFont.FreeTypeFont, width: int) -> list[str]:
+    lines: list[str] = []
+    for word in text.split():
+        if lines and font.getlength(f"{lines[-1]} {word}") <= width:
+            lines[-1] += f" {word}"
+        else:
+            lines.append(word)
+    return lines if len(lines) <= _CAPTION_LINES else [*lines[: _CAPTION_LINES - 1], "..."]
 
 
 def _side_by_side(observation: Observation) -> np.ndarray:

@@ -12,6 +12,7 @@ from embodia import simulators
 from embodia.checkpoints.loading import PolicyCache
 from embodia.checkpoints.policy_ref import PolicyRef, StoredPolicy, recorded_profile
 from embodia.embodiment import Embodiment, Observation, Situation
+from embodia.errors import InputError
 from embodia.platform import cluster
 from embodia.platform.cluster import worker_pool
 from embodia.platform.cluster.worker_pool import WorkerPool
@@ -20,8 +21,9 @@ from embodia.policies.profile import Profile
 from embodia.policies.remote import client_environment
 from embodia.rollout import loop
 from embodia.rollout.disturbances import conditions
+from embodia.rollout.plans import Planning
 from embodia.rollout.trajectory import Trajectory
-from embodia.simulators import Scenes, Setup, Simulator, Status
+from embodia.simulators import Scenes, Setup, Simulator, Status, TellsSubtasks
 
 LONG_WAIT = 3600  # seconds for what may load a large model, compile it, or run an expert on many seeds
 SIMULATORS_PER_GPU = 2  # one steps while the policy answers the other
@@ -137,7 +139,9 @@ class SimulatorWorker:
         scenes = simulator.start(scene_seeds, variation)
         return _WatchedScenes(scenes, scenes.instructions, self._settings.timeout)
 
-    def collect(self, request: RolloutRequest, ask: Ask | None = None) -> Rollout:
+    def collect(
+        self, request: RolloutRequest, ask: Ask | None = None, planning: Planning | None = None
+    ) -> Rollout:
         """Run the request's episodes. Without `ask`, which reaches a policy worker, the policy runs here."""
         simulator, setup = self.open(request.task)
         disturbed = conditions(simulator, request.variation)
@@ -176,6 +180,7 @@ class SimulatorWorker:
             real_time=real_time,
             keep_observations=request.keep_observations,
             end_at_success=self._settings.end_at_success,
+            planning=planning,
         )
         final_observations = [one.final_observation for one in trajectories if one.final_observation]
         if request.asks_at_time_limit and final_observations:
@@ -241,3 +246,9 @@ class _WatchedScenes:
     def step(self, episodes: Sequence[int], actions: np.ndarray) -> list[Status]:
         worker_pool.expect(worker_pool.WORKER, self.timeout)
         return self.scenes.step(episodes, actions)
+
+    def subtasks(self, episodes: Sequence[int]) -> list[str]:
+        worker_pool.expect(worker_pool.WORKER, self.timeout)
+        if not isinstance(self.scenes, TellsSubtasks):
+            raise InputError("The simulator lists subtasks, and its scenes tell none. Add `TellsSubtasks`.")
+        return self.scenes.subtasks(episodes)

@@ -4,6 +4,7 @@ import hmac
 import ipaddress
 import socket
 import ssl
+from collections.abc import Sequence
 from http import HTTPStatus
 from pathlib import Path
 from typing import NoReturn
@@ -12,6 +13,10 @@ from websockets.datastructures import Headers
 
 from embodia.errors import InputError
 from embodia.policies.remote import API_KEY
+
+# These words may stand before the key in the header. The first is the protocol's own.
+POLICY_SCHEMES = ("Api-Key",)
+CHAT_SCHEMES = ("Bearer", "Api-Key")
 
 
 def bind(host: str, port: int, key: str | None) -> socket.socket:
@@ -67,13 +72,15 @@ def tls_context(certificate: str | Path | None, private_key: str | Path | None) 
     return context
 
 
-def refusal(headers: Headers, key: str | None) -> tuple[HTTPStatus, str] | None:
+def refusal(
+    headers: Headers, key: str | None, schemes: Sequence[str] = POLICY_SCHEMES
+) -> tuple[HTTPStatus, str] | None:
     """Return the status and text with which to refuse a request, or None to let it in."""
     if _may_be_from_another_site(headers, key):
         return HTTPStatus.FORBIDDEN, "Web pages cannot use this server.\n"
-    authorization = "".join(headers.get_all("Authorization"))
-    if key and not hmac.compare_digest(_bytes(authorization), _bytes(f"Api-Key {key}")):
-        return HTTPStatus.UNAUTHORIZED, "Send the header 'Authorization: Api-Key <key>'.\n"
+    sent = _bytes("".join(headers.get_all("Authorization")))
+    if key and not any(hmac.compare_digest(sent, _bytes(f"{scheme} {key}")) for scheme in schemes):
+        return HTTPStatus.UNAUTHORIZED, f"Send the header 'Authorization: {schemes[0]} <key>'.\n"
     return None
 
 

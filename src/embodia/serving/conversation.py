@@ -13,6 +13,7 @@ from embodia.policies.remote.metadata import ServerMetadata
 from embodia.realtime.watcher import Watcher
 from embodia.serving import adapter, client_fit, clients
 from embodia.serving.adapter import Adapter
+from embodia.serving.client_plan import ClientPlan
 from embodia.serving.clients import Client
 from embodia.serving.settings import Rules
 
@@ -27,6 +28,7 @@ class Question:
     wants_whole_chunk: bool
     adapter: Adapter | None  # if it comes from another project's client
     warnings: list[str]  # about the observation; each is given once on a connection
+    has_step: bool  # whether the client counts its episode's steps
 
 
 class Conversation:
@@ -41,6 +43,7 @@ class Conversation:
         self._adapters: dict[str, Adapter | None] = {}  # by the name of the client whose keys were sent
         self._requests = 0
         self._steps_sent = 1  # in the latest reply
+        self._plan = ClientPlan(rules.planner, rules.episode_gap) if rules.planner else None
 
     def read(self, frame: bytes | str) -> Question:
         """Read a request, or raise `Malformed`."""
@@ -62,10 +65,25 @@ class Conversation:
             )
         self._requests += 1
         warnings = self._watcher.check(situation.history[-1], self._steps_sent)
-        return Question(situation, messages.wants_whole_chunk(message), translator, warnings)
+        return Question(
+            situation, messages.wants_whole_chunk(message), translator, warnings, "step" in message
+        )
+
+    async def for_policy(self, question: Question) -> Situation:
+        """Return what the policy is told. Under a planner, a subtask replaces the client's prompt."""
+        if self._plan is None:
+            return question.situation
+        return await self._plan.with_subtask(question.situation, question.has_step)
+
+    def close(self) -> None:
+        """End the client's episode."""
+        if self._plan:
+            self._plan.close()
 
     def actions(self, question: Question, chunk: np.ndarray) -> np.ndarray:
         """Return the actions to reply with, [steps, action_dim], given the policy's whole chunk."""
+        if self._plan:
+            self._plan.note_reply()
         if self._rules.limits:
             # Clipping would hide an infinite action, which must be refused.
             limited = self._rules.limits.limit_chunk(chunk, question.situation.history[-1].state)

@@ -5,9 +5,9 @@ import socket
 import ssl
 import time
 import traceback
-from collections.abc import AsyncIterator, Iterator
-from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
-from contextlib import asynccontextmanager, contextmanager, suppress
+from collections.abc import AsyncIterator
+from concurrent.futures import Future
+from contextlib import AbstractContextManager, asynccontextmanager, closing, suppress
 from functools import lru_cache
 from http import HTTPStatus
 
@@ -21,7 +21,7 @@ from embodia.platform.progress import say
 from embodia.policies.remote import NOT_FINITE, Malformed, wire
 from embodia.policies.remote.messages import REPLY_KEYS
 from embodia.policies.remote.metadata import ServerMetadata
-from embodia.serving import access
+from embodia.serving import access, background
 from embodia.serving.batcher import Batcher
 from embodia.serving.conversation import Conversation
 from embodia.serving.settings import Rules
@@ -50,30 +50,9 @@ class Server:
         self._tls = tls
         self._say_once = lru_cache(_NOTES_REMEMBERED)(say)  # many connections may have the same note
 
-    @contextmanager
-    def in_background(self, bound: socket.socket) -> Iterator[Future[None]]:
-        """Listen during the block, in a thread of its own, as a notebook's thread already has an event loop.
-
-        The future is done early only if the server has failed, and leaving the block then raises its error.
-        """
-        started: Future[None] = Future()
-        stopping: Future[None] = Future()
-
-        async def serve_until_stopped() -> None:
-            async with self.listening(bound):
-                started.set_result(None)
-                await asyncio.wrap_future(stopping)
-
-        with ThreadPoolExecutor(1, thread_name_prefix="server") as thread:
-            serving = thread.submit(asyncio.run, serve_until_stopped())
-            try:
-                wait([started, serving], return_when=FIRST_COMPLETED)
-                if serving.done():
-                    serving.result()
-                yield serving
-            finally:
-                stopping.set_result(None)
-            serving.result()
+    def in_background(self, bound: socket.socket) -> AbstractContextManager[Future[None]]:
+        """Listen during the block, in a thread of its own."""
+        return background.in_background(self.listening(bound))
 
     @asynccontextmanager
     async def listening(self, bound: socket.socket) -> AsyncIterator[None]:
@@ -104,9 +83,8 @@ class Server:
 
     async def _serve_client(self, connection: ServerConnection) -> None:
         """Answer one client's requests in turn, until it leaves or a request fails."""
-        with suppress(ConnectionClosed):
+        with suppress(ConnectionClosed), closing(Conversation(self._metadata, self._rules)) as conversation:
             await connection.send(wire.pack(self._metadata.as_message()))
-            conversation = Conversation(self._metadata, self._rules)
             while True:
                 reply = await self._reply(await connection.recv(), conversation)
                 await connection.send(reply)
@@ -120,7 +98,8 @@ class Server:
         try:
             # Decoding pictures and counting tokens would hold up the other connections.
             question = await asyncio.to_thread(conversation.read, frame)
-            actions = conversation.actions(question, await self._batcher.infer(question.situation))
+            situation = await conversation.for_policy(question)
+            actions = conversation.actions(question, await self._batcher.infer(situation))
         except Malformed as error:
             say(f"Refused an observation: {str(error)!r}")
             return str(error)
@@ -135,4 +114,7 @@ class Server:
             return NOT_FINITE
         timing = {"infer_ms": 1000 * (time.perf_counter() - start)}
         warnings = {"warnings": question.warnings} if question.warnings else {}
-        return wire.pack({**dict.fromkeys(REPLY_KEYS, actions), "server_timing": timing, **warnings})
+        subtask = {"subtask": situation.task} if self._rules.planner else {}
+        return wire.pack(
+            {**dict.fromkeys(REPLY_KEYS, actions), "server_timing": timing, **warnings, **subtask}
+        )

@@ -3,11 +3,15 @@
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
-from pydantic import Field
+from pydantic import Field, PositiveFloat
 
+from embodia.policies.planning_settings import LivePlanningSettings
 from embodia.policies.profile import Flip
 from embodia.realtime.limits import Limits
+from embodia.realtime.live_plan import BackgroundPlanner
 from embodia.schema import Schema
+
+_EPISODE_GAP = 5.0  # seconds
 
 
 class ClientSettings(Schema):
@@ -15,6 +19,12 @@ class ClientSettings(Schema):
 
     cameras: dict[str, str] = Field(default_factory=dict)  # the client's camera for each of the policy's
     flip: Flip | None = None  # by default, the one that turns them as the training data's are
+
+
+class ServePlanningSettings(LivePlanningSettings):
+    """These settings add the silence after which a client that sends no step is in a new episode."""
+
+    episode_gap: PositiveFloat = _EPISODE_GAP
 
 
 @dataclass(frozen=True)
@@ -26,3 +36,5 @@ class Rules:
     task: str | None = None  # for a request without a prompt
     limits: Limits | None = None
     count_tokens: Callable[[str], int] | None = None  # of a task, if the policy's work grows with them
+    planner: BackgroundPlanner | None = None
+    episode_gap: float = _EPISODE_GAP

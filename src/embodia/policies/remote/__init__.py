@@ -1,13 +1,23 @@
-"""This package speaks openpi's websocket protocol: its frames, its observation keys, and a client."""
+"""This package speaks openpi's websocket protocol for policies, and OpenAI's chat protocol for planners."""
 
 from embodia.policies.remote.common import (
     API_KEY,
     CA_FILE,
     NOT_FINITE,
+    PLANNER_API_KEY,
     Malformed,
     ServerFault,
     api_key,
     client_environment,
 )
 
-__all__ = ["API_KEY", "CA_FILE", "NOT_FINITE", "Malformed", "ServerFault", "api_key", "client_environment"]
+__all__ = [
+    "API_KEY",
+    "CA_FILE",
+    "NOT_FINITE",
+    "PLANNER_API_KEY",
+    "Malformed",
+    "ServerFault",
+    "api_key",
+    "client_environment",
+]

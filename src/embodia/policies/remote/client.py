@@ -42,6 +42,7 @@ class ServedPolicy:
     chunk_length: int | None = None
     executed_length: int | None = None
     profile: Profile | None = None
+    planner: str | None = None  # the name of the server's own planner
 
     @property
     def is_embodia(self) -> bool:
@@ -98,6 +99,7 @@ def describe(address: str, embodiment: Embodiment | None, robot_required: bool =
             chunk_length=metadata.chunk_length,
             executed_length=metadata.executed_length,
             profile=_within_limits(metadata),
+            planner=metadata.planner,
         )
     if embodiment is None and not robot_required:
         return ServedPolicy(address, _digest(address), step=None, past=0, embodiments={}, serves=None)

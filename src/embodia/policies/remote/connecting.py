@@ -37,7 +37,7 @@ def _open(address: str) -> client.ClientConnection:
     try:
         return client.connect(
             address,
-            ssl=_trusted_authorities() if uses_tls else None,
+            ssl=trusted_authorities() if uses_tls else None,
             additional_headers={"Authorization": f"Api-Key {key}"} if key else None,
             compression=None,
             proxy=None,
@@ -60,7 +60,7 @@ def _open(address: str) -> client.ClientConnection:
         raise ServerFault(f"{address} cannot be reached ({error}).{hint}") from error
 
 
-def _trusted_authorities() -> ssl.SSLContext:
+def trusted_authorities() -> ssl.SSLContext:
     """Return a context that trusts the system's authorities, and the user's own."""
     context = ssl.create_default_context()
     file = os.environ.get(CA_FILE)

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Any, ClassVar, Self
 
-from pydantic import NonNegativeInt, PositiveInt, TypeAdapter
+from pydantic import Field, NonNegativeInt, PositiveInt, TypeAdapter
 
 from embodia.embodiment import Embodiment, Orientation
 from embodia.policies.profile import Profile
@@ -28,6 +28,8 @@ class ServerMetadata(Schema):
     executed_length: PositiveInt | None = None  # the first of them, which a reply holds by default
     profile: Profile | None = None
     limits: dict[str, list[float | None]] | None = None  # those that the server applies
+    # This names the planner that turns each prompt into subtasks.
+    planner: str | None = Field(default=None, exclude_if=lambda value: value is None)
 
     def as_message(self) -> dict[str, Any]:
         """Return the map that a server sends."""

@@ -1,19 +1,20 @@
 """This module runs one episode, in which a policy drives, and the operator may pause it or take over."""
 
 import time
-from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 from typing import Literal
 
+from embodia.datasets.subtasks import Subtask
 from embodia.embodiment import Observation
 from embodia.platform.progress import say
 from embodia.realtime import motion
-from embodia.realtime.controller import Controller
+from embodia.realtime.live_plan import LivePlan
 from embodia.robots import RobotFault
 from embodia.robots.lerobot_robot import Teleoperator
 from embodia.stages.drive.keys import FAILURE, PAUSE, STOP, SUCCESS, TAKE_OVER
+from embodia.stages.drive.policy_thread import NewController
 from embodia.stages.drive.recorder import EpisodeRecorder
 from embodia.stages.drive.rig import Rig
 
@@ -37,6 +38,7 @@ class Driven:
     policy: int  # its index in the session
     task: str
     recorder: EpisodeRecorder
+    live_plan: LivePlan | None = None  # if a planner names its subtasks
     ended: Ending = "time"
     success: bool | None = None  # None until the simulator or the operator has judged
     fault: str | None = None
@@ -50,6 +52,14 @@ class Driven:
         """The number of steps that were recorded."""
         return len(self.recorder)
 
+    @property
+    def subtasks(self) -> tuple[Subtask, ...]:
+        """The planner's subtasks that were acted on, as labels of the recorded frames."""
+        followed = self.live_plan.plan.followed if self.live_plan else ()
+        return tuple(
+            Subtask(start=start, text=text, by="model") for start, text in followed if start < self.frames
+        )
+
 
 class EpisodeLoop:
     """This loop sends the robot one command at each step: the policy's, the operator's, or one to hold still.
@@ -60,16 +70,17 @@ class EpisodeLoop:
     def __init__(
         self,
         rig: Rig,
-        new_controller: Callable[[], Controller[Observation]],
+        new_controller: NewController,
         teleoperator: Teleoperator | None,
         driven: Driven,
     ) -> None:
         self._rig = rig
         self._new_controller = new_controller
-        self._controller = new_controller()
+        self._controller = new_controller(self._instruction)
         self._teleoperator = teleoperator
         self._driven = driven
         self._in_control: Literal["policy", "operator", "nobody"] = "policy"
+        self._announced: str | None = None  # the latest word on the planner
 
     def run(self, seconds: float | None) -> None:
         """Drive until the episode ends, and leave the robot holding still, whatever ended it."""
@@ -80,6 +91,8 @@ class EpisodeLoop:
             driven.ended = "fault"
             driven.fault = str(fault)
         finally:
+            if driven.live_plan:
+                driven.live_plan.close()
             with suppress(RobotFault):
                 self._rig.stand_by()
         if driven.ended in ("success", "failure"):
@@ -117,14 +130,39 @@ class EpisodeLoop:
         """Send this step's command, and record it unless the episode is paused or has yet to begin."""
         rig = self._rig
         driven = self._driven
+        if self._in_control != "nobody" and driven.live_plan:
+            self._plan(driven.live_plan, observation)
         if self._in_control == "nobody":
             rig.stand_by()
         elif self._in_control == "operator":
             assert self._teleoperator
+            self._instruction()  # a correction is labelled with its subtask too
             driven.recorder.add(observation, rig.send(self._teleoperator.action()), intervention=True)
             driven.interventions += 1
+        elif driven.live_plan and not driven.live_plan.has_begun:
+            rig.stand_by()
         else:
             self._follow_policy(observation)
+
+    def _plan(self, live_plan: LivePlan, observation: Observation) -> None:
+        """Let the planner see this step, and tell the operator when it changes its mind."""
+        live_plan.update(observation)
+        plan = live_plan.plan
+        news = None
+        if plan.is_done:
+            news = "The planner takes the task for done. The last subtask holds until the episode ends."
+        elif plan.so_far:
+            news = f"Subtask: {plan.instruction}"
+        elif live_plan.has_begun:
+            news = "The planner has named no subtask yet, so the policy has the whole task."
+        if news and news != self._announced:
+            say(news)
+            self._announced = news
+
+    def _instruction(self) -> str:
+        """Return the text that is acted on from this frame on."""
+        driven = self._driven
+        return driven.live_plan.plan.follow(driven.frames) if driven.live_plan else driven.task
 
     def _follow_policy(self, observation: Observation) -> None:
         rig = self._rig
@@ -146,7 +184,7 @@ class EpisodeLoop:
         if key == TAKE_OVER and self._teleoperator and self._in_control != "operator":
             self._hand_over(self._teleoperator)
         elif key == PAUSE and self._in_control != "policy":
-            self._controller = self._new_controller()
+            self._controller = self._new_controller(self._instruction)
             self._in_control = "policy"
         else:
             self._in_control = "nobody"

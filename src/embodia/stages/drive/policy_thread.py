@@ -3,7 +3,6 @@
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import replace
-from functools import partial
 
 import numpy as np
 
@@ -18,7 +17,8 @@ from embodia.realtime.executor import Request
 from embodia.stages.drive.pairing import Pairing
 from embodia.stages.drive.settings import DriveSettings
 
-type NewController = Callable[[], Controller[Observation]]
+# This starts a policy afresh. Its argument gives the instruction, each time that the policy is asked.
+type NewController = Callable[[Callable[[], str]], Controller[Observation]]
 
 _WARM_UP_ROUNDS = 2  # an accelerator records its graph when it sees a shape for the second time
 
@@ -65,16 +65,22 @@ class PolicyThread:
         def predict(situation: Situation) -> np.ndarray:
             return chunks.whole_chunks(policy, paired.robot, [situation])[0]
 
-        def ask(history: Sequence[Observation], request: Request) -> Future[np.ndarray]:
-            return self._thread.submit(predict, Situation(task, history, seed, **request._asdict()))
-
         if self._warm != (index, task):
             _warm_up(predict, Situation(task, [observation] * (past + 1), seed, step=0))
             self._warm = (index, task)
         timeout = self._settings.timeout
         if isinstance(policy, RemotePolicy):
             policy.timeout = timeout  # only a server's first answers may wait for its compiler
-        return partial(Controller, ask, self._limits[index], past, chunks.executed_length(policy), timeout)
+
+        def new_controller(instruction: Callable[[], str]) -> Controller[Observation]:
+            def ask(history: Sequence[Observation], request: Request) -> Future[np.ndarray]:
+                return self._thread.submit(
+                    predict, Situation(instruction(), history, seed, **request._asdict())
+                )
+
+            return Controller(ask, self._limits[index], past, chunks.executed_length(policy), timeout)
+
+        return new_controller
 
 
 def _warm_up(predict: Callable[[Situation], np.ndarray], situation: Situation) -> None:

@@ -17,6 +17,7 @@ from embodia.datasets.convert import staging, writer
 from embodia.datasets.convert.staging import Staged
 from embodia.datasets.corrections import INTERVENTION
 from embodia.datasets.episode import ACTION, IMAGES, STATE, Episode
+from embodia.datasets.subtasks import Subtask
 from embodia.datasets.video.clip import Clip
 from embodia.datasets.video.encoding import encode
 from embodia.embodiment import Embodiment, Observation, Parts, columns
@@ -61,14 +62,16 @@ class EpisodeRecorder:
                     f"The video of the camera {name} is not written fast enough. Lower its resolution."
                 )
 
-    def finish(self, task: str, success: bool | None, episode_id: str | None) -> Episode:
+    def finish(
+        self, task: str, success: bool | None, episode_id: str | None, subtasks: tuple[Subtask, ...] = ()
+    ) -> Episode:
         """Wait for the encoders, and return the episode. Its videos last until `close`."""
         self._end_videos()
         for encoding in self._encoding:
             encoding.result()
         arrays = {key: np.stack(rows) for key, rows in self._rows.items() if rows[0].size}
         clips = {name: Clip(name, partial(open_seekable, self._video(name))) for name in self._backlogs}
-        return Episode(task, arrays, dict(clips), success, self._embodiment, episode_id)
+        return Episode(task, arrays, dict(clips), success, self._embodiment, episode_id, subtasks=subtasks)
 
     def close(self) -> None:
         """End the threads, and delete the videos."""

@@ -14,6 +14,8 @@ from embodia.embodiment import Observation
 from embodia.errors import Unfinished
 from embodia.platform.progress import say
 from embodia.realtime import motion
+from embodia.realtime.live_plan import BackgroundPlanner, LivePlan
+from embodia.realtime.plan import Tally
 from embodia.robots import RobotFault
 from embodia.stages.drive.episode import Driven, EpisodeLoop
 from embodia.stages.drive.keys import ENTER, FAILURE, HOME, SUCCESS, Keys, Stopped
@@ -45,18 +47,21 @@ class Session(ExitStack):
         dataset: GrowingDataset,
         keys: Keys,
         compile: bool | None,
+        planner: BackgroundPlanner | None = None,
     ) -> None:
         super().__init__()
         self.policies: list[PolicyRef] = [policy.ref for policy in pairing.policies]
         self.is_simulated = pairing.robot.is_simulated
         self.has_operator = keys.has_terminal
         self.seed = settings.seed
+        self.tallies: list[Tally] = []  # of the planner, in each episode of this session
         self._pairing = pairing
         self._task = task
         self._dataset = dataset
         self._keys = keys
         self._seconds = settings.seconds or (None if self.is_simulated else _ROBOT_SECONDS)
         self._policy_thread = self.enter_context(closing(PolicyThread(pairing, settings, compile)))
+        self._planner = self.enter_context(closing(planner)) if planner else None
         self._home = np.empty(0)  # the pose in which the robot was found
         self._is_at_home = True
         self._has_been_slow = False  # some policy took so long to load that the operator was asked again
@@ -115,7 +120,7 @@ class Session(ExitStack):
             take_over = " Tab takes over," if self._pairing.teleoperator else ""
             say(f"Driving. Space pauses,{take_over} s ends it as a success, f as a failure, and q stops.")
         recorder = self.enter_context(closing(EpisodeRecorder(self._pairing.card.embodiment)))
-        driven = Driven(policy, task, recorder)
+        driven = Driven(policy, task, recorder, LivePlan(task, self._planner) if self._planner else None)
         self._is_at_home = False
         EpisodeLoop(rig, new_controller, self._pairing.teleoperator, driven).run(self._seconds)
         return driven
@@ -135,9 +140,11 @@ class Session(ExitStack):
         """
 
         def store() -> None:
-            episode = driven.recorder.finish(driven.task, driven.success, episode_id)
+            episode = driven.recorder.finish(driven.task, driven.success, episode_id, driven.subtasks)
             self._dataset.add(episode, source=self.policies[driven.policy].name)
 
+        if driven.live_plan:
+            self.tallies.append(driven.live_plan.plan.tally)
         with closing(driven.recorder):
             if driven.frames:
                 try:
@@ -157,11 +164,17 @@ class Session(ExitStack):
             rig = self._connect()
             say("Loading the policy.")  # after ManiSkill, which otherwise makes Triton report leaks at exit
             rig.wait_for(self._policy_thread.load(0))
+            if self._planner:
+                say("Loading the planner.")
+                rig.wait_for(self._planner.start())
             return rig
         say("Loading the policy.")  # first, so that bad weights leave the robot alone
         loading_since = time.monotonic()
         self._policy_thread.load(0).result()
         self._has_been_slow = time.monotonic() - loading_since > _SECONDS_OF_ATTENTION
+        if self._planner:
+            say("Loading the planner.")
+            self._planner.start().result()
         say("Connecting the robot.")
         rig = self._connect()
         observation = rig.begin()
@@ -201,6 +214,8 @@ class Session(ExitStack):
         sentences = [f"Recorded episode {len(self.recorded) - 1}: {driven.frames / fps:.1f} s, {outcome}."]
         if driven.interventions:
             sentences.append(f"You drove for {driven.interventions / fps:.1f} s.")
+        if driven.live_plan and driven.live_plan.plan.tally.has_lapses:
+            sentences.append(driven.live_plan.plan.tally.in_words)
         if blind:
             return " ".join(sentences)
         if driven.waits:

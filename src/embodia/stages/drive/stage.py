@@ -9,10 +9,15 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+from embodia.checkpoints import planner_ref
+from embodia.checkpoints.planner_ref import PlannerRef
 from embodia.checkpoints.resolve import resolve
 from embodia.errors import InputError
+from embodia.eval.verdict import PlannerRecord
 from embodia.platform.storage.output import claim
-from embodia.policies import inference
+from embodia.policies import inference, planning_settings
+from embodia.realtime.live_plan import BackgroundPlanner
+from embodia.realtime.plan import Tally
 from embodia.stages.drive import trials
 from embodia.stages.drive.keys import Keys, Stopped, terminal
 from embodia.stages.drive.pairing import Pairing, pair
@@ -40,6 +45,7 @@ class Drive:
     compile: bool | None = None
     overrides: Mapping[str, Any] = field(default_factory=dict)
     stop: threading.Event = field(default_factory=threading.Event)
+    planner: str | Path | None = None
 
     def inputs(self) -> dict[str, Any]:
         """A repeat may ask for more episodes or trials, and find the robot at another port."""
@@ -51,6 +57,7 @@ class Drive:
             "task": self._instruction,
             "seed": self._settings.seed,
             "blind trials": bool(self.trials),
+            "planner": self._planner.identity if self._planner else None,
         }
 
     def check(self) -> None:
@@ -69,6 +76,11 @@ class Drive:
         policies = [policy.ref for policy in self._pairing.policies]
         if self.trials:
             trials.refuse_repeated(policies)
+        if self.planner is None:
+            planning_settings.refuse_without_planner(self.overrides)
+        else:
+            planner_ref.refuse_second_planner(policies)
+            self._background_planner()
 
     def run(self, out: str | Path) -> StageResult:
         self.check()
@@ -77,15 +89,23 @@ class Drive:
             episodes_before = len(dataset.episodes)
             keys = Keys(self.stop)
             task = self._instruction
-            session = Session(self._pairing, self._settings, task, dataset, keys, self.compile)
+            session = Session(
+                self._pairing, self._settings, task, dataset, keys, self.compile, self._background_planner()
+            )
             with session, suppress(Stopped):
                 if self.trials:
                     trials.run(session, out, self.trials)
                 else:
                     self._take_turns(session)
+            ref = self._planner
+            record = PlannerRecord.of(ref.name, ref.identity, self._settings.planner) if ref else None
             summary: dict[str, Any] = {}
             if self.trials:
-                summary = trials.conclude(out, dataset.episodes, session.policies, self.trials)
+                summary = trials.conclude(out, dataset.episodes, session.policies, self.trials, record)
+        if record:  # the data set keeps no counts, so these are of this command's episodes
+            summary["planner"] = record.model_copy(
+                update={"answers": Tally.total(session.tallies)}
+            ).model_dump()
         summary |= {
             "out": out,
             "episodes": len(dataset.episodes),
@@ -104,6 +124,21 @@ class Drive:
             round_number, policy = divmod(number, len(policies))
             session.wait_for_scene(f"Episode {number}, with {policies[policy].name}.")
             session.keep(session.judge(session.drive(policy, session.seed + round_number)))
+
+    def _background_planner(self) -> BackgroundPlanner | None:
+        """Fit the planner to the recorded cameras, or refuse it. Nothing is loaded yet."""
+        ref = self._planner
+        if ref is None:
+            return None
+        chosen = self._settings.planner
+        questioner = ref.questioner(self._pairing.card.embodiment.cameras, chosen)
+        return BackgroundPlanner(ref.load, ref.is_served, questioner, chosen)
+
+    @cached_property
+    def _planner(self) -> PlannerRef | None:
+        return (
+            None if self.planner is None else planner_ref.resolve(str(self.planner), self._settings.planner)
+        )
 
     @property
     def _instruction(self) -> str | None:

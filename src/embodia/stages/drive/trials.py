@@ -23,6 +23,7 @@ from embodia.errors import InputError
 from embodia.eval import trial_table
 from embodia.eval.eval_policy import EvalPolicy
 from embodia.eval.trials import Trial, judge_trials
+from embodia.eval.verdict import PlannerRecord
 from embodia.lineage import records
 from embodia.platform.progress import say
 from embodia.policies.remote import NOT_FINITE
@@ -83,7 +84,11 @@ def _drive_trial(session: Session, scene: int, policy: int) -> None:
 
 
 def conclude(
-    out: Path, episodes: Sequence[Staged], policies: Sequence[PolicyRef], scenes: int
+    out: Path,
+    episodes: Sequence[Staged],
+    policies: Sequence[PolicyRef],
+    scenes: int,
+    planner: PlannerRecord | None = None,
 ) -> dict[str, Any]:
     """Write the table, the verdict and the report, and return the verdict, if all scenes are done.
 
@@ -107,7 +112,7 @@ def conclude(
         policies={subject.name: records.of_policy(subject) for subject in subjects},
     )
     overrides = {subject.name: subject.overrides for subject in subjects if subject.overrides}
-    verdict = verdict.model_copy(update={"overrides": overrides})
+    verdict = verdict.model_copy(update={"overrides": overrides, "planner": planner})
     publishing.publish_trials(verdict, out)
     return verdict.model_dump(mode="json")
 

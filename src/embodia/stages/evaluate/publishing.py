@@ -11,13 +11,14 @@ from embodia.eval import report, results
 from embodia.eval.error_verdict import ErrorVerdict
 from embodia.eval.eval_policy import EvalPolicy
 from embodia.eval.trials import TrialVerdict
-from embodia.eval.verdict import BaseVerdict, Standing, Verdict, short_names
+from embodia.eval.verdict import BaseVerdict, PlannerRecord, Standing, Verdict, short_names
 from embodia.lineage import records
 from embodia.platform import progress, tracking
 from embodia.platform.redaction import redacted
 from embodia.platform.storage.files import read_stored, write_json
 from embodia.platform.tracking import registry
 from embodia.policies.lineage import DataRecord
+from embodia.realtime.plan import Tally
 from embodia.schema import stable_dump
 from embodia.stages.evaluate.runner import Runner
 from embodia.stages.evaluate.scheduling import Scored
@@ -67,6 +68,7 @@ class Publisher(ExitStack):
                 "policies": {policy.name: records.of_policy(policy) for policy in ranked},
                 "overrides": {policy.name: policy.overrides for policy in ranked if policy.overrides},
                 "conversions": {one.name: list(one.conversions) for one in ranked if one.conversions},
+                "planner": _planner_record(runner, scored),
             }
         )
         ledger.tidy()
@@ -78,6 +80,13 @@ class Publisher(ExitStack):
         if verdict != self._earlier_verdict or self.has_tracked:
             _log_to_mlflow(self.tracked_run(), policies, verdict, self._out, self._logged)
         return verdict
+
+
+def _planner_record(runner: Runner, scored: Scored) -> PlannerRecord | None:
+    if runner.planner is None:
+        return None
+    answers = Tally.total(row.plan.answers for rows in scored.values() for row in rows if row.plan)
+    return runner.planner.record.model_copy(update={"answers": answers})
 
 
 def _log_to_mlflow(
@@ -184,8 +193,10 @@ def _log_training_data(run: tracking.Run, verdict: BaseVerdict, logged: set[str]
 def _tag_model_version(run: tracking.Run, verdict: Verdict, standing: Standing, out: Path) -> None:
     """Link the MLflow run to a checkpoint's model version, and tag that version with its score."""
     overrides = verdict.overrides.get(standing.checkpoint, {})
-    # A score under other inference settings must not replace the checkpoint's own.
+    # A score under other inference settings, or under a planner, must not replace the checkpoint's own.
     settings = [f"{key.rpartition('.')[2]}_{value}" for key, value in overrides.items()]
+    if verdict.planner:
+        settings.append(f"planner_{verdict.planner.identity}")
     label = ".".join([verdict.suite_name or "trials", *settings])
     tags = {f"success.{label}": f"{standing.rate:.3f}", f"results.{label}": out}
     headline = f"The best solves {standing.rate:.0%}" if standing.verdict == "best" else ""
@@ -200,6 +211,7 @@ def _register_winner(run: tracking.Run, verdict: Verdict, standing: Standing, ou
         "success": f"{standing.rate:.3f}",
         "ci95": f"{low:.3f} to {high:.3f}",
         **verdict.overrides.get(standing.checkpoint, {}),
+        **({"planner": verdict.planner.name} if verdict.planner else {}),
         "results": out,
     }
     run.register(verdict.suite_name, tags, alias=registry.BEST)

@@ -11,6 +11,7 @@ from embodia.checkpoints.policy_ref import StoredPolicy
 from embodia.errors import InputError, Unfinished
 from embodia.eval import results
 from embodia.eval.eval_policy import EvalPolicy
+from embodia.eval.planner import EvalPlanner, ModelWorker
 from embodia.eval.resolved_suite import ResolvedSuite
 from embodia.eval.results import BlockKey, Entry, Ledger, Row
 from embodia.eval.workers import Block, BlockResult, Describe, EvalWorker, RenderVideos
@@ -41,8 +42,10 @@ class Runner:
         before_work: Callable[[], object],
         beside_training: bool,
         compile: bool | None = None,
+        planner: EvalPlanner | None = None,
     ) -> None:
-        self.resolved_suite = resolved_suite
+        self.resolved_suite = resolved_suite.with_subtasks(planner.subtasks) if planner else resolved_suite
+        self.planner = planner
         self.out = out
         self.ledger = Ledger(out)
         self.given_up: dict[BlockKey, int] = {}  # how many episodes each such block has
@@ -57,7 +60,8 @@ class Runner:
         self._setup_keys = resolved_suite.setup_keys
         self._setups = {self._setup_keys[one.task]: one.setup for one in self.ledger.entries if one.setup}
         self._pool: WorkerPool | None = None
-        self._holds_models = False
+        self._holds_models = bool(planner and planner.is_local)
+        self._ran: set[BlockKey] = set()  # the blocks that this command has stored
 
     def close(self) -> None:
         """End the workers. Later work starts new ones."""
@@ -166,7 +170,9 @@ class Runner:
         return block.identity not in self.dropped
 
     def _is_missing(self, block: Block) -> bool:
-        return not self._stored(block) and block.block_key not in self.given_up and self._is_wanted(block)
+        stored = self._stored(block)
+        is_spoilt = any(row.planner_failed for row in stored) and block.block_key not in self._ran
+        return (not stored or is_spoilt) and block.block_key not in self.given_up and self._is_wanted(block)
 
     def _run(self, blocks: Sequence[Block], report: Callable[[int], None]) -> None:
         given_up_in_a_row = 0
@@ -195,7 +201,11 @@ class Runner:
         self._warned |= result.warnings
         versions = result.setup.versions | {"embodia": code_version()}
         setup = result.setup.model_copy(update={"versions": versions})
+        earlier = self._stored(block)  # there are some only if a planner failed in them
+        for row in earlier:
+            results.video_file(self.out, row).unlink(missing_ok=True)
         self.ledger.add(_entry(block, setup=setup, latencies=result.latencies), result.rows)
+        self._ran.add(block.block_key)
 
     def _note_fault(self, block: Block, fault: Fault) -> None:
         """Record a fault in the ledger, and tell the user."""
@@ -229,11 +239,12 @@ class Runner:
         if self._beside_training:
             gpus = min(gpus, self._policy_workers or 1)
         return start_pool(
-            partial(EvalWorker, self.out),
+            partial(EvalWorker, self.out, self.planner),
             self.resolved_suite.worker_settings(self._compile),
             gpus=gpus,
             workers=self._workers,
             policy_workers=self._policy_workers if self._holds_models else 0,
+            build_policy_worker=partial(ModelWorker, self.planner),
         )
 
 

@@ -8,15 +8,19 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any, Self
 
+from embodia.checkpoints import planner_ref
 from embodia.checkpoints.policy_ref import PlannedPolicy, PolicyRef
 from embodia.errors import InputError, Unfinished
 from embodia.eval.eval_policy import EvalPolicy, matching_robots
+from embodia.eval.planner import EvalPlanner, EvalPlanningSettings
 from embodia.eval.resolved_suite import ResolvedSuite
 from embodia.eval.suite import Suite
+from embodia.platform import progress
 from embodia.platform.config import settings
 from embodia.platform.storage.files import location
 from embodia.platform.storage.output import claim
-from embodia.policies import inference
+from embodia.policies import inference, planning_settings
+from embodia.policies.remote.client import ServedPolicy
 from embodia.schema import stable_dump
 from embodia.stages.evaluate import revised_suites, scheduling
 from embodia.stages.evaluate.eval_policies import PolicyFinder
@@ -29,7 +33,10 @@ type _Policy = str | Path | PolicyRef | PlannedPolicy
 
 @dataclass
 class Evaluate:
-    """This stage scores policies on a suite. `overrides` holds keys of the suite, and `policy.KEY` ones."""
+    """This stage scores policies on a suite.
+
+    `overrides` holds keys of the suite, and `policy.KEY` and `planner.KEY` ones.
+    """
 
     policies: Sequence[_Policy]
     suite_name: str | Path
@@ -42,6 +49,7 @@ class Evaluate:
     replay: str | Path | None = None
     compile: bool | None = None
     overrides: Mapping[str, Any] = field(default_factory=dict)
+    planner: str | Path | None = None
 
     def inputs(self) -> dict[str, Any]:
         """A repeat may change the episodes and the policies, because rows go by a policy's identity."""
@@ -49,10 +57,12 @@ class Evaluate:
             "replay": self.replay and location(self.replay),
             "card": self.card,
             "embodiment": self.embodiment,
+            **self.planner_inputs,
         }
 
     def check(self) -> None:
         self._check_options()
+        _ = self._planner
         for policy in self.policies:
             if isinstance(policy, PlannedPolicy):
                 inference.changed_values(policy.settings, self.policy_overrides)
@@ -74,6 +84,7 @@ class Evaluate:
                 "policies": self._names,
                 "out": out,
                 "select": self.select,
+                **({"planner.name": self._planner.record.name} if self._planner else {}),
             }
             publisher = stack.enter_context(Publisher(out, Path(self.suite_name).stem, parameters))
             runner = Runner(
@@ -84,6 +95,7 @@ class Evaluate:
                 before_work=publisher.tracked_run,
                 beside_training=self.watch,
                 compile=self.compile,
+                planner=self._planner,
             )
             stack.enter_context(closing(runner))
             summary = self._score(rounds, runner, publisher)
@@ -98,7 +110,9 @@ class Evaluate:
 
     @cached_property
     def suite(self) -> Suite:
-        return settings.load("suite", self.suite_name, Suite, inference.split_overrides(self.overrides)[1])
+        _, not_for_policy = inference.split_overrides(self.overrides)
+        _, own = settings.split_section(planning_settings.SECTION, not_for_policy)
+        return settings.load("suite", self.suite_name, Suite, own)
 
     @cached_property
     def resolved_suite(self) -> ResolvedSuite:
@@ -116,6 +130,19 @@ class Evaluate:
         return inference.split_overrides(self.overrides)[0]
 
     @property
+    def planner_inputs(self) -> dict[str, Any]:
+        """What binds results to the planner. Without one there is nothing, as in earlier releases."""
+        return self._planner.record.inputs if self._planner else {}
+
+    @cached_property
+    def _planner(self) -> EvalPlanner | None:
+        if self.planner is None:
+            planning_settings.refuse_without_planner(self.overrides)
+            return None
+        chosen = settings.of_section(planning_settings.SECTION, EvalPlanningSettings, self.overrides)
+        return EvalPlanner.open(str(self.planner), chosen, self.resolved_suite)
+
+    @property
     def _names(self) -> list[str]:
         return [str(policy) if isinstance(policy, str | Path) else policy.name for policy in self.policies]
 
@@ -126,8 +153,23 @@ class Evaluate:
     def _check_options(self) -> None:
         if self.replay and (self.select or self.watch):
             raise InputError("--replay has nothing to select or to watch. Leave those flags out.")
+        if self.replay and self.planner:
+            raise InputError(
+                "--replay takes recorded actions, which no subtask changes. Leave --planner out."
+            )
         if not (self.policies or self.replay):
             raise InputError("Name a checkpoint, a run or a policy server, or a data set with --replay.")
+
+    def _check_served_planners(self, policies: Sequence[EvalPolicy]) -> None:
+        refs = [policy.policy for policy in policies]
+        if self.planner:
+            planner_ref.refuse_second_planner(refs)
+        for ref in refs:
+            if isinstance(ref, ServedPolicy) and ref.planner:
+                progress.say(
+                    f"warning: {ref.name} asks its planner by the clock, so its results do not repeat. Serve "
+                    "the policy alone, and give --planner here."
+                )
 
     @cached_property
     def _found_policies(self) -> list[EvalPolicy]:
@@ -140,6 +182,7 @@ class Evaluate:
     ) -> dict[str, Any]:
         """Score each round of policies, of which only --watch has more than one, and return the summary."""
         for policies in rounds:
+            self._check_served_planners(policies)
             runner.prepare(policies)
             if self.watch or not self.select:
                 verdict = publisher.publish(runner, policies, *scheduling.score_all(runner, policies))

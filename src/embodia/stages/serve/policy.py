@@ -1,17 +1,17 @@
 """This module holds the serve stage, in which one policy answers robots until it is stopped."""
 
-import signal
 import socket
 import threading
-import time
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import closing, contextmanager
+from collections.abc import Callable, Mapping
+from contextlib import ExitStack, closing
 from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
+from embodia.checkpoints import planner_ref
 from embodia.checkpoints.loading import PolicyCache
+from embodia.checkpoints.planner_ref import PlannerRef
 from embodia.checkpoints.policy_ref import StoredPolicy
 from embodia.checkpoints.resolve import resolve_stored
 from embodia.embodiment import width
@@ -19,7 +19,7 @@ from embodia.errors import InputError, unknown_name
 from embodia.lineage import profiles
 from embodia.platform.config.dotted import is_within
 from embodia.platform.config.settings import of_section
-from embodia.policies import chunks
+from embodia.policies import chunks, planning_settings
 from embodia.policies.base_model import digest
 from embodia.policies.profile import Profile
 from embodia.policies.protocols import CountsTokens
@@ -27,16 +27,18 @@ from embodia.policies.remote import Malformed, api_key, messages
 from embodia.policies.remote.metadata import ServerMetadata
 from embodia.realtime import limits
 from embodia.realtime.limits import Limits, LimitSettings
+from embodia.realtime.live_plan import BackgroundPlanner
+from embodia.schema import stable_dump
 from embodia.serving import access, adapter, clients
 from embodia.serving.batcher import Batcher
 from embodia.serving.conversation import check_task
 from embodia.serving.server import Server
-from embodia.serving.settings import ClientSettings, Rules
+from embodia.serving.settings import ClientSettings, Rules, ServePlanningSettings
 from embodia.serving.warm_up import warm_up
 from embodia.stages.protocol import StageResult
+from embodia.stages.serve import running
 
 _CLIENT_SECTION = "client"  # of --set
-_SECONDS_BETWEEN_LOOKS = 0.1
 
 
 @dataclass
@@ -57,6 +59,7 @@ class Serve:
     limit: bool = False
     tls_cert: str | Path | None = None
     tls_key: str | Path | None = None
+    planner: str | Path | None = None
 
     def inputs(self) -> dict[str, Any]:
         return {"policy": self._stored.identity, "embodiment": self.embodiment}
@@ -70,30 +73,27 @@ class Serve:
         """Serve until `stop` is set, or until SIGINT or SIGTERM. Nothing is written to `out`."""
         key = api_key()
         tls = access.tls_context(self.tls_cert, self.tls_key)
-        with access.bind(self.host, self.port, key) as bound:
+        with access.bind(self.host, self.port, key) as bound, ExitStack() as stack:
             rules = self._rules()
             robot, embodiment = self._stored.only_robot()
             policy = PolicyCache(compile=self.compile).load(self._stored)
             if isinstance(policy, CountsTokens):
                 rules = replace(rules, count_tokens=partial(policy.count_tokens, robot))
             self._check_task(rules)
+            if rules.planner:
+                stack.enter_context(closing(rules.planner)).start().result()
             with closing(Batcher(partial(chunks.whole_chunks, policy, robot))) as batcher:
                 task = self.task or self._profile.task
                 chunk_length = warm_up(batcher.compute, embodiment, self._stored.past, task)
                 metadata = self._metadata(rules, chunk_length, chunks.executed_length(policy))
                 summary = self._summary(bound, metadata)
-                server = Server(batcher, metadata, key, rules, tls)
-                with _signals_setting(self.stop), server.in_background(bound) as serving:
-                    if self.ready:
-                        self.ready(summary)
-                    # Waiting on `stop` would hold the lock that a signal needs.
-                    while not (self.stop.is_set() or serving.done()):
-                        time.sleep(_SECONDS_BETWEEN_LOOKS)
+                listening = Server(batcher, metadata, key, rules, tls).listening(bound)
+                running.until_stopped(listening, self.stop, lambda: self.ready and self.ready(summary))
         return StageResult(Path(out), False, summary)
 
     @cached_property
     def _stored(self) -> StoredPolicy:
-        ours = (limits.SECTION, _CLIENT_SECTION)
+        ours = (limits.SECTION, _CLIENT_SECTION, planning_settings.SECTION)
         overrides = {key: value for key, value in self.overrides.items() if not is_within(key, ours)}
         return resolve_stored(
             str(self.policy), card=self.card, embodiment=self.embodiment, overrides=overrides
@@ -103,6 +103,16 @@ class Serve:
     def _profile(self) -> Profile:
         robot, _ = self._stored.only_robot()
         return profiles.of_policy(self._stored, robot, self.card)
+
+    @cached_property
+    def _planning(self) -> ServePlanningSettings:
+        if self.planner is None:
+            planning_settings.refuse_without_planner(self.overrides)
+        return of_section(planning_settings.SECTION, ServePlanningSettings, self.overrides)
+
+    @cached_property
+    def _planner(self) -> PlannerRef | None:
+        return None if self.planner is None else planner_ref.resolve(str(self.planner), self._planning)
 
     def _rules(self) -> Rules:
         """Check the user's choices against the policy, which need not be loaded for that."""
@@ -118,7 +128,13 @@ class Serve:
             refusal = adapter.refusal(clients.CLIENTS[self.client], embodiment, is_vouched_for=True)
             if refusal:
                 raise InputError(refusal)
-        return Rules(self.client, pictures, self.task, self._limits())
+        chosen = self._planning
+        rules = Rules(self.client, pictures, self.task, self._limits(), episode_gap=chosen.episode_gap)
+        ref = self._planner
+        if ref is None:
+            return rules
+        questioner = ref.questioner(embodiment.cameras, chosen)
+        return replace(rules, planner=BackgroundPlanner(ref.load, ref.is_served, questioner, chosen))
 
     def _limits(self) -> Limits | None:
         """Return the limits to apply, if --limit or one of their keys asks for any."""
@@ -143,9 +159,12 @@ class Serve:
     def _metadata(self, rules: Rules, chunk_length: int, executed_length: int | None) -> ServerMetadata:
         policy = self._stored
         applied = rules.limits.describe() if rules.limits else None
+        # Limits and a planner change the actions, so results with and without them are kept apart.
+        identity = digest([policy.identity, applied]) if applied else policy.identity
+        if self._planner:
+            identity = digest([identity, self._planner.identity, stable_dump(self._planning)])
         return ServerMetadata(
-            # Limits change the actions, so results with and without them are kept apart.
-            identity=digest([policy.identity, applied]) if applied else policy.identity,
+            identity=identity,
             step=policy.step,
             embodiment=policy.only_robot()[1],
             past=policy.past,
@@ -153,34 +172,18 @@ class Serve:
             executed_length=executed_length,
             profile=self._profile,
             limits=applied,
+            planner=self._planner.name if self._planner else None,
         )
 
     def _summary(self, bound: socket.socket, metadata: ServerMetadata) -> dict[str, Any]:
         embodiment = metadata.embodiment
-        scheme = "wss" if self.tls_cert else "ws"
-        host = f"[{self.host}]" if ":" in self.host else self.host
         return {
-            "address": f"{scheme}://{host}:{bound.getsockname()[1]}",
+            "address": running.address("wss" if self.tls_cert else "ws", self.host, bound),
             "checkpoint": self._stored.name,
             "cameras": [camera.name for camera in embodiment.cameras],
             "state": width(embodiment.state),
             "actions": [metadata.executed_length or metadata.chunk_length, width(embodiment.action)],
             "chunk_length": metadata.chunk_length,
             "limits": metadata.limits,
+            "planner": metadata.planner,
         }
-
-
-@contextmanager
-def _signals_setting(stop: threading.Event) -> Iterator[None]:
-    """Make SIGINT and SIGTERM set `stop` during the block. Only the main thread can receive them."""
-    if threading.current_thread() is not threading.main_thread():
-        yield
-        return
-    before = {
-        number: signal.signal(number, lambda *_: stop.set()) for number in (signal.SIGINT, signal.SIGTERM)
-    }
-    try:
-        yield
-    finally:
-        for number, handler in before.items():
-            signal.signal(number, handler or signal.SIG_DFL)

@@ -1,0 +1,87 @@
+"""This module holds the user's settings for asking a planner, and fits a planner to a robot's cameras."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Annotated, Any, Self
+
+import numpy as np
+from pydantic import Field, NonNegativeFloat, PositiveFloat, StringConstraints
+
+from embodia.embodiment import Camera, Orientation, flipped
+from embodia.errors import InputError
+from embodia.policies.planning import Question
+from embodia.schema import Schema
+
+SECTION = "planner"  # of --set
+
+_Text = Annotated[str, StringConstraints(strip_whitespace=True, min_length=1)]
+
+
+class PlanningSettings(Schema):
+    """These settings, under `planner` in --set, hold in `eval`, `serve` and `drive` alike."""
+
+    interval: PositiveFloat = 1.0  # seconds from one question to the next
+    subtasks: tuple[_Text, ...] = ()  # the only answers that are taken. By default any text is
+    cameras: tuple[str, ...] = ()  # by default those that the planner was tuned on, or else all
+    # The rest are for a chat server.
+    model: str | None = None  # needed if the server has several
+    timeout: PositiveFloat = 60  # seconds, after which a question counts as failed
+    jpeg: bool = False  # pictures travel as JPEG and not as PNG, for a slow network
+    request: dict[str, Any] = Field(default_factory=dict)  # more fields of each request; null removes one
+    ALWAYS_STORED = ("interval",)
+
+
+class LivePlanningSettings(PlanningSettings):
+    """These settings are for a planner that runs against a clock, as in `serve` and `drive`."""
+
+    # An episode starts without its first subtask after this many seconds. A policy's own timeout is longer.
+    wait: NonNegativeFloat = 8
+
+
+@dataclass(frozen=True)
+class Questioner:
+    """A questioner turns what one robot sees into questions for one planner."""
+
+    cameras: Sequence[tuple[str, Orientation, Orientation]]  # each name, how it lies, and how it must lie
+    choices: Sequence[str]
+    lists_choices: bool
+
+    @classmethod
+    def of(
+        cls, offered: Sequence[Camera], tuned_on: Sequence[Camera] | None, settings: PlanningSettings
+    ) -> Self:
+        """Choose among the `offered` cameras, or refuse. `tuned_on` is None for a model from elsewhere."""
+        by_name = {camera.name: camera for camera in offered}
+        names = list(settings.cameras) or [camera.name for camera in tuned_on or offered]
+        if not names:
+            raise InputError("A planner needs pictures, and there is no camera. Leave --planner out.")
+        missing = [name for name in names if name not in by_name]
+        if missing:
+            raise InputError(
+                f"The planner needs the camera {missing[0]}, and there is only {', '.join(by_name) or 'none'}"
+                f". Name those to show it with --set {SECTION}.cameras=[NAME,...]."
+            )
+        if tuned_on and len(names) != len(tuned_on):
+            raise InputError(
+                f"The planner was tuned on the cameras {', '.join(camera.name for camera in tuned_on)}. "
+                f"Name one for each of them in {SECTION}.cameras, in that order."
+            )
+        cameras = []
+        for index, name in enumerate(names):
+            given = by_name[name].orientation or "upright"
+            wanted = (tuned_on[index].orientation or given) if tuned_on else "upright"
+            cameras.append((name, given, wanted))
+        # A tuned planner knows its subtasks, and never saw a list of them in its prompt.
+        return cls(cameras, settings.subtasks, lists_choices=not tuned_on)
+
+    def question(self, pictures: Mapping[str, np.ndarray], goal: str, so_far: Sequence[str]) -> Question:
+        """Return the question about one moment, given each camera's picture."""
+        shown = [flipped(pictures[name], given, wanted) for name, given, wanted in self.cameras]
+        return Question(shown, goal, tuple(so_far), self.choices, self.lists_choices)
+
+
+def refuse_without_planner(overrides: Mapping[str, Any]) -> None:
+    """Refuse a key under `planner`, for a command that was given no planner."""
+    for key in overrides:
+        if key.partition(".")[0] == SECTION:
+            raise InputError(f"{key} is set, and there is no planner. Add --planner, or remove the key.")
