@@ -7,6 +7,7 @@ from typing import Any
 
 from pydantic import ValidationError
 
+from embodia.checkpoints.planners import resolve_planner
 from embodia.embodiment import Camera
 from embodia.errors import InputError
 from embodia.policies.base_model import digest
@@ -54,7 +55,9 @@ def resolve(name: str, settings: PlanningSettings | None = None) -> PlannerRef:
             f"Only `embodia eval` follows a simulator's subtasks. For a folder, write ./{SIMULATOR}."
         )
     _refuse_server_keys(name, settings)
-    raise InputError(f"{name} is not the address of a chat server.")
+    stored = resolve_planner(name)
+    cameras = stored.embodiment.cameras if stored.embodiment else None
+    return PlannerRef(stored.name, stored.identity, cameras, stored.load)
 
 
 def refuse_second_planner(policies: Iterable[object]) -> None:

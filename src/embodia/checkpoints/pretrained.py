@@ -14,7 +14,7 @@ from embodia.policies import Exported, PolicySettings, PolicySpec, policy_types
 from embodia.policies.base_model import digest
 from embodia.schema import stable_dump
 
-_FILES_TO_RECOGNISE = ("config.json", "*/config.json", Exported.FILE)
+FILES_TO_RECOGNISE = ("config.json", "*/config.json", Exported.FILE)
 
 
 @dataclass(frozen=True)
@@ -58,7 +58,7 @@ def recognise(folder: Path, first: str | None = None) -> Claim | None:
 
 def from_hub(name: str) -> ModelFolder:
     """Download a model's configuration, and then only the files that its plug-in reads."""
-    folder = hub.download(name, None, _FILES_TO_RECOGNISE)
+    folder = hub.download(name, None, FILES_TO_RECOGNISE)
     recognised = recognise(folder)
     exported = _exported_type(folder)
     types = [claim.type for claim in _claims(folder)]

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from embodia.checkpoints import format as checkpoints
-from embodia.checkpoints import pretrained
+from embodia.checkpoints import planners, pretrained
 from embodia.checkpoints.format import Checkpoint
 from embodia.checkpoints.policy_ref import PolicyRef, StoredPolicy, with_orientations
 from embodia.datasets import layout, orientations
@@ -23,6 +23,7 @@ from embodia.platform.storage.files import existing, location, read_stored
 from embodia.policies import Exported, PolicySettings, PolicySpec, policy_types
 from embodia.policies.base_model import BaseModelRef
 from embodia.policies.lineage import PolicyRecord
+from embodia.policies.planner_types import PLANNER
 from embodia.policies.remote import client
 
 _ANY_POLICY = "a checkpoint, a training run, or a model's folder"
@@ -52,6 +53,9 @@ def resolve(
         return [with_orientations(client.describe(name, described), stated)]
     found = [StoredPolicy.of_checkpoint(checkpoint, embodiment) for checkpoint in checkpoints_at(name)]
     found = found or pretrained.policies(_model_folder(name), robot, embodiment)
+    is_planner = found[-1].spec.type == PLANNER if found else planners.is_planner(name, ask_hub=True)
+    if is_planner:
+        raise planners.not_a_policy(name)
     if not found:
         raise _holds_no_policy(name)
     return [with_orientations(policy.overridden(overrides or {}), stated) for policy in found]
@@ -172,9 +176,10 @@ def _refuse_other_type(name: str, its_type: str, policy: PolicySettings) -> None
 
 
 def _holds_no_policy(name: str) -> InputError:
+    kinds = [kind for kind in policy_types() if kind != PLANNER]
     return InputError(
         f"{name if hub.is_hub_name(name) else location(name)} holds no checkpoint, and no model of an "
         "installed "
-        f"kind of policy ({', '.join(policy_types())}). Give the --out folder of `embodia train`, one of its "
+        f"kind of policy ({', '.join(kinds)}). Give the --out folder of `embodia train`, one of its "
         "checkpoints, or the folder that another trainer saved its model in."
     )

@@ -27,8 +27,9 @@ def command(
         str | None,
         Option(
             metavar="LIBRARY",
-            help="The library that will load the folder: diffusers or lerobot for Cosmos3, or one that a "
-            "plug-in names. By default, the one that the model came from.",
+            help="The library that will load the folder: diffusers or lerobot for Cosmos3, transformers "
+            "for a planner, or one that a plug-in names. By default, the one that the model came "
+            "from.",
         ),
     ] = None,
     embodiment: shared.Embodiment = None,

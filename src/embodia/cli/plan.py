@@ -142,11 +142,16 @@ def _layout_rows(layout: dict[str, Any], samples: str) -> Iterator[_Row]:
         f"{layout['accumulation']} in a step, of {layout['micro_batch']} {samples} on each GPU",
     )
     yield "Sharding", f"{layout['replicas']} x {layout['shard']} (replicas x shards)"
+    if layout["expert_parallel"] > 1:
+        yield "Experts", f"spread over {layout['expert_parallel']} GPUs, and never gathered"
     holders = {"gathered weights": layout["weights_held_by"], "gradient sums": layout["gradients_held_by"]}
     held = [f"{tensors} on each {holder}" for tensors, holder in holders.items() if holder != "nobody"]
     yield "Held through a step", ", ".join(held) or "only shards"
     if layout["whole_frozen_weights"]:
-        yield "Frozen weights", "whole on each GPU"
+        yield (
+            "Frozen weights",
+            "whole on each GPU" + (", but for the experts" if layout["expert_parallel"] > 1 else ""),
+        )
     recomputed = [
         f"{blocks} blocks {_RECOMPUTE_LEVELS[level]}"
         for level, blocks in layout["recompute"].items()

@@ -1,6 +1,6 @@
 """This module holds the command `embodia train`."""
 
-from typing import Annotated
+from typing import Annotated, Any
 
 from typer import Argument, Option
 
@@ -40,7 +40,7 @@ def command(
     ] = None,
     as_json: shared.Json = False,
 ) -> None:
-    """Fine-tune a policy on data sets.
+    """Fine-tune a policy on data sets, or with the recipe `planner` a model that names subtasks.
 
     It trains on this machine, or on the Ray cluster at RAY_ADDRESS, or under torchrun. Give the same command
     again to resume from the last checkpoint, or with more --steps to train on.
@@ -62,6 +62,18 @@ def command(
     )
     if not summary:  # under torchrun, only the first rank gets a summary to print
         return
+    if "accuracy" in summary:
+        say(_accuracy(summary))
     say(f"The checkpoint of step {summary['step']} is {summary['checkpoints'][-1]}")
     if as_json:
         shared.print_json(summary)
+
+
+def _accuracy(summary: dict[str, Any]) -> str:
+    text = (
+        "The planner answers {accuracy:.0%} of {held_out_questions:,} held-out questions rightly, and the "
+        "untuned model {untuned_accuracy:.0%}."
+    )
+    if "accuracy_at_changes" in summary:
+        text += " At changes of subtask: {accuracy_at_changes:.0%} and {untuned_accuracy_at_changes:.0%}."
+    return text.format(**summary)

@@ -102,6 +102,11 @@ def _load_recipe(keys: Keys, pipeline: Pipeline) -> Recipe:
         file = settings.locate("recipe", name)
         recipe_kind.require_imitation(name, overrides)
     recipe = settings.load("recipe", name, Recipe, overrides)
+    if recipe.trains_planner:
+        with keys.blaming("train.recipe"):
+            raise InputError(
+                f"{name} trains a planner, and a pipeline trains policies. Use `embodia train {name}`."
+            )
     if "model" in overrides or name in settings.builtins("recipe"):
         return recipe
     return recipe.model_copy(update={"model": make_absolute("model", recipe.model, file.parent)})

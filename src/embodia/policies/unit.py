@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
     from torch import nn
+    from torch.distributed.device_mesh import DeviceMesh
 
 
 @dataclass(frozen=True)
@@ -16,12 +17,16 @@ class Unit:
 
     Its parameters are gathered only while `root` is being called. The modules in `in_full_precision` compute
     in fp32, whatever the run's precision.
+
+    A mixture of experts gives `spread_experts`, which takes a mesh of ranks and a mesh of this rank alone. It
+    leaves each rank its share of the experts, and returns their parameters, which are then never gathered.
     """
 
     root: nn.Module
     blocks: Sequence[nn.Module]
     trains: bool
     in_full_precision: Sequence[nn.Module] = ()
+    spread_experts: Callable[[DeviceMesh, DeviceMesh], Sequence[nn.Parameter]] | None = None
 
     def exact_parameters(self) -> set[nn.Parameter]:
         """Return the parameters that stay in fp32."""

@@ -5,7 +5,7 @@ A workload follows from the policy's sizes and needs no weights, so a job can be
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Container, Iterable
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, NamedTuple, Self
 
@@ -55,11 +55,12 @@ class UnitShapes:
     rest: Shapes
 
     @classmethod
-    def of(cls, unit: Unit) -> Self:
-        """Describe a unit, which may be on the meta device."""
+    def of(cls, unit: Unit, without: Container[nn.Parameter] = ()) -> Self:
+        """Describe a unit, which may be on the meta device, `without` some of its blocks' tensors."""
         in_blocks = {parameter for block in unit.blocks for parameter in block.parameters()}
         rest = Shapes.of(parameter for parameter in unit.root.parameters() if parameter not in in_blocks)
-        return cls(tuple(Shapes.of(block.parameters()) for block in unit.blocks), rest)
+        blocks = (Shapes.of(one for one in block.parameters() if one not in without) for block in unit.blocks)
+        return cls(tuple(blocks), rest)
 
     @property
     def whole(self) -> Shapes:
@@ -88,6 +89,16 @@ class SampleCost:
     caches_pictures: bool = False  # whether each frame is decoded once in a run, and resized on the host
     cached_flops: float = 0  # in the frozen parts whose output is cached, so that later epochs decode nothing
     cached_bytes: int = 0  # on disk
+    routed: int = 0  # what one block sends to its experts, if it has any
+
+
+@dataclass(frozen=True)
+class ExpertCost:
+    """This cost describes the experts in a unit's blocks, for ranks that each keep a share of them."""
+
+    count: int  # in one block
+    shapes: Shapes  # of all blocks' experts, with a row for each expert
+    others: UnitShapes  # the unit without them
 
 
 @dataclass(frozen=True)
@@ -101,6 +112,7 @@ class Workload:
     resident: int = 0  # bytes of caches, and of modules that are not sharded
     splits_sequences: bool = False  # whether the policy supports sequence parallelism
     may_keep_frozen_whole: bool = False  # whether the trained unit's frozen weights also work unsharded
+    experts: ExpertCost | None = None  # if the trained unit can spread them
 
 
 @dataclass(frozen=True)

@@ -8,7 +8,7 @@ import numpy as np
 import torch.distributed as dist
 
 from embodia.datasets.mix import Mix
-from embodia.datasets.windows import Window
+from embodia.datasets.windows import Window, Windows
 from embodia.policies import Policy
 from embodia.training.job import TrainJob
 from embodia.training.layout import Layout
@@ -18,7 +18,7 @@ from embodia.training.source import SampleSource
 _SAMPLE_STREAM = 1  # part of each sample's seed, so changing it changes every run's losses
 
 
-class _Draw(NamedTuple):
+class Draw(NamedTuple):
     """A draw is a window that the mix has chosen, and that is not decoded yet."""
 
     position: int  # in the run's stream of windows
@@ -34,7 +34,7 @@ class DataMix(SampleSource):
         self._layout = layout
         self._policy = policy
         self._flops_by_dataset = [sample.flops for sample in job.workload.samples]
-        windows = job.windows(policy.window)
+        windows = [tuple(map(self._usable, sides)) for sides in job.windows(policy.window)]
         self.training = [training for training, _ in windows]
         self._robots = [job.spec.robot_for(training.dataset.embodiment) for training in self.training]
         self.held_out = [
@@ -42,12 +42,16 @@ class DataMix(SampleSource):
         ]
         self._mix = Mix(self.training, job.recipe.data, job.recipe.seed, job.splits)
 
+    def _usable(self, windows: Windows) -> Windows:
+        """Return the windows that samples can be made of."""
+        return windows
+
     def batches(self, start_step: int) -> Iterator[list[Any]]:
         threads = thread_count(self._recipe)
         loads = self._draws(start_step)
         return prefetched(self._prepare, loads, threads, together=lambda draw: draw.window.span)
 
-    def _draws(self, start_step: int) -> Iterator[list[_Draw]]:
+    def _draws(self, start_step: int) -> Iterator[list[Draw]]:
         """Yield this rank's windows, a load at a time."""
         batch = self._recipe.batch
         local_batch = self._layout.local_batch(dist.get_rank() // self._layout.sequence)
@@ -56,22 +60,27 @@ class DataMix(SampleSource):
             for load in local_batch.loads:
                 positions = global_batch[load[0].start : load[-1].stop].tolist()
                 yield [
-                    _Draw(position, dataset, window)
+                    Draw(position, dataset, window)
                     for position, (dataset, window) in zip(positions, self._mix.take(positions), strict=True)
                 ]
 
     def _global_batch(self, start: int) -> np.ndarray:
         """Return the stream positions of the step that begins at `start`, ordered to even out the work."""
         positions = np.arange(start, start + self._recipe.batch)
-        if len(set(self._flops_by_dataset)) <= 1:
-            return positions
-        datasets = [self._mix.locate(position)[0] for position in positions.tolist()]
-        costs = [self._flops_by_dataset[dataset] for dataset in datasets]
-        return start + balanced_order(costs, self._layout)
+        costs = self._costs(positions.tolist())
+        return positions if costs is None else start + balanced_order(costs, self._layout)
 
-    def _prepare(self, draw: _Draw) -> Any:
-        rng = np.random.default_rng([self._recipe.seed, _SAMPLE_STREAM, draw.position])
-        return self._policy.prepare(self._robots[draw.dataset], draw.window, rng)
+    def _costs(self, positions: list[int]) -> list[float] | None:
+        """Return the work of the samples at some positions, or None if there is nothing to even out."""
+        if len(set(self._flops_by_dataset)) <= 1:
+            return None
+        return [self._flops_by_dataset[self._mix.locate(position)[0]] for position in positions]
+
+    def _rng(self, position: int) -> np.random.Generator:
+        return np.random.default_rng([self._recipe.seed, _SAMPLE_STREAM, position])
+
+    def _prepare(self, draw: Draw) -> Any:
+        return self._policy.prepare(self._robots[draw.dataset], draw.window, self._rng(draw.position))
 
 
 def balanced_order(costs: Sequence[float], layout: Layout) -> np.ndarray:

@@ -42,7 +42,7 @@ def measure(
     """
     totals = np.zeros(3)  # the sums that `_score` returns
     for robot, windows in data:
-        micro_batches, weights = _local_micro_batches(windows, count, layout)
+        micro_batches, weights = local_micro_batches(windows.spread(count), layout)
         prepare = partial(_prepare, policy, robot)
         with closing(prefetched(prepare, micro_batches, threads, lambda window: window.span)) as prepared:
             for weight in weights:
@@ -57,17 +57,17 @@ def measure(
     return {"held_out_loss": loss / window_count, "action_error": error / window_count}
 
 
-def _local_micro_batches(
-    windows: Windows, count: int, layout: Layout
-) -> tuple[Iterator[Sequence[Window]], list[int]]:
-    """Return this rank's micro-batches of `count` windows, and the weight of each in the totals.
+def local_micro_batches[Item](
+    items: Sequence[Item], layout: Layout
+) -> tuple[Iterator[Sequence[Item]], list[int]]:
+    """Return this rank's micro-batches of the held-out items, and the weight of each in the totals.
 
-    A rank with no window left repeats one with a weight of 0, to take part in the collectives.
+    A rank with no item left repeats one with a weight of 0, to take part in the collectives.
     """
     data_rank = dist.get_rank() // layout.sequence
-    queue: deque[Sequence[Window]] = deque()
+    queue: deque[Sequence[Item]] = deque()
     weights = []
-    for concurrent in batched(windows.spread(count), layout.data_parallel * layout.micro_batch):
+    for concurrent in batched(items, layout.data_parallel * layout.micro_batch):
         micro_batch = concurrent[data_rank :: layout.data_parallel]
         queue.append(micro_batch or concurrent[:1])
         weights.append(1 if micro_batch else 0)

@@ -71,6 +71,7 @@ class Layout:
     recompute: tuple[Recompute, ...] = ()  # by block
     span: int = 1  # consecutive windows that share their decoded frames
     whole_frozen: bool = False  # whether each rank keeps the trained unit's frozen weights unsharded
+    spreads_experts: bool = False  # whether a replica's ranks each run their share of the experts
 
     @property
     def replicas(self) -> int:
@@ -115,6 +116,7 @@ class Layout:
             "frozen_shard": self.frozen_shard,
             "whole_frozen_weights": self.whole_frozen,
             "sequence_parallel": self.sequence,
+            "expert_parallel": self.shard if self.spreads_experts else 1,
             "weights_held_by": self.weights,
             "gradients_held_by": self.gradients,
             "compressed": self.compressed,

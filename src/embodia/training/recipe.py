@@ -1,7 +1,7 @@
 """This module defines the keys of a training recipe, such as the files in configs/."""
 
 from collections.abc import Sequence
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import (
     Field,
@@ -13,6 +13,7 @@ from pydantic import (
     ValidationError,
     ValidationInfo,
     field_validator,
+    model_validator,
 )
 from pydantic_core import PydanticCustomError
 
@@ -23,9 +24,11 @@ from embodia.errors import InputError
 from embodia.platform.config.dotted import remove
 from embodia.platform.config.inputs import Inputs
 from embodia.policies import PolicySettings, PolicySpec, Precision, parse_settings
+from embodia.policies.planner_types import PLANNER
 from embodia.policies.workload import Workload
 from embodia.schema import Schema, keys_at_default, stable_dump
 from embodia.training.objective import ImitationSettings, ObjectiveSettings, parse_objective
+from embodia.training.planning.objective import PlanningSettings
 
 _LARGEST_BATCH = 2**20
 _MOST_LOADER_THREADS = 4096
@@ -79,6 +82,7 @@ class Recipe(Schema):
     recompute: Literal["auto", "none", "cheap", "all"] = "auto"
     memory_gib: PositiveFloat | None = None  # what a rank may use; by default, 90% of what is free
     sequence_parallel: PositiveInt = 1  # ranks that split each sample's tokens
+    expert_parallel: bool = True  # ranks keep a share of a mixture's experts, and never gather the others
     compress_gradients: bool = False  # to 8 bits, between nodes
     fp32_gradient_sums: bool = False  # between ranks; NVIDIA sums them in the run's precision
     compile: bool = True
@@ -108,6 +112,17 @@ class Recipe(Schema):
             least = 2 if info.field_name == "shard" else 1
             most = f"to {_MOST_LOADER_THREADS}" if info.field_name == "loader_threads" else "up"
             raise ValueError(f"give auto, or a whole number from {least} {most}") from None
+
+    @model_validator(mode="after")
+    def _pair_planner_with_planning(self) -> Self:
+        if self.trains_planner != isinstance(self.objective, PlanningSettings):
+            raise ValueError("`policy.type: planner` and `objective.type: planning` go together. Give both")
+        return self
+
+    @property
+    def trains_planner(self) -> bool:
+        """Whether the recipe trains a planner, which names subtasks, and not a policy that gives actions."""
+        return self.policy.type == PLANNER
 
     @property
     def compute_bytes(self) -> int:

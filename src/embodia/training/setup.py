@@ -19,6 +19,8 @@ from embodia.training.objective import Objective
 from embodia.training.on_policy.job import ReinforceJob
 from embodia.training.on_policy.rounds import Rollouts
 from embodia.training.on_policy.trainer import OnPolicyTrainer
+from embodia.training.planning.source import QuestionMix
+from embodia.training.planning.trainer import PlannerTrainer
 from embodia.training.reinforcement.objective import Reinforcement
 from embodia.training.trainer import Trainer
 
@@ -53,6 +55,8 @@ def build_trainer(job: TrainJob, layout: Layout, resume: Checkpoint | None = Non
     """Build the trainer that the job's recipe asks for: its objective, on its data mix or on rollouts."""
     if not isinstance(job, ReinforceJob):
         objective = _build_objective(job)
+        if job.recipe.trains_planner:
+            return PlannerTrainer(job, layout, objective, QuestionMix(job, layout, objective.policy), resume)
         return Trainer(job, layout, objective, DataMix(job, layout, objective.policy), resume)
     with ExitStack() as on_error:
         rollouts = on_error.enter_context(closing(Rollouts(job)))  # the workers start while the model loads

@@ -182,6 +182,7 @@ class Trainer:
                 for name, values in losses.items():
                     loss_sums[name] += values.detach().sum() * weight
             del encoded  # before the next load takes its memory
+        self.sharding.after_micro_batches()
         gradient_norm = self.optimizer.step(loss_sums["loss"])
         self.sharding.after_step()
         return StepWork(loss_sums, gradient_norm, flops, waited)

@@ -1,12 +1,13 @@
 """This module divides a LeRobot policy into the blocks that FSDP2 shards one at a time."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 from torch import nn
 
 from embodia.platform import torch_compat
 from embodia.policies import Unit
+from embodia.policies.gathering import Caller
 
 # These are the blocks' classes, for the policies that do not name them. A block's weights must be used only
 # while it is called, and pi0.5 and SmolVLA reach into their decoder layers from outside.
@@ -19,24 +20,12 @@ _BLOCKS = {
 }
 
 
-class _Entry(nn.Module):
-    """This wrapper lets any method of a model run inside a `forward`, around which FSDP2 gathers weights."""
-
-    def __init__(self, model: nn.Module) -> None:
-        super().__init__()
-        self.model = model
-
-    def forward(self, call: Callable[[], Any]) -> Any:
-        """Call a function that uses the model."""
-        return call()
-
-
 def unit_of(model: Any) -> Unit:
     """Return the model as a unit, whose root takes a function and calls it.
 
     A model without blocks is sharded as a whole. Weights stay in fp32, as LeRobot's autocast expects.
     """
-    entry = _Entry(model)
+    entry = Caller(model)
     classes = model._fsdp_wrap_modules or _BLOCKS.get(model.config.type, ())
     blocks = list(dict.fromkeys(_outermost(model, classes))) or [entry]
     return Unit(nn.Sequential(entry), blocks, trains=True, in_full_precision=[model])

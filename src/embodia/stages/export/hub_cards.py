@@ -13,6 +13,7 @@ from embodia.embodiment import Embodiment
 from embodia.platform.storage.files import read_stored
 from embodia.platform.storage.hub import has_hub_form
 from embodia.policies import Exported
+from embodia.policies.planner_types import PLANNER
 
 _TASKS_SHOWN = 20
 
@@ -46,8 +47,11 @@ def of_dataset(folder: Path, name: str) -> str:
 def of_policy(folder: Path, name: str, library: str) -> str:
     """Return the card of the policy in `folder`, which is to be the repository `name`."""
     exported = read_stored(folder / Exported.FILE, Exported)
-    metadata: dict[str, Any] = {"pipeline_tag": "robotics", "library_name": library, "tags": ["embodia"]}
-    lines = [f"Embodia trained this robot policy for {exported.step:,} steps, and exported it for {library}."]
+    is_planner = exported.settings.get("type") == PLANNER
+    tag = "image-text-to-text" if is_planner else "robotics"
+    metadata: dict[str, Any] = {"pipeline_tag": tag, "library_name": library, "tags": ["embodia"]}
+    kind = "planner of a robot's subtasks" if is_planner else "robot policy"
+    lines = [f"Embodia trained this {kind} for {exported.step:,} steps, and exported it for {library}."]
     base = exported.checkpoint.base if exported.checkpoint else None
     if base and has_hub_form(base.location):
         metadata["base_model"] = base.location

@@ -35,7 +35,7 @@ class Relay:
         self._events.unread()  # skip them, as they are not of this start
         self._failures = len([event for event in earlier if event["event"] == "failure"])
         self._rates: deque[float] = deque(maxlen=_MOST_STEPS_TIMED)  # samples a second
-        self._held_out = ""  # the latest error on held-out episodes, in words
+        self._held_out = ""  # the latest score on held-out episodes, in words
         self._rounds: deque[dict[str, Any]] = deque(maxlen=_MOST_ROUNDS_TIMED)  # the first row of each
         self._warned_of_no_success = False
         self.started: dict[str, Any] = {}  # the event "started", once the ranks have written it
@@ -110,6 +110,9 @@ class Relay:
         for row in rows:
             if row.get("action_error") is not None:
                 self._held_out = f"held-out error {row['action_error']:.3g} at step {row['step']}"
+            if "accuracy" in row:
+                untuned = f"untuned {row['untuned_accuracy']:.0%}"
+                self._held_out = f"held-out accuracy {row['accuracy']:.0%} at step {row['step']} ({untuned})"
         if self._held_out:
             facts.append(self._held_out)
         samples_left = (self._job.recipe.steps - self.step) * self._job.recipe.batch
@@ -174,6 +177,8 @@ def _say_started(event: dict[str, Any], samples: str) -> None:
     ranks = f"{event['ranks']} {event['device']} {'ranks' if event['ranks'] > 1 else 'rank'}"
     if layout["replicas"] > 1:
         ranks += f" as {layout['replicas']} replicas"
+    if layout["expert_parallel"] > 1:
+        ranks += f" with the experts spread over {layout['expert_parallel']}"
     compiled = "compiled; the first step compiles" if event["compiled"] else "not compiled"
     progress.say(
         f"Training {event['trainable_parameters']:,} parameters from step {event['step']}, "

@@ -39,9 +39,10 @@ def launch_tracked(job: TrainJob, launch: "Launch", more: Mapping[str, Any] | No
 
 
 def summary(run: Path) -> dict[str, Any]:
-    """Return a run's last step, its loss there, and its checkpoints."""
+    """Return a run's last step, its loss there, and its checkpoints. A planner's has its accuracy too."""
     saved = resuming.readable(run)
     step = saved[-1].step
-    losses = {row["step"]: row["loss"] for row in Journal(run / METRICS).unread()}
+    last = {row["step"]: row for row in Journal(run / METRICS).unread()}.get(step, {})
+    accuracies = {name: last[name] for name in last if "accuracy" in name or name == "held_out_questions"}
     paths = [str(checkpoint.path) for checkpoint in saved]
-    return {"step": step, "loss": losses.get(step), "checkpoints": paths}
+    return {"step": step, "loss": last.get("loss"), **accuracies, "checkpoints": paths}

@@ -35,6 +35,7 @@ from embodia.stages.train import data as run_data
 from embodia.stages.train.runs import is_finished, launch_tracked, ranks_asked_for, summary
 from embodia.training.estimate import layouts
 from embodia.training.job import TrainJob
+from embodia.training.planning import moments
 from embodia.training.recipe import Recipe
 
 if TYPE_CHECKING:
@@ -136,6 +137,8 @@ class Train:
                 job = replace(plan_job(recipe, self.datasets, out, str(self.recipe_name)), asked_at=asked_at)
                 self._check_ranks(job.workload, rank_count)
                 run_data.say_doubts(self.datasets)
+                if recipe.trains_planner:
+                    moments.say_labels(self.windows)
                 if not saved:  # a resumed run may keep other edits than these windows have
                     run_data.say_who_drove(self.windows, recipe.data)
                 launch_tracked(job, launch)
@@ -193,6 +196,9 @@ def training_windows(
         else split(dataset, recipe.data, shape, own_sides)[0]
         for dataset, own_sides in zip(datasets, sides, strict=True)
     ]
+    if recipe.trains_planner:
+        for own in windows:
+            moments.require_subtasks(own)
     Mix(windows, recipe.data, recipe.seed, sides)  # it refuses weights that do not go with the data sets
     return windows
 

@@ -40,7 +40,7 @@ def find_cluster(
 class Groups:
     """These are the process groups that this rank belongs to. Every rank builds them, in the same order.
 
-    Apart from `shard` and `frozen_shard`, a group is None where it would hold this rank alone.
+    Apart from `shard`, `frozen_shard` and `alone`, a group is None where it would hold this rank alone.
     """
 
     def __init__(self, layout: Layout) -> None:
@@ -48,6 +48,8 @@ class Groups:
         self._timeout = devices.START_TIMEOUT
         self.shard = self._group(layout.shard)
         self.frozen_shard = self._group(layout.frozen_shard)
+        # Expert parallelism asks for the ranks that have the same samples, which is this one alone.
+        self.alone = self._group(1) if layout.spreads_experts else None
         self.sequence = self._group_or_none(layout.sequence)
         # These two split `shard` into its ranks in this node, and those with this local rank in every node.
         self.intra_node = self._group_or_none(layout.shards_per_node)

@@ -13,6 +13,7 @@ from torch.distributed.fsdp import FSDPModule, fully_shard
 from torch.utils.checkpoint import CheckpointPolicy, checkpoint, create_selective_checkpoint_contexts
 
 from embodia.platform import torch_compat
+from embodia.platform.tensors import local
 from embodia.policies import Unit
 from embodia.training.distributed.collectives import HierarchicalAllGather, HierarchicalReduceScatter
 from embodia.training.distributed.groups import Groups
@@ -42,9 +43,19 @@ class Sharding:
         self._trained_modules: list[FSDPModule] = []
         self._gathers: list[HierarchicalAllGather] = []
         self._reductions: list[HierarchicalReduceScatter] = []
+        self._replicas = groups.replicas
+        self._experts: list[nn.Module] = []  # the modules that hold trained experts which are spread
         for unit in units:
             mesh = DeviceMesh.from_group(groups.shard if unit.trains else groups.frozen_shard, device.type)
-            modules = _shard(unit, mesh, layout, dtype, reduce_dtype)
+            spread: set[nn.Parameter] = set()
+            if unit.spread_experts and groups.alone:
+                spread.update(unit.spread_experts(mesh, DeviceMesh.from_group(groups.alone, device.type)))
+                self._experts += [
+                    module
+                    for module in unit.root.modules()
+                    if any(one in spread and one.requires_grad for one in module.parameters(recurse=False))
+                ]
+            modules = _shard(unit, mesh, layout, dtype, reduce_dtype, spread)
             if unit.trains:
                 self._trained_modules += modules
         for module in self._trained_modules:
@@ -75,6 +86,16 @@ class Sharding:
             for module in self._trained_modules:
                 module.set_reshard_after_backward(last, recurse=False)
 
+    def after_micro_batches(self) -> None:
+        """Sum the gradients of spread experts over HSDP's replicas. Each has its own replica's already."""
+        if not self._replicas:
+            return
+        for module in self._experts:
+            for parameter in module.parameters(recurse=False):
+                if parameter.grad is None:
+                    parameter.grad = torch.zeros_like(parameter)
+                dist.all_reduce(local(parameter.grad), group=self._replicas)
+
     def after_step(self) -> None:
         """Drop the gathered weights that nodes have retained, as the optimizer has changed them."""
         for gather in self._gathers:
@@ -88,13 +109,18 @@ class Sharding:
 
 
 def _shard(
-    unit: Unit, mesh: DeviceMesh, layout: Layout, dtype: torch.dtype, reduce_dtype: torch.dtype
+    unit: Unit,
+    mesh: DeviceMesh,
+    layout: Layout,
+    dtype: torch.dtype,
+    reduce_dtype: torch.dtype,
+    spread: set[nn.Parameter],
 ) -> list[FSDPModule]:
-    """Shard a unit in place, and return the modules that FSDP2 now manages."""
+    """Shard a unit in place, but for its `spread` experts, and return the modules that FSDP2 manages."""
     parameters = set(unit.root.parameters())
-    unsharded = set()
+    unsharded = set(spread)
     if unit.trains and layout.whole_frozen:
-        unsharded = {parameter for parameter in parameters if not parameter.requires_grad}
+        unsharded |= {parameter for parameter in parameters if not parameter.requires_grad}
     shard = partial(fully_shard, mesh=mesh, ignored_params=unsharded)
 
     # Some parameters compute in fp32. If FSDP2 cannot mix dtypes, their modules are sharded on their own.

@@ -97,7 +97,15 @@ def _candidates(recipe: Recipe, work: Workload, cluster: Cluster) -> Iterator[La
                 compressed=recipe.compress_gradients and cluster.nodes > 1,
                 span=recipe.data.windows_per_span,
                 whole_frozen=whole_frozen,
+                spreads_experts=_spreads_experts(recipe, work, shard),
             )
+
+
+def _spreads_experts(recipe: Recipe, work: Workload, shard: int) -> bool:
+    """Tell whether a replica's ranks split the experts, for which each must get as many as the others."""
+    return (
+        recipe.expert_parallel and work.experts is not None and shard > 1 and work.experts.count % shard == 0
+    )
 
 
 def _shard_sizes(recipe: Recipe, cluster: Cluster) -> list[int]:

@@ -37,9 +37,21 @@ def counts(unit: UnitShapes, shards: int) -> UnitCounts:
     return UnitCounts(unit.whole.count(shards), largest_block, unit.rest.count(shards))
 
 
+def gathered_unit(work: Workload, layout: Layout) -> UnitShapes:
+    """Return the trained unit without any experts that the layout spreads."""
+    return work.experts.others if work.experts and layout.spreads_experts else work.trained
+
+
+def local_experts(work: Workload, layout: Layout) -> Count:
+    """Count the parameters in one rank's share of the experts, if the layout spreads them."""
+    if not (work.experts and layout.spreads_experts):
+        return Count(0, 0)
+    return Count(*(count // layout.shard for count in work.experts.shapes.count()))
+
+
 def sharded_counts(work: Workload, layout: Layout) -> UnitCounts:
-    """Return the trained unit's `counts` without the frozen weights that every rank keeps whole."""
-    unit = counts(work.trained, layout.shard)
+    """Return the trained unit's `counts` without spread experts, and frozen weights that ranks keep whole."""
+    unit = counts(gathered_unit(work, layout), layout.shard)
     if not layout.whole_frozen:
         return unit
     return UnitCounts(*(Count(all=count.trained, trained=count.trained) for count in unit))
@@ -76,7 +88,8 @@ class _StepMemory:
         self._load_size = layout.local_batch(layout.data_parallel - 1).load_size
 
         whole = self._unit.whole
-        self._master_weights = whole.trained * MASTER_BYTES / layout.shard
+        self._experts = local_experts(work, layout)
+        self._master_weights = (whole.trained / layout.shard + self._experts.trained) * MASTER_BYTES
         self._retained_weights = self._share(whole.all * recipe.compute_bytes, layout.weights)
         retained_gradients = self._share(whole.trained * MASTER_BYTES, layout.gradients)
         # This rank's shard of the gradients is as large as its master weights.
@@ -95,8 +108,9 @@ class _StepMemory:
         value_bytes = self._recipe.compute_bytes
         whole = self._unit.whole
         frozen_weights = (whole.all - whole.trained) / layout.shard  # of the trained unit
+        frozen_weights += self._experts.all - self._experts.trained
         if layout.whole_frozen:
-            unpadded = counts(work.trained, 1).whole
+            unpadded = counts(gathered_unit(work, layout), 1).whole
             frozen_weights += unpadded.all - unpadded.trained
         frozen_model: float = work.resident
         if work.frozen:
@@ -148,7 +162,7 @@ class _StepMemory:
         saved = (samples * _saved_bytes(sample, level) for level in layout.recompute)
         saved_before = list(accumulate(saved, initial=0.0))
         working = samples * (sample.kept + sample.scratch) + layout.micro_batch * sample.outside_blocks
-        gathered = self._gathered_in_backward()
+        gathered = self._gathered_in_backward() + self._cast_experts()
         last = len(layout.recompute) - 1
         for block in _turning_points(layout.recompute):
             yield {
@@ -156,6 +170,14 @@ class _StepMemory:
                 "gathered weights": gathered,
                 "activations": saved_before[block] + working,
             }
+
+    def _cast_experts(self) -> float:
+        """Return the copies of trained experts in the run's precision, which are kept unless recomputed."""
+        if self._recipe.compute_bytes == MASTER_BYTES:
+            return 0
+        levels = self._layout.recompute
+        share = min((levels.count("none") + 1) / len(levels), 1)
+        return self._experts.trained * self._recipe.compute_bytes * share
 
     def _gathered_in_backward(self) -> float:
         layout = self._layout
@@ -173,7 +195,7 @@ class _StepMemory:
         layout = self._layout
         whole, block, rest = self._unit
         value_bytes = self._recipe.gradient_bytes
-        finished_share = finished_blocks * block.trained / whole.trained
+        finished_share = min(finished_blocks * block.trained / whole.trained, 1)  # some may be frozen
         blocks = 2 if finished_share > 0 else 1  # the block before is still being reduced
         unreduced = (block.trained * blocks + rest.trained) * value_bytes
         if layout.gradients != "nobody" or layout.compressed:

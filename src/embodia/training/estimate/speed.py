@@ -6,7 +6,7 @@ from statistics import fmean
 
 from embodia.platform import gpu_models
 from embodia.policies.workload import SampleCost, Workload
-from embodia.training.estimate.memory import counts, sharded_counts
+from embodia.training.estimate.memory import MASTER_BYTES, counts, local_experts, sharded_counts
 from embodia.training.layout import Layout
 from embodia.training.recipe import Recipe
 
@@ -48,6 +48,8 @@ def flops(work: Workload, layout: Layout) -> float:
 def traffic(recipe: Recipe, work: Workload, layout: Layout) -> Traffic:
     """Estimate a step's traffic, with collectives that bring each byte into a node once, as NCCL's do."""
     total = _trained_unit_traffic(recipe, work, layout)
+    if layout.spreads_experts:
+        total += _expert_traffic(work, layout)
     if work.frozen:
         frozen_parameters = counts(work.frozen, layout.frozen_shard).whole.all
         gathered = recipe.compute_bytes * frozen_parameters * len(layout.local_batch(0).loads)
@@ -83,6 +85,18 @@ def _trained_unit_traffic(recipe: Recipe, work: Workload, layout: Layout) -> Tra
     between = _remote_share(nodes) * gathered_bytes
     between += reduced_values * value_bytes * (_remote_share(nodes) + all_reduced_share)
     return Traffic(between, inside)
+
+
+def _expert_traffic(work: Workload, layout: Layout) -> Traffic:
+    """Estimate the traffic of sending tokens to experts that are chosen evenly, and of their gradients."""
+    # Tokens go there and back in each block's forward and backward, and in any recomputation.
+    exchanges = sum(4 if level == "none" else 6 for level in layout.recompute)
+    sent = exchanges * fmean(sample.routed for sample in work.samples) * layout.batch / layout.data_parallel
+    replicas_per_node = layout.cluster.per_node // layout.shards_per_node
+    summed = 2 * MASTER_BYTES * local_experts(work, layout).trained  # over the replicas
+    between = sent * _remote_share(layout.nodes_per_replica) * layout.cluster.per_node
+    between += summed * _remote_share(layout.replicas / replicas_per_node) * layout.shards_per_node
+    return Traffic(between, sent * (layout.shards_per_node - 1) / layout.shard)
 
 
 def _gather_traffic(size: float, ranks: int, layout: Layout) -> Traffic:
