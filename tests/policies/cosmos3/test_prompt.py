@@ -1,6 +1,7 @@
 """The expected texts are those of NVIDIA's DROID recipe and server."""
 
-from embodia.policies.cosmos3.transforms.prompt import PromptForm, captions, framing
+from embodia.policies.captions import captions
+from embodia.policies.cosmos3.transforms.prompt import PromptForm, framing
 
 LAYOUT = (
     "This video contains concatenated views from multiple camera perspectives. The top row is from the "

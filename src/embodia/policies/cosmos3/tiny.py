@@ -13,9 +13,10 @@ from torch import Tensor
 from embodia.datasets.windows import Windows
 from embodia.embodiment import Embodiment
 from embodia.errors import InputError
+from embodia.policies.captions import captions
 from embodia.policies.cosmos3 import tiny_vae
 from embodia.policies.cosmos3.model.vae import VideoEncoder
-from embodia.policies.cosmos3.transforms.prompt import START_OF_GENERATION, captions
+from embodia.policies.cosmos3.transforms.prompt import START_OF_GENERATION
 from embodia.policies.cosmos3.transforms.transform import Transform
 
 WITH_TRAINED_VAE = "tiny-trained-vae"

@@ -10,12 +10,12 @@ from torch import Tensor
 from embodia.errors import InputError
 from embodia.platform import devices
 from embodia.policies import ChunkPrediction, ChunkRequest, PredictionMode, Robot, WorldModel
+from embodia.policies.captions import captions
 from embodia.policies.cosmos3.config import Cosmos3Config
 from embodia.policies.cosmos3.encoding import encode_canvases
 from embodia.policies.cosmos3.model.vae import VideoDecoder, load_autoencoder
 from embodia.policies.cosmos3.policy import Cosmos3Policy
 from embodia.policies.cosmos3.transforms import samples
-from embodia.policies.cosmos3.transforms.prompt import captions
 from embodia.policies.cosmos3.transforms.samples import Sample
 from embodia.policies.cosmos3.transforms.transform import Transform
 

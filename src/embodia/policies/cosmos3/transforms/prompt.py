@@ -13,7 +13,6 @@ import numpy as np
 from embodia.datasets import rotations
 from embodia.embodiment import Parts, columns
 from embodia.errors import InputError
-from embodia.policies.captions import captions as captions
 from embodia.policies.cosmos3.model.reasoner import Prompt
 from embodia.policies.cosmos3.transforms.canvas import Size, aspect_name
 

@@ -12,13 +12,14 @@ from torch import Tensor
 from embodia.datasets.windows import Window, Windows
 from embodia.platform.devices import upload
 from embodia.policies.augment import Augmentation
+from embodia.policies.captions import captions
 from embodia.policies.cosmos3.config import Cosmos3Config, Mode
 from embodia.policies.cosmos3.model.architecture import Architecture
 from embodia.policies.cosmos3.model.flow import FlowPath, draw_sigma
 from embodia.policies.cosmos3.model.layout import Clips
 from embodia.policies.cosmos3.model.reasoner import Prompt
 from embodia.policies.cosmos3.transforms.canvas import tier_of
-from embodia.policies.cosmos3.transforms.prompt import Tokenizer, captions
+from embodia.policies.cosmos3.transforms.prompt import Tokenizer
 from embodia.policies.cosmos3.transforms.transform import Transform
 
 _CLEAN_FRAME_CHANCES = (0.7, 0.2, 0.1)  # of 0, 1 and 2 clean frames, in the mode "video"
