@@ -5,7 +5,9 @@ _REAL_STACK = "tests/cli/test_real_stack.py::"
 # A slow test belongs to the first part that has the start of its id.
 PARTS = {
     "compression": [f"{_REAL_STACK}test_the_demo_keeps_its_score"],
-    "demo": [f"{_REAL_STACK}{test}" for test in ("test_the_demo_", "test_act_", "test_diffusion_")],
+    "demo": [
+        f"{_REAL_STACK}{test}" for test in ("test_the_demo_", "test_act_", "test_diffusion_", "test_rdt_")
+    ],
     "pick": ["tests/cli/test_pick.py"],
     "stack": [_REAL_STACK],
     "nodes": ["tests/cli/test_two_nodes.py"],

@@ -292,6 +292,15 @@ def test_act_learns_to_push_the_cube_and_is_ranked_with_cosmos3(demo, tmp_path):
 
 
 @pytest.mark.slow
+def test_rdt_learns_to_push_the_cube(demo, tmp_path):
+    support.embodia_json("train", "rdt-tiny", "--data", demo / "ingest", "--out", tmp_path / "run")
+    rdt = support.embodia_json("export", tmp_path / "run", tmp_path / "rdt")["out"]
+    [score] = support.embodia_json("eval", rdt, "--suite", "pushcube", "--out", tmp_path / "eval")["scores"]
+    assert score["episodes"] == 50
+    assert score["successes"] >= 25
+
+
+@pytest.mark.slow
 def test_diffusion_trains_and_evaluates(demo, tmp_path):
     support.embodia_json(
         "train", "diffusion", "--data", demo / "ingest", "--out", tmp_path / "run", "--steps", 20
