@@ -2,13 +2,16 @@
 
 import base64
 import io
-from collections.abc import Mapping, Sequence
+from collections import deque
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
+from itertools import islice
 
 import numpy as np
 from PIL import Image
 
 _MOST_FRAMES = 8  # in a strip
+_MOST_PIXELS = 320  # on either side of a frame that `watch` keeps
 _MOST_PLOTS = 24
 _MOST_LINES = 16  # in a plot
 _MOST_POINTS = 400  # in a line
@@ -40,6 +43,21 @@ class Preview:
         indices = np.linspace(0, len(steps) - 1, _MOST_FRAMES).round().astype(int)
         chosen = dict.fromkeys(steps[index] for index in indices)
         self.strips[camera] = [(step, _base64_jpeg(frames[step])) for step in chosen]
+
+    def watch(self, title: str, pictures: Iterable[np.ndarray], count: int) -> Iterator[np.ndarray]:
+        """Yield `count` pictures, each uint8 [height, width, 3], and add a strip of a few after the last."""
+        steps = set(np.linspace(0, count - 1, _MOST_FRAMES).round().astype(int).tolist())
+        frames = {}
+        for step, picture in enumerate(pictures):
+            if step in steps:
+                frames[step] = Image.fromarray(picture)
+                frames[step].thumbnail((_MOST_PIXELS, _MOST_PIXELS))
+            yield picture
+        self.add_strip(title, frames)
+
+    def add_frames(self, title: str, pictures: Iterable[np.ndarray], count: int) -> None:
+        """Add a strip of a few evenly spaced pictures from among the first `count`."""
+        deque(self.watch(title, islice(pictures, count), count), maxlen=0)
 
     def add_plot(self, title: str, values: np.ndarray, names: Sequence[str]) -> None:
         """Plot `values`, [rows, columns], unless none is finite or the preview is full.

@@ -8,16 +8,12 @@ from collections.abc import Iterable, Iterator
 from typing import Any
 
 import numpy as np
-from PIL import Image
 
 from embodia.datasets.video.preview import Preview
 from embodia.embodiment import Parts, columns
 from embodia.eval.baselines import BASELINES
 
 MODEL = "model"  # the predictor that is no baseline
-
-_PREVIEW_FRAMES = 8
-_MAX_PREVIEW_PIXELS = 320  # on either side
 
 type Errors = dict[str, dict[str, float]]  # mean squared errors, by what is predicted and then by predictor
 
@@ -81,14 +77,7 @@ def scores(episodes: Iterable[tuple[int, Errors]]) -> list[dict[str, Any]]:
 
 def add_frames(preview: Preview, name: str, frames: Iterable[Any], count: int) -> None:
     """Add a strip of a few evenly spaced frames, uint8 [3, height, width], from among the first `count`."""
-    steps = set(np.linspace(0, count - 1, _PREVIEW_FRAMES).round().astype(int).tolist())
-    images = {}
-    for step, frame in zip(range(count), frames, strict=False):
-        if step in steps:
-            image = Image.fromarray(np.asarray(frame).transpose(1, 2, 0))
-            image.thumbnail((_MAX_PREVIEW_PIXELS, _MAX_PREVIEW_PIXELS))
-            images[step] = image
-    preview.add_strip(name, images)
+    preview.add_frames(name, (np.asarray(frame).transpose(1, 2, 0) for frame in frames), count)
 
 
 def add_actions(preview: Preview, actions: dict[str, np.ndarray], parts: Parts) -> None:

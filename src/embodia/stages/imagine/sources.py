@@ -23,6 +23,7 @@ from embodia.errors import InputError
 from embodia.platform.storage import Source
 from embodia.platform.storage.files import existing
 from embodia.policies import WorldModel
+from embodia.stages import derived
 from embodia.stages.imagine.episodes import SourceEpisode
 
 # Below this fraction of the policy's frame rate, repeated frames would pass for a robot that stands still.
@@ -63,7 +64,7 @@ class DatasetSource:
 
     def name(self, episode: int) -> str:
         """Return an episode's name, for messages and records."""
-        return f"{self.location} episode {episode}"
+        return derived.episode_name(self.dataset, episode)
 
     def picture_size(self, camera: str) -> tuple[int, int]:
         """Return the height and width of a camera's pictures, which generated ones get too."""

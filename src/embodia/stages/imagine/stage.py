@@ -5,35 +5,26 @@ from dataclasses import dataclass, field
 from functools import cached_property, partial
 from itertools import accumulate, batched
 from pathlib import Path
-from typing import Any, cast
+from typing import Any
 
 from embodia.checkpoints.resolve import resolve_stored
-from embodia.datasets.convert import staging, writer
 from embodia.datasets.layout import Rejection, SideFile
-from embodia.errors import InputError
 from embodia.eval.baselines import BASELINES
 from embodia.lineage import records
 from embodia.platform import pages, progress, tracking
 from embodia.platform.cluster import model_workers
-from embodia.platform.storage.files import each, location, read_stored, remove, write_json
-from embodia.platform.storage.output import claim, scratch
+from embodia.platform.storage.files import location, read_stored, write_json
+from embodia.platform.storage.output import claim
 from embodia.schema import Schema
+from embodia.stages import derived
+from embodia.stages.derived import REPORT
 from embodia.stages.imagine import planning, scoring
 from embodia.stages.imagine.episodes import StateSource
 from embodia.stages.imagine.sources import DatasetSource, EpisodeSource
-from embodia.stages.imagine.worker import (
-    OUTCOMES,
-    ImaginePlan,
-    ImagineTask,
-    ImagineWorker,
-    Outcome,
-    outcome_file,
-    staged_folder,
-)
+from embodia.stages.imagine.worker import ImaginePlan, ImagineTask, ImagineWorker, Outcome
 from embodia.stages.protocol import StageResult
 
 SUMMARY = "imagined.json"  # written last
-REPORT = "report.html"
 
 _TEMPLATE = Path(__file__).with_name("report.html")
 _MAX_BATCH_SIZE = 16  # episodes
@@ -91,15 +82,10 @@ class Imagine:
     def run(self, out: str | Path) -> StageResult:
         out = location(out)
         plan, source = self._plan_and_source
-        if f"{out}/".startswith(f"{source.location}/"):
-            raise InputError(f"{out} lies inside --data, which is never written. Choose a folder outside it.")
+        derived.refuse_inside(out, source.location, "--data")
         scored_on, tasks = planning.list_tasks(plan.policy, source, self.limit)
         with claim(out, "imagine", self.inputs()):
-            done = {int(file.stem) for file in (out / OUTCOMES).glob("*.json")}
-            if done - {task.episode for task in tasks}:
-                raise InputError(
-                    f"{out} holds {len(done)} episodes already. Choose another folder for fewer."
-                )
+            done = derived.finished(out, [task.episode for task in tasks])
             missing = [task for task in tasks if task.episode not in done]
             reused = not missing and (out / SUMMARY).exists()
             if not reused:
@@ -125,8 +111,7 @@ class Imagine:
         with tracking.run("imagine", self.inputs() | parameters | plan.policy.overrides) as run:
             if isinstance(source, DatasetSource):
                 records.log_data(run, [records.of_dataset(source.dataset)], "generation")
-            write_json(scratch(out) / "begun.json", {})  # from now on the folder is bound to these inputs
-            (out / SUMMARY).unlink(missing_ok=True)
+            derived.begin(out, SUMMARY)
             done_before = len(tasks) - len(missing)
             with progress.bar("imagine", len(tasks)) as show_progress:
                 for done_now in accumulate(_run_tasks(plan, out, source, missing, self.workers)):
@@ -153,17 +138,12 @@ def _write_outputs(
     plan: ImaginePlan, out: Path, source: EpisodeSource, tasks: Sequence[ImagineTask], scored_on: str | None
 ) -> Summary:
     """Write the data set, the report and the summary from what the workers stored."""
-    outcomes, rejected = _read_outcomes(out, source, tasks)
-    folders = [staged_folder(out, task.episode) for task in outcomes if task.written]
-    if not folders:
-        remove(out / OUTCOMES)  # nothing was made, so the folder is free for another attempt
-        remove(scratch(out))
-        raise InputError(
-            f"No episode of {source.location} can be used. {rejected[0].source}: {rejected[0].reason}"
-        )
-    episodes = cast(list[staging.Staged], each(staging.read_summary, folders, out))
+    stored = derived.read_outcomes(out, [task.episode for task in tasks], Outcome)
+    rejected = derived.rejections(stored, source.name)
+    outcomes = {task: stored[task.episode] for task in tasks if not stored[task.episode].refusal}
+    folders = [derived.staged_folder(out, task.episode) for task in outcomes if task.written]
     side_file = SideFile(embodiment=plan.output_embodiment, rejected=tuple(rejected))
-    writer.assemble(out, list(zip(folders, episodes, strict=True)), side_file)
+    episodes = derived.assemble(out, folders, side_file, source.location)
     summary = Summary(
         checkpoint=plan.policy.name,
         mode=plan.mode,
@@ -184,21 +164,6 @@ def _write_outputs(
     pages.write(out / REPORT, _TEMPLATE, **summary.model_dump(), shown=shown, baselines=BASELINES)
     write_json(out / SUMMARY, summary)
     return summary
-
-
-def _read_outcomes(
-    out: Path, source: EpisodeSource, tasks: Sequence[ImagineTask]
-) -> tuple[dict[ImagineTask, Outcome], list[Rejection]]:
-    """Return the outcomes of the episodes that were rolled out, and why the others were set aside."""
-    stored = each(lambda task: read_stored(outcome_file(out, task.episode), Outcome), tasks, out)
-    outcomes = {}
-    rejected = []
-    for task, outcome in zip(tasks, stored, strict=True):
-        if outcome.refusal:
-            rejected.append(Rejection(source=source.name(task.episode), reason=outcome.refusal))
-        else:
-            outcomes[task] = outcome
-    return outcomes, rejected
 
 
 def _metrics(summary: Summary) -> dict[str, float]:

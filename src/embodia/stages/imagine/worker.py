@@ -18,16 +18,12 @@ from embodia.embodiment import Embodiment, gripper_conversion
 from embodia.errors import InputError
 from embodia.platform.cluster import model_workers, worker_pool
 from embodia.platform.storage.files import check_shared, write_json
-from embodia.platform.storage.output import BOOKKEEPING
 from embodia.policies import ChunkPrediction, ChunkRequest, PredictionMode, WorldModel
-from embodia.schema import Schema
+from embodia.stages import derived
 from embodia.stages.imagine import episodes, scoring
 from embodia.stages.imagine.episodes import PredictedEpisode, SourceEpisode, StateSource
 from embodia.stages.imagine.scoring import MODEL, Errors
 from embodia.stages.imagine.sources import DatasetSource, episode_source, open_data
-
-OUTCOMES = f"{BOOKKEEPING}/outcomes"
-# A worker counts as hung after this long in one prediction. The first also loads and compiles the model.
 
 
 @dataclass(frozen=True)
@@ -75,25 +71,11 @@ class ImagineTask:
     shown: bool  # in the report
 
 
-class Outcome(Schema):
-    """An outcome is what a worker stores about one episode. An episode that has one is not done again."""
+class Outcome(derived.Outcome):
+    """This outcome also holds the errors of an episode that is scored."""
 
-    version: int = 1
-    refusal: str | None = None  # why the episode was set aside
-    task: str = ""  # the instruction, if the episode is shown
     steps: int = 0
     errors: Errors = Field(default_factory=dict)
-    preview: Preview | None = None
-
-
-def outcome_file(out: Path, episode: int) -> Path:
-    """Return the file that holds an episode's `Outcome`."""
-    return out / OUTCOMES / f"{episode}.json"
-
-
-def staged_folder(out: Path, episode: int) -> Path:
-    """Return the folder in which a generated episode waits until the data set is assembled."""
-    return out / BOOKKEEPING / f"episodes/{episode}"
 
 
 class ImagineWorker:
@@ -125,7 +107,7 @@ class ImagineWorker:
                 return sum(self([task]) for task in tasks)
             outcomes = [Outcome(refusal=str(error))]
         for task, outcome in zip(tasks, outcomes, strict=True):
-            write_json(outcome_file(self._out, task.episode), outcome)
+            write_json(derived.outcome_file(self._out, task.episode), outcome)
         return len(tasks)
 
     def _run_batch(self, tasks: Sequence[ImagineTask]) -> list[Outcome]:
@@ -158,7 +140,7 @@ class ImagineWorker:
             predicted = replace(predicted, actions=self._convert_actions.inverse(predicted.actions))
         if task.written:
             episode = self._generated_episode(task.episode, real, predicted)
-            folder = staged_folder(self._out, task.episode)
+            folder = derived.staged_folder(self._out, task.episode)
             staging.stage(episode, self._source.name(task.episode), self._plan.output_embodiment.fps, folder)
         return Outcome(
             task=real.task if task.shown else "",
