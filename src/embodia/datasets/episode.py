@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Literal
 
 import numpy as np
 
+from embodia.datasets.copies import CopyOf
 from embodia.datasets.subtasks import Subtasks
 from embodia.embodiment import Embodiment
 from embodia.errors import InputError, StandIn
@@ -97,6 +98,7 @@ class Episode:
     trimmed_from: int | None = None  # the checksum of the rows before a trim, if the episode has had one
     scene: str | None = None  # the first state of a simulated scene that no seed gives
     subtasks: Subtasks = ()  # in order, and each starts inside the episode
+    copy_of: CopyOf | None = None  # the original, if the episode is an augmented or replayed copy
 
     def __len__(self) -> int:
         return len(self.columns[ACTION])

@@ -9,6 +9,7 @@ from functools import partial
 import numpy as np
 
 from embodia.datasets import limits
+from embodia.datasets.copies import CopyOf
 from embodia.datasets.episode import BadEpisode, Generated
 from embodia.datasets.pictures import Footage
 from embodia.datasets.plain_text import NOT_UTF8, UNDECODED
@@ -90,6 +91,7 @@ class Recording:
     timed_subtasks: dict[float, str] = field(default_factory=dict)
     # This has every row's value of each text that changes, and of `SUBTASK`. Add one with `add_text`.
     row_texts: dict[str, list[str]] = field(default_factory=dict)
+    copy_of: CopyOf | None = None  # the original, if the episode is an augmented or replayed copy
 
     def add_numbers(self, name: str, values: np.ndarray) -> None:
         """Add a stream of [rows, ...], flattened to [rows, width], if `admits` allows that width."""

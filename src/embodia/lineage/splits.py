@@ -1,10 +1,11 @@
 """This module tells which episodes a policy and its ancestors trained on, so that none counts as held out.
 
 A run records a checksum of each episode's actions and states. An episode is thus known again after its data
-set has been moved, appended to, exported or ingested anew.
+set has been moved, appended to, exported, ingested anew, augmented or replayed.
 """
 
 import base64
+from collections import defaultdict
 from collections.abc import Collection, Iterable, Sequence
 from dataclasses import replace
 from functools import lru_cache
@@ -12,12 +13,13 @@ from typing import NamedTuple
 
 import numpy as np
 
+from embodia.datasets import copies
 from embodia.datasets.checksums import TRIMMED_FROM, of_rows
 from embodia.datasets.convert.ledger import Ledger
 from embodia.datasets.dataset import Dataset
 from embodia.datasets.edits import Edits, episode_column
 from embodia.datasets.episode import ACTION, STATE
-from embodia.datasets.held_out import Split, real_episodes, split_for
+from embodia.datasets.held_out import Split, origins, real_episodes, split_for
 from embodia.datasets.mix import DataSettings, wanted_episodes
 from embodia.platform import progress
 from embodia.policies.lineage import DataRecord, PolicyRecord, Training
@@ -41,7 +43,7 @@ def exposure(trainings: Iterable[Training], dataset: Dataset) -> Exposure:
             if record.checksums is None:
                 own = _exposure_by_place(training, record, dataset)
             else:
-                own = _exposure_by_checksum(record, _recorded_checksums(dataset))
+                own = _exposure_by_checksum(record, recorded_checksums(dataset))
             seen |= own.seen
             held_out |= own.held_out
     return Exposure(seen, held_out - seen)
@@ -88,17 +90,76 @@ def _with_scored(held_out: set[int], seen: set[int], dataset: Dataset) -> Split:
     return Split(tuple(sorted(held_out)), tuple(sorted(scored)))
 
 
+def following_originals(datasets: Sequence[Dataset], splits: Sequence[Split]) -> list[Split]:
+    """Put each augmented or replayed episode on the side that its original has among a new run's data.
+
+    Their numbers alone do that only until an original is marked by hand, or is exported under a new number.
+    """
+    kinships = [_kinship(dataset) for dataset in datasets]
+    # This holds whether the originals with a checksum, or in a scene, are held out. Several may share one.
+    sides: dict[object, set[bool]] = defaultdict(set)
+    for split, kinship in zip(splits, kinships, strict=True):
+        held_out = set(split.held_out)
+        for episode, kin in kinship.items():
+            if not kin.is_copy:
+                for key in (kin.checksum, kin.scene):
+                    sides[key].add(episode in held_out)
+    sides.pop(None, None)
+
+    followed = []
+    for dataset, split, kinship in zip(datasets, splits, kinships, strict=True):
+        held_out, scored = set(split.held_out), set(split.scored)
+        for episode, kin in kinship.items():
+            own_sides = sides.get(kin.checksum) or (sides.get(kin.scene) if kin.is_replay else None)
+            has_equal_originals_on_both_sides = len(sides.get(kin.checksum, ())) > 1  # its number decides
+            if not kin.is_copy or not own_sides or has_equal_originals_on_both_sides:
+                continue
+            if True in own_sides:
+                held_out.add(episode)
+            elif not dataset.edits.of(episode).held_out:
+                held_out.discard(episode)
+            if False in own_sides:
+                scored.discard(episode)
+        followed.append(Split(tuple(sorted(held_out)), tuple(sorted(scored))))
+    return followed
+
+
+class _Kin(NamedTuple):
+    """This record holds all by which a copy and its original are matched."""
+
+    is_copy: bool
+    is_replay: bool
+    checksum: int
+    scene: tuple[str, int] | None  # the task and the seed, for replays that store no checksum of an original
+
+
+def _kinship(dataset: Dataset) -> dict[int, _Kin]:
+    """Describe a data set's real episodes. `Mix` looks after those that a world model generated."""
+    records = copies.of_table(dataset.episodes)
+    scenes = origins(dataset)
+    checksums = recorded_checksums(dataset).tolist()
+    kinship = {}
+    for episode in real_episodes(dataset).tolist():
+        origin = scenes[episode]
+        is_replay = origin is not None and origin.draw is not None
+        scene = (origin.task, origin.seed) if origin else None
+        kinship[episode] = _Kin(
+            is_replay or records[episode] is not None, is_replay, checksums[episode], scene
+        )
+    return kinship
+
+
 def without_copies(datasets: Sequence[Dataset], splits: Sequence[Split]) -> list[Split]:
     """Stop scoring the episodes of which a run trains on a copy, in the same data set or in another."""
     if not any(split.scored for split in splits):
         return list(splits)
     pairs = list(zip(datasets, splits, strict=True))
     trained_on = np.concatenate(
-        [_recorded_checksums(dataset)[np.setdiff1d(dataset.kept, split.held_out)] for dataset, split in pairs]
+        [recorded_checksums(dataset)[np.setdiff1d(dataset.kept, split.held_out)] for dataset, split in pairs]
     )
     fair = []
     for dataset, split in pairs:
-        is_copy = np.isin(_recorded_checksums(dataset), trained_on)
+        is_copy = np.isin(recorded_checksums(dataset), trained_on)
         fair.append(replace(split, scored=tuple(episode for episode in split.scored if not is_copy[episode])))
     if any(split.scored for split in fair):
         return fair
@@ -110,26 +171,28 @@ def without_copies(datasets: Sequence[Dataset], splits: Sequence[Split]) -> list
 
 def copies_of_others(dataset: Dataset, episodes: Collection[int]) -> set[int]:
     """Return those of `episodes` whose numbers equal those of an episode that is not among them."""
-    checksums = _recorded_checksums(dataset)
+    checksums = recorded_checksums(dataset)
     others = set(np.delete(checksums, list(episodes)).tolist())
     return {episode for episode in episodes if checksums[episode] in others}
 
 
 def checksums_to_record(dataset: Dataset) -> str:
     """Return `DataRecord.checksums`."""
-    return base64.b64encode(_recorded_checksums(dataset).tobytes()).decode()
+    return base64.b64encode(recorded_checksums(dataset).tobytes()).decode()
 
 
 @lru_cache(maxsize=8)  # every checkpoint of an evaluation asks for those of the same data set
-def _recorded_checksums(dataset: Dataset) -> np.ndarray:
-    """Return the checksum of each episode as it was first recorded, before any trim."""
+def recorded_checksums(dataset: Dataset) -> np.ndarray:
+    """Return the checksum of each episode as recorded, before any trim. A copy has its original's."""
     first_rows = dataset.first_rows - dataset.edits.first_frames(len(dataset.lengths))
     end_rows = np.append(first_rows[1:], len(dataset.rows[ACTION]))
     checksums = []
-    for stored, first, end in zip(
-        episode_column(dataset.episodes, TRIMMED_FROM), first_rows, end_rows, strict=True
-    ):
-        if stored is None:
+    untrimmed = episode_column(dataset.episodes, TRIMMED_FROM)
+    records = copies.of_table(dataset.episodes)
+    for copy_of, stored, first, end in zip(records, untrimmed, first_rows, end_rows, strict=True):
+        if copy_of:
+            checksums.append(copy_of.checksum)
+        elif stored is None:
             checksums.append(of_rows(dataset.rows[ACTION][first:end], dataset.rows[STATE][first:end]))
         else:
             checksums.append(stored)

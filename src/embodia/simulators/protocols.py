@@ -3,10 +3,10 @@
 A simulator is a class that implements `Simulator`, registered in the entry-point group `embodia.simulators`.
 Users name its tasks as SIMULATOR:TASK. It runs episodes in blocks: a block is a few episodes of one task and
 variation that step together. To support `embodia record`, the same class also implements `Demonstrator`,
-`Replayer` or `Drivable`.
+`Replayer` or `Drivable`. To give `embodia augment` its masks, it implements `Segmenter`.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from pathlib import Path
@@ -14,6 +14,7 @@ from typing import Any, Protocol, runtime_checkable
 
 import numpy as np
 
+from embodia.datasets.copies import CopyOf
 from embodia.datasets.origin import Origin
 from embodia.datasets.subtasks import Subtasks
 from embodia.embodiment import Embodiment, Observation
@@ -160,6 +161,8 @@ class Take:
     # A demonstration from an ingested data set has none.
     first_rows: Mapping[str, np.ndarray]
     subtasks: Subtasks = ()  # each starts at one of the actions. The replay's file should keep them
+    # A replay's file should keep this too, for its reader's `Recording.copy_of`.
+    copy_of: CopyOf | None = None
 
 
 class Replayer(Protocol):
@@ -172,6 +175,27 @@ class Replayer(Protocol):
         """Replay each take, write those that end in success, and return their number.
 
         `folder` and `name` follow the rules of `Demonstrator.record`.
+        """
+
+
+@dataclass(frozen=True)
+class Segmented:
+    """A segmented picture comes with the mask of what matters in it."""
+
+    picture: np.ndarray  # RGB uint8 [height, width, 3]
+    foreground: np.ndarray  # bool [height, width]: true on robots and objects, and false on the scenery
+
+
+class Segmenter(Protocol):
+    """A segmenter is a simulator that gives masks for a recorded episode, for `augment --mode background`.
+
+    It is built with the options of `as_recorded` and of `Replayer.options_for`, if it has those.
+    """
+
+    def segment(self, take: Take) -> Iterator[Mapping[str, Segmented]]:
+        """Play a take in its scene, and yield what each camera shows before each of the actions.
+
+        The caller compares the pictures with the recorded ones, and stops reading if they differ.
         """
 
 

@@ -105,6 +105,7 @@ def to_episode(recording: Recording, card: Card) -> Episode:
         later_tasks=tasks,
         trimmed_from=recording.trimmed_from,
         scene=recording.scene,
+        copy_of=recording.copy_of,
         subtasks=instructions.subtasks(),
     )
 

@@ -9,6 +9,7 @@ from embodia.datasets import language_column, layout
 from embodia.datasets.checksums import TRIMMED_FROM
 from embodia.datasets.convert import names
 from embodia.datasets.convert.staging import Staged
+from embodia.datasets.copies import COPY_OF
 from embodia.datasets.episode import IMAGES
 from embodia.datasets.findings import FINDINGS
 from embodia.datasets.origin import SCENE
@@ -70,6 +71,9 @@ def episode_table(
     origins = [episode.generated.model_dump() if episode.generated else None for episode in episodes]
     if any(origins):
         table = table.append_column(layout.GENERATED, pa.array(origins))
+    originals = [episode.copy_of.model_dump() if episode.copy_of else None for episode in episodes]
+    if any(originals):
+        table = table.append_column(COPY_OF, pa.array(originals))
     untrimmed = [episode.trimmed_from for episode in episodes]
     if any(checksum is not None for checksum in untrimmed):
         table = table.append_column(TRIMMED_FROM, pa.array(untrimmed, pa.int64()))

@@ -17,6 +17,7 @@ from safetensors.numpy import save
 
 from embodia.datasets import findings, limits, subtasks
 from embodia.datasets.card import Encoding
+from embodia.datasets.copies import CopyOf
 from embodia.datasets.episode import EXTRA, IMAGES, BadEpisode, Episode, Generated, Picture
 from embodia.datasets.subtasks import Subtasks
 from embodia.datasets.video.clip import Clip
@@ -62,6 +63,7 @@ class Staged(Schema):
     trimmed_from: int | None = None
     scene: str | None = None
     subtasks: Subtasks = Field((), exclude_if=lambda subtasks: not subtasks)
+    copy_of: CopyOf | None = Field(None, exclude_if=lambda copy_of: copy_of is None)
 
     @property
     def tasks(self) -> list[str]:
@@ -142,6 +144,7 @@ def _write_files(episode: Episode, source: str, fps: float, folder: Path, encodi
         later_tasks=episode.later_tasks,
         trimmed_from=episode.trimmed_from,
         scene=episode.scene,
+        copy_of=episode.copy_of,
         subtasks=subtasks.within(subtasks.in_order(episode.subtasks), range(len(episode))),
     )
 

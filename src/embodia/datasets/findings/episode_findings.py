@@ -36,9 +36,15 @@ def find(episode: Episode, thumbnails: Thumbnails, fps: float) -> dict[str, str]
 
 
 def digest(episode: Episode) -> str:
-    """Hash the actions and states, to find duplicates. Pictures are left out, as encoding alters them."""
+    """Hash the actions and states, to find duplicates. Pictures are left out, as encoding alters them.
+
+    Copies that were given different pictures on purpose are no duplicates of one another.
+    """
     vectors = (episode.columns[key].astype(np.float32) for key in (ACTION, STATE) if key in episode.columns)
-    return hashlib.sha256(b"".join(vector.tobytes() for vector in vectors)).hexdigest()[:32]
+    variant = f"{episode.copy_of.mode} {episode.copy_of.draw}" if episode.copy_of else ""
+    return hashlib.sha256(b"".join(vector.tobytes() for vector in vectors) + variant.encode()).hexdigest()[
+        :32
+    ]
 
 
 def _camera_faults(

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from embodia.datasets import layout, limits
+from embodia.datasets import copies, layout, limits
 from embodia.datasets.card import Card
 from embodia.datasets.checksums import TRIMMED_FROM
 from embodia.datasets.edits import Edit
@@ -107,6 +107,8 @@ class LeRobotReader(Reader):
                 key[TRIMMED_FROM] = int(row[TRIMMED_FROM])
             if row.get(SCENE):
                 key[SCENE] = str(row[SCENE])
+            if copies.parse(row.get(copies.COPY_OF)):
+                key[copies.COPY_OF] = row[copies.COPY_OF]
             changes = edit.model_dump(exclude_defaults=True, exclude={"held_out"})
             if changes:
                 key["edit"] = changes
@@ -135,6 +137,7 @@ class LeRobotReader(Reader):
         recording.generated = layout.parse_generated(key["generated"])
         recording.trimmed_from = key.get(TRIMMED_FROM)
         recording.scene = key.get(SCENE)
+        recording.copy_of = copies.parse(key.get(copies.COPY_OF))
         recording.success = outcome(meta, key)
         _add_tasks(recording, self._tasks[key["set"]], key["tasks"])
         lerobot_subtasks.add_to(recording, meta, rows, key["episode"], entry.context.subtask_lists)

@@ -19,6 +19,7 @@ import pyarrow as pa
 
 from embodia.datasets import checksums, layout, limits
 from embodia.datasets.card import Card
+from embodia.datasets.copies import COPY_OF
 from embodia.datasets.episode import ACTION, STATE, BadEpisode, reading
 from embodia.datasets.readers import (
     arrow,
@@ -35,7 +36,7 @@ from embodia.datasets.video.clip import Clip
 from embodia.errors import InputError, suggestion
 from embodia.platform.storage import Source
 
-_KEPT_COLUMNS = ("keep_ranges", "findings", "episode_id", layout.GENERATED, checksums.TRIMMED_FROM)
+_KEPT_COLUMNS = ("keep_ranges", "findings", "episode_id", layout.GENERATED, checksums.TRIMMED_FROM, COPY_OF)
 _VIDEO_RATE_TOLERANCE = 0.05  # a fraction. Joining videos moves their average rate a little
 _ROUNDING = 0.1  # frames by which a stored time may be off
 

@@ -6,6 +6,7 @@ from contextlib import contextmanager
 from functools import lru_cache
 from typing import Any
 
+from embodia.datasets import copies
 from embodia.datasets.card import Card, CardPart, guess_camera, side_by_side, unlabelled_part
 from embodia.datasets.episode import BadEpisode, reading
 from embodia.datasets.origin import Origin
@@ -25,7 +26,7 @@ INSTRUCTIONS = {
     "StackCube-v1": "Stack the red cube on the green cube",
 }
 NOMINAL = "nominal"  # the variation that changes nothing
-VARIED = "embodia_variation"  # the reset option that holds a replay's variation, as its `name` and `draw`
+VARIED = "embodia_variation"  # the reset option that holds a replay's `name`, `draw` and `original`
 EXTRA_STATE = "embodia_extra_state"  # the reset option that adds the `extra` observations to the state
 SUBTASKS = "embodia_subtasks"  # an episode's key in the JSON file, with the fields of each `Subtask`
 DROID_PREFIX = "Droid"  # starts the name of a task that has been given DROID's cameras and rate
@@ -214,6 +215,7 @@ class ManiSkillReader(Reader):
             if task and key["seed"] is not None:
                 variation, draw = key.get("varied", (NOMINAL, None))
                 recording.episode_id = str(Origin(f"{simulator}:{task}", variation, key["seed"], draw))
+            recording.copy_of = copies.parse(key.get("original"))
             recording.implied_task = INSTRUCTIONS.get(task, task)
             recording.subtasks = in_order(Subtask(**{"by": "expert"} | own) for own in key.get(SUBTASKS, ()))
             recording.texts["robot"] = robot
@@ -290,6 +292,8 @@ def _entry(file: str, env_info: dict[str, Any], episode: dict[str, Any]) -> Entr
     variation = reset_options.get(VARIED)
     if variation:
         key["varied"] = [str(variation["name"]), int(variation["draw"])]
+        if variation.get("original"):
+            key["original"] = variation["original"]
     if reset_options.get(EXTRA_STATE):
         key["extra_state"] = True
     if episode.get(SUBTASKS):

@@ -10,12 +10,12 @@ from typing import Any, cast
 
 import numpy as np
 
-from embodia.datasets import layout
+from embodia.datasets import checksums, layout
 from embodia.datasets.convert.ledger import finished_source
 from embodia.datasets.convert.sources import open_source
-from embodia.datasets.episode import ACTION, BadEpisode
+from embodia.datasets.copies import CopyOf
+from embodia.datasets.episode import ACTION, STATE, BadEpisode
 from embodia.datasets.origin import Origin
-from embodia.datasets.subtasks import Subtasks
 from embodia.embodiment import Embodiment
 from embodia.errors import InputError
 from embodia.platform import progress
@@ -26,9 +26,6 @@ from embodia.simulators import Replayer, Take
 from embodia.stages.protocol import StageResult
 from embodia.stages.record import collecting
 from embodia.stages.record.options import as_inputs, open_simulator
-
-# An episode's id, its actions [steps, action_dim], the first row of each of its streams, and its subtasks.
-type _SourceEpisode = tuple[str | None, np.ndarray, Mapping[str, np.ndarray], Subtasks]
 
 
 @dataclass(frozen=True)
@@ -49,7 +46,13 @@ class ReplaySchedule:
         take = self.demonstrations[index]
         variation = self.variations[(index + repetition) % len(self.variations)]
         draw = self.first_draw + repetition // len(self.variations)
-        return replace(take, origin=replace(take.origin, variation=variation, draw=draw))
+        copy_of = take.copy_of and CopyOf(
+            episode=take.copy_of.episode,
+            checksum=take.copy_of.checksum,
+            mode=f"replay under {variation}",
+            draw=str(draw),
+        )
+        return replace(take, origin=replace(take.origin, variation=variation, draw=draw), copy_of=copy_of)
 
 
 def replayer(task: str, options: Mapping[str, Any] | None = None) -> Replayer:
@@ -152,17 +155,13 @@ def recorder(task: str, schedule: ReplaySchedule, out: Path) -> collecting.Worke
 def _read_demonstrations(source: Source, task: str) -> tuple[Embodiment, list[Take]]:
     """Return the source's robot, and its episodes of `task` that did not fail. Replays of one count once."""
     is_dataset = source.may_be_ours and source.exists(layout.SIDE_FILE)
-    embodiment, episodes = _read_dataset(source) if is_dataset else _read_recordings(source)
+    embodiment, takes = _read_dataset(source) if is_dataset else _read_recordings(source)
     distinct: dict[str, Take] = {}
     other_tasks = set()
-    for episode_id, actions, first_rows, subtasks in episodes:
-        origin = Origin.parse(episode_id)
-        if not origin:
-            continue
-        if origin.task not in (task, f"{task}-v1"):
-            other_tasks.add(origin.task)
-        elif len(actions) and np.isfinite(actions).all():
-            take = Take(origin, actions, first_rows, subtasks)
+    for take in takes:
+        if take.origin.task not in (task, f"{task}-v1"):
+            other_tasks.add(take.origin.task)
+        elif len(take.actions) and np.isfinite(take.actions).all():
             distinct.setdefault(_digest(take), take)
     if other_tasks and not distinct:
         names = ", ".join(sorted(other_tasks))
@@ -175,43 +174,52 @@ def _read_demonstrations(source: Source, task: str) -> tuple[Embodiment, list[Ta
     return embodiment, list(distinct.values())
 
 
-def _read_dataset(source: Source) -> tuple[Embodiment | None, Iterator[_SourceEpisode]]:
-    """Return the robot of a data set that `ingest` made, and its episodes that did not fail."""
+def _read_dataset(source: Source) -> tuple[Embodiment | None, Iterator[Take]]:
+    """Return the robot of a data set that `ingest` made, and its simulated episodes that did not fail."""
+    from embodia.datasets import held_out
     from embodia.datasets.dataset import Dataset
+    from embodia.datasets.edits import episode_column
+    from embodia.lineage.splits import recorded_checksums
 
     dataset = Dataset(source.location)
 
-    def read() -> Iterator[_SourceEpisode]:
-        kept_episodes = dataset.episodes.take(dataset.kept).to_pylist()
-        for episode, labels in zip(dataset.kept.tolist(), kept_episodes, strict=True):
+    def read() -> Iterator[Take]:
+        origins = held_out.origins(dataset)
+        successes = episode_column(dataset.episodes, "success")
+        numbers = held_out.numbers_for_split(dataset)
+        for episode in dataset.kept.tolist():
+            origin = origins[episode]
             # Actions that start later would not fit the scene's first state.
-            if labels.get("success") is not False and dataset.edits.of(episode).keeps_start:
+            if origin and successes[episode] is not False and dataset.edits.of(episode).keeps_start:
+                checksum = int(recorded_checksums(dataset)[episode])
+                copy_of = CopyOf(episode=int(numbers[episode]), checksum=checksum, mode="replay")
                 actions = dataset.episode_rows(ACTION, episode)
-                yield labels.get("episode_id"), actions, {}, dataset.subtasks(episode)
+                yield Take(origin, actions, {}, dataset.subtasks(episode), copy_of)
 
     return dataset.embodiment, read()
 
 
-def _read_recordings(source: Source) -> tuple[Embodiment | None, Iterator[_SourceEpisode]]:
+def _read_recordings(source: Source) -> tuple[Embodiment | None, Iterator[Take]]:
     """Return the robot of raw recordings, if they say, and their simulated episodes that did not fail."""
     recordings = open_source(source)
     card = recordings.card
     if not card:
         return None, iter(())
 
-    def read() -> Iterator[_SourceEpisode]:
-        for entry in recordings.episodes():
+    def read() -> Iterator[Take]:
+        for number, entry in enumerate(recordings.episodes()):  # as `ingest` numbers them
             try:
                 with recordings.open(entry) as recording:
-                    if recording.success is not False and Origin.parse(recording.episode_id):
+                    origin = Origin.parse(recording.episode_id)
+                    if origin and recording.success is not False:
                         streams = recording.numbers
                         first_rows = {name: rows[0].copy() for name, rows in streams.items() if len(rows)}
-                        yield (
-                            recording.episode_id,
-                            card.columns(streams)[ACTION],
-                            first_rows,
-                            recording.subtasks,
+                        columns = card.columns(streams)
+                        checksum = checksums.of_rows(columns[ACTION], columns.get(STATE))
+                        copy_of = recording.copy_of or CopyOf(
+                            episode=number, checksum=checksum, mode="replay"
                         )
+                        yield Take(origin, columns[ACTION], first_rows, recording.subtasks, copy_of)
             except BadEpisode as error:
                 progress.say(f"Left out {recordings.name(entry)}: {error}")
 

@@ -43,7 +43,7 @@ def of_new_run(
         if parent and not fraction:
             _say_held_out_before(dataset, split, parent)
         chosen.append(split)
-    return chosen
+    return splits.following_originals(datasets, chosen)
 
 
 def _say_held_out_before(dataset: Dataset, split: Split, parent: PolicyRecord) -> None:
