@@ -5,6 +5,7 @@ Every other module is internal.
 """
 
 from embodia.api import (
+    augment,
     connect,
     doctor,
     drive,
@@ -32,6 +33,7 @@ from embodia.version import __version__ as __version__
 __all__ = [
     "InputError",
     "Unfinished",
+    "augment",
     "connect",
     "doctor",
     "drive",

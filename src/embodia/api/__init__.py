@@ -5,12 +5,14 @@ after the flags, and `overrides` holds the keys of --set. A function imports its
 that `import embodia` is instant.
 """
 
+from embodia.api.augmenting import augment
 from embodia.api.opening import connect, load_policy, open_dataset
 from embodia.api.stages import drive, evaluate, export, imagine, ingest, record, run, serve
 from embodia.api.tools import doctor, edit, init, inspect, plan, ui, view
 from embodia.api.training import reinforce, train
 
 __all__ = [
+    "augment",
     "connect",
     "doctor",
     "drive",

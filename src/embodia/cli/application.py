@@ -7,6 +7,7 @@ from typing import Annotated
 import typer
 
 from embodia.cli import (
+    augment,
     doctor,
     drive,
     edit,
@@ -79,6 +80,7 @@ app.command("export")(export.command)
 app.command("serve")(serve.command)
 app.command("drive")(drive.command)
 app.command("imagine")(imagine.command)
+app.command("augment")(augment.command)
 app.command("doctor")(doctor.command)
 app.command("ui")(ui.command)
 

@@ -97,7 +97,7 @@ def _origin_lines(policy: dict[str, Any], locations: dict[str, str]) -> Iterator
 
 
 def of_dataset(data: dict[str, Any]) -> Iterator[str]:
-    """Yield the lines for a data set's code, its source files and its generated episodes."""
+    """Yield the lines for a data set's code, its source files and its generated or augmented episodes."""
     for code in data["code"]:
         yield _row("code", code)
     for source in data["sources"]:
@@ -108,6 +108,10 @@ def of_dataset(data: dict[str, Any]) -> Iterator[str]:
     for group in data["generated"]:
         origin = f"by {_link_text(group)} in mode {group['mode']} from {group['data']}"
         yield _row("generated", f"{group['episodes']} episodes {origin}")
+    for group in data["augmented"]:
+        model = f" with {group['model']}" if group["model"] else ""
+        origin = f"in mode {group['mode']}{model} from {_link_text(group)}"
+        yield _row("augmented", f"{group['episodes']} episodes {origin}")
 
 
 def _file_list(files: list[str], suffix: str) -> str:

@@ -66,6 +66,11 @@ def to_dataset(record: DataRecord, near: Path) -> Link:
     return _follow(record.location, near, lambda path: fingerprint(path, record.card) == record.fingerprint)
 
 
+def to_original(name: str, stored: str, near: Path) -> Link:
+    """Follow a link to the data set that another was augmented from. `stored` was taken without a card."""
+    return _follow(name, near, lambda path: fingerprint(path) == stored)
+
+
 def to_file(name: str, sha256: str, near: Path) -> Link:
     """Follow a link to a small file, which must have this hash."""
     return _follow(name, near, lambda path: hashlib.sha256(path.read_bytes()).hexdigest() == sha256)

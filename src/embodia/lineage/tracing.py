@@ -4,15 +4,16 @@ Only the stored files are read, so tracing needs no MLflow.
 """
 
 from collections import Counter
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+import pyarrow as pa
 import pyarrow.parquet as pq
 
 from embodia import checkpoints
-from embodia.datasets import dataset, layout
+from embodia.datasets import copies, dataset, layout
 from embodia.datasets.convert.ledger import SourceFiles
 from embodia.errors import InputError
 from embodia.eval import results
@@ -124,7 +125,7 @@ def _trace_policies(kind: str, path: Path, records: Iterable[PolicyRecord]) -> d
 
     all_links = [*described_policies, *base_models.values(), *described_datasets]
     for described in described_datasets:
-        all_links += described["sources"] + described["generated"]
+        all_links += described["sources"] + described["generated"] + described["augmented"]
     broken = [link["location"] for link in all_links if link["state"] in _BROKEN]
     return {
         "kind": kind,
@@ -186,7 +187,7 @@ def _describe_dataset(record: DataRecord, near: Path) -> dict[str, Any]:
     if "found" in described:
         return described | of_dataset(location(described["found"]), record.sources)
     sources = [_describe_source(name, {}, near) for name in record.sources]
-    return described | {"code": [], "sources": sources, "generated": []}
+    return described | {"code": [], "sources": sources, "generated": [], "augmented": []}
 
 
 def _describe_source(name: str, stamps: Mapping[str, str], near: Path) -> dict[str, Any]:
@@ -194,7 +195,7 @@ def _describe_source(name: str, stamps: Mapping[str, str], near: Path) -> dict[s
 
 
 def of_dataset(root: Path, known_sources: Iterable[str] = ()) -> dict[str, Any]:
-    """Return the code, the source files and the world models that a data set was made by or from.
+    """Return the code, the source files, the world models and the data that a data set was made by or from.
 
     `known_sources` are those that another record names, for a copy of the data set without its hidden files.
     """
@@ -205,21 +206,39 @@ def of_dataset(root: Path, known_sources: Iterable[str] = ()) -> dict[str, Any]:
         "code": list(source_files.code),
         "sources": [_describe_source(name, stamps, root) for name, stamps in stamps_by_source.items()],
         "generated": _describe_generated(root),
+        "augmented": _describe_augmented(root),
     }
+
+
+def _tables_of(root: Path, column: str) -> Iterator[pa.Table]:
+    """Yield one column of a data set's table of episodes, from each of its files that has it."""
+    for file in dataset.episode_files(root):
+        with open_seekable(file) as stream, pq.ParquetFile(stream) as table:
+            if column in table.schema_arrow.names:
+                yield table.read([column], use_threads=False)
+
+
+def _describe_augmented(root: Path) -> list[dict[str, Any]]:
+    """Count the episodes that `augment` made, by the data set that they are copies of, and by mode."""
+    counts = Counter(
+        (copy_of.data, copy_of.fingerprint, copy_of.mode, copy_of.model)
+        for table in _tables_of(root, copies.COPY_OF)
+        for copy_of in copies.of_table(table)
+        if copy_of and copy_of.data
+    )
+    return [
+        {"location": data, "fingerprint": stored, "mode": mode, "model": model or None, "episodes": episodes}
+        | links.to_original(data, stored, root)
+        for (data, stored, mode, model), episodes in counts.items()
+    ]
 
 
 def _describe_generated(root: Path) -> list[dict[str, Any]]:
     """Count the episodes that each checkpoint generated, by mode and by the data that it started from."""
     counts: Counter[tuple[Any, ...]] = Counter()
-    for file in dataset.episode_files(root):
-        with open_seekable(file) as stream, pq.ParquetFile(stream) as table:
-            if "generated" not in table.schema_arrow.names:
-                continue
-            for origin in layout.generated(table.read(["generated"], use_threads=False)):
-                if origin:
-                    counts[
-                        origin.checkpoint, origin.identity, origin.mode, origin.data, origin.fingerprint
-                    ] += 1
+    for table in _tables_of(root, layout.GENERATED):
+        for origin in filter(None, layout.generated(table)):
+            counts[origin.checkpoint, origin.identity, origin.mode, origin.data, origin.fingerprint] += 1
     described = []
     for (checkpoint, identity, mode, data, fingerprint), episodes in counts.items():
         group = {

@@ -1,13 +1,20 @@
 """This module spreads jobs that each need a whole model over a cluster's GPUs, or else over its cores."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import closing
 from typing import Any
 
 from embodia.platform import cluster
-from embodia.platform.cluster.worker_pool import WorkerPool
+from embodia.platform.cluster.worker_pool import WORKER, WorkerPool, expect
 
 TIMEOUT_SECONDS = 3600  # for one step of a job, which may be to load a large model
+
+
+def patiently[Item](items: Iterable[Item]) -> Iterator[Item]:
+    """Yield the items, and tell the watchdog after each that the worker is not hung, however long the job."""
+    for item in items:
+        expect(WORKER, TIMEOUT_SECONDS)
+        yield item
 
 
 def run_jobs[Job](
