@@ -19,7 +19,7 @@ from tests.released.surface import PLUG_IN_TYPES
 PAGES = {path.stem: path for path in [support.ROOT / "README.md", *sorted(support.ROOT.glob("docs/*.md"))]}
 COMMANDS = typer.main.get_command(cli.app).commands
 ELSEWHERE = {  # what a command needs that is not here
-    r"s3://|gs://|hf://|ws://": "the user's own server or the hub",
+    r"s3://|gs://|hf://|ws://|localhost:8000": "the user's own server or the hub",
     r"robotwin|runs/twin": "RoboTwin, whose stand-in has its own tests",
     r"metaworld|pusht|/window": "the extra gym; tests/simulators/gym/test_known.py runs such commands",
     r"isaac": "Isaac Lab; tests/simulators/isaac_lab runs these",
@@ -166,6 +166,7 @@ def given(tmp_path_factory):
             "reference": {"recordings": raw},
             "reinforcement": demo,
             "serving": demo,
+            "subtasks": {"data/mine": data},
             "training": {"data/droid": data},
             "trials": {"runs/a": run, "runs/b": run},
             "video": {"recordings": raw},

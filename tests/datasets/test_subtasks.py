@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from dataclasses import replace
 
 import numpy as np
 import pandas as pd
@@ -13,9 +14,16 @@ from embodia.datasets.edits import Edit, Edits
 from embodia.datasets.mix import DataSettings, Mix, split
 from embodia.datasets.subtasks import Subtask
 from embodia.datasets.windows import WindowShape
+from embodia.platform.storage import Source
+from embodia.stages.export import hub_cards
+from embodia.stages.record import replaying
+from embodia.stages.train.subtasks import say_subtasks
+from tests import robots, support
 from tests.datasets import helpers
 from tests.datasets.lerobot_sets import DATA, EPISODES, declare, edit_table, read_info, v2_table, write_set
+from tests.datasets.readers.test_folder import CARD, write_episode
 from tests.datasets.readers.test_lerobot import write_with_lerobot
+from tests.datasets.readers.test_simulator_files import write_trajectory
 
 ONE_FRAME = WindowShape(past=0, future=0, actions=1, padded=False)
 
@@ -94,6 +102,7 @@ def test_edits_and_labellers_survive_an_export(annotated, convert, tmp_path):
     out = convert(root).out
     assert listed(root) == listed(out) == listed(convert(out, "again").out) == expected
     assert lerobots(out) == ["抓住 <it>"] * 2 + ["wait", "go", "go"]
+    assert "1 model-labelled" in hub_cards.of_dataset(out, "owner/name")
 
     annotate(out, {1: [("subtask", 0, "wait"), ("subtask", 1 / 15, "leave")]})
     assert listed(out) == [[], [(0, "wait", "person"), (1, "leave", "source")]]
@@ -146,6 +155,42 @@ def test_several_tasks_in_one_episode_are_its_subtasks(tmp_path, convert):
     assert (Dataset(exported).goal(0), listed(exported)) == ("tidy up", listed(root))
 
 
+@pytest.mark.parametrize(
+    ("header", "task_file", "goal"),
+    [
+        ("subtask", "Tidy up", "Tidy up"),
+        ("task", "Tidy up", "Tidy up"),
+        ("task", None, "Grab it, then Drop it"),
+    ],
+)
+def test_a_tables_column_gives_the_subtasks_at_the_cards_rate(tmp_path, convert, header, task_file, goal):
+    texts = ["Grab it."] + [""] * 3 + ["Drop it"] * 5
+    lines = [f"{row / 20},0,0,{row},{text}" for row, text in enumerate(texts)]
+    write_episode(tmp_path / "rec/1", "\n".join([f"time,q1,q2,cmd,{header}", *lines]), frames=5)
+    if task_file:
+        (tmp_path / "rec/1/task.txt").write_text(task_file)
+    (tmp_path / "card.yaml").write_text(CARD + "time: {source: table, name: time, unit: s}")
+    result = convert(tmp_path / "rec", card=str(tmp_path / "card.yaml"))
+    assert helpers.column(result.out, "action").tolist() == pytest.approx([0, 2, 4, 6, 8])
+    assert listed(result.out) == [[(0, "Grab it.", "source"), (2, "Drop it", "source")]]
+    assert Dataset(result.out).goal(0) == goal
+    assert "Only the first" not in " ".join(result.summary["notes"])
+
+
+def test_the_experts_subtasks_reach_a_data_set_and_a_replay(tmp_path, convert):
+    root = write_trajectory(tmp_path / "demos", {"actions": np.arange(24.0).reshape(3, 8)})
+    about = json.loads((root / "run.json").read_text())
+    steps = [{"start": 0, "text": "Reach"}, {"start": 2, "text": "Lift", "by": "model"}]
+    about["episodes"][0] |= {"episode_seed": 7, "embodia_subtasks": steps}
+    (root / "run.json").write_text(json.dumps(about))
+    out = convert(root).out
+    expected = [(0, "Reach", "expert"), (2, "Lift", "model")]
+    assert listed(out) == [expected]
+    for source in (root, out):
+        _, [take] = replaying._read_demonstrations(Source(source), "maniskill:PickCube-v1")
+        assert [(own.start, own.text, own.by) for own in take.subtasks] == expected
+
+
 @pytest.mark.parametrize("share", [0, 0.25, 1])
 def test_a_share_of_the_samples_gets_the_subtask(annotated, share):
     settings = DataSettings(subtasks=share)
@@ -161,3 +206,21 @@ def test_a_share_of_the_samples_gets_the_subtask(annotated, share):
     resumed = Mix([windows], settings, seed=3).take(range(450, 900))
     assert [window.task for _, window in resumed] == [window.task for window in drawn[450:]]
     assert ("lift" in windows.texts) == (share > 0)
+
+
+def test_cosmos3_trains_on_subtasks_from_its_cache_of_prompts(one_rank, models, tmp_path, capsys):
+    episode = robots.episode(robots.DROID, 24, (32, 48), robots.TASKS[0], np.random.default_rng(0))
+    steps = (Subtask(start=0, text=robots.TASKS[1], by="model"),)
+    data = robots.write(tmp_path / "data", robots.DROID, [replace(episode, subtasks=steps)])
+    keys = {"steps": 1, "policy__chunk": 4, "policy__prompt_dropout": 0}
+    job = support.job(tmp_path / "steps", models["qwen"], [data], data__subtasks=1, **keys)
+    say_subtasks([training for training, _ in job.windows(ONE_FRAME)])
+    assert "1 model-labelled" in capsys.readouterr().err
+
+    Edits(episodes={0: Edit(task=robots.TASKS[1])}).write(
+        retold := shutil.copytree(data, tmp_path / "retold")
+    )
+    as_task = support.job(tmp_path / "task", models["qwen"], [retold], **keys)
+    assert support.metrics(support.train(job)) == pytest.approx(
+        support.metrics(support.train(as_task)), rel=1e-6
+    )

@@ -5,6 +5,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
+import embodia
 from embodia import checkpoints
 from embodia.datasets import layout
 from embodia.datasets.dataset import Dataset
@@ -174,6 +175,17 @@ def test_training_mixes_them_in_and_holds_out_neither_them_nor_their_sources(for
     job = support.job(tmp_path, models["qwen"], [real.root, made.root], **KEYS)
     assert len(job.spec.robots) == 1
     assert np.isfinite(support.metrics(support.train(job))).all()
+
+
+@pytest.mark.parametrize(
+    ("mode", "kept"), [("forward_dynamics", [(0, "Reach"), (3, "Lift")]), ("policy", [])]
+)
+def test_subtasks_stay_where_the_actions_are_the_recorded_ones(run, tmp_path, mode, kept):
+    data = robots.make_dataset(tmp_path / "data", robots.DROID, 1, FRAMES - 3, SIZE)
+    embodia.edit(data, episodes=0, subtask=["0:Reach", "5:Lift"])
+    embodia.edit(data, episodes=0, trim="2:")
+    made = Dataset(Imagine(run, data, mode=mode).run(tmp_path / "out").out)
+    assert [(own.start, own.text) for own in made.subtasks(0)] == kept
 
 
 def test_ingest_keeps_the_mark(forward, tmp_path):

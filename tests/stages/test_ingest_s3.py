@@ -2,11 +2,13 @@ import itertools
 import os
 import shutil
 import signal
+from dataclasses import replace
 
 import numpy as np
 import pytest
 
 from embodia.datasets.dataset import Dataset
+from embodia.datasets.subtasks import Subtask
 from embodia.errors import InputError
 from embodia.platform import cluster
 from embodia.platform.cluster import stream
@@ -77,6 +79,13 @@ def test_an_outage_at_any_write_is_resumed(source, s3_path, tmp_path, monkeypatc
                 assert "the server is down" in str(error) and not (out / "meta/info.json").exists()
         assert contents(convert(source, out, limit=2).out) == clean
     assert stop > 15
+
+
+def test_subtasks_are_read_from_a_bucket(s3_path, tmp_path):
+    steps = (Subtask(start=0, text="Reach", by="person"), Subtask(start=3, text="Lift", by="model"))
+    episode = robots.episode(robots.LIBERO, 6, (32, 48), "Tidy up", np.random.default_rng(0))
+    there = put(robots.write(tmp_path / "data", robots.LIBERO, [replace(episode, subtasks=steps)]), s3_path)
+    assert Dataset(there).subtasks(0) == Dataset(convert(there, tmp_path / "out").out).subtasks(0) == steps
 
 
 def test_a_window_downloads_only_its_part_of_a_video(s3_path, tmp_path, monkeypatch):

@@ -80,20 +80,37 @@ def edit(
     trim_idle: bool = False,
     hold_out: bool = False,
     reset: bool = False,
+    subtask: str | Sequence[str] = (),
+    clear_subtasks: bool = False,
+    propose_subtasks: Location | None = None,
     card: Location | None = None,
+    overrides: Overrides = None,
 ) -> Summary:
-    """Make one change to the `episodes` of a data set, as in [2, 5] or "2,5-7", or those with `finding`."""
-    from embodia.datasets.editing import Change
-    from embodia.tools.edit import edit
+    """Make one change to the `episodes` of a data set, as in [2, 5] or "2,5-7", or those with `finding`.
 
-    if (episodes is None) == (finding is None):
+    Each `subtask` is FRAME:TEXT. `propose_subtasks` names a model, and by default takes all episodes.
+    """
+    from embodia.datasets.editing import Change, parse_subtasks
+    from embodia.tools import edit as tool
+
+    selections = len(given(episodes=episodes, finding=finding))
+    if selections > 1 or (not selections and propose_subtasks is None):
         raise InputError("Choose the episodes with either --episodes or --finding.")
-    flags = [drop, restore, trim_idle, hold_out, reset]
-    if flags.count(True) + len(given(task=task, outcome=outcome, trim=trim)) != 1:
+    flags = [drop, restore, trim_idle, hold_out, reset, bool(subtask), clear_subtasks]
+    if flags.count(True) + len(given(task=task, outcome=outcome, trim=trim, model=propose_subtasks)) != 1:
         raise InputError(
-            "Give one change: --drop, --restore, --task, --outcome, --trim, --trim-idle, --hold-out "
-            "or --reset."
+            "Give one change: --drop, --restore, --task, --outcome, --trim, --trim-idle, --hold-out, "
+            "--subtask, --clear-subtasks, --propose-subtasks or --reset."
         )
+    if isinstance(episodes, Iterable) and not isinstance(episodes, str):
+        episodes = ",".join(map(str, episodes))
+    numbers = None if episodes is None else str(episodes)
+    if propose_subtasks is not None:
+        return tool.propose_subtasks(
+            dataset, text(card), numbers, finding, str(propose_subtasks), keys(overrides)
+        )
+    if overrides:
+        raise InputError("--set is for the model of --propose-subtasks. Leave it out.")
     if outcome is not None and outcome not in _OUTCOMES:
         raise unknown_name("outcome", outcome, _OUTCOMES)
     change = Change(
@@ -103,11 +120,11 @@ def edit(
         held_out=hold_out or None,
         trim=trim,
         trim_idle=trim_idle,
+        clear_subtasks=clear_subtasks or bool(subtask),
+        subtasks=parse_subtasks([subtask] if isinstance(subtask, str) else subtask),
         reset=reset,
     )
-    if isinstance(episodes, Iterable) and not isinstance(episodes, str):
-        episodes = ",".join(map(str, episodes))
-    return edit(dataset, text(card), None if episodes is None else str(episodes), finding, change)
+    return tool.edit(dataset, text(card), numbers, finding, change)
 
 
 @command

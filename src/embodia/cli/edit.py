@@ -36,8 +36,30 @@ def command(
     hold_out: Annotated[
         bool, Option("--hold-out", help="Keep the episodes from training, to score policies on them.")
     ] = False,
+    subtask: Annotated[
+        list[str] | None,
+        Option(
+            metavar="FRAME:TEXT",
+            help="A subtask that starts at this recorded frame. Repeat the flag for each. "
+            "Together they replace any others.",
+        ),
+    ] = None,
+    clear_subtasks: Annotated[
+        bool, Option("--clear-subtasks", help="Remove the episodes' subtasks.")
+    ] = False,
+    propose_subtasks: Annotated[
+        str | None,
+        Option(
+            metavar="MODEL",
+            help="Let a vision-language model label the episodes that have no subtasks, by default all of "
+            "those. MODEL is a planner's run, a model's folder, or the address of a chat server.",
+        ),
+    ] = None,
     reset: Annotated[bool, Option("--reset", help="Take back every edit of the episodes.")] = False,
     card: shared.DatasetCard = None,
+    assignments: Annotated[
+        shared.Assignments, shared.set_option("a setting of --propose-subtasks, as in planner.interval=2")
+    ] = None,
     as_json: shared.Json = False,
 ) -> None:
     """Drop, relabel, trim or hold out episodes of a data set.
@@ -59,7 +81,11 @@ def command(
         trim_idle=trim_idle,
         hold_out=hold_out,
         reset=reset,
+        subtask=subtask or (),
+        clear_subtasks=clear_subtasks,
+        propose_subtasks=propose_subtasks,
         card=card,
+        overrides=shared.overrides(assignments),
     )
     changed = summary["changed"]
     say(f"Changed {shared.numbered('episode', changed)}." if changed else "Nothing changed.")

@@ -102,6 +102,7 @@ def _opens_in_place(summary: dict[str, Any]) -> bool:
 
 def _robot_lines(summary: dict[str, Any]) -> Iterator[str]:
     """Yield the facts that are known only with a card."""
+    from embodia.datasets.subtasks import describe_credits
     from embodia.embodiment import Embodiment
 
     robot = Embodiment(**summary["embodiment"])
@@ -116,6 +117,8 @@ def _robot_lines(summary: dict[str, Any]) -> Iterator[str]:
     yield f"  state    {state or 'none'}"
     yield f"  action   {action}"
     yield f"  tasks    {len(tasks)}{example}"
+    if summary["subtasks"]:
+        yield f"  subtasks {describe_credits(summary['subtasks'])}"
 
 
 def _finding_lines(summary: dict[str, Any]) -> Iterator[str]:

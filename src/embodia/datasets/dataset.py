@@ -162,6 +162,8 @@ class Dataset:
     def subtasks(self, episode: int) -> Subtasks:
         """Return an episode's subtasks, if it has any. The first call may read those of all episodes."""
         edit = self.edits.of(episode)
+        if edit.subtasks is None and not edit.trim:
+            return self._recorded_subtasks[episode]
         own = self._recorded_subtasks[episode] if edit.subtasks is None else edit.subtasks
         return subtasks.within(own, edit.frames(self._recorded_lengths[episode]))
 

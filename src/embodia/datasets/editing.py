@@ -6,16 +6,20 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any
 
-from embodia.datasets import findings
+from pydantic import NonNegativeInt
+
+from embodia.datasets import findings, subtasks
 from embodia.datasets.dataset import Dataset, fingerprint
 from embodia.datasets.edits import Edit, Edits, is_unicode
 from embodia.datasets.episode import ACTION, STATE, Episode
+from embodia.datasets.subtasks import Subtasks
 from embodia.errors import InputError
 from embodia.platform.storage.output import locked, writing
 from embodia.schema import Schema
 
 NUMBER_OR_RANGE = re.compile(r"(?P<first>[0-9]{1,18})(?: *- *(?P<last>[0-9]{1,18}))?")
 _SLICE = re.compile(r" *(?P<start>-?[0-9]{1,18})? *: *(?P<end>-?[0-9]{1,18})? *")
+_SUBTASK = re.compile(r" *(?P<start>[0-9]{1,18}) *:(?P<text>.*\S.*)", re.DOTALL)
 _FINDINGS_OF_NUMBERS = ("idle", "motionless", "jump")  # a trim can cut these away
 
 
@@ -28,6 +32,9 @@ class Change(Schema):
     held_out: bool | None = None
     trim: str | None = None  # START:END, as in a Python slice of the recorded frames
     trim_idle: bool = False  # cuts the idle frames off both ends
+    clear_subtasks: bool = False
+    # These start at the recorded frames that are their keys. An empty text removes the one that starts there.
+    subtasks: dict[NonNegativeInt, str] | None = None
     reset: bool = False  # takes back every edit
 
 
@@ -51,6 +58,8 @@ class Editor:
         """Make one change to each of `episodes`. If it does not suit one of them, none is changed."""
         if change.task is not None and not (change.task.strip() and is_unicode(change.task)):
             raise InputError("The task is empty, or is not valid text. Give an instruction.")
+        if not all(map(is_unicode, (change.subtasks or {}).values())):
+            raise InputError("A subtask is not valid text. Give an instruction.")
         notes: list[str] = []
         with self._holding() as edits:
             wanted = {
@@ -59,6 +68,20 @@ class Editor:
             outcome = self._store(edits, wanted)
         outcome.notes = notes
         return outcome
+
+    def add_proposals(self, proposed: Mapping[int, Subtasks]) -> Outcome:
+        """Store a model's subtasks for each episode, unless it has got others meanwhile."""
+        with self._holding() as edits:
+            wanted = {
+                episode: edits.of(episode).model_copy(update={"subtasks": own})
+                for episode, own in proposed.items()
+                if own and not self.subtasks(episode, edits.of(episode))
+            }
+            return self._store(edits, wanted)
+
+    def subtasks(self, episode: int, edit: Edit) -> Subtasks:
+        """Return all of an episode's subtasks under an edit, also those that its trim cuts off."""
+        return self.recorded.subtasks(episode) if edit.subtasks is None else edit.subtasks
 
     def undo(self, outcome: Outcome) -> Outcome:
         """Take back a change, in those episodes that nothing else has changed since."""
@@ -116,6 +139,10 @@ class Editor:
             values["task"] = None if [task] == self.label(episode, "tasks") else task
         if change.success is not None:
             values["success"] = None if change.success == self.label(episode, "success") else change.success
+        if change.clear_subtasks or change.subtasks:
+            earlier = () if change.clear_subtasks else self.subtasks(episode, edit)
+            own = self._with_subtasks(episode, earlier, change.subtasks or {})
+            values["subtasks"] = None if own == self.recorded.subtasks(episode) else own
         if change.trim is not None:
             values |= self._trim(episode, self._sliced(episode, change.trim))
         if change.trim_idle:
@@ -127,6 +154,17 @@ class Editor:
             else:
                 notes.append(f"Episode {episode} is not trimmed, as the robot never moves in it. Drop it.")
         return edit.model_copy(update=values)
+
+    def _with_subtasks(self, episode: int, earlier: Subtasks, texts: Mapping[int, str]) -> Subtasks:
+        """Return an episode's `earlier` subtasks with those that a person has set or removed."""
+        length = self.recorded.lengths[episode]
+        if max(texts, default=0) >= length:
+            raise InputError(
+                f"Episode {episode} has {length} frames, so no subtask can start at frame {max(texts)}. "
+                "Count its recorded frames from 0."
+            )
+        untouched = [subtask for subtask in earlier if subtask.start not in texts]
+        return subtasks.in_order([*untouched, *subtasks.from_starts(texts.items(), "person")])
 
     def _sliced(self, episode: int, text: str) -> range:
         """Return the frames of an episode that START:END keeps."""
@@ -152,6 +190,19 @@ class Editor:
             remaining = findings.locate(self.episode(episode, frames), self.recorded.embodiment.fps)
             cut = [name for name in cut if name not in findings.details(remaining)]
         return {"trim": (frames.start, frames.stop), "cut_findings": tuple(cut)}
+
+
+def parse_subtasks(words: Iterable[str]) -> dict[int, str]:
+    """Return each subtask's text by its first frame, given words such as "40:Open the drawer"."""
+    texts: dict[int, str] = {}
+    for word in words:
+        match = _SUBTASK.fullmatch(word)
+        if not match:
+            raise InputError(f"The subtask '{word}' is not FRAME:TEXT. An example: 40:Open the drawer")
+        if int(match["start"]) in texts:
+            raise InputError(f"Two subtasks start at frame {match['start']}. Give each its own.")
+        texts[int(match["start"])] = match["text"]
+    return texts
 
 
 def parse_episodes(text: str, count: int) -> list[int]:

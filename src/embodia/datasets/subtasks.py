@@ -1,7 +1,8 @@
 """This module defines subtasks, which are the steps of a long task, each with an instruction of its own."""
 
 from bisect import bisect_right
-from collections.abc import Iterable, Sequence
+from collections import Counter
+from collections.abc import Iterable, Mapping, Sequence
 from operator import attrgetter
 from typing import Literal
 
@@ -17,7 +18,7 @@ type Labeller = Literal["person", "expert", "model", "source"]
 # This says how each labeller's subtasks are described wherever they are shown.
 CREDITS: dict[Labeller, str] = {
     "person": "set by a person",
-    "expert": "the expert's",
+    "expert": "from the expert",
     "model": "model-labelled",
     "source": "from the source",
 }
@@ -30,6 +31,11 @@ class Subtask(Schema):
     text: str = Field(min_length=1)  # the instruction
     by: Labeller  # who labelled it
     ALWAYS_STORED = ()
+
+    @property
+    def credit(self) -> str:
+        """The words that say who labelled it."""
+        return CREDITS[self.by]
 
 
 type Subtasks = tuple[Subtask, ...]  # an episode's, in order. The frames before the first have no subtask
@@ -69,6 +75,16 @@ def moved(subtasks: Sequence[Subtask], starts: Iterable[int], length: int) -> Su
 def within(subtasks: Sequence[Subtask], frames: range) -> Subtasks:
     """Return the subtasks that hold in `frames`, counted from the first of those frames."""
     return moved(subtasks, (subtask.start - frames.start for subtask in subtasks), len(frames))
+
+
+def count_by_credit(episodes: Iterable[Subtasks]) -> dict[str, int]:
+    """Count some episodes' subtasks by who labelled them, under the words of `CREDITS`."""
+    return dict(Counter(subtask.credit for own in episodes for subtask in own).most_common())
+
+
+def describe_credits(counts: Mapping[str, int]) -> str:
+    """Return what `count_by_credit` gives as a phrase, such as "12 set by a person, 40 model-labelled"."""
+    return ", ".join(f"{count:,} {credit}" for credit, count in counts.items())
 
 
 def at(subtasks: Sequence[Subtask], frame: int) -> Subtask | None:

@@ -27,8 +27,9 @@ def carry_over(earlier: Sequence[Path], out: Path) -> None:
             continue
         edit, old_folder = by_name[name]
         changes[number] = edit.model_dump()
-        if edit.trim and _length(old_folder) != _length(staged_folder(out, version)):
-            changes[number] |= {"trim": None, "cut_findings": ()}
+        counts_frames = edit.trim or edit.subtasks
+        if counts_frames and _length(old_folder) != _length(staged_folder(out, version)):
+            changes[number] |= {"trim": None, "cut_findings": (), "subtasks": None}
             untrimmed.append(str(number))
     carried = Edits().changed(changes)
     if carried.episodes:
@@ -37,7 +38,7 @@ def carry_over(earlier: Sequence[Path], out: Path) -> None:
     if untrimmed:
         progress.say(
             f"warning: These episodes changed in length, so they lose their trims: {', '.join(untrimmed)}. "
-            f"Trim them again with: embodia view {out}"
+            f"They also lose any subtasks that edits gave them. Edit them again with: embodia view {out}"
         )
 
 

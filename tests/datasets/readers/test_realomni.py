@@ -7,10 +7,12 @@ from google.protobuf import descriptor_pb2, descriptor_pool, message_factory
 from mcap_protobuf.writer import Writer
 from pytest import approx
 
+from embodia.datasets.dataset import Dataset
 from tests.datasets import helpers
 from tests.datasets.helpers import column, episodes, numbered, numbers_shown, open_in_lerobot, reasons
 
 START = 1765432905975666000
+SEGMENT = {"start_time_s": (2, "double"), "end_time_s": (3, "double"), "fine_label": (4, "string")}
 SCHEMAS = {
     "Header": {"timestamp": (3, "uint64")},
     "Vector": {"x": (1, "double"), "y": (2, "double"), "z": (3, "double"), "w": (4, "double")},
@@ -23,6 +25,13 @@ SCHEMAS = {
         "linear_acceleration": (4, "Vector"),
     },
     "CompressedImage": {"data": (2, "bytes"), "format": (3, "string"), "header": (8, "Header")},
+    "SubSegmentsInfo": SEGMENT,
+    "SegmentsInfo": SEGMENT | {"sub_segments_info": (7, "SubSegmentsInfo")},
+    "VideoAnnotationV2": {
+        "bold_mark": (2, "string"),
+        "segments_info": (4, "SegmentsInfo"),
+        "header": (5, "Header"),
+    },
 }
 
 
@@ -34,7 +43,8 @@ def message_classes():
             typed = (
                 {"type_name": f".foxglove.{kind}"} if kind in SCHEMAS else {"type": f"TYPE_{kind.upper()}"}
             )
-            message.field.add(name=key, number=number, label="LABEL_OPTIONAL", **typed)
+            label = "LABEL_REPEATED" if key.endswith("_info") else "LABEL_OPTIONAL"
+            message.field.add(name=key, number=number, label=label, **typed)
     (pool := descriptor_pool.DescriptorPool()).Add(file)
     return {
         name: message_factory.GetMessageClass(pool.FindMessageTypeByName(f"foxglove.{name}"))
@@ -50,7 +60,7 @@ def h264(frames, first):
     return [bytes(packet) for picture in [*pictures, None] for packet in encoder.encode(picture)]
 
 
-def write_mcap(path, skipped=0, without=None):
+def write_mcap(path, skipped=0, without=None, annotation=None):
     """Two seconds. A hand's x is the time plus its number, it turns about z at 2 rad/s, and it closes."""
     classes, messages = message_classes(), []
 
@@ -58,6 +68,8 @@ def write_mcap(path, skipped=0, without=None):
         stamp = START + round(time * 1e9)
         messages.append((stamp, topic, classes[kind](header={"timestamp": stamp}, **fields)))
 
+    if annotation:
+        add("/robot0/annotation_v2", "VideoAnnotationV2", -0.05, **annotation)
     for hand in (0, 1):
         for n, data in list(enumerate(h264(60, 100 * hand)))[skipped:]:
             add(
@@ -102,6 +114,32 @@ def test_both_hands_are_put_on_the_left_cameras_clock(tmp_path, convert, skipped
     assert data[0]["extra.robot1.sensor.imu"][5] == approx(0.859)
     assert 0.5 / 29 < result.summary["worst_skew"] < 1 / 29  # beside the pose that is marked invalid
     assert len(helpers.packets(helpers.video_of(result.out, "left_wrist"))) == len(frames)
+
+
+def test_the_finest_segments_of_the_annotation_are_the_subtasks(tmp_path, convert):
+    def segment(start, end, label, *finer):
+        return {"start_time_s": start, "end_time_s": end, "fine_label": label} | (
+            {"sub_segments_info": finer} if finer else {}
+        )
+
+    segments = [
+        segment(0, 1.05, "Take the bowl", segment(0, 0.55, "Reach"), segment(0.55, 1.05, "Grasp")),
+        segment(1.55, 2, "Wipe it"),
+        segment(9, 10, "After the end"),
+    ]
+    write_mcap(
+        tmp_path / "omni/1.mcap", 6, annotation={"bold_mark": "Clean a bowl", "segments_info": segments}
+    )
+    result = convert(tmp_path / "omni")
+    data = Dataset(result.out)
+    # The recording starts 0.05 s before picture 0, and the episode with picture 10.
+    assert [(own.start, own.text) for own in data.subtasks(0)] == [
+        (0, "Reach"),
+        (5, "Grasp"),
+        (35, "Wipe it"),
+    ]
+    assert data.goal(0) == "Clean a bowl"
+    assert "holds until the next" in " ".join(result.summary["notes"])
 
 
 def test_a_missing_hand_and_a_cut_file_are_set_aside(tmp_path, convert):

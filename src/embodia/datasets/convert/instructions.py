@@ -53,7 +53,7 @@ class Instructions:
         by_row = recording.subtasks or subtasks.from_rows(self._column(SUBTASK), "source")
         if by_row:
             return subtasks.moved(by_row, [self._frame_of(own.start) for own in by_row], len(self.frames))
-        tasks = self.tasks()
+        tasks = {frame: text.partition(CAPTION_SEPARATOR)[0] for frame, text in self.tasks().items()}
         return subtasks.from_starts(tasks.items(), "source") if len(set(tasks.values())) > 1 else ()
 
     def notes(self) -> list[str]:

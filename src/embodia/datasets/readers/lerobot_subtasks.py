@@ -17,7 +17,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from embodia.datasets import language_column, subtasks
-from embodia.datasets.episode import BadEpisode
+from embodia.datasets.episode import CAPTION_SEPARATOR, BadEpisode
 from embodia.datasets.language_column import LABELLED, LANGUAGE, Cell
 from embodia.datasets.readers import arrow, lerobot_tables
 from embodia.datasets.readers.lerobot_meta import Metadata, computed_once
@@ -134,7 +134,8 @@ def _indices(rows: pa.Table, name: str) -> list[int]:
 
 @computed_once
 def _task_texts(meta: Metadata) -> dict[int, str]:
-    return meta.tasks()
+    """Return the first wording of each task, as a subtask has only one."""
+    return {index: text.partition(CAPTION_SEPARATOR)[0] for index, text in meta.tasks().items()}
 
 
 @computed_once

@@ -7,8 +7,9 @@ from typing import Any
 
 import yaml
 
-from embodia.datasets import layout
+from embodia.datasets import layout, subtasks
 from embodia.datasets.dataset import Dataset
+from embodia.datasets.language_column import LANGUAGE
 from embodia.embodiment import Embodiment
 from embodia.platform.storage.files import read_stored
 from embodia.platform.storage.hub import has_hub_form
@@ -34,6 +35,9 @@ def of_dataset(folder: Path, name: str) -> str:
     ]
     if len(tasks) > _TASKS_SHOWN:
         lines.append(f"- `{layout.TASKS}` has the other {len(tasks) - _TASKS_SHOWN:,}.")
+    counts = subtasks.count_by_credit(map(dataset.subtasks, dataset.kept.tolist()))
+    if counts:
+        lines += ["", f"The column `{LANGUAGE}` holds subtasks: {subtasks.describe_credits(counts)}."]
     lines += ["", "## Use", "", "```", f"embodia ingest hf://datasets/{name} data", "```", ""]
     lines.append(f'In LeRobot, it opens as `LeRobotDataset("{name}")`.')
     metadata = {

@@ -17,6 +17,7 @@ from embodia.datasets.dataset import Dataset
 from embodia.datasets.episode import ACTION, STATE, BadEpisode
 from embodia.datasets.episode_view import each_picture
 from embodia.datasets.readers.folder import VIDEO_SUFFIXES
+from embodia.datasets.subtasks import Subtasks
 from embodia.datasets.video.clip import Clip
 from embodia.embodiment import Embodiment
 from embodia.errors import InputError
@@ -75,6 +76,10 @@ class DatasetSource:
         episodes = self.dataset.episodes
         return episodes[column][episode].as_py() if column in episodes.column_names else None
 
+    def subtasks(self, episode: int) -> Subtasks:
+        """Return an episode's subtasks."""
+        return self.dataset.subtasks(episode)
+
     def open(self, episode: int, seed: int) -> SourceEpisode:
         """Return an episode. Its pictures are decoded only as they are read."""
         dataset = self.dataset
@@ -123,6 +128,10 @@ class VideoSource:
     def label(self, episode: int, column: str) -> Any:
         """Return None, as videos have no labels."""
         return None
+
+    def subtasks(self, episode: int) -> Subtasks:
+        """Return no subtasks, as videos have none."""
+        return ()
 
     def open(self, episode: int, seed: int) -> SourceEpisode:
         """Return an episode without states or actions, or raise `BadEpisode` if its videos will not do."""

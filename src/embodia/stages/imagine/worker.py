@@ -171,6 +171,7 @@ class ImagineWorker:
             embodiment=plan.output_embodiment,
             keep_ranges=keep_ranges,
             generated=self._provenance(index),
+            subtasks=() if plan.mode == "policy" else self._source.subtasks(index),
         )
 
     def _provenance(self, index: int) -> Generated:

@@ -33,6 +33,7 @@ from embodia.policies.workload import Workload
 from embodia.stages.protocol import StageResult
 from embodia.stages.train import data as run_data
 from embodia.stages.train.runs import is_finished, launch_tracked, ranks_asked_for, summary
+from embodia.stages.train.subtasks import say_subtasks
 from embodia.training.estimate import layouts
 from embodia.training.job import TrainJob
 from embodia.training.planning import moments
@@ -139,6 +140,8 @@ class Train:
                 run_data.say_doubts(self.datasets)
                 if recipe.trains_planner:
                     moments.say_labels(self.windows)
+                else:
+                    say_subtasks(self.windows)
                 if not saved:  # a resumed run may keep other edits than these windows have
                     run_data.say_who_drove(self.windows, recipe.data)
                 launch_tracked(job, launch)

@@ -11,6 +11,7 @@ from embodia.datasets.convert.sources import Recordings
 from embodia.datasets.episode import ACTION, CRASHED, STATE, BadEpisode, Episode
 from embodia.datasets.findings import jumps, units
 from embodia.datasets.recording import Recording
+from embodia.datasets.subtasks import Subtasks
 from embodia.datasets.video.preview import Preview
 from embodia.datasets.video.sampling import PictureSample
 from embodia.embodiment import columns
@@ -27,6 +28,7 @@ class EpisodeReport:
     source: str
     frames: int = 0
     task: str = ""
+    subtasks: Subtasks = ()
     success: bool | None = None
     digest: str | None = None  # equal for duplicates; None unless a card was applied
     skew: float | None = None  # seconds
@@ -102,6 +104,7 @@ def _check_with_card(report: EpisodeReport, recording: Recording, card: Card) ->
     report.findings = findings.find(episode, thumbnails, card.fps)
     report.frames = len(episode)
     report.task = episode.task
+    report.subtasks = episode.subtasks
     report.success = episode.success
     report.digest = findings.digest(episode)
     report.bounds = units.bounds(episode.columns)

@@ -13,7 +13,7 @@ from typing import Any
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from embodia.datasets import dataset, findings, layout
+from embodia.datasets import dataset, findings, layout, subtasks
 from embodia.datasets.convert.ledger import IngestTask, finished_source, list_tasks
 from embodia.datasets.convert.sources import Recordings, open_source
 from embodia.datasets.edits import Edits
@@ -156,6 +156,7 @@ def _summary(recordings: Recordings, reports: Sequence[EpisodeReport]) -> dict[s
         "failures": len([report for report in usable if report.success is False]),
         "embodiment": card.embodiment.model_dump(mode="json", exclude_none=True) if card else None,
         "tasks": _most_common_first(report.task for report in usable if report.task),
+        "subtasks": subtasks.count_by_credit(report.subtasks for report in usable),
         "streams": next((report.streams for report in reports if report.streams), {}),
         "messages": dict(sorted(messages.items())),
         "worst_skew": max((report.skew for report in usable if report.skew is not None), default=None),

@@ -4,6 +4,7 @@ import {Clicks} from "./clicks.js";
 import {count, element, make, say} from "./dom.js";
 import {Player} from "./player.js";
 import {drawOverlays, drawPlots, moveCursor} from "./plots.js";
+import {Subtasks} from "./subtasks.js";
 
 const GONE = "`embodia view` is not answering. Every edit so far is saved. Start it again to go on.";
 const OUTCOME_CLASSES = {success: "solved", failure: "failed", unknown: "note"};
@@ -14,6 +15,7 @@ let table = {rows: []};
 let episode = null;  // the one that is open
 let place = -1;  // the row in which the open episode was last listed
 const player = new Player(drawFrame);
+const subtasks = new Subtasks(player, (frame, text) => inTurn(() => edit({change: {subtasks: {[frame]: text}}}, "Changed the subtasks of")));
 const clicks = new Clicks(player, changeClicks);
 
 // Requests are made one after another, so that a quick second key acts on the result of the first.
@@ -159,6 +161,7 @@ function drawEdits() {
   element("failure").ariaPressed = row.outcome === "failure";
   element("hold-out").ariaPressed = row.held_out;
   drawOverlays(episode);
+  subtasks.show(episode);
 }
 
 function drawFrame() {
@@ -166,6 +169,7 @@ function drawFrame() {
   element("seek").value = player.frame;
   element("clock").textContent = `${(player.frame / episode.fps).toFixed(2)} s, frame ${player.frame}`;
   moveCursor(player.frame, episode);
+  subtasks.drawFrame();
   clicks.drawMarks();
 }
 

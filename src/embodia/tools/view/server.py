@@ -31,7 +31,7 @@ from embodia.tools.view.table import EpisodeTable, Query
 _USUAL_PORT = 8770
 _LARGEST_MESSAGE = 2**16  # bytes
 _FOLDER = Path(__file__).parent
-_SCRIPTS = ("/page.js", "/player.js", "/plots.js", "/dom.js", "/clicks.js")
+_SCRIPTS = ("/page.js", "/player.js", "/plots.js", "/dom.js", "/subtasks.js", "/clicks.js")
 _EPISODE = re.compile(
     r"/episodes/(?P<number>[0-9]{1,9})(/(?P<video>stored|converted)/(?P<camera>[0-9]{1,3}))?"
 )
@@ -171,8 +171,10 @@ class Viewer:
 
 def _state(editor: Editor, table: EpisodeTable, number: int) -> dict[str, Any]:
     """Return what edits can change of an episode."""
-    frames = table.edits.of(number).frames(editor.recorded.lengths[number])
-    return {"row": table.row(number), "trim": [frames.start, frames.stop]}
+    edit = table.edits.of(number)
+    frames = edit.frames(editor.recorded.lengths[number])
+    subtasks = [own.model_dump() | {"credit": own.credit} for own in editor.subtasks(number, edit)]
+    return {"row": table.row(number), "trim": [frames.start, frames.stop], "subtasks": subtasks}
 
 
 def _parsed[T](validate: Callable[[Any], T], value: Any) -> T:
