@@ -16,6 +16,7 @@ from embodia.checkpoints.planners import is_planner, resolve_planner
 from embodia.checkpoints.resolve import resolve
 from embodia.datasets.dataset import Dataset
 from embodia.datasets.mix import DataSettings, split
+from embodia.platform.storage.files import home
 from embodia.policies import planning
 from embodia.policies.vlm import VlmSettings, folders
 from embodia.policies.vlm.weights import Weights
@@ -23,8 +24,8 @@ from embodia.stages.export.policy import Export
 from embodia.stages.train.runs import summary
 from embodia.training.layout import Cluster, Layout
 from embodia.training.planning.moments import Moments
-from embodia.training.planning.objective import PlanningSettings
 from embodia.training.planning.source import QuestionMix
+from embodia.training.planning_objective import PlanningSettings
 from tests import planners, support
 
 pytestmark = pytest.mark.usefixtures("one_rank")
@@ -270,3 +271,25 @@ def test_spreading_the_experts_of_the_235b_model_spares_their_traffic():
     assert spread["peak_bytes_by_part"]["optimizer"] == pytest.approx(8 * 235.1e9 / 128, rel=0.01)
     assert gathered["layout"]["expert_parallel"] == 1
     assert gathered["bytes_between_nodes"] > 2 * 235e9 > 2 * spread["bytes_between_nodes"]
+
+
+@slow
+def test_the_command_tunes_a_tuned_planner_and_records_its_accuracy(run, data, tmp_path):
+    keys = planners.keys(run, data__held_out=0.3, held_out_windows=24, policy__cameras=["front"])
+    keys |= {"objective.done_seconds": 0}
+    sets = [word for key, value in keys.items() for word in ("--set", f"{key}={json.dumps(value)}")]
+    finished = support.embodia("train", "planner", "--data", data, "--out", tmp_path / "run", "--json", *sets)
+    assert finished.returncode == 0, finished.stderr
+    result = json.loads(finished.stdout)
+    assert result["untuned_accuracy"] == summary(run)["accuracy"]
+    assert f"and the untuned model {result['untuned_accuracy']:.0%}" in finished.stderr
+    [checkpoint] = checkpoints.of_run(tmp_path / "run")
+    assert checkpoint.manifest.training.parent.identity == checkpoints.of_run(run)[-1].identity
+
+    from mlflow import MlflowClient
+
+    client = MlflowClient(f"sqlite:///{home() / 'mlflow.db'}")
+    runs = client.search_runs([client.get_experiment_by_name("embodia").experiment_id])
+    [tracked] = [one for one in runs if one.data.params.get("out") == str(tmp_path / "run")]
+    for name in ("accuracy", "untuned_accuracy"):
+        assert tracked.data.metrics[name] == result[name]

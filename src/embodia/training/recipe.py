@@ -28,7 +28,7 @@ from embodia.policies.planner_types import PLANNER
 from embodia.policies.workload import Workload
 from embodia.schema import Schema, keys_at_default, stable_dump
 from embodia.training.objective import ImitationSettings, ObjectiveSettings, parse_objective
-from embodia.training.planning.objective import PlanningSettings
+from embodia.training.planning_objective import PlanningSettings
 
 _LARGEST_BATCH = 2**20
 _MOST_LOADER_THREADS = 4096

@@ -1,1 +1,1 @@
-"""This package trains a planner: its objective, its questions, and its accuracy on held-out episodes."""
+"""This package trains a planner: its questions, and its accuracy on held-out episodes."""

@@ -13,7 +13,7 @@ from embodia.errors import InputError
 from embodia.platform import progress
 from embodia.policies import planning
 from embodia.policies.planning import DONE, Question
-from embodia.training.planning.objective import PlanningSettings
+from embodia.training.planning_objective import PlanningSettings
 
 _MOST_DONE = 0.25  # of the last subtask's frames
 

@@ -11,7 +11,7 @@ from embodia.training.data_mix import DataMix, Draw
 from embodia.training.job import TrainJob
 from embodia.training.layout import Layout
 from embodia.training.planning.moments import Moment, Moments, labelled
-from embodia.training.planning.objective import PlanningSettings
+from embodia.training.planning_objective import PlanningSettings
 
 
 class QuestionMix(DataMix):
