@@ -24,6 +24,7 @@ INSTRUCTIONS = {
     "PullCube-v1": "Pull the cube to the target",
     "PickCube-v1": "Pick up the cube and carry it to the target",
     "StackCube-v1": "Stack the red cube on the green cube",
+    "PressButtons-v1": "Press the buttons that the card names",
 }
 NOMINAL = "nominal"  # the variation that changes nothing
 VARIED = "embodia_variation"  # the reset option that holds a replay's `name`, `draw` and `original`

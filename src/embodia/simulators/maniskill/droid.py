@@ -4,14 +4,14 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cache
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
 from embodia.datasets.readers.maniskill import DROID, DROID_ACTION, DROID_PREFIX, DROID_STATE
 from embodia.embodiment import Embodiment, Observation
 from embodia.errors import InputError
-from embodia.simulators import Scenes, Status, Take
+from embodia.simulators import Scenes, Status, Take, TellsSubtasks
 from embodia.simulators.maniskill import environment
 from embodia.simulators.maniskill.experts import EXPERTS, ActionConverter
 from embodia.simulators.maniskill.simulator import ManiSkill
@@ -116,6 +116,9 @@ class _DroidScenes:
 
     def step(self, episodes: Sequence[int], actions: np.ndarray) -> list[Status]:
         return self.scenes.step(episodes, DROID_ACTION.inverse(actions))
+
+    def subtasks(self, episodes: Sequence[int]) -> list[str]:
+        return cast(TellsSubtasks, self.scenes).subtasks(episodes)
 
 
 @cache

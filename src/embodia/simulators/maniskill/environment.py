@@ -41,6 +41,8 @@ def registered_tasks() -> dict[str, Any]:
         import mani_skill.envs  # noqa: F401 (it registers the tasks)
         from mani_skill.utils.registration import REGISTERED_ENVS
 
+        import embodia.simulators.maniskill.buttons  # noqa: F401 (it registers ours)
+
     logging.getLogger("mani_skill ").setLevel(logging.ERROR)  # the space is in ManiSkill's name for it
     shortcuts.multiply_lone_quaternions_in_numpy()
     shortcuts.remember_the_hands_pose()

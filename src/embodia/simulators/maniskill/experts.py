@@ -105,9 +105,20 @@ def _stack_cube(base_env: Any, rng: np.random.Generator) -> Iterator[np.ndarray]
     yield from repeat(_action(np.zeros(3), gripper=OPEN))
 
 
+def _press_buttons(base_env: Any, rng: np.random.Generator) -> Iterator[np.ndarray]:
+    """Come down on the button that the card names, and stay high until the hand is over it."""
+    while True:
+        button = base_env.buttons[int(base_env.named_button())]
+        x, y, z = _position(button) - _position(base_env.agent.tcp)
+        clearance = min(0.08, 2 * max(np.hypot(x, y) - 0.015, 0))
+        tremor = _tremor(rng, 0.004 + 0.15 * abs(z))
+        yield _action(_GAIN * np.array([x, y, z + clearance]) + tremor)
+
+
 EXPERTS: dict[str, Expert] = {
     "PushCube-v1": partial(_slide_cube, direction=1),
     "PullCube-v1": partial(_slide_cube, direction=-1),
     "PickCube-v1": _pick_cube,
     "StackCube-v1": _stack_cube,
+    "PressButtons-v1": _press_buttons,
 }

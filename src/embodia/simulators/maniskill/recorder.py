@@ -6,10 +6,11 @@ from typing import Any
 
 import numpy as np
 
-from embodia.datasets.readers.maniskill import EXTRA_STATE, VARIED
+from embodia.datasets.readers.maniskill import EXTRA_STATE, SUBTASKS, VARIED
 from embodia.simulators import Status, Take
 from embodia.simulators.maniskill import environment
 from embodia.simulators.maniskill.options import Options
+from embodia.simulators.maniskill.subtasks import Subtasks
 from embodia.simulators.maniskill.variations import vary
 
 _WRIST_CAMERA_SUFFIX = "_wristcam"  # a robot has the same joints with and without it
@@ -19,7 +20,9 @@ _STATE_TOLERANCE = 1e-5
 class Recorder:
     """A recorder steps an environment of one scene, and writes episodes to `name`.h5 and `name`.json."""
 
-    def __init__(self, env: Any, folder: Path, name: str, options: Options) -> None:
+    def __init__(
+        self, env: Any, folder: Path, name: str, options: Options, subtasks: Subtasks | None
+    ) -> None:
         from mani_skill.utils.wrappers.record import RecordEpisode
 
         self.kept = 0  # the number of episodes written
@@ -28,6 +31,8 @@ class Recorder:
         self._folder = folder
         self._name = name
         self._take: Take | None = None
+        self._subtasks = subtasks
+        self._due: list[str] = []  # the subtask of each step of the episode, if the task has any
         # The file stores each reset's options, which is how the reader learns what the state is to hold.
         self._noted = {EXTRA_STATE: True} if options.extra_state else {}
         self._writer = RecordEpisode(
@@ -42,11 +47,13 @@ class Recorder:
     def reset(self, seed: int, *, rebuild: bool) -> None:
         """Start an episode in the scene of `seed`. A rebuild is slow, but leaves no trace of earlier ones."""
         self._take = None
+        self._due = []
         self.observation, _ = self._writer.reset(seed=seed, options={"reconfigure": rebuild, **self._noted})
 
     def reset_for_replay(self, take: Take) -> None:
         """Start an episode in the take's scene, under its variation, which the file also notes."""
         self._take = take
+        self._due = []
         origin = take.origin
         options = {"reconfigure": True, VARIED: {"name": origin.variation, "draw": origin.draw}}
         self.observation, _ = self._writer.reset(seed=origin.seed, options=options | self._noted)
@@ -62,6 +69,8 @@ class Recorder:
 
     def step(self, action: np.ndarray) -> Status:
         """Take and record one action, [action_dim]."""
+        if self._subtasks:
+            self._due += self._subtasks.due(self._env)
         self.observation, _, _, out_of_time, info = self._writer.step(action)
         return environment.status(bool(info["success"]), bool(out_of_time))
 
@@ -70,6 +79,19 @@ class Recorder:
         self._writer.flush_trajectory(save=keep)
         if keep:
             self.kept += 1
+            labels = self._labels()
+            if labels:
+                self._writer._json_data["episodes"][-1][SUBTASKS] = labels  # it is written as the files close
+
+    def _labels(self) -> list[dict[str, Any]]:
+        """Return the episode's subtasks with their first steps. A replay keeps those that its take has."""
+        if self._take and self._take.subtasks:
+            return [subtask.model_dump() for subtask in self._take.subtasks]
+        return [
+            {"start": step, "text": text}
+            for step, text in enumerate(self._due)
+            if step == 0 or text != self._due[step - 1]
+        ]
 
     def close(self) -> None:
         """Close the files, and delete them if they hold no episode. The environment stays open."""

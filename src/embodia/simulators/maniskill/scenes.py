@@ -10,6 +10,7 @@ from embodia.embodiment import Observation
 from embodia.simulators import Status
 from embodia.simulators.maniskill import environment
 from embodia.simulators.maniskill.options import Options
+from embodia.simulators.maniskill.subtasks import Subtasks
 from embodia.simulators.maniskill.variations import vary
 
 
@@ -24,10 +25,12 @@ class ManiSkillScenes:
         instruction: str,
         options: Options,
         rebuild: bool,
+        subtasks: Subtasks | None,
     ) -> None:
         self.instructions = [instruction] * len(seeds)
         self._envs = envs
         self._options = options
+        self._subtasks = subtasks
         self._scenes_per_env = len(seeds) // len(envs)
         self._last_actions: dict[int, np.ndarray] = {}
         for env_index, env in enumerate(envs):
@@ -60,6 +63,16 @@ class ManiSkillScenes:
                 )
             statuses.update(zip(env_episodes, env_statuses, strict=True))
         return [statuses[episode] for episode in episodes]
+
+    def subtasks(self, episodes: Sequence[int]) -> list[str]:
+        """Return each episode's true subtask. A task of one step has only its instruction."""
+        due = dict(enumerate(self.instructions))
+        if self._subtasks:
+            for env_index in self._envs_holding(episodes):
+                with _without_autograd(self._envs[env_index]):
+                    texts = self._subtasks.due(self._envs[env_index])
+                due.update(zip(self._episodes_in(env_index), texts, strict=True))
+        return [due[episode] for episode in episodes]
 
     def _envs_holding(self, episodes: Sequence[int]) -> list[int]:
         return sorted({episode // self._scenes_per_env for episode in episodes})

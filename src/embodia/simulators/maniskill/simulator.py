@@ -26,6 +26,7 @@ from embodia.simulators.maniskill.experts import EXPERT_CONTROL, EXPERTS, Action
 from embodia.simulators.maniskill.options import Options
 from embodia.simulators.maniskill.recorder import Recorder
 from embodia.simulators.maniskill.scenes import ManiSkillScenes
+from embodia.simulators.maniskill.subtasks import SUBTASKS
 from embodia.simulators.maniskill.variations import VARIATIONS
 
 _CAMERA = "base_camera"
@@ -38,6 +39,7 @@ _CLOSE_VIEWS = {
     "PullCube-v1": ((0.3, 0, 0.45), (-0.08, 0, 0.04)),
     "PickCube-v1": ((0.45, 0.2, 0.4), (0, 0, 0.16)),
     "StackCube-v1": ((0.45, 0, 0.55), (0.02, 0, 0.02)),
+    "PressButtons-v1": ((0.42, 0, 0.46), (0.06, 0, 0.03)),
 }
 _CPU_BLOCK_SIZE = 5
 _GPU_BLOCK_SIZE = 10
@@ -61,6 +63,8 @@ class ManiSkill:
         self.options = Options.model_validate(dict(options))
         self.task = self._registered_name(task)
         self.instructions = [self.options.instruction or INSTRUCTIONS.get(self.task, self.task)]
+        self._subtasks = SUBTASKS.get(self.task)
+        self.subtasks = self._subtasks.texts if self._subtasks else ()
         self._adapted = self.task in _CLOSE_VIEWS and not self.options.as_registered
         self._envs: list[Any] = []
         self._unvaried: set[Any] = set()  # the environments that were rebuilt, and not varied since
@@ -128,7 +132,9 @@ class ManiSkill:
         is_nominal = variation == NOMINAL
         rebuild = self.options.rebuild or not is_nominal or not self._unvaried.issuperset(envs)
         self._unvaried.difference_update(envs)
-        scenes = ManiSkillScenes(envs, scene_seeds, variation, self.instructions[0], self.options, rebuild)
+        scenes = ManiSkillScenes(
+            envs, scene_seeds, variation, self.instructions[0], self.options, rebuild, self._subtasks
+        )
         if is_nominal:
             self._unvaried.update(envs)
         return scenes
@@ -194,8 +200,11 @@ class ManiSkill:
     def _recording_env(self) -> Any:
         return self._make(obs_mode="rgb")
 
+    def _recorder(self, env: Any, folder: Path, name: str) -> closing[Recorder]:
+        return closing(Recorder(env, folder, name, self.options, self._subtasks))
+
     def record(self, seeds: Sequence[int], folder: Path, name: str) -> int:
-        with closing(Recorder(self._recording_env, folder, name, self.options)) as recorder:
+        with self._recorder(self._recording_env, folder, name) as recorder:
             for seed in seeds:
                 recorder.reset(seed, rebuild=seed == seeds[0])
                 for action in self._expert(self._recording_env, seed):
@@ -222,7 +231,7 @@ class ManiSkill:
         }
 
     def replay(self, takes: Sequence[Take], folder: Path, name: str) -> int:
-        with closing(Recorder(self._recording_env, folder, name, self.options)) as recorder:
+        with self._recorder(self._recording_env, folder, name) as recorder:
             for take in takes:
                 recorder.reset_for_replay(take)
                 statuses = [recorder.step(action) for action in take.actions]
@@ -241,7 +250,7 @@ class ManiSkill:
     @contextmanager
     def drive(self, seed: int, folder: Path, name: str) -> Iterator[Arm]:
         env = self._driven_env
-        with closing(Recorder(env, folder, name, self.options)) as recorder:
+        with self._recorder(env, folder, name) as recorder:
             recorder.reset(seed, rebuild=True)
             yield arm.ManiSkillArm(env, recorder, self._action_converter(env), self.instructions[0])
 
