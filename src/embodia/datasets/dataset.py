@@ -1,7 +1,5 @@
 """This module opens a LeRobot data set where it lies, on a disk or in S3."""
 
-import hashlib
-import json
 from collections.abc import Iterator
 from functools import cached_property
 from itertools import groupby
@@ -10,12 +8,12 @@ from typing import Any
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.parquet as pq
 
 from embodia.datasets import layout, limits, orientations, subtasks
 from embodia.datasets.card import Card, CardPart
 from embodia.datasets.edits import Edits
 from embodia.datasets.episode import ACTION, CAPTION_SEPARATOR, IMAGES, BadEpisode
+from embodia.datasets.meta_files import episode_files, fingerprint, read_table
 from embodia.datasets.readers import lerobot_in_place, lerobot_subtasks
 from embodia.datasets.rows import TASK_INDEX, RowReader, file_stamp, reading
 from embodia.datasets.subtasks import Subtask, Subtasks
@@ -23,11 +21,8 @@ from embodia.datasets.video import decoding
 from embodia.embodiment import columns
 from embodia.errors import InputError
 from embodia.platform.storage import mapped
-from embodia.platform.storage.blocks import open_seekable
 from embodia.platform.storage.files import each, existing, inside, read_json, read_stored
 from embodia.schema import stable_dump
-
-_BYTES_HASHED_AT_ONCE = 2**22
 
 
 class Dataset:
@@ -81,8 +76,8 @@ class Dataset:
         self._video_keys = {camera.name: IMAGES + camera.name for camera in self.embodiment.cameras}
         with reading(self.root / "meta"):
             self._labels = {key: feature.get("names") or [] for key, feature in self.features.items()}
-            self.tasks = layout.task_texts(_read_metadata(self.root / layout.TASKS).to_pylist())
-            recorded = pa.concat_tables(each(_read_metadata, episode_files(self.root), self.root))
+            self.tasks = layout.task_texts(read_table(self.root / layout.TASKS).to_pylist())
+            recorded = pa.concat_tables(each(read_table, episode_files(self.root), self.root))
             return recorded.sort_by("episode_index").combine_chunks()
 
     def _open_foreign(self, card: Card | None) -> pa.Table:
@@ -307,28 +302,6 @@ class Dataset:
                 raise InputError(
                     f"{self.root / layout.INFO} says of camera {camera} that {error} Mend its `shape`."
                 ) from error
-
-
-def fingerprint(root: Path, card: dict[str, Any] | None = None) -> str:
-    """Hash a data set's metadata and its card. The hash changes when they do, and not when it is moved."""
-    digest = hashlib.sha256(json.dumps(card).encode())
-    for file in [root / layout.INFO, *sorted(root.glob("meta/*.*"), key=str), *episode_files(root)]:
-        with file.open("rb") as stream:
-            while piece := stream.read(_BYTES_HASHED_AT_ONCE):
-                digest.update(piece)
-    return digest.hexdigest()[:16]
-
-
-def episode_files(root: Path) -> list[Path]:
-    """List the files that make up the table of episodes, in order."""
-    return sorted((root / "meta/episodes").glob("*/*.parquet"), key=str)
-
-
-def _read_metadata(file: Path) -> pa.Table:
-    """Read a Parquet file in meta/, without its columns of statistics."""
-    with open_seekable(file) as stream, pq.ParquetFile(stream) as table:
-        # Arrow's threads would call back into Python's file, and may still do so while Python exits.
-        return table.read(list(filter(layout.is_needed_column, table.schema_arrow.names)), use_threads=False)
 
 
 def _by_key(records: np.ndarray) -> dict[str, np.ndarray]:

@@ -9,9 +9,10 @@ from typing import Any
 from pydantic import NonNegativeInt
 
 from embodia.datasets import findings, subtasks
-from embodia.datasets.dataset import Dataset, fingerprint
+from embodia.datasets.dataset import Dataset
 from embodia.datasets.edits import Edit, Edits, is_unicode
 from embodia.datasets.episode import ACTION, STATE, Episode
+from embodia.datasets.meta_files import fingerprint
 from embodia.datasets.subtasks import Subtasks
 from embodia.errors import InputError
 from embodia.platform.storage.output import locked, writing

@@ -11,7 +11,7 @@ from typing import Any
 
 from embodia.checkpoints import MANIFEST, Checkpoint
 from embodia.datasets.convert.ledger import SourceFiles
-from embodia.datasets.dataset import fingerprint
+from embodia.datasets.meta_files import fingerprint
 from embodia.errors import InputError, NewerFormat, Unreachable
 from embodia.platform.storage import Source
 from embodia.platform.storage.files import STORE_SCHEMES, is_remote, location

@@ -13,7 +13,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from embodia import checkpoints
-from embodia.datasets import copies, dataset, layout
+from embodia.datasets import copies, layout, meta_files
 from embodia.datasets.convert.ledger import SourceFiles
 from embodia.errors import InputError
 from embodia.eval import results
@@ -212,7 +212,7 @@ def of_dataset(root: Path, known_sources: Iterable[str] = ()) -> dict[str, Any]:
 
 def _tables_of(root: Path, column: str) -> Iterator[pa.Table]:
     """Yield one column of a data set's table of episodes, from each of its files that has it."""
-    for file in dataset.episode_files(root):
+    for file in meta_files.episode_files(root):
         with open_seekable(file) as stream, pq.ParquetFile(stream) as table:
             if column in table.schema_arrow.names:
                 yield table.read([column], use_threads=False)

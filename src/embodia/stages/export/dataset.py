@@ -8,8 +8,8 @@ import numpy as np
 
 from embodia.checkpoints.resolve import local_path
 from embodia.datasets import layout
-from embodia.datasets.dataset import fingerprint
 from embodia.datasets.edits import Edits
+from embodia.datasets.meta_files import fingerprint
 from embodia.errors import InputError
 from embodia.platform.storage.files import location, read_json, write_json
 from embodia.platform.storage.output import BOOKKEEPING, writing

@@ -9,7 +9,7 @@ from pathlib import Path
 from embodia.datasets.card import Card
 from embodia.datasets.convert.ledger import IngestTask, Ledger
 from embodia.datasets.convert.sources import Recordings
-from embodia.datasets.dataset import fingerprint
+from embodia.datasets.meta_files import fingerprint
 from embodia.errors import InputError
 from embodia.platform import tracking
 from embodia.platform.storage import Source

@@ -13,7 +13,7 @@ from typing import Any
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from embodia.datasets import dataset, findings, layout, subtasks
+from embodia.datasets import findings, layout, meta_files, subtasks
 from embodia.datasets.convert.ledger import IngestTask, finished_source, list_tasks
 from embodia.datasets.convert.sources import Recordings, open_source
 from embodia.datasets.edits import Edits
@@ -87,13 +87,13 @@ def _page_path(source: Source, out: str | Path | None) -> Path:
 
 def _lineage(root: Path) -> dict[str, Any]:
     """Return where a data set that Embodia made came from."""
-    return {"fingerprint": dataset.fingerprint(root)} | tracing.of_dataset(root)
+    return {"fingerprint": meta_files.fingerprint(root)} | tracing.of_dataset(root)
 
 
 def _stored_episodes(root: Path, edits: Edits) -> list[dict[str, Any]]:
     """Return the edited `length` and `tasks` of each episode of a data set, and its `source` if stored."""
     tables = []
-    for file in dataset.episode_files(root):
+    for file in meta_files.episode_files(root):
         with open_seekable(file) as stream, pq.ParquetFile(stream) as table:
             tables.append(table.read(["length", "tasks", "source"], use_threads=False))
     return edits.applied_to(pa.concat_tables(tables)).to_pylist()
