@@ -24,7 +24,8 @@ PLUG_IN_TYPES = {
     "embodia.datasets.origin": "Origin",
     "embodia.datasets.pictures": "Footage",
     "embodia.platform.storage": "Source",
-    "embodia.simulators": "Simulator Demonstrator Replayer Drivable Scenes Status Setup Take Arm",
+    "embodia.simulators": "Simulator Demonstrator Replayer Drivable Scenes Status Setup Take Arm "
+    "TellsSubtasks",
     "embodia.policies": "PolicySettings Policy PolicySpec Robot Unit WorldModel ChunkRequest ChunkPrediction "
     "Exported Precision",
     "embodia.policies.toolkit": "Augment Columns Profile VectorConversion ACTION STATE captions columns "

@@ -10,6 +10,7 @@ from embodia.api.arguments import (
     Overrides,
     Summary,
     command,
+    given,
     keys,
     require_positive,
     require_within,
@@ -240,10 +241,16 @@ def serve(
     A `planner` turns each client's prompt into subtasks. If `policy` is itself a planner, it answers OpenAI's
     chat protocol.
     """
-    from embodia.stages.serve import Serve
+    from embodia.checkpoints.planners import is_planner
+    from embodia.stages.serve import Serve, ServePlanner
 
     require_within(0, 65535, port=port)
     stop = stop or threading.Event()
+    if is_planner(str(policy), ask_hub=True):
+        for_policies = given(embodiment=embodiment, card=card, task=task, client=client, planner=planner)
+        for flag in for_policies | given(compile=compile or None, limit=limit or None):
+            raise InputError(f"{policy} is a planner, and --{flag} is for a policy. Leave it out.")
+        return ServePlanner(policy, host, port, keys(overrides), ready, stop, tls_cert, tls_key).run().summary
     stage = Serve(
         policy,
         host=host,
