@@ -50,7 +50,7 @@ class LeRobotRequest:
             return None
         pictures = _pictures(parts[texts.index(_PRESENT) :])
         if len(pictures) == len(tuned_on) == 1 and not settings.cameras:
-            pictures = dict.fromkeys([tuned_on[0].name], *pictures.values())  # nothing can be mixed up
+            pictures = {tuned_on[0].name: next(iter(pictures.values()))}  # nothing can be mixed up
         offered = [Camera.model_construct(name=name) for name in pictures]
         so_far = [command[1] for command in map(_COMMAND.fullmatch, texts) if command]
         question = Questioner.of(offered, tuned_on, settings).question(pictures, request["goal"], so_far)

@@ -42,7 +42,7 @@ class _NotFound(InputError):
 class _NoRedirects(http.HTTPRedirectHandler):
     """This handler follows no redirect, which would take the key to another host."""
 
-    def redirect_request(self, *_: Any) -> None:
+    def redirect_request(self, *_: Any, **__: Any) -> None:
         return None
 
 
@@ -89,7 +89,7 @@ class RemotePlanner:
     def model(self) -> dict[str, Any]:
         """Return the server's entry for the model that the settings name, or for its only one."""
         wanted = self._settings.model
-        listed = {}
+        listed: dict[str, dict[str, Any]] = {}
         with suppress(_NotFound):  # not every server lists its models
             match self._call("models"):
                 case {"data": list(entries)}:
