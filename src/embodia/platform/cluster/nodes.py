@@ -21,6 +21,19 @@ def free_resources() -> list[dict[str, float]]:
     return [free.get(node["NodeID"], {}) for node in usable()]
 
 
+def in_turn(index: int) -> Any:
+    """Return the scheduling strategy that deals process number `index` to the nodes that have cores.
+
+    Ray's own SPREAD puts actors that claim nothing on any node, even all on one or on a head without cores.
+    """
+    from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
+
+    with_cores = sorted(node["NodeID"] for node in usable() if node["Resources"].get("CPU"))
+    if not with_cores:
+        return "SPREAD"
+    return NodeAffinitySchedulingStrategy(with_cores[index % len(with_cores)], soft=True)
+
+
 def leaving_hosts() -> set[str]:
     """Return the host names of nodes that were given notice, as an evicted pod or a spot machine is."""
     leaving = _state().get_draining_nodes()

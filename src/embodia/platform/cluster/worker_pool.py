@@ -8,11 +8,11 @@ import time
 from collections import defaultdict, deque
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from functools import partial
 from typing import Any
 
 from embodia.errors import InputError, Unfinished
 from embodia.platform import cluster, progress
+from embodia.platform.cluster import nodes
 from embodia.platform.cluster.connection import expect_death
 from embodia.platform.cluster.faults import SERVICE, WORKER, Fault, Tracebacks
 from embodia.platform.cluster.objects import Shared, WithBulk
@@ -92,14 +92,21 @@ class WorkerPool:
             gpus = beside_ranks
             host = self._ray.remote(num_cpus=0, scheduling_strategy="SPREAD")(Host)
 
-        def starter(build: Any, gpu_share: float, count: int, threads: int) -> Callable[[], Any]:
+        def starter(build: Any, gpu_share: float, count: int, threads: int) -> Callable[[int], _Actor]:
             claim = round(gpu_share * cluster.share(gpus, count), 4) if gpus and count else 0
-            options = host.options(num_gpus=claim, max_concurrency=threads)
-            return partial(options.remote, build, _ONE_THREAD | dict(environment or {}))
+            claims_nothing = beside_ranks is not None and not claim
+
+            def start(index: int) -> _Actor:
+                place = {"scheduling_strategy": nodes.in_turn(index)} if claims_nothing else {}
+                options = host.options(num_gpus=claim, max_concurrency=threads, **place)
+                handle = options.remote(build, _ONE_THREAD | dict(environment or {}))
+                return _Actor(handle, handle.locate.remote())
+
+            return start
 
         self._new_service = starter(build_service, _GPU_FOR_SERVICE, services, threads=1)
         self._new_worker = starter(build, 1 - _GPU_FOR_SERVICE if services else 1.0, workers, threads=2)
-        self._services = [self._start(self._new_service) for _ in range(services)]
+        self._services = list(map(self._new_service, range(services)))
         self._workers: list[_Actor | None] = [None] * workers  # each starts when there is a job for it
         self._running: dict[int, _Running] = {}  # by the worker's index
 
@@ -164,10 +171,6 @@ class WorkerPool:
     def _actors(self) -> list[_Actor]:
         return [actor for actor in (*self._workers, *self._services) if actor]
 
-    def _start(self, new: Callable[[], Any]) -> _Actor:
-        handle = new()
-        return _Actor(handle, handle.locate.remote())
-
     def _ready(self, reference: Any) -> bool:
         return bool(self._ray.wait([reference], timeout=0)[0])
 
@@ -185,7 +188,7 @@ class WorkerPool:
             if index in self._running or not waiting or (service and not service.location):
                 continue
             if worker is None and unclaimed > 0:
-                self._workers[index] = self._start(self._new_worker)
+                self._workers[index] = self._new_worker(index)
             unclaimed -= 1
             if worker and worker.location:
                 self._give_job(index, worker, waiting)
@@ -272,7 +275,8 @@ class WorkerPool:
         # Another of its workers may have had the service restarted already.
         if failed and outcome.part == SERVICE and service and service is running.service:
             self._end(service)
-            self._services[index % len(self._services)] = self._start(self._new_service)
+            position = index % len(self._services)
+            self._services[position] = self._new_service(position)
 
     def _end(self, actor: _Actor) -> None:
         """Kill an actor from outside, on its node: a stopped process does not act on Ray's request."""
