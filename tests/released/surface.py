@@ -29,7 +29,8 @@ PLUG_IN_TYPES = {
     "embodia.policies": "PolicySettings Policy PolicySpec Robot Unit WorldModel ChunkRequest ChunkPrediction "
     "Exported Precision",
     "embodia.policies.toolkit": "Augment Columns Profile VectorConversion ACTION STATE captions columns "
-    "width unit_ratio read_json read_stored write_json filling replacing home digest stable_dump say",
+    "width unit_ratio read_json read_stored write_json filling replacing home digest stable_dump say "
+    "column_statistics",
     "embodia.policies.torch_toolkit": "Augmentation TensorFiles fill upload free_memory release_memory "
     "compile_options",
     "embodia.training": "ObjectiveSettings Objective",

@@ -3,11 +3,14 @@
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from embodia.checkpoints.policy_ref import StoredPolicy, usable_embodiments
 from embodia.datasets.card import Card
 from embodia.embodiment import Embodiment
 from embodia.errors import InputError
+from embodia.platform.config import settings
+from embodia.platform.config.dotted import flatten, is_within
 from embodia.platform.storage import hub
 from embodia.platform.storage.files import read_stored
 from embodia.policies import Exported, PolicySettings, PolicySpec, policy_types
@@ -71,19 +74,35 @@ def from_hub(name: str) -> ModelFolder:
 
 
 def policies(
-    folder: ModelFolder, robot: Card | Embodiment | None, embodiment: str | None
+    folder: ModelFolder,
+    robot: Card | Embodiment | None,
+    embodiment: str | None,
+    overrides: Mapping[str, Any] | None = None,
 ) -> list[StoredPolicy]:
-    """Return the policies in `folder`, oldest first, or none if no plug-in loads it."""
+    """Return the policies in `folder`, oldest first, or none if no plug-in loads it.
+
+    Of `overrides`, only a plug-in's `PRETRAINED_KEYS` are applied.
+    """
     for claim in _claims(folder.path):
         found = []
         for path, step in claim.steps.items():
             named = folder.link if folder.link and path == folder.path else path
-            spec = _describe(policy_types()[claim.type], named, robot, folder.hub_name)
+            spec = _describe(policy_types()[claim.type], named, robot, folder.hub_name, overrides or {})
             if spec:
                 found.append(_stored(spec, _step(path, step), embodiment))
         if found:
             return found
     return []
+
+
+def split_pretrained_keys(
+    kind: type[PolicySettings], overrides: Mapping[str, Any]
+) -> tuple[dict[str, Any], dict[str, Any]]:
+    """Separate the keys of --set that describe another trainer's folder from the rest."""
+    keys = [f"policy.{key}" for key in kind.PRETRAINED_KEYS]
+    flat = flatten(overrides)
+    described = {key: value for key, value in flat.items() if is_within(key, keys)}
+    return described, {key: value for key, value in flat.items() if key not in described}
 
 
 def _claims(folder: Path) -> list[Claim]:
@@ -116,10 +135,17 @@ def _exported_type(folder: Path) -> str | None:
 
 
 def _describe(
-    kind: type[PolicySettings], folder: Path, robot: Card | Embodiment | None, hub_name: str | None
+    kind: type[PolicySettings],
+    folder: Path,
+    robot: Card | Embodiment | None,
+    hub_name: str | None,
+    overrides: Mapping[str, Any],
 ) -> PolicySpec | None:
     try:
-        if isinstance(robot, Card):
+        if kind.PRETRAINED_KEYS:
+            described, _ = split_pretrained_keys(kind, overrides)
+            spec = settings.of_section("policy", kind, described).describe_pretrained(folder, robot)
+        elif isinstance(robot, Card):
             spec = kind.from_pretrained_with_card(folder, robot)
         else:
             spec = kind.from_pretrained(folder, robot)

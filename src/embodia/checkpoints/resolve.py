@@ -52,13 +52,14 @@ def resolve(
             )
         return [with_orientations(client.describe(name, described), stated)]
     found = [StoredPolicy.of_checkpoint(checkpoint, embodiment) for checkpoint in checkpoints_at(name)]
-    found = found or pretrained.policies(_model_folder(name), robot, embodiment)
+    found = found or pretrained.policies(_model_folder(name), robot, embodiment, overrides)
     is_planner = found[-1].spec.type == PLANNER if found else planners.is_planner(name, ask_hub=True)
     if is_planner:
         raise planners.not_a_policy(name)
     if not found:
         raise _holds_no_policy(name)
-    return [with_orientations(policy.overridden(overrides or {}), stated) for policy in found]
+    _, for_inference = pretrained.split_pretrained_keys(type(found[-1].spec.kind), overrides or {})
+    return [with_orientations(policy.overridden(for_inference), stated) for policy in found]
 
 
 def resolve_stored(

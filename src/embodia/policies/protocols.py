@@ -111,6 +111,9 @@ class PolicySettings(Schema):
     BUILT_IN_MODELS: ClassVar[tuple[str, ...]] = ()
     # `from_pretrained` gets the files of a model on the hub that match these patterns.
     PRETRAINED_FILES: ClassVar[tuple[str, ...]] = ("*",)
+    # These keys say what another trainer's folder does not record. Commands take them as --set policy.KEY,
+    # and pass them to `describe_pretrained`. They do nothing to our checkpoints, which record everything.
+    PRETRAINED_KEYS: ClassVar[tuple[str, ...]] = ()
 
     @property
     def window(self) -> WindowShape:
@@ -172,6 +175,13 @@ class PolicySettings(Schema):
     def from_pretrained_with_card(cls, folder: Path, card: Card) -> PolicySpec | None:
         """Do as `from_pretrained`. Override this if the model names its inputs after the card's sources."""
         return cls.from_pretrained(folder, card.embodiment)
+
+    def describe_pretrained(self, folder: Path, robot: Card | Embodiment | None) -> PolicySpec | None:
+        """Do as `from_pretrained`, which this replaces if there are `PRETRAINED_KEYS`.
+
+        These settings have the user's values for those keys, and the default for every other key.
+        """
+        raise NotImplementedError
 
     @classmethod
     def find_pretrained(cls, folder: Path) -> Mapping[Path, int | None]:

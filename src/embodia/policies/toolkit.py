@@ -13,6 +13,7 @@ from embodia.policies.base_model import digest
 from embodia.policies.captions import captions
 from embodia.policies.conversion import VectorConversion
 from embodia.policies.profile import Columns, Profile
+from embodia.policies.statistics import column_statistics
 from embodia.schema import stable_dump
 
 __all__ = [
@@ -23,6 +24,7 @@ __all__ = [
     "Profile",
     "VectorConversion",
     "captions",
+    "column_statistics",
     "columns",
     "digest",
     "filling",
