@@ -9,6 +9,7 @@ from tests.support import ROOT
 
 PLUG_INS = {
     "examples/mlp_policy.py": None,
+    "src/embodia/policies/groot": "embodia.policies.groot",
     "src/embodia/policies/rdt": "embodia.policies.rdt",
 }  # each file or package, with its own module
 

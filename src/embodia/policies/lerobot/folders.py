@@ -21,6 +21,12 @@ def is_policy(folder: Path) -> bool:
     return (folder / CONFIG).is_file() and {"type", "input_features"} <= read_json(folder / CONFIG).keys()
 
 
+def is_dropped(folder: Path) -> bool:
+    """Tell whether a policy's folder holds GR00T N1.5, which LeRobot no longer loads and our plug-in does."""
+    config = read_json(folder / CONFIG)
+    return config["type"] == "groot" and bool(config.get("tokenizer_assets_repo"))
+
+
 def policies_in(path: Path) -> list[Path]:
     """Find the policies in a policy's folder, a checkpoint or an output of lerobot-train, oldest first."""
     for folder in (path, path / _SAVED):

@@ -89,7 +89,8 @@ class LeRobotSettings(LeRobotConfig):
 
     @classmethod
     def find_pretrained(cls, folder: Path) -> Mapping[Path, int | None]:
-        return {policy: folders.step_of(policy) for policy in folders.policies_in(folder)}
+        found = folders.policies_in(folder)
+        return {policy: folders.step_of(policy) for policy in found if not folders.is_dropped(policy)}
 
     @classmethod
     def from_pretrained(cls, folder: Path, embodiment: Embodiment | None) -> PolicySpec | None:
