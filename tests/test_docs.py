@@ -24,6 +24,7 @@ ELSEWHERE = {  # what a command needs that is not here
     r"metaworld|pusht|/window": "the extra gym; tests/simulators/gym/test_known.py runs such commands",
     r"isaac": "Isaac Lab; tests/simulators/isaac_lab runs these",
     r"/libero\b|^run libero": "LIBERO; tests/simulators/libero runs such commands",
+    r"^train planner|^export runs/planner": "a model from the hub; tests/training/test_planner.py runs both",
     r"nvidia/|lerobot/": "published weights",
     r"my-robot.yaml": "the user's own policy, card and suite",
     r"runs/my-": "a policy for the user's own robot",

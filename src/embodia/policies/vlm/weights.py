@@ -82,7 +82,7 @@ class Weights:
         self._state = self.model.state_dict(keep_vars=True)
         self._finetunes = Finetunes(base.overlays)
         self._files: dict[str, Any] = {}  # by stored key
-        for path in folders.weight_files(base.folder()):
+        for path in folders.weight_files(folders.folder_of(base)):
             try:
                 file = safe_open(path, "pt")
             except (OSError, SafetensorError) as error:
