@@ -93,7 +93,7 @@ def sets(assignments, section=""):
 
 def shrunk(name, words):
     """The command as it is written, with flags after it that make it small."""
-    cosmos3 = name in ("train", "plan") and words[0] not in ("act", "diffusion")
+    cosmos3 = name in ("train", "plan") and words[0] not in ("act", "diffusion", "rdt-tiny")
     more = {
         "record": ["--episodes", "2"],
         "train": [*sets(_TINY if cosmos3 else _SHORT), "--steps", "1"],
@@ -163,6 +163,7 @@ def given(tmp_path_factory):
             "lineage": demo,
             "pipelines": {"recordings": raw},
             "policies": demo,
+            "rdt": demo,
             "recording": {"mine": raw},
             "reference": {"recordings": raw},
             "reinforcement": demo,
