@@ -39,7 +39,7 @@ from embodia.platform import cluster
         ("eval {run} --suite pushcube --out {out} --set variations=[ligth]", "Did you mean 'light'"),
         ("eval {run} --suite pushcube --out {out} --set simulator.stesp=9", "Did you mean 'steps'"),
         ("eval --replay {data} --suite pushcube --out {out}", "cannot be replayed"),
-        ("export {run} {out} --to onnx", "diffusers, lerobot"),
+        ("export {run} {out} --to onnx", "diffusers, groot-n15, lerobot"),
         ("doctor --model {data}", "no model of an installed kind of policy"),
         ("eval {run} --suite pushcube --out {out} --set policy.chunk=4", "takes only inference settings"),
         ("serve {run} --port 0 --set policy.sampling_step=4", "Did you mean 'policy.sampling_steps'"),

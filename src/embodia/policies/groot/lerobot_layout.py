@@ -11,7 +11,7 @@ import numpy as np
 from pydantic import BaseModel, PositiveInt
 from safetensors.numpy import save_file
 
-from embodia.embodiment import Embodiment, Parts
+from embodia.embodiment import Embodiment, Part
 from embodia.errors import InputError
 from embodia.policies.groot import architecture, folders, matching
 from embodia.policies.groot.config import GrootConfig
@@ -104,7 +104,7 @@ def read_inputs(folder: Path, settings: GrootConfig, robot: Embodiment, sources:
     )
 
 
-def _whole_vector(file: Path, key: str, parts: Parts) -> Quantity:
+def _whole_vector(file: Path, key: str, parts: tuple[Part, ...]) -> Quantity:
     tensors = TensorFiles([file])
     statistics = {}
     for name in ("min", "max"):

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 
-from embodia.embodiment import Embodiment, Parts
+from embodia.embodiment import Embodiment, Part
 from embodia.errors import InputError
 from embodia.policies.groot.convention import Quantity
 from embodia.policies.groot.data_configs import split_entry
@@ -43,7 +43,7 @@ def _short(key: str) -> str:
 
 
 def located(
-    vector: str, entries: Sequence[str], known: Mapping[str, Quantity], parts: Parts
+    vector: str, entries: Sequence[str], known: Mapping[str, Quantity], parts: tuple[Part, ...]
 ) -> list[Quantity]:
     """Return the `known` quantities that `entries` choose, with their modes and their columns in `parts`.
 
@@ -72,7 +72,9 @@ def located(
     return quantities
 
 
-def _starts(vector: str, wanted: Sequence[Quantity], order: Sequence[str], parts: Parts) -> dict[str, int]:
+def _starts(
+    vector: str, wanted: Sequence[Quantity], order: Sequence[str], parts: tuple[Part, ...]
+) -> dict[str, int]:
     """Find each quantity's first column by its name, or else by its place if the widths and orders agree."""
     by_name = {part.name: where for part, where in columns(parts)}
     named = {one.key: by_name[one.key] for one in wanted if one.key in by_name}

@@ -6,7 +6,7 @@ from functools import cached_property
 from pathlib import Path
 
 from embodia.datasets.card import Card
-from embodia.embodiment import Embodiment, Parts
+from embodia.embodiment import Embodiment, Part
 from embodia.errors import InputError
 from embodia.policies import Exported, PolicySpec, Precision, Robot
 from embodia.policies.base_model import BaseModelRef
@@ -207,7 +207,7 @@ def profile(spec: PolicySpec) -> Profile:
     return Profile(state=_columns(inputs.state, robot.state), action=_columns(inputs.action, robot.action))
 
 
-def _columns(quantities: tuple[Quantity, ...], parts: Parts) -> Columns:
+def _columns(quantities: tuple[Quantity, ...], parts: tuple[Part, ...]) -> Columns:
     numbered = Columns.numbered(parts)
     in_order = sorted(quantities, key=lambda quantity: quantity.start)
     low = tuple(value for quantity in in_order for value in quantity.statistics.get("min", ()))
