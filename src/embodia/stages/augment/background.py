@@ -7,14 +7,15 @@ from typing import Any
 import numpy as np
 from pydantic import Field
 
+from embodia.datasets.clicks import Clicks
 from embodia.datasets.dataset import Dataset
 from embodia.datasets.episode_view import EpisodeView, each_picture
-from embodia.errors import InputError
 from embodia.platform.cluster import model_workers
 from embodia.stages.augment import backdrops
+from embodia.stages.augment.clicked_masks import ClickedMasks
 from embodia.stages.augment.packed_masks import PackedMasks
 from embodia.stages.augment.protocols import Footage, Masker, Method, ModeSettings, Painter
-from embodia.stages.augment.simulator_masks import SimulatorMasks
+from embodia.stages.augment.simulator_masks import SimulatorMasks, origins
 
 
 class BackgroundSettings(ModeSettings):
@@ -22,15 +23,18 @@ class BackgroundSettings(ModeSettings):
 
     pictures: str | None = None  # a folder of backgrounds, in place of generated ones
     simulator: dict[str, Any] = Field(default_factory=dict)  # the options that the data was recorded with
+    clicks: str | None = None  # a file of clicks, in place of those that `view` stored
+    resolution: int = Field(1024, ge=64, le=1024, multiple_of=32)  # at which SAM 2 sees a picture, in pixels
+    may_vanish: tuple[str, ...] = ()  # the clicked objects whose absence sets no episode aside
 
     def method(self, dataset: Dataset, model: str | None) -> Method[Painter]:
         folder = backdrops.PictureFolder(self.pictures) if self.pictures else None
         return Background(self._masks(dataset, model), folder)
 
     def _masks(self, dataset: Dataset, model: str | None) -> Method[Masker]:
-        """Choose where the masks come from."""
-        if model:
-            raise InputError("Masks from a simulator need no --model. Leave it out.")
+        """Choose where the masks come from: the simulator if there is one, unless SAM 2 is asked for."""
+        if model or self.clicks or Clicks.read(dataset.root).videos or not origins(dataset):
+            return ClickedMasks(dataset, model, self.clicks, self.resolution, self.may_vanish)
         return SimulatorMasks(dataset, self.simulator)
 
 

@@ -1,5 +1,6 @@
 """This module keeps an episode's masks in little memory, so that several copies can use them."""
 
+import math
 import zlib
 from collections.abc import Iterable, Iterator
 
@@ -7,11 +8,11 @@ import numpy as np
 
 
 class PackedMasks:
-    """This sequence holds masks of one size, each bool [height, width], in a few kilobytes apiece."""
+    """This sequence holds boolean masks of one shape, in a few kilobytes apiece."""
 
     def __init__(self, masks: Iterable[np.ndarray] = ()) -> None:
         self._packed: list[bytes] = []
-        self._shape = (0, 0)
+        self._shape: tuple[int, ...] = ()
         for mask in masks:
             self.append(mask)
 
@@ -21,7 +22,11 @@ class PackedMasks:
         self._packed.append(zlib.compress(np.packbits(mask).tobytes(), 1))
 
     def __iter__(self) -> Iterator[np.ndarray]:
-        height, width = self._shape
-        for packed in self._packed:
-            bits = np.unpackbits(np.frombuffer(zlib.decompress(packed), np.uint8), count=height * width)
-            yield bits.reshape(height, width).view(bool)
+        return map(self._unpacked, self._packed)
+
+    def __reversed__(self) -> Iterator[np.ndarray]:
+        return map(self._unpacked, reversed(self._packed))
+
+    def _unpacked(self, packed: bytes) -> np.ndarray:
+        bits = np.unpackbits(np.frombuffer(zlib.decompress(packed), np.uint8), count=math.prod(self._shape))
+        return bits.reshape(self._shape).view(bool)

@@ -61,7 +61,10 @@ def _options_for(task: str, dataset: Dataset, given: Mapping[str, Any]) -> dict[
     """Return the options under which a task repeats the data set's episodes, or refuse one that cannot."""
     with closing(open_simulator(task, given)) as simulator:
         if not hasattr(simulator, "segment"):
-            raise InputError(f"{dataset.root} was recorded in {task}, whose simulator gives no masks.")
+            raise InputError(
+                f"{dataset.root} was recorded in {task}, whose simulator gives no masks. For SAM 2's, click "
+                "on the robot and the objects in `embodia view`."
+            )
         options = dict(getattr(simulator, "as_recorded", {}))
         if hasattr(simulator, "options_for"):
             options |= simulator.options_for(dataset.embodiment)

@@ -111,7 +111,10 @@ export class Clicks {
     }
     if (clicks.length) {
       const box = Object.assign(make("input"), {type: "checkbox", checked: shared});
-      box.onchange = () => this.#change({camera, shared: box.checked});
+      box.onchange = () => {
+        box.blur();  // so that the keys work again
+        this.#change({camera, shared: box.checked});
+      };
       line.append(make("label", "", box, " Use these alone, here and in the following episodes"));
     }
     return line;
