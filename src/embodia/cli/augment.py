@@ -15,10 +15,17 @@ def command(
     ],
     mode: Annotated[
         str,
-        Option(help="What to change: background keeps the robot and the objects, and replaces the rest."),
+        Option(
+            help="What to change: background keeps the robot and the objects, and replaces the rest; restyle "
+            "draws each video anew from its edges and a prompt."
+        ),
     ],
     model: Annotated[
-        str | None, Option(help="The model that makes the masks or the pictures, if the mode needs one.")
+        str | None,
+        Option(
+            help="A folder or a name on the hub: Cosmos3 for restyle, or the SAM 2 that follows your clicks "
+            "for background, which is facebook/sam2.1-hiera-large by default."
+        ),
     ] = None,
     copies: Annotated[int, Option(min=1, help="How many different copies of each episode to write.")] = 1,
     limit: Annotated[

@@ -26,6 +26,7 @@ from embodia.stages import derived
 from embodia.stages.augment.background import BackgroundSettings
 from embodia.stages.augment.numbering import Numbering
 from embodia.stages.augment.protocols import ModeSettings
+from embodia.stages.augment.restyle import RestyleSettings
 from embodia.stages.augment.worker import (
     AugmentPlan,
     AugmentTask,
@@ -37,7 +38,7 @@ from embodia.stages.augment.worker import (
 from embodia.stages.ingest.cards import without_secrets
 from embodia.stages.protocol import StageResult
 
-MODES: dict[str, type[ModeSettings]] = {"background": BackgroundSettings}
+MODES: dict[str, type[ModeSettings]] = {"background": BackgroundSettings, "restyle": RestyleSettings}
 SUMMARY = "augmented.json"  # written last
 
 _TEMPLATE = Path(__file__).with_name("report.html")
