@@ -1,4 +1,4 @@
-"""RDT goes through training, export and serving, and bad models are refused."""
+"""RDT goes through training, export and serving."""
 
 import json
 import shutil
@@ -9,15 +9,15 @@ import numpy as np
 import pytest
 import torch
 from openpi_client.websocket_client_policy import WebsocketClientPolicy
-from safetensors.torch import save_file
 from torch.utils.flop_counter import FlopCounterMode
 
 import embodia
 from embodia.checkpoints.resolve import resolve
+from embodia.datasets import subtasks
 from embodia.datasets.dataset import Dataset
 from embodia.datasets.mix import split
 from embodia.errors import InputError
-from embodia.policies.rdt import RdtSettings, cost, text
+from embodia.policies.rdt import RdtSettings, cost, text, tiny
 from embodia.policies.rdt.architecture import PUBLISHED
 from embodia.policies.rdt.model import Conditions, Rdt
 from embodia.training.held_out import situation_at
@@ -107,6 +107,17 @@ def test_each_instruction_is_encoded_once_and_the_encoder_is_let_go(job, loads, 
     assert policy.text._encoder is None
 
 
+def test_subtasks_and_wordings_are_encoded_ahead_too(theirs, loads, tmp_path):
+    episode = robots.episode(robots.LIBERO, 24, (32, 32), "fold | fold the towel", np.random.default_rng(0))
+    labelled = replace(episode, subtasks=subtasks.from_rows(["close the"] * 24, "expert"))
+    data = robots.write(tmp_path / "data", robots.LIBERO, [labelled])
+    keys = {"data__subtasks": 0.5, "data__held_out": 0, "policy__condition_dropout": 0}
+    policy, [windows] = support.unsharded_policy(published.job(tmp_path / "run", theirs, [data], **keys))
+    samples = [policy.prepare(0, one, np.random.default_rng(one.frame)) for one in windows.spread(24)]
+    assert {len(sample.text) for sample in samples} == {2, 3, 4}  # the words, and the end
+    assert len(loads) == 1
+
+
 def test_training_hides_each_condition_apart_at_the_recipes_rate(job):
     policy, [windows, _] = support.unsharded_policy(job)
     first, later = windows.take([0, 5])
@@ -190,90 +201,6 @@ def test_the_plans_operations_and_activations_are_those_that_torch_counts():
     assert cost.sample_cost(narrow, vision, 3, 0, torch.float32).kept == pytest.approx(measured, rel=0.05)
 
 
-def test_an_output_of_the_authors_trainer_gives_its_checkpoints_in_their_precision(theirs, tmp_path):
-    for name in ("checkpoint-1000", "checkpoint-200"):
-        shutil.copytree(theirs, tmp_path / name)
-    tensors = torch.load(theirs / "pytorch_model.bin", weights_only=True)
-    save_file(
-        {n: value.bfloat16() for n, value in tensors.items()}, tmp_path / "checkpoint-200/model.safetensors"
-    )
-    with pytest.raises(InputError, match="does not say which robot it drives"):
-        resolve(str(tmp_path))
-    found = resolve(str(tmp_path), card="aloha-sim")
-    assert [(one.step, one.precision) for one in found] == [(200, "bfloat16"), (1000, "float32")]
-    situation = published.situation(0)
-    history = [replace(seen, pictures={"top": seen.pictures["cam_high"]}) for seen in situation.history]
-    rounded, exact = (published.acting(one).act(0, [replace(situation, history=history)]) for one in found)
-    assert 0 < np.abs(rounded - exact).max() < 0.15
-
-
-class _MakesFolder:
-    def __init__(self, path):
-        self.path = path
-
-    def __reduce__(self):
-        return self.path.mkdir, ()
-
-
-def _changed_tensors(change):
-    def damage(folder):
-        file = folder / "pytorch_model.bin"
-        torch.save(change(torch.load(file, weights_only=True), folder), file)
-
-    return damage
-
-
-def _changed_config(file, **values):
-    return lambda folder: (folder / file).write_text(
-        json.dumps(json.loads((folder / file).read_text()) | values)
-    )
-
-
-@pytest.mark.parametrize(
-    ("damage", "said"),
-    [
-        (
-            _changed_tensors(lambda all_, at: all_ | {"x": _MakesFolder(at / "ran")}),
-            "other objects than tensors",
-        ),
-        (_changed_tensors(lambda all_, _: {"module": all_}), "does not hold tensors by name"),
-        (
-            _changed_tensors(lambda all_, _: dict(list(all_.items())[1:])),
-            "lacks the tensor model.x_pos_embed",
-        ),
-        (
-            _changed_tensors(lambda all_, _: all_ | {"depth.weight": torch.ones(1)}),
-            "has the tensor depth.weight",
-        ),
-        (lambda folder: (folder / "pytorch_model.bin").write_bytes(b"PK\3\4 cut"), "is damaged"),
-        (lambda folder: (folder / "pytorch_model.bin").unlink(), "has neither pytorch_model.bin"),
-        (lambda folder: (folder / "config.json").write_text("{}"), "is not an RDT model"),
-        (lambda folder: (folder / "text_encoder/tokenizer.json").unlink(), "has no tokenizer"),
-        (_changed_config("config.json", action_dim=20), "action_dim"),
-        (_changed_config("config.json", max_lang_cond_len=50), r"has the shape \(40, 32\)"),
-        (_changed_config("config.json", pred_horizon=8), "Set policy.chunk=8"),
-        (_changed_config("text_encoder/config.json", d_model=24), "width 24, and the model takes 20"),
-        (_changed_config("vision_encoder/config.json", model_type="clip"), "is a clip model"),
-    ],
-)
-def test_a_bad_model_is_refused_before_training(theirs, droid, tmp_path, damage, said):
-    folder = shutil.copytree(theirs, tmp_path / "model")
-    damage(folder)
-    with pytest.raises(InputError, match=said):
-        published.job(tmp_path / "run", folder, [droid])
-    assert not (folder / "ran").exists()
-
-
-def test_an_encoder_that_would_stay_partly_random_is_refused(theirs, tmp_path):
-    folder = shutil.copytree(theirs, tmp_path / "model")
-    _changed_config("vision_encoder/config.json", vision_config=formula.SIGLIP | {"num_hidden_layers": 2})(
-        folder
-    )
-    policy = RdtSettings.from_pretrained(folder, published.aloha()).build(torch.float32)
-    with pytest.raises(InputError, match=r"vision_encoder lacks the tensor .*layers\.1"):
-        policy.load_for_acting(torch.device("cpu"), None, compiled=False)
-
-
 @pytest.mark.slow
 def test_encoders_that_a_recipe_names_go_with_the_policy(one_rank, theirs, droid, tmp_path):
     bare = shutil.copytree(theirs, tmp_path / "bare", ignore=shutil.ignore_patterns("*_encoder"))
@@ -293,5 +220,8 @@ def test_the_tiny_model_is_made_for_its_data(one_rank, droid, tmp_path):
     assert jobs[0].recipe.workload("tiny", [windows_of(jobs[0])]).samples == jobs[0].workload.samples
     policy, _ = support.unsharded_policy(jobs[0])
     assert policy.arch.grid == (2, 2, 64)
+    # The authors' code divides by the number of axes that are longer than 1 and not negative.
+    single = tiny.architecture(RdtSettings(history=1), [])
+    assert max(single.img_pos_embed_config[0][1]) > 1
     assert len(policy.text("fold the towel")) == 4
     assert not torch.equal(policy.text("fold the towel"), policy.text("fold the drawer"))

@@ -111,6 +111,8 @@ class Architecture(_Section):
     ) -> Self:
         """Return an architecture that has these sizes, and is otherwise as the published ones."""
         longest_text = 1024
+        # A negative size is an axis without position embeddings. The authors' code fails if all are so.
+        patches = -grid.patches if max(grid.history, grid.cameras) > 1 else grid.patches
         values: dict[str, Any] = {
             "rdt": sizes,
             "noise_scheduler": {
@@ -128,7 +130,7 @@ class Architecture(_Section):
             "max_lang_cond_len": longest_text,
             "img_cond_len": math.prod(grid),
             "lang_pos_embed_config": [["lang", -longest_text]],
-            "img_pos_embed_config": [["image", [grid.history, grid.cameras, -grid.patches]]],
+            "img_pos_embed_config": [["image", [grid.history, grid.cameras, patches]]],
             "lang_adaptor": "mlp2x_gelu",
             "img_adaptor": "mlp2x_gelu",
             "state_adaptor": "mlp3x_gelu",

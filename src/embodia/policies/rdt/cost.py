@@ -1,5 +1,6 @@
 """This module estimates what training RDT costs, from its sizes alone."""
 
+import math
 from typing import Any
 
 import torch
@@ -66,7 +67,7 @@ def sample_cost(
         other_flops=pictures * vision_flops(vision),
         loaded=features,
         encoding=pictures * encoding,
-        encoded_together=-(-PICTURES_PER_BATCH // max(pictures, 1)),
+        encoded_together=math.ceil(PICTURES_PER_BATCH / max(pictures, 1)),
         # The picture tokens are kept at each layer of their adaptor, and have a gradient.
         outside_blocks=features + 2 * adaptor_depth(arch.img_adaptor) * arch.img_cond_len * token_bytes,
         shared=0,

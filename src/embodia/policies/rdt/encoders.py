@@ -4,6 +4,7 @@ import pickle
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -21,6 +22,12 @@ _SAFE_FILES = "model*.safetensors*"
 _PICKLED_FILES = "pytorch_model*.bin*"
 
 
+@cache  # because each look at a model on the hub asks its server, and shows a progress bar
+def folder_of(source: BaseModelRef) -> Path:
+    """Return an encoder's folder on this node."""
+    return source.folder()
+
+
 @dataclass(frozen=True)
 class Encoder:
     """This describes one of the two encoders."""
@@ -36,7 +43,7 @@ class Encoder:
             return named
         name = self.name(named, base)
         found = BaseModelRef.find(name, (*self.files, _SAFE_FILES))
-        if not any(found.folder().glob(_SAFE_FILES)):  # a model that has both is not downloaded twice
+        if not any(folder_of(found).glob(_SAFE_FILES)):  # a model that has both is not downloaded twice
             found = BaseModelRef.find(name, (*self.files, _PICKLED_FILES))
         return found
 
@@ -65,7 +72,7 @@ class Encoder:
         """Load transformers' class `kind` on the CPU. Refuse weights that would leave a part of it random."""
         with self.reading(source):
             model, report = kind.from_pretrained(
-                source.folder(), config=config, dtype=dtype, weights_only=True, output_loading_info=True
+                folder_of(source), config=config, dtype=dtype, weights_only=True, output_loading_info=True
             )
         if report["missing_keys"]:
             missing = min(report["missing_keys"])

@@ -66,7 +66,8 @@ def check_cameras(convention: Convention, arch: Architecture, origin: str, model
     if len(convention.cameras) > arch.grid.cameras:
         raise InputError(
             f"{model} has no place for the camera {convention.cameras[-1]} of {origin}. It takes only these "
-            f"views: {', '.join(CAMERA_ROLES[: arch.grid.cameras])}. Name those in policy.cameras."
+            f"views: {', '.join(CAMERA_ROLES[: arch.grid.cameras])}. Keep only those, in the card or in "
+            "policy.cameras."
         )
 
 
@@ -106,7 +107,8 @@ def _cameras_by_view(embodiment: Embodiment, origin: str) -> tuple[str | None, .
     if len(wrists) > 1 and (len(wrists), sum(map(slots.is_left, wrists))) != (2, 1):
         raise InputError(
             f"The names of {origin}'s wrist cameras, {' and '.join(wrists)}, do not tell the right from the "
-            "left. Give --set 'policy.cameras=[EXTERIOR, RIGHT, LEFT]', with null for one that is missing."
+            'left. In the card, keep two and put "left" in the name of one. A new training run can also take '
+            "--set 'policy.cameras=[EXTERIOR, RIGHT, LEFT]', with null for one that is missing."
         )
     return (next(iter(head + exterior), None), *sorted(wrists, key=slots.is_left))
 

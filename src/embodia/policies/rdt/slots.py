@@ -75,7 +75,10 @@ def place(
             where = Place(slot=_QUANTITIES[part.meaning].first + arm, converted=True)
         for slot in _slots_of(part, where):
             if slot >= SLOTS:
-                raise _refusal(part, vector, origin, f"would end beyond slot {SLOTS - 1}", "")
+                raise InputError(
+                    f"The {vector} part {part.name} of {origin} would end beyond slot {SLOTS - 1}. "
+                    f"Lower policy.{vector}_slots.{part.name}."
+                )
             if slot in owners:
                 fix = 'If there are two arms, put "left" in the names of one arm\'s parts in the card.'
                 raise _refusal(part, vector, origin, f"needs slot {slot}, which {owners[slot]} has", fix)
@@ -102,11 +105,11 @@ def _obstacle(part: Part) -> tuple[str, str] | None:
 
 def _refusal(part: Part, vector: str, origin: str, cause: str, fix: str) -> InputError:
     key = f"policy.{vector}_slots.{part.name}"
-    leave_out = f", or {key}=null leaves it out" if vector == "state" else ""
-    advice = f"--set {key}=SLOT passes it as it is (the slots from {_FIRST_SPARE_SLOT} are spare){leave_out}."
+    leave_out = f", or {key}=null to leave it out" if vector == "state" else ""
     return InputError(
-        f"RDT has no slots for the {vector} part {part.name} of {origin}, which {cause}. "
-        + (f"{fix} Otherwise, {advice}" if fix else f"Choose another: {advice}")
+        f"RDT has no slots for the {vector} part {part.name} of {origin}, which {cause}. {fix} A new "
+        f"training run can also take --set {key}=SLOT to pass it as it is (the slots from "
+        f"{_FIRST_SPARE_SLOT} are spare){leave_out}."
     )
 
 

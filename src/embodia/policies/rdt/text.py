@@ -23,7 +23,7 @@ from transformers import T5Config, T5EncoderModel, T5Tokenizer
 from embodia.errors import InputError
 from embodia.policies.base_model import BaseModelRef
 from embodia.policies.rdt.architecture import Architecture
-from embodia.policies.rdt.encoders import TEXT
+from embodia.policies.rdt.encoders import TEXT, folder_of
 from embodia.policies.toolkit import digest, home, replacing, say
 from embodia.policies.torch_toolkit import free_memory, release_memory
 
@@ -37,7 +37,7 @@ _WORDS_SHOWN = 40  # characters
 
 def read_config(source: BaseModelRef, arch: Architecture) -> Any:
     """Return the encoder's configuration, or refuse one whose features the model cannot take."""
-    folder = source.folder()
+    folder = folder_of(source)
     TEXT.check_type(folder, source.location)
     if not (folder / "tokenizer.json").is_file():
         if not (folder / "spiece.model").is_file():  # transformers would make a tokenizer without words
@@ -138,7 +138,7 @@ class TextFeatures:
     def _tokenizer(self) -> Any:
         read_config(self._source, self._arch)
         with TEXT.reading(self._source):
-            return T5Tokenizer.from_pretrained(self._source.folder())
+            return T5Tokenizer.from_pretrained(folder_of(self._source))
 
     def _load_encoder(self) -> Any:
         config = read_config(self._source, self._arch)

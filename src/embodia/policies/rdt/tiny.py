@@ -39,7 +39,7 @@ _WINDOWS_FITTED = 256
 
 def architecture(settings: RdtConfig, conventions: Sequence[Convention]) -> Architecture:
     """Return the sizes of a model for these robots. It has no place for a camera that none of them fills."""
-    cameras = max(1, *(len(convention.cameras) for convention in conventions))
+    cameras = max([1, *(len(convention.cameras) for convention in conventions)])
     grid = PictureGrid(settings.history, cameras, (_SIDE // _PATCH) ** 2)
     return Architecture.of(_SIZES, settings.chunk, grid, _TEXT_WIDTH, vision_config().hidden_size)
 

@@ -15,7 +15,7 @@ from transformers import SiglipVisionConfig, SiglipVisionModel
 from embodia.errors import InputError
 from embodia.policies.base_model import BaseModelRef
 from embodia.policies.rdt.architecture import Architecture
-from embodia.policies.rdt.encoders import VISION
+from embodia.policies.rdt.encoders import VISION, folder_of
 from embodia.policies.toolkit import read_json
 from embodia.policies.torch_toolkit import Augmentation, upload
 
@@ -79,9 +79,9 @@ class Preprocessing:
 
 def read_config(source: BaseModelRef, arch: Architecture) -> Any:
     """Return the encoder's configuration, or refuse one whose features the model cannot take."""
-    VISION.check_type(source.folder(), source.location)
+    VISION.check_type(folder_of(source), source.location)
     with VISION.reading(source):
-        config = SiglipVisionConfig.from_pretrained(source.folder(), vision_use_head=False)
+        config = SiglipVisionConfig.from_pretrained(folder_of(source), vision_use_head=False)
     patches = (config.image_size // config.patch_size) ** 2
     if (patches, config.hidden_size) != (arch.grid.patches, arch.img_token_dim):
         raise InputError(
@@ -99,7 +99,7 @@ class VisionFeatures:
         self, source: BaseModelRef, arch: Architecture, device: torch.device, dtype: torch.dtype
     ) -> None:
         self.config = read_config(source, arch)
-        self.preprocessing = Preprocessing.read(source.folder(), self.config.image_size)
+        self.preprocessing = Preprocessing.read(folder_of(source), self.config.image_size)
         self._grid = arch.grid
         self._device = device
         self._encoder = VISION.load(SiglipVisionModel, source, self.config, dtype).to(device)
