@@ -21,11 +21,12 @@ PLUG_IN_TYPES = {
     "embodia.datasets.windows": "Window Windows WindowShape",
     "embodia.datasets.dataset": "Dataset",
     "embodia.datasets.episode": "Generated",
+    "embodia.datasets.copies": "CopyOf",
     "embodia.datasets.origin": "Origin",
     "embodia.datasets.pictures": "Footage",
     "embodia.platform.storage": "Source",
     "embodia.simulators": "Simulator Demonstrator Replayer Drivable Scenes Status Setup Take Arm "
-    "TellsSubtasks",
+    "TellsSubtasks Segmenter Segmented",
     "embodia.policies": "PolicySettings Policy PolicySpec Robot Unit WorldModel ChunkRequest ChunkPrediction "
     "Exported Precision",
     "embodia.policies.toolkit": "Augment Columns Profile VectorConversion ACTION STATE captions columns "

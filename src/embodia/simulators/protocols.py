@@ -192,9 +192,11 @@ class Segmenter(Protocol):
     It is built with the options of `as_recorded` and of `Replayer.options_for`, if it has those.
     """
 
-    def segment(self, take: Take) -> Iterator[Mapping[str, Segmented]]:
+    def segment(self, take: Take, extras: Mapping[str, np.ndarray]) -> Iterator[Mapping[str, Segmented]]:
         """Play a take in its scene, and yield what each camera shows before each of the actions.
 
+        `extras` holds the recording's other streams, each [steps, width], with a dot for each slash in its
+        name, and NaN where a row is unknown. States among them repeat the episode better than actions do.
         The caller compares the pictures with the recorded ones, and stops reading if they differ.
         """
 

@@ -55,7 +55,9 @@ class Recorder:
         self._take = take
         self._due = []
         origin = take.origin
-        options = {"reconfigure": True, VARIED: {"name": origin.variation, "draw": origin.draw}}
+        original = take.copy_of.model_dump() if take.copy_of else None
+        varied = {"name": origin.variation, "draw": origin.draw, "original": original}
+        options = {"reconfigure": True, VARIED: varied}
         self.observation, _ = self._writer.reset(seed=origin.seed, options=options | self._noted)
 
     def _prepare_scene(self, observation: Any) -> Any:
@@ -63,7 +65,7 @@ class Recorder:
         take = self._take
         if take is None:
             return observation
-        _restore_state(self._env.unwrapped, take.first_rows)
+        restore_state(self._env.unwrapped, take.first_rows)
         vary(self._env, 0, take.origin.variation, take.origin.seed, take.origin.draw)
         return self._env.unwrapped.get_obs()
 
@@ -121,13 +123,13 @@ def _with_reset_hook(env: Any, hook: Callable[[Any], Any]) -> Any:
     return ResetHook(env)
 
 
-def _restore_state(base_env: Any, first_rows: Mapping[str, np.ndarray]) -> None:
-    """Put the objects and robots where a recording had them at its start, if the seed did not.
+def restore_state(base_env: Any, rows: Mapping[str, np.ndarray]) -> None:
+    """Put the objects and robots where a recording had them, given one row of each of its streams.
 
     A seed gives another scene on a GPU or in another release, so the stored state takes precedence.
     """
     states = base_env.get_state_dict()
-    stored_states = {name.removesuffix(_WRIST_CAMERA_SUFFIX): row for name, row in first_rows.items()}
+    stored_states = {name.removesuffix(_WRIST_CAMERA_SUFFIX): row for name, row in rows.items()}
     changed = False
     for kind in ("actors", "articulations"):
         for name, current in states.get(kind, {}).items():

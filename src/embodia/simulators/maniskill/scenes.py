@@ -36,7 +36,7 @@ class ManiSkillScenes:
         for env_index, env in enumerate(envs):
             env_seeds = [seeds[episode] for episode in self._episodes_in(env_index)]
             # ManiSkill also rebuilds by itself, if a task draws its objects anew for each episode.
-            with _without_autograd(env):
+            with without_autograd(env):
                 env.reset(seed=env_seeds, options={"reconfigure": rebuild})
             for scene_index, seed in enumerate(env_seeds):
                 vary(env, scene_index, variation, seed)
@@ -44,7 +44,7 @@ class ManiSkillScenes:
     def observe(self, episodes: Sequence[int]) -> list[Observation]:
         observations: dict[int, Observation] = {}
         for env_index in self._envs_holding(episodes):
-            with _without_autograd(self._envs[env_index]):
+            with without_autograd(self._envs[env_index]):
                 env_observations = environment.observe(self._envs[env_index], self._options.extra_state)
             observations.update(zip(self._episodes_in(env_index), env_observations, strict=True))
         return [observations[episode] for episode in episodes]
@@ -57,7 +57,7 @@ class ManiSkillScenes:
             env_episodes = self._episodes_in(env_index)
             idle = np.zeros_like(actions[0])
             env_actions = np.stack([self._last_actions.get(episode, idle) for episode in env_episodes])
-            with _without_autograd(self._envs[env_index]):
+            with without_autograd(self._envs[env_index]):
                 env_statuses = environment.step(
                     self._envs[env_index], env_actions, bool(self._options.reward_mode)
                 )
@@ -69,7 +69,7 @@ class ManiSkillScenes:
         due = dict(enumerate(self.instructions))
         if self._subtasks:
             for env_index in self._envs_holding(episodes):
-                with _without_autograd(self._envs[env_index]):
+                with without_autograd(self._envs[env_index]):
                     texts = self._subtasks.due(self._envs[env_index])
                 due.update(zip(self._episodes_in(env_index), texts, strict=True))
         return [due[episode] for episode in episodes]
@@ -81,7 +81,7 @@ class ManiSkillScenes:
         return range(env_index * self._scenes_per_env, (env_index + 1) * self._scenes_per_env)
 
 
-def _without_autograd(env: Any) -> AbstractContextManager[Any]:
+def without_autograd(env: Any) -> AbstractContextManager[Any]:
     """Spare a CPU's many small torch calls their bookkeeping.
 
     A tensor that was made in this mode can be changed only in it, so resets and pictures need it too.

@@ -10,6 +10,7 @@ from typing import Any, ClassVar
 
 import numpy as np
 
+from embodia.datasets.episode import BadEpisode
 from embodia.datasets.readers.maniskill import (
     INSTRUCTIONS,
     NOMINAL,
@@ -20,14 +21,14 @@ from embodia.datasets.readers.maniskill import (
 from embodia.embodiment import Embodiment
 from embodia.errors import InputError, unknown_name
 from embodia.platform import plugins
-from embodia.simulators import Arm, Scenes, Setup, Take
-from embodia.simulators.maniskill import arm, environment
+from embodia.simulators import Arm, Scenes, Segmented, Setup, Take
+from embodia.simulators.maniskill import arm, environment, masks
 from embodia.simulators.maniskill.experts import EXPERT_CONTROL, EXPERTS, ActionConverter
 from embodia.simulators.maniskill.options import Options
 from embodia.simulators.maniskill.recorder import Recorder
 from embodia.simulators.maniskill.scenes import ManiSkillScenes
 from embodia.simulators.maniskill.subtasks import SUBTASKS
-from embodia.simulators.maniskill.variations import VARIATIONS
+from embodia.simulators.maniskill.variations import VARIATIONS, vary
 
 _CAMERA = "base_camera"
 _PIXELS = 128
@@ -46,7 +47,7 @@ _GPU_BLOCK_SIZE = 10
 
 
 class ManiSkill:
-    """This simulator runs a task of ManiSkill. It is also a `Demonstrator`, a `Replayer` and `Drivable`.
+    """This simulator runs a ManiSkill task. It is a `Demonstrator`, `Replayer`, `Segmenter` and `Drivable`.
 
     A task that has an expert is adapted to learning from pictures: it gets a Panda under the expert's control
     mode, one close camera, and a visible goal. Any other task runs as ManiSkill registered it.
@@ -237,6 +238,17 @@ class ManiSkill:
                 statuses = [recorder.step(action) for action in take.actions]
                 recorder.end_episode(keep=statuses[-1].success)
         return recorder.kept
+
+    def segment(self, take: Take, extras: Mapping[str, np.ndarray]) -> Iterator[Mapping[str, Segmented]]:
+        origin = take.origin
+        if origin.variation not in VARIATIONS:
+            raise BadEpisode(f"it was recorded under {origin.variation}, which is no variation of the scene.")
+        scenes = self.start([origin.seed], NOMINAL)
+        env = self._envs[0]
+        if origin.variation != NOMINAL:  # `start` takes no draw
+            self._unvaried.discard(env)
+            vary(env, 0, origin.variation, origin.seed, origin.draw)
+        return masks.play(env, scenes, take.actions, extras)
 
     @cached_property
     def _driven_env(self) -> Any:

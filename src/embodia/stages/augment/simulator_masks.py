@@ -11,13 +11,14 @@ from PIL import Image
 
 from embodia.datasets import held_out
 from embodia.datasets.dataset import Dataset
-from embodia.datasets.episode import ACTION, BadEpisode
+from embodia.datasets.episode import ACTION, EXTRA, BadEpisode
 from embodia.datasets.episode_view import EpisodeView, each_picture
 from embodia.datasets.origin import Origin
 from embodia.errors import InputError
 from embodia.platform.cluster import model_workers
 from embodia.policies.conversion import VectorConversion
 from embodia.simulators import Segmenter, Simulator, Take
+from embodia.stages.augment.originals import Originals
 from embodia.stages.augment.packed_masks import PackedMasks
 from embodia.stages.augment.protocols import Footage, Masker, Method
 from embodia.stages.record.options import as_inputs, open_simulator
@@ -46,6 +47,7 @@ class SimulatorMasks(Method[Masker]):
         self._origins = origins(dataset)
         if not self._origins:
             raise InputError(f"No episode of {dataset.root} names a simulated scene, so there are no masks.")
+        self._dataset = dataset
         self._given = dict(options)
         tasks = dict.fromkeys(origin.task for origin in self._origins.values())
         self._options = {task: _options_for(task, dataset, options) for task in tasks}
@@ -54,7 +56,7 @@ class SimulatorMasks(Method[Masker]):
         return {"masks": "simulator"} | as_inputs(self._given)
 
     def load(self) -> Masker:
-        return _Replayer(self._origins, self._options)
+        return _Replayer(Originals(self._dataset), self._origins, self._options)
 
 
 def _options_for(task: str, dataset: Dataset, given: Mapping[str, Any]) -> dict[str, Any]:
@@ -88,7 +90,10 @@ def _options_for(task: str, dataset: Dataset, given: Mapping[str, Any]) -> dict[
 class _Replayer:
     """This masker keeps the simulator of the latest episode's task open."""
 
-    def __init__(self, origins: Mapping[int, Origin], options: Mapping[str, Mapping[str, Any]]) -> None:
+    def __init__(
+        self, originals: Originals, origins: Mapping[int, Origin], options: Mapping[str, Mapping[str, Any]]
+    ) -> None:
+        self._originals = originals
         self._origins = origins
         self._options = options
         self._open: dict[str, Simulator] = {}
@@ -109,7 +114,14 @@ class _Replayer:
         skipped = trim[0] if trim else 0
         convert = VectorConversion(dataset.embodiment.action, simulator.embodiment.action)
         take = Take(origin, convert(dataset.episode_rows(ACTION, episode.index, -skipped)), {})
-        frames = islice(model_workers.patiently(cast(Segmenter, simulator).segment(take)), skipped, None)
+        with self._originals.open(episode.index) as recording:
+            extras = {
+                name.removeprefix(EXTRA): np.concatenate([np.full((skipped, rows.shape[1]), np.nan), rows])
+                for name, rows in recording.numbers.items()
+                if name.startswith(EXTRA)
+            }
+        played = cast(Segmenter, simulator).segment(take, extras)
+        frames = islice(model_workers.patiently(played), skipped, None)
 
         cameras = [camera.name for camera in dataset.embodiment.cameras]
         recorded = zip(*(each_picture(dataset, episode.index, camera) for camera in cameras), strict=True)

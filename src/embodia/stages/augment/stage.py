@@ -25,6 +25,7 @@ from embodia.schema import Schema
 from embodia.stages import derived
 from embodia.stages.augment.background import BackgroundSettings
 from embodia.stages.augment.numbering import Numbering
+from embodia.stages.augment.originals import Originals
 from embodia.stages.augment.protocols import ModeSettings
 from embodia.stages.augment.restyle import RestyleSettings
 from embodia.stages.augment.worker import (
@@ -32,7 +33,6 @@ from embodia.stages.augment.worker import (
     AugmentTask,
     AugmentWorker,
     Outcome,
-    as_recordings,
     staged_folder,
 )
 from embodia.stages.ingest.cards import without_secrets
@@ -188,8 +188,7 @@ class Augment:
         rejected = derived.rejections(outcomes, partial(derived.episode_name, dataset))
         usable = {episode for episode, outcome in outcomes.items() if not outcome.refusal}
         numbering = Numbering.update(out, usable, self.copies, dataset.edits)
-        card = as_recordings(dataset).card
-        assert card
+        card = Originals(dataset).card
         side_file = SideFile(
             embodiment=dataset.embodiment, card=without_secrets(card), rejected=tuple(rejected)
         )

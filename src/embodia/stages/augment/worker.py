@@ -8,18 +8,16 @@ from pathlib import Path
 import numpy as np
 
 from embodia.datasets.convert import mapping, staging
-from embodia.datasets.convert.sources import Recordings, open_source
 from embodia.datasets.copies import CopyOf
 from embodia.datasets.dataset import Dataset
 from embodia.datasets.episode import ACTION, BadEpisode, Episode
 from embodia.datasets.episode_view import EpisodeView, each_picture
-from embodia.datasets.readers.lerobot import LeRobotReader
 from embodia.datasets.video.preview import Preview
 from embodia.errors import InputError
 from embodia.platform.cluster import model_workers, worker_pool
-from embodia.platform.storage import Source
 from embodia.platform.storage.files import check_shared, write_json
 from embodia.stages import derived
+from embodia.stages.augment.originals import Originals
 from embodia.stages.augment.protocols import Footage, Method, Painter
 
 _COPIES_SHOWN = 3
@@ -56,14 +54,6 @@ def staged_folder(out: Path, episode: int, copy: int) -> Path:
     return derived.staged_folder(out, f"{episode}-{copy}")
 
 
-def as_recordings(dataset: Dataset) -> Recordings:
-    """Open a data set as `export` reads it, which keeps every column and label, and applies the edits."""
-    source = Source(dataset.root)
-    if dataset.card is None:
-        return open_source(source)
-    return Recordings("lerobot", LeRobotReader(source), dataset.card)
-
-
 class AugmentWorker:
     """A worker holds the mode's model or simulator, and works through episodes."""
 
@@ -72,8 +62,7 @@ class AugmentWorker:
         worker_pool.expect(worker_pool.WORKER, model_workers.TIMEOUT_SECONDS)
         self._plan = plan
         self._out = out
-        self._recordings = as_recordings(plan.dataset)
-        self._entries = {entry.key["episode"]: entry for entry in self._recordings.episodes()}
+        self._originals = Originals(plan.dataset)
         self._paint = plan.method.load()
         self._fault: Exception | None = None
 
@@ -97,15 +86,13 @@ class AugmentWorker:
         """Stage each copy of the episode, and return their preview if it is shown."""
         plan = self._plan
         dataset = plan.dataset
-        card = self._recordings.card
-        assert card
+        card = self._originals.card
         seeds = [
             int(np.random.SeedSequence([plan.seed, task.episode, copy]).generate_state(1)[0])
             for copy in range(plan.copies)
         ]
         preview = Preview()
-        entry = self._entries[dataset.episodes["episode_index"][task.episode].as_py()]
-        with self._recordings.open(entry) as recording:
+        with self._originals.open(task.episode) as recording:
             for copy, painted in zip(range(plan.copies), self._paint(episode, seeds), strict=True):
                 original = mapping.to_episode(recording, card)
                 _check_same_rows(original, episode)
