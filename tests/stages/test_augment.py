@@ -29,9 +29,10 @@ KEPT, REPLACED = np.s_[:, :, :20], np.s_[:, :, 28:]  # away from the masks' edge
 
 
 class LeftHalf(Method):
-    """Masks for the camera `front`. `trouble` holds an error to raise for an episode, and `clicks` a hash."""
+    """Masks for one camera. `trouble` holds an error to raise for an episode, and `clicks` a hash."""
 
-    def __init__(self):
+    def __init__(self, camera):
+        self.camera = camera
         self.asked, self.trouble, self.clicks = [], {}, {}
 
     def episode_inputs(self, episode):
@@ -42,14 +43,15 @@ class LeftHalf(Method):
             self.asked.append(episode.index)
             if episode.index in self.trouble:
                 raise self.trouble[episode.index]
-            return {"front": [np.indices(SIZE)[1] < 24] * len(episode)}
+            size = episode.dataset.picture_size(self.camera)
+            return {self.camera: [np.indices(size)[1] < size[1] // 2] * len(episode)}
 
         return masks
 
 
 @pytest.fixture(autouse=True)
 def masks(monkeypatch):
-    made_up = LeftHalf()
+    made_up = LeftHalf("front")
     monkeypatch.setattr(BackgroundSettings, "_masks", lambda *_: made_up)
     monkeypatch.setattr(tracking, "run", lambda *_: contextlib.nullcontext(mock.MagicMock()))
     return made_up

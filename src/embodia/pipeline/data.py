@@ -1,4 +1,4 @@
-"""This module prepares a job's data sets. Each is opened where it lies, or ingested, or first recorded."""
+"""This module prepares a job's data sets. Each is opened where it lies, recorded, ingested or augmented."""
 
 from collections.abc import Mapping, Sequence
 from contextlib import closing, suppress
@@ -25,6 +25,7 @@ from embodia.platform import progress
 from embodia.platform.config.inputs import Inputs, differences
 from embodia.platform.storage.output import BOOKKEEPING
 from embodia.schema import stable_json
+from embodia.stages.augment import Augment, mode_settings
 from embodia.stages.ingest.cards import INCIDENTAL_CARD_KEYS
 from embodia.stages.ingest.stage import Ingest, NeedsCard
 from embodia.stages.protocol import Stage
@@ -51,12 +52,12 @@ def prepare(runner: StageRunner, variants: Sequence[Variant]) -> list[list[Prepa
     for variant in variants:
         by_name: dict[str, PreparedDataset] = {}
         for name, data in variant.pipeline.data.items():
-            replayed = by_name[data.replay] if data.replay else None
-            replayed_fingerprint = replayed.fingerprint if replayed else None
-            key = repr((name, data.model_dump(exclude={"weight"}), replayed_fingerprint))
+            above = data.replay or data.augment
+            original = by_name[above] if above else None
+            key = repr((name, data.model_dump(exclude={"weight"}), original and original.fingerprint))
             if key not in cache:
                 with variant.keys.blaming(f"data.{name}"):
-                    cache[key] = _Preparation(runner, variant, name).run(replayed)
+                    cache[key] = _Preparation(runner, variant, name).run(original)
             by_name[name] = cache[key]
         by_variant.append(list(by_name.values()))
     return by_variant
@@ -72,14 +73,16 @@ class _Preparation:
         self._data = variant.pipeline.data[name]
         self._card_overrides = variant.keys.under(f"data.{name}.set")
 
-    def run(self, replayed: PreparedDataset | None) -> PreparedDataset:
-        """Prepare the data set. `replayed` is the one that its key `replay` names, if any."""
+    def run(self, original: PreparedDataset | None) -> PreparedDataset:
+        """Prepare the data set. `original` is the one that its key `replay` or `augment` names, if any."""
         data = self._data
         if data.dataset:
             card = load_card(data.card).overridden(self._card_overrides) if data.card else None
             return _existing(Dataset(data.dataset, card, self._name))
         if data.record:
-            return self._record_and_ingest(data.record, replayed)
+            return self._record_and_ingest(data.record, original)
+        if original:
+            return self._augment(original)
         assert data.source
         return self._ingest(data.source)
 
@@ -89,10 +92,42 @@ class _Preparation:
         label = self._variant.label(*(f"data.{self._name}.{key}" for key in keys))
         return stage_name(stage, dataset_name, label)
 
+    def _name_of_last(self, stage: str) -> str:
+        """Name the stage that writes the data set, which depends on all of its keys."""
+        return self._stage_name(stage, *(key for key in type(self._data).model_fields if key != "weight"))
+
     @property
     def _ingest_name(self) -> str:
-        keys = [key for key in type(self._data).model_fields if key != "weight"]
-        return self._stage_name("ingest", *keys)
+        return self._name_of_last("ingest")
+
+    def _augment(self, original: PreparedDataset) -> PreparedDataset:
+        data = self._data
+        assert data.augment and data.mode
+        overrides = self._variant.keys.under(f"data.{self._name}.set")
+        if hasattr(mode_settings(data.mode, overrides), "simulator"):
+            for key, value in self._variant.pipeline.data[data.augment].simulator.items():
+                overrides.setdefault(f"simulator.{key}", value)
+        stage = Augment(
+            original.dataset, data.mode, data.model, data.copies, data.limit, data.seed, overrides=overrides
+        )
+        inputs: dict[str, Any] = {"format": _FORMAT, "data set": original.fingerprint, "limit": data.limit}
+        if original.exists:
+            inputs |= stage.inputs() | {"episodes": stage.episode_inputs()}
+        else:
+            inputs |= data.model_dump(include={"mode", "model", "copies", "seed", "set"})
+        name = self._name_of_last("augment")
+        folder = self._runner.folders.find_or_add(name, "augment", inputs)
+        if not original.exists:
+            folder.reason = ""  # these inputs are provisional
+
+        def make() -> None:
+            _print_summary(self._name, stage.run(folder.path).summary)
+
+        if self._runner.run(name, folder, folder.has_finished(layout.INFO), make):
+            return _existing(Dataset(folder.path, None, self._name))
+        robot = original.dataset.embodiment
+        sizes = {camera.name: original.dataset.picture_size(camera.name) for camera in robot.cameras}
+        return self._placeholder(folder, robot, sizes)
 
     def _record_and_ingest(self, task: str, replayed: PreparedDataset | None) -> PreparedDataset:
         data = self._data
@@ -146,7 +181,7 @@ class _Preparation:
         def make() -> None:
             earlier = self._runner.folders.earlier(folder, "format", "card")
             reuse.converted_episodes(earlier, {episode.version for episode in stage.episodes}, folder.path)
-            _print_ingest_summary(self._name, stage.run(folder.path).summary)
+            _print_summary(self._name, stage.run(folder.path).summary)
             edits.carry_over(self._runner.folders.earlier(folder), folder.path)
 
         if self._runner.run(self._ingest_name, folder, done, make):
@@ -225,7 +260,7 @@ def _existing(dataset: Dataset) -> PreparedDataset:
     return PreparedDataset(dataset, fingerprints.of_dataset(dataset))
 
 
-def _print_ingest_summary(name: str, summary: Mapping[str, Any]) -> None:
+def _print_summary(name: str, summary: Mapping[str, Any]) -> None:
     for note in summary["notes"]:
         progress.say(f"{name}: {note}")
     progress.say(f"{name}: {summary['episodes']} episodes and {summary['frames']} frames.")

@@ -22,11 +22,11 @@ from embodia.platform.storage.hub import is_hub_name
 _KEY_UNDER_SET = re.compile(r"(?P<section>(?:data\.[^.]+|train|reinforce|eval)\.set)\.(?P<key>.+)")
 # These keys may hold paths. They are listed by the kind of thing that they name.
 _PATH_KEYS = {
-    "source": r"data\.[^.]+\.(source|set\.droid_labels)",
+    "source": r"data\.[^.]+\.(source|set\.(droid_labels|pictures|clicks))",
     "dataset": r"data\.[^.]+\.dataset",
     "card": r"data\.[^.]+\.(simulator\.)?card|(eval\.set|reinforce\.set\.suite)\.simulator\.card",
     "recipe": r"(train|reinforce)\.recipe",
-    "model": r"train\.set\.model",
+    "model": r"data\.[^.]+\.model|train\.set\.model",
     "suite": r"(reinforce|eval)\.suite",
     "planner": r"eval\.planner",
     "output": r"reuse",

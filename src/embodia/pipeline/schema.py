@@ -17,11 +17,12 @@ from embodia.errors import suggestion
 from embodia.platform import gpu_models
 from embodia.schema import Schema
 
-# One of these three keys says where a data set comes from, and decides which other keys it may have.
+# One of these keys says where a data set comes from, and decides which other keys it may have.
 _KEYS_OF_EACH_KIND = {
     "source": {"card", "set", "task", "limit"},
     "dataset": {"card", "set"},
     "record": {"episodes", "seed", "replay", "limit", "simulator"},
+    "augment": {"mode", "model", "copies", "seed", "limit", "set"},
 }
 _DATASET_NAME = re.compile(r"\w[\w-]{0,39}")
 
@@ -39,10 +40,11 @@ class Data(Schema):
     source: str | None = None  # recordings to ingest
     dataset: str | None = None  # LeRobot v3, which trains where it lies
     record: str | None = None  # SIMULATOR:TASK
+    augment: str | None = None  # another data set, which is copied with other pictures
     weight: PositiveFloat | None = None
 
     card: str | None = None
-    set: dict[str, Any] = Field(default_factory=dict)  # keys of the card
+    set: dict[str, Any] = Field(default_factory=dict)  # keys of the card, or of `augment --set`
     task: str | None = None
     limit: PositiveInt | None = None
 
@@ -51,11 +53,17 @@ class Data(Schema):
     replay: str | None = None  # another data set, whose demonstrations take the expert's place
     simulator: dict[str, Any] = Field(default_factory=dict)  # the simulator's own options, as in a suite
 
+    mode: str | None = None
+    model: str | None = None
+    copies: PositiveInt = 1
+
     @model_validator(mode="after")
     def _check(self) -> Self:
         kinds = [kind for kind in _KEYS_OF_EACH_KIND if getattr(self, kind)]
         if len(kinds) != 1:
-            raise ValueError("give one of `source` (recordings), `dataset` (LeRobot v3) and `record`")
+            raise ValueError(
+                "give one of `source` (recordings), `dataset` (LeRobot v3), `record` and `augment`"
+            )
         kind = kinds[0]
         given = self.model_dump(exclude_defaults=True, exclude={"weight", kind})
         stray = sorted(given.keys() - _KEYS_OF_EACH_KIND[kind])
@@ -63,6 +71,8 @@ class Data(Schema):
             raise ValueError(f"`{stray[0]}` does not go with `{kind}`. Remove it")
         if self.record and not (self.episodes or self.replay):
             raise ValueError("say how many `episodes` to record")
+        if self.augment and not self.mode:
+            raise ValueError("say in which `mode` to augment")
         if self.dataset and self.set and not self.card:
             raise ValueError("`set` changes a card, and there is no `card`")
         return self
@@ -165,9 +175,10 @@ class Pipeline(Schema):
             raise ValueError(f"{unweighted[0]} has no `weight`. Give one to every data set, or to none")
         names_above: list[str] = []
         for name, data in datasets.items():
-            if data.replay and data.replay not in names_above:
-                hint = suggestion(data.replay, names_above)
-                raise ValueError(f"{name} replays '{data.replay}', which is no data set above it. {hint}")
+            for verb, other in (("replays", data.replay), ("augments", data.augment)):
+                if other and other not in names_above:
+                    hint = suggestion(other, names_above)
+                    raise ValueError(f"{name} {verb} '{other}', which is no data set above it. {hint}")
             names_above.append(name)
         return datasets
 
