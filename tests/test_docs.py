@@ -150,6 +150,7 @@ def given(tmp_path_factory):
         demo = {"runs/demo/ingest": data, "runs/demo/train": run, "runs/demo/eval": scores}
         yield {
             "README": {"recordings": raw},
+            "augment": {"data/mine": data},
             "choosing": {"data/mine": data, "runs/mine": run},
             "curating": {"recordings": raw},
             "data": {"recordings": raw},
