@@ -26,6 +26,7 @@ ELSEWHERE = {  # what a command needs that is not here
     r"/libero\b|^run libero": "LIBERO; tests/simulators/libero runs such commands",
     r"^train planner|^export runs/planner": "a model from the hub; tests/training/test_planner.py runs both",
     r"nvidia/|lerobot/": "published weights",
+    r"data/clicked": "a user's clicks; tests/stages/test_augment_real_arm.py runs such a command",
     r"my-robot.yaml": "the user's own policy, card and suite",
     r"runs/my-": "a policy for the user's own robot",
     r"drives/monday": "an operator who takes over",
