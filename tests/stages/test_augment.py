@@ -16,13 +16,14 @@ from embodia.datasets.episode import ACTION, STATE, BadEpisode
 from embodia.datasets.held_out import split_for
 from embodia.datasets.subtasks import Subtask
 from embodia.errors import InputError
-from embodia.lineage import tracing
+from embodia.lineage import splits, tracing
 from embodia.platform import tracking
 from embodia.stages.augment import Augment
 from embodia.stages.augment.background import BackgroundSettings
 from embodia.stages.augment.protocols import Method
 from embodia.stages.train import data as run_data
 from tests import robots
+from tests.lineage.test_splits import trained_on
 
 EPISODES, FRAMES, SIZE = 6, 10, (32, 48)
 KEPT, REPLACED = np.s_[:, :, :20], np.s_[:, :, 28:]  # away from the masks' edge, which the codec blurs
@@ -154,6 +155,27 @@ def test_a_copy_takes_the_side_of_its_original(data, tmp_path):
     of_copies, of_originals = run_data.of_new_run(datasets, 0.4, None, tmp_path / "run")
     assert of_originals.held_out == (1, 3, 4)
     assert of_copies.held_out == copies_of({2, 4, 5})
+
+
+def test_copies_of_copies_follow_the_first_original_and_are_no_duplicates(data, tmp_path):
+    embodia.edit(data, episodes=0, drop=True)
+    embodia.augment(data, tmp_path / "once", mode="background", limit=2, copies=2)
+    embodia.augment(tmp_path / "once", tmp_path / "twice", mode="background")
+    twice = Dataset(tmp_path / "twice")
+    assert originals(twice.root) == [1, 2, 1, 2]
+    assert (split_for(Dataset(data), 0.4).held_out, split_for(twice, 0.4).held_out) == ((1, 3), (0, 2))
+    assert not any("duplicate" in found for found in twice.episodes["findings"].to_pylist())
+
+
+def test_a_policy_has_seen_the_original_of_any_copy_that_it_trained_on(data, tmp_path):
+    out = tmp_path / "out"
+    embodia.augment(data, out, mode="background", limit=2, copies=2)
+    embodia.edit(out, episodes=1, hold_out=True)  # the other copy of episode 1 trains
+    assert splits.unseen_episodes(trained_on(Dataset(out), 0), Dataset(data)) == ("held_out", [2, 3, 4, 5])
+
+    # A run of version 0.1.0 stored no checksums.
+    released = trained_on(Dataset(data), 0, held_out=None, checksums=None)
+    assert splits.unseen_episodes(released, Dataset(out)) == ("held_out", [])
 
 
 def test_a_repeat_goes_on_after_a_fault_and_gives_the_same(data, tmp_path, masks):

@@ -205,10 +205,12 @@ def _exposure_by_checksum(record: DataRecord, checksums: np.ndarray) -> Exposure
     was_held_out = np.isin(np.arange(len(recorded)), record.held_out or ())
     is_seen = np.isin(checksums, recorded[~was_held_out])
     is_held_out = np.isin(checksums, recorded[was_held_out])
-    # An episode that is still in its place keeps its side, even if another has the same numbers.
+    # An episode that is still in its place keeps its side, even if another has the same numbers. But that
+    # other must be in its place too, or `copies_of_others` could not tell that it was trained on.
     shared = min(len(checksums), record.episodes)
     in_place = np.flatnonzero(checksums[:shared] == recorded[:shared])
-    is_seen[in_place] = ~was_held_out[in_place]
+    trained_elsewhere = recorded[np.setdiff1d(np.flatnonzero(~was_held_out), in_place)]
+    is_seen[in_place] = ~was_held_out[in_place] | np.isin(checksums[in_place], trained_elsewhere)
     return Exposure(set(np.flatnonzero(is_seen).tolist()), set(np.flatnonzero(is_held_out).tolist()))
 
 
@@ -220,12 +222,21 @@ def _exposure_by_place(training: Training, record: DataRecord, dataset: Dataset)
         or not Ledger.read(dataset.root).sources.keys().isdisjoint(record.sources)
     )
     if not is_related:
-        return Exposure(set(), set())
+        return Exposure(_augmented_from(record, dataset), set())
     recorded = Dataset(dataset.root, dataset.card, edits=Edits()) if dataset.edits.episodes else dataset
     if recorded.lengths[: record.episodes].sum() == record.frames:  # it is the same, or has been appended to
         held_out = set(_shuffled_split(training, record, recorded))
         return Exposure(set(range(record.episodes)) - held_out, held_out)
     return Exposure(set(range(len(dataset.lengths))), set())  # it changed in a way that cannot be followed
+
+
+def _augmented_from(record: DataRecord, dataset: Dataset) -> set[int]:
+    """Return the episodes that `augment` made from a run's data set, whichever side their originals had."""
+    return {
+        episode
+        for episode, copy_of in enumerate(copies.of_table(dataset.episodes))
+        if copy_of and (copy_of.data == record.location or copy_of.fingerprint == record.fingerprint)
+    }
 
 
 def _shuffled_split(training: Training, record: DataRecord, dataset: Dataset) -> list[int]:

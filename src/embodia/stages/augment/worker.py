@@ -102,7 +102,10 @@ class AugmentWorker:
                 }
                 if task.shown and copy < _COPIES_SHOWN:
                     footage = _previewed(preview, footage, episode, copy)
-                copy_of = task.copy_of.model_copy(update={"draw": f"{plan.seed}.{copy}"})
+                draw = f"{plan.seed}.{copy}"
+                if original.copy_of:  # or the copies of two copies would pass for duplicates
+                    draw += f" of {original.copy_of.mode} {original.copy_of.draw}"
+                copy_of = task.copy_of.model_copy(update={"draw": draw})
                 staging.stage(
                     dataclasses.replace(original, cameras={**original.cameras, **footage}, copy_of=copy_of),
                     derived.episode_name(dataset, task.episode),
