@@ -1,6 +1,7 @@
 """RDT gives the numbers that its authors' code gave. formula.py says where they come from."""
 
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 import pytest
@@ -12,6 +13,7 @@ from embodia.policies.rdt import RdtSettings, weights
 from embodia.policies.rdt.architecture import FILES, Architecture
 from embodia.policies.rdt.diffusion import Diffusion
 from embodia.policies.rdt.model import Conditions, Rdt
+from embodia.policies.torch_toolkit import compile_options
 from tests.policies.rdt import formula, published
 from tests.policies.rdt.published import EXPECTED
 
@@ -58,9 +60,9 @@ def test_sampled_actions_match(loaded, cached):
     assert not actions[~is_filled].any()
 
 
-def policy_for(folder, robot):
-    policy = RdtSettings.from_pretrained(folder, robot).build(torch.float32)
-    policy.load_for_acting(torch.device("cpu"), None, compiled=False)
+def policy_for(folder, robot, dtype=torch.float32, compiled=False):
+    policy = RdtSettings.from_pretrained(folder, robot).build(dtype)
+    policy.load_for_acting(torch.device("cpu"), None, compiled)
     return policy
 
 
@@ -74,6 +76,18 @@ def test_their_robot_gets_the_same_commands_from_pictures_and_words(theirs):
     later = replace(published.situation(0), history=published.situation(0).history[-1:] * 2)
     sight = policy._acting_sample(policy.adapters[0], later).sight
     assert sight.shown.tolist() == [[False] * 3, [True] * 3]
+
+
+@pytest.mark.slow
+def test_it_acts_compiled_and_in_bfloat16_as_on_a_gpu(theirs, monkeypatch):
+    monkeypatch.setattr(
+        "embodia.policies.rdt.policy.compile_options", partial(compile_options, backend="aot_eager")
+    )
+    policy = policy_for(theirs, published.aloha(), torch.bfloat16, compiled=True)
+    for indices in ([0], [0, 1]):
+        actions = policy.act(0, [published.situation(index) for index in indices])
+        expected = np.array(EXPECTED["robot"])[indices]
+        assert np.abs(actions - expected).mean() < 0.03 * np.abs(expected).mean()
 
 
 def test_missing_cameras_are_blank_as_theirs_are(theirs):

@@ -9,7 +9,7 @@ from embodia.errors import InputError
 from embodia.policies import Robot
 from embodia.policies.rdt import RdtSettings, robots
 from embodia.policies.toolkit import Columns
-from tests.policies.rdt.published import EXPECTED
+from tests.policies.rdt.published import EXPECTED, aloha
 
 SLOT = EXPECTED["slots"]
 ROT6D = EXPECTED["rot6d_of_euler_0.3_-0.5_2"]
@@ -125,6 +125,8 @@ def test_cameras_take_their_places_by_view():
     assert places(load_card("droid").embodiment) == ("exterior_image_1_left", "wrist_image_left")
     assert places(load_card("realomni").embodiment) == (None, "right_wrist", "left_wrist")
     assert places(robot(JOINTS, cameras={"front": "exterior", "eyes": "head"})) == ("eyes",)
+    assert places(aloha(["cam_high", "cam_left_wrist"])) == ("cam_high", None, "cam_left_wrist")
+    assert places(aloha(["cam_high", "cam_right_wrist"])) == ("cam_high", "cam_right_wrist")
     unclear = robot(JOINTS, cameras={"a": "wrist", "b": "wrist"})
     with pytest.raises(InputError, match=r"a and b, do not tell the right from the left.*policy\.cameras"):
         places(unclear)

@@ -53,9 +53,9 @@ class Adapter:
 def convention_of(settings: RdtConfig, embodiment: Embodiment, origin: str) -> Convention:
     """Map a robot by the meaning of its parts and the views of its cameras, or refuse it."""
     names = [part.name for part in (*embodiment.state, *embodiment.action) if part.meaning != "other"]
-    two_arms = not all(map(slots.is_left, names))  # a single arm takes the right arm's slots
+    two_arms = len(set(map(slots.is_left, names))) == 2  # a single arm takes the right arm's slots
     return Convention(
-        cameras=_cameras(settings.cameras, embodiment, origin),
+        cameras=_cameras(settings.cameras, embodiment, two_arms, origin),
         state=slots.place(embodiment.state, "state", settings.state_slots, two_arms, origin),
         action=slots.place(embodiment.action, "action", settings.action_slots, two_arms, origin),
     )
@@ -84,10 +84,10 @@ def refuse_unknown_parts(settings: RdtConfig, embodiments: Sequence[Embodiment])
 
 
 def _cameras(
-    chosen: Sequence[str | None] | None, embodiment: Embodiment, origin: str
+    chosen: Sequence[str | None] | None, embodiment: Embodiment, two_arms: bool, origin: str
 ) -> tuple[str | None, ...]:
     names = [camera.name for camera in embodiment.cameras]
-    cameras = list(_cameras_by_view(embodiment, origin) if chosen is None else chosen)
+    cameras = list(_cameras_by_view(embodiment, two_arms, origin) if chosen is None else chosen)
     for name in cameras:
         if name is not None and name not in names:
             raise InputError(
@@ -98,8 +98,8 @@ def _cameras(
     return tuple(cameras)
 
 
-def _cameras_by_view(embodiment: Embodiment, origin: str) -> tuple[str | None, ...]:
-    """Take the head's camera or else the first exterior one. A single wrist counts as the right one."""
+def _cameras_by_view(embodiment: Embodiment, two_arms: bool, origin: str) -> tuple[str | None, ...]:
+    """Take the head's camera or else the first exterior one. A single arm's wrist counts as the right one."""
     head, exterior, wrists = (
         [camera.name for camera in embodiment.cameras if camera.view == view]
         for view in ("head", "exterior", "wrist")
@@ -110,7 +110,10 @@ def _cameras_by_view(embodiment: Embodiment, origin: str) -> tuple[str | None, .
             'left. In the card, keep two and put "left" in the name of one. A new training run can also take '
             "--set 'policy.cameras=[EXTERIOR, RIGHT, LEFT]', with null for one that is missing."
         )
-    return (next(iter(head + exterior), None), *sorted(wrists, key=slots.is_left))
+    outside = next(iter(head + exterior), None)
+    if two_arms and len(wrists) == 1 and slots.is_left(wrists[0]):
+        return outside, None, wrists[0]
+    return outside, *sorted(wrists, key=slots.is_left)
 
 
 def with_statistics(convention: Convention, datasets: Sequence[Dataset]) -> Convention:
