@@ -33,7 +33,7 @@ PLUG_IN_TYPES = {
     "width unit_ratio read_json read_stored write_json filling replacing home digest stable_dump say "
     "column_statistics",
     "embodia.policies.torch_toolkit": "Augmentation TensorFiles fill upload free_memory release_memory "
-    "compile_options",
+    "compile_options Caller",
     "embodia.training": "ObjectiveSettings Objective",
     "embodia.policies.base_model": "BaseModelRef FinetunedWeights BaseModel Overlay",
     "embodia.policies.workload": "Workload UnitShapes Shapes SampleCost Count",

@@ -148,6 +148,12 @@ def test_what_does_not_fit_is_refused(layout, changes, message, saved):
             lambda it: it["steps"].append({"class": "a.B"}),
             "has the step",
         ),
+        (
+            "lerobot",
+            "policy_postprocessor.json",
+            lambda it: it["steps"][0]["config"].update(normalize_min_max=False),
+            "turns off normalize_min_max",
+        ),
     ],
 )
 def test_a_changed_model_is_refused(layout, file, change, message, saved, tmp_path):

@@ -69,6 +69,11 @@ def _steps(folder: Path) -> dict[str, _Step]:
                     f"{folder / name} has the step {step.registry_name}, which LeRobot's GR00T N1.5 does not "
                     "have. Evaluate that policy behind its own server."
                 )
+            if not step.config.get("normalize_min_max", True):
+                raise InputError(
+                    f"{folder / name} turns off normalize_min_max, which LeRobot's GR00T N1.5 always has. "
+                    "Evaluate that policy behind its own server."
+                )
             steps[step.registry_name] = step
     if _PACK not in steps or not steps[_PACK].state_file:
         raise InputError(f"{folder / folders.PREPROCESSOR} names no file of statistics. Copy it again.")

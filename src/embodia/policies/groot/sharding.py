@@ -1,23 +1,9 @@
 """This module chooses which parts of the network train, and divides it into units for FSDP2."""
 
-from collections.abc import Callable
-
-from torch import Tensor, nn
-
 from embodia.policies import Unit
 from embodia.policies.groot.config import GrootConfig
 from embodia.policies.groot.model import Network
-
-
-class _Root(nn.Module):
-    """This wrapper runs any method of a module inside a `forward`, around which FSDP2 gathers weights."""
-
-    def __init__(self, module: nn.Module) -> None:
-        super().__init__()
-        self.module = module
-
-    def forward(self, method: Callable[[], Tensor]) -> Tensor:
-        return method()
+from embodia.policies.torch_toolkit import Caller
 
 
 def freeze(network: Network, settings: GrootConfig) -> None:
@@ -38,5 +24,5 @@ def units_of(network: Network, settings: GrootConfig) -> list[Unit]:
     backbone = network.backbone
     head = network.action_head
     if settings.tunes_backbone:
-        return [Unit(_Root(network), backbone.blocks + head.blocks, trains=True)]
-    return [Unit(_Root(head), head.blocks, trains=True), Unit(backbone, backbone.blocks, trains=False)]
+        return [Unit(Caller(network), backbone.blocks + head.blocks, trains=True)]
+    return [Unit(Caller(head), head.blocks, trains=True), Unit(backbone, backbone.blocks, trains=False)]
