@@ -15,6 +15,7 @@ from transformers import (
 
 from embodia.datasets.clicks import Click
 from embodia.errors import InputError
+from embodia.platform import devices
 from embodia.policies import sam2
 from tests.tiny_sam2 import SIDE, write_sam2
 
@@ -81,6 +82,15 @@ def test_a_later_click_gives_its_own_frames_mask(folder, tracker):
     prompts = [sam2.Prompt(pictures[0], ARM, 0), sam2.Prompt(pictures[3], CUBE, 3)]
     (logits,), _ = ours(tracker, pictures, [prompts])
     torch.testing.assert_close(logits, theirs(folder, pictures[3:], CUBE)[0], atol=1e-4, rtol=0)
+
+
+def test_the_masks_are_much_the_same_in_a_gpus_precision(folder, tracker, monkeypatch):
+    monkeypatch.setattr(devices, "inference_dtype", lambda _: torch.bfloat16)
+    pictures = video(3)
+    objects = [[sam2.Prompt(pictures[0], ARM, 0)]]
+    (logits,), rounded = ours(sam2.Tracker(folder, CPU, SIDE), pictures, objects)
+    assert logits.dtype == torch.bfloat16
+    assert (rounded != ours(tracker, pictures, objects)[1]).mean() < 0.05
 
 
 def test_the_tensors_that_are_held_do_not_grow_with_the_video(tracker):

@@ -104,6 +104,11 @@ def upload(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
     return tensor.pin_memory().to(device, non_blocking=True)
 
 
+def inference_dtype(device: torch.device) -> torch.dtype:
+    """Return the dtype for a published model that only infers. Most CPUs are slow in bfloat16."""
+    return torch.float32 if device.type == "cpu" else torch.bfloat16
+
+
 def has_ragged_attention(device: torch.device, dtype: torch.dtype) -> bool:
     """Tell whether there is a flash kernel for sequences of different lengths."""
     is_half = dtype in (torch.bfloat16, torch.float16)

@@ -18,6 +18,7 @@ from torch import Tensor
 
 from embodia.datasets.clicks import Click
 from embodia.errors import InputError
+from embodia.platform import devices
 from embodia.platform.storage.files import read_json
 
 DEFAULT_MODEL = "facebook/sam2.1-hiera-large"
@@ -51,7 +52,7 @@ class Tracker:
         from transformers import Sam2VideoVideoProcessor
 
         self._device = device
-        self._dtype = torch.float32 if device.type == "cpu" else torch.bfloat16
+        self._dtype = devices.inference_dtype(device)
         self._model = _load(folder, resolution, self._dtype).to(device)
         self._processor = Sam2VideoVideoProcessor(size={"height": resolution, "width": resolution})
         self._resolution = resolution

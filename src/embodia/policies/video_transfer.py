@@ -18,6 +18,7 @@ from torch import Tensor
 
 from embodia.datasets.episode import BadEpisode
 from embodia.errors import InputError
+from embodia.platform import devices
 from embodia.platform.storage.files import read_json
 from embodia.policies.cosmos3 import config, define
 from embodia.policies.cosmos3.model.vae import PIXELS_PER_LATENT
@@ -147,10 +148,7 @@ def _load(folder: Path, device: torch.device, settings: TransferSettings) -> Any
     blocks = Cosmos3OmniBlocks()
     _hide_progress_bars(blocks)
     pipeline = blocks.init_pipeline()
-    weights = {
-        "torch_dtype": torch.float32 if device.type == "cpu" else torch.bfloat16,
-        "use_safetensors": True,
-    }
+    weights = {"torch_dtype": devices.inference_dtype(device), "use_safetensors": True}
     try:
         pipeline.update_components(
             transformer=Cosmos3OmniTransformer.from_pretrained(folder / "transformer", **weights).to(device),

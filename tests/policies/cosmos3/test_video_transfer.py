@@ -12,6 +12,7 @@ from PIL import Image
 
 from embodia.datasets.episode import BadEpisode
 from embodia.errors import InputError
+from embodia.platform import devices
 from embodia.policies import video_transfer
 from embodia.policies.video_transfer import Transfer, TransferSettings
 
@@ -71,6 +72,13 @@ def test_any_size_and_length_comes_back(transfer, frames, size):
     pictures = moving_square(frames, size)
     ours = drawn(transfer, pictures)
     assert (ours.shape, ours.dtype) == (pictures.shape, np.uint8)
+
+
+def test_two_chunks_are_much_the_same_in_a_gpus_precision(models, transfer, monkeypatch):
+    monkeypatch.setattr(devices, "inference_dtype", lambda _: torch.bfloat16)
+    rounded = Transfer(models["qwen"], torch.device("cpu"), SETTINGS)
+    pictures = moving_square(6)
+    assert 0 < np.abs(drawn(rounded, pictures).astype(int) - drawn(transfer, pictures)).mean() < 5
 
 
 def test_the_safety_checker_runs_if_the_model_asks_for_it(models, tmp_path, monkeypatch):
