@@ -35,7 +35,7 @@ def checked_union(
         if not union.any():
             raise BadEpisode(
                 f"SAM 2 finds none of the clicked objects at frame {frame} of camera {camera}. Click on them "
-                "there in `embodia view`, or trim the episode."
+                "there in `embodia view`, or trim the episode and augment into a new folder."
             )
         if union.mean() > _MOST_KEPT:
             raise BadEpisode(
