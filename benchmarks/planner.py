@@ -7,8 +7,9 @@ The parts are:
   tuned     The policy's success under that planner.
   true      Its success under the simulator's true subtasks, which are asked for just as often.
   none      Its success without a planner, when it is told the whole task.
+  stuck     Its success when it is always told the same subtask. This shows whether it heeds the text at all.
 
-All three successes are on the same seeds, which no demonstration used. The last checkpoints are scored.
+All successes are on the same seeds, which no demonstration used. The last checkpoints are scored.
 """
 
 import argparse
@@ -34,7 +35,12 @@ PLANNER_KEYS = [
     f"objective.lag_seconds={INTERVAL}",
     "objective.done_seconds=0",  # a recording stops before its last press, so no frame shows the task done
 ]
-SUBTASKS_FROM = {"tuned": "the tuned planner", "true": "the simulator", "none": "no planner"}
+SUBTASKS_FROM = {
+    "tuned": "the tuned planner",
+    "true": "the simulator",
+    "none": "no planner",
+    "stuck": "one fixed text",
+}
 PARTS = ("accuracy", *SUBTASKS_FROM)
 
 
@@ -102,7 +108,9 @@ class Benchmark:
 
     def _evaluate(self, part):
         flags = ["--out", self.folder / f"scores-{part}", "--episodes", self.given.episodes]
-        if part != "none":
+        if part == "stuck":
+            flags += ["--set", "simulator.instruction=Press the red button"]
+        elif part != "none":
             planner = self.planner[0] if part == "tuned" else "simulator"
             flags += ["--planner", planner, "--set", f"planner.interval={INTERVAL}"]
         if self.given.workers:
