@@ -15,7 +15,7 @@ from embodia.embodiment import Camera
 from embodia.errors import InputError
 from embodia.policies import planning
 from embodia.policies.planning import Question, Reply
-from embodia.policies.planning_settings import PlanningSettings
+from embodia.policies.planning_settings import AskingSettings
 from embodia.policies.remote import chat_messages
 from embodia.serving import access
 from embodia.serving.background import in_background
@@ -39,7 +39,7 @@ class Scripted:
 def serving(tuned_on=CAMERAS, key=None, tls=None, **settings):
     planner = Scripted()
     ref = PlannerRef("/runs/tea/checkpoints/000100", "abc", tuned_on, lambda: planner)
-    server = ChatServer(ref, PlanningSettings(**settings), key, tls)
+    server = ChatServer(ref, AskingSettings(**settings), key, tls)
     with access.bind("127.0.0.1", 0, key) as bound, closing(server):
         server.load()
         planner.address = f"http://127.0.0.1:{bound.getsockname()[1]}/v1"

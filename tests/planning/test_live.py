@@ -11,7 +11,7 @@ import pytest
 from embodia import InputError
 from embodia.checkpoints import planner_ref
 from embodia.datasets.dataset import Dataset
-from embodia.policies.planning_settings import LivePlanningSettings
+from embodia.policies.planning_settings import LiveAskingSettings
 from embodia.realtime import live_plan
 from embodia.realtime.live_plan import BackgroundPlanner
 from tests import driving
@@ -28,7 +28,7 @@ def by_shade(request):
 
 @contextmanager
 def served_with(answer, episode_gap=60, **keys):
-    settings = LivePlanningSettings(**{"interval": 0.001} | keys)
+    settings = LiveAskingSettings(**{"interval": 0.001} | keys)
     with chat_server(by_shade) as server:
         ref = planner_ref.resolve(server.address, settings)
         questioner = ref.questioner(driving.ARM.cameras, settings)

@@ -10,7 +10,7 @@ from embodia.embodiment import Camera
 from embodia.errors import InputError
 from embodia.policies import planning
 from embodia.policies.planning import Question, Reply
-from embodia.policies.planning_settings import PlanningSettings, Questioner
+from embodia.policies.planning_settings import AskingSettings, Questioner
 from embodia.policies.remote import ServerFault
 from tests.chat import chat_server, pictures_of, text_of
 
@@ -46,7 +46,7 @@ def test_a_reply_that_is_cut_short_or_not_among_the_choices_is_unusable():
 def test_a_planner_gets_its_own_cameras_in_its_own_order_and_orientation():
     offered = [Camera(name="wrist"), Camera(name="top", orientation="upside_down"), Camera(name="side")]
     pictures = {"wrist": PICTURE // 2, "top": PICTURE, "side": PICTURE // 3}
-    settings = PlanningSettings(subtasks=["Boil"])
+    settings = AskingSettings(subtasks=["Boil"])
     tuned_on = [Camera(name="top", orientation="upright"), Camera(name="wrist")]
     tuned = Questioner.of(offered, tuned_on, settings).question(pictures, "Make tea", [])
     np.testing.assert_array_equal(tuned.pictures, [PICTURE[::-1], PICTURE // 2])
@@ -56,11 +56,11 @@ def test_a_planner_gets_its_own_cameras_in_its_own_order_and_orientation():
     with pytest.raises(InputError, match="needs the camera top, and there is only wrist"):
         Questioner.of(offered[:1], tuned_on, settings)
     with pytest.raises(InputError, match="one for each"):
-        Questioner.of(offered, tuned_on, PlanningSettings(cameras=["side"]))
+        Questioner.of(offered, tuned_on, AskingSettings(cameras=["side"]))
 
 
 def ask(server, **settings):
-    return planning.ask(planner_ref.resolve(server.address, PlanningSettings(**settings)).load(), [QUESTION])
+    return planning.ask(planner_ref.resolve(server.address, AskingSettings(**settings)).load(), [QUESTION])
 
 
 def test_a_server_gets_the_exact_pictures_and_only_the_planners_key(monkeypatch):
@@ -100,7 +100,7 @@ def test_a_busy_server_is_asked_again_and_a_silent_one_is_given_up():
     replies = iter([429, "Pour"])
     with chat_server(lambda _: next(replies)) as server:
         assert ask(server) == ["Pour"]
-        planner = planner_ref.resolve(server.address, PlanningSettings(timeout=0.3)).load()
+        planner = planner_ref.resolve(server.address, AskingSettings(timeout=0.3)).load()
         released = threading.Event()
         server.answer = lambda _: str(released.wait())
         with pytest.raises(ServerFault, match=r"no answer in 0\.3 s"):

@@ -12,7 +12,7 @@ from embodia.embodiment import Camera
 from embodia.errors import InputError
 from embodia.policies.base_model import digest
 from embodia.policies.planning import Planner
-from embodia.policies.planning_settings import SECTION, PlanningSettings, Questioner
+from embodia.policies.planning_settings import SECTION, AskingSettings, Questioner
 from embodia.policies.remote import ServerFault, chat, client
 from embodia.schema import Schema
 
@@ -38,14 +38,14 @@ class PlannerRef:
     load: Callable[[], Planner]
     is_served: bool = False
 
-    def questioner(self, offered: Sequence[Camera], settings: PlanningSettings) -> Questioner:
+    def questioner(self, offered: Sequence[Camera], settings: AskingSettings) -> Questioner:
         """Fit the planner to the cameras that a robot offers, or refuse."""
         return Questioner.of(offered, self.cameras, settings)
 
 
-def resolve(name: str, settings: PlanningSettings | None = None) -> PlannerRef:
+def resolve(name: str, settings: AskingSettings | None = None) -> PlannerRef:
     """Return the planner that `name` stands for: a run, a model's folder or name, or a chat server."""
-    settings = settings or PlanningSettings()
+    settings = settings or AskingSettings()
     if chat.is_address(name):
         return _served(chat.base_address(name), settings)
     if client.is_address(name):
@@ -69,14 +69,14 @@ def refuse_second_planner(policies: Iterable[object]) -> None:
             )
 
 
-def _refuse_server_keys(name: str, settings: PlanningSettings) -> None:
+def _refuse_server_keys(name: str, settings: AskingSettings) -> None:
     """Refuse the settings of a chat server, for a planner that is none."""
     for key in _SERVER_KEYS:
         if key in settings.model_fields_set:
             raise InputError(f"{SECTION}.{key} is for a chat server, and {name} is none. Remove the key.")
 
 
-def _served(address: str, settings: PlanningSettings) -> PlannerRef:
+def _served(address: str, settings: AskingSettings) -> PlannerRef:
     try:
         entry = chat.RemotePlanner(address, settings).model()
     except ServerFault as fault:

@@ -16,13 +16,13 @@ from embodia.eval.verdict import PlannerRecord
 from embodia.platform.cluster import worker_pool
 from embodia.policies import planning
 from embodia.policies.planning import Planner, Question
-from embodia.policies.planning_settings import SECTION, PlanningSettings
+from embodia.policies.planning_settings import SECTION, AskingSettings
 from embodia.realtime.plan import Answer
 from embodia.rollout.plans import Planning
 from embodia.rollout.workers import LONG_WAIT, ActionRequest, PolicyWorker, WorkerSettings
 
 
-class EvalPlanningSettings(PlanningSettings):
+class EvalAskingSettings(AskingSettings):
     """These settings add the planner's delay, which is stated and not measured, so that results repeat."""
 
     latency: NonNegativeInt = 0  # steps
@@ -33,12 +33,12 @@ class EvalPlanningSettings(PlanningSettings):
 class EvalPlanner:
     """This is the planner above every policy of an evaluation: a `model`, or else the simulator's truth."""
 
-    settings: EvalPlanningSettings
+    settings: EvalAskingSettings
     model: PlannerRef | None
     subtasks: Sequence[str]  # all that it can name, or none if they are not known ahead
 
     @classmethod
-    def open(cls, name: str, settings: EvalPlanningSettings, suite: ResolvedSuite) -> Self:
+    def open(cls, name: str, settings: EvalAskingSettings, suite: ResolvedSuite) -> Self:
         """Find the planner that --planner names, and refuse it if it does not fit each task."""
         if name != SIMULATOR:
             model = planner_ref.resolve(name, settings)

@@ -11,7 +11,7 @@ import numpy as np
 from embodia.eval import statistics
 from embodia.platform.redaction import redacted
 from embodia.policies.lineage import PolicyRecord
-from embodia.policies.planning_settings import SECTION, PlanningSettings
+from embodia.policies.planning_settings import SECTION, AskingSettings
 from embodia.policies.remote.client import is_address
 from embodia.realtime import plan
 from embodia.schema import Schema, stable_dump
@@ -109,7 +109,7 @@ class PlannerRecord(Schema):
     answers: plan.Tally | None = None  # over all scored episodes
 
     @classmethod
-    def of(cls, name: str, identity: str, settings: PlanningSettings) -> Self:
+    def of(cls, name: str, identity: str, settings: AskingSettings) -> Self:
         """Describe a planner. The name of a server's model is part of its identity."""
         stored = stable_dump(settings, exclude={"model", "timeout"})
         return cls(name=name, identity=identity, settings=redacted(stored))

@@ -17,7 +17,7 @@ SECTION = "planner"  # of --set
 _Text = Annotated[str, StringConstraints(strip_whitespace=True, min_length=1)]
 
 
-class PlanningSettings(Schema):
+class AskingSettings(Schema):
     """These settings, under `planner` in --set, hold in `eval`, `serve` and `drive` alike."""
 
     interval: PositiveFloat = 1.0  # seconds from one question to the next
@@ -31,7 +31,7 @@ class PlanningSettings(Schema):
     ALWAYS_STORED = ("interval",)
 
 
-class LivePlanningSettings(PlanningSettings):
+class LiveAskingSettings(AskingSettings):
     """These settings are for a planner that runs against a clock, as in `serve` and `drive`."""
 
     # An episode starts without its first subtask after this many seconds. A policy's own timeout is longer.
@@ -48,7 +48,7 @@ class Questioner:
 
     @classmethod
     def of(
-        cls, offered: Sequence[Camera], tuned_on: Sequence[Camera] | None, settings: PlanningSettings
+        cls, offered: Sequence[Camera], tuned_on: Sequence[Camera] | None, settings: AskingSettings
     ) -> Self:
         """Choose among the `offered` cameras, or refuse. `tuned_on` is None for a model from elsewhere."""
         by_name = {camera.name: camera for camera in offered}

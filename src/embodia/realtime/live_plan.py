@@ -13,7 +13,7 @@ from embodia.errors import InputError
 from embodia.platform.progress import say
 from embodia.policies import planning
 from embodia.policies.planning import Planner, Question
-from embodia.policies.planning_settings import LivePlanningSettings, Questioner
+from embodia.policies.planning_settings import LiveAskingSettings, Questioner
 from embodia.realtime.plan import Answer, Plan
 
 _PICTURE = (224, 224, 3)
@@ -31,7 +31,7 @@ class BackgroundPlanner:
         load: Callable[[], Planner],
         is_served: bool,
         questioner: Questioner,
-        settings: LivePlanningSettings,
+        settings: LiveAskingSettings,
     ) -> None:
         self.questioner = questioner
         self.settings = settings

@@ -27,7 +27,7 @@ from embodia.platform.progress import say
 from embodia.platform.redaction import redacted
 from embodia.policies import planning
 from embodia.policies.planning import Chat, Planner, Reply
-from embodia.policies.planning_settings import PlanningSettings
+from embodia.policies.planning_settings import AskingSettings
 from embodia.policies.remote import Malformed, chat, chat_messages, wire
 from embodia.serving import access
 from embodia.serving.lerobot_planner import LeRobotRequest
@@ -48,7 +48,7 @@ class ChatServer:
     """
 
     def __init__(
-        self, ref: PlannerRef, settings: PlanningSettings, key: str | None, tls: ssl.SSLContext | None = None
+        self, ref: PlannerRef, settings: AskingSettings, key: str | None, tls: ssl.SSLContext | None = None
     ) -> None:
         path = PurePosixPath(ref.name)
         self.model = path.parent.parent.name if path.parent.name == checkpoints.FOLDER else path.name

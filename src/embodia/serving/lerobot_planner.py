@@ -19,7 +19,7 @@ from embodia.embodiment import Camera
 from embodia.errors import InputError
 from embodia.policies import planning
 from embodia.policies.planning import Chat, Question
-from embodia.policies.planning_settings import PlanningSettings, Questioner
+from embodia.policies.planning_settings import AskingSettings, Questioner
 
 # These match the texts that the client writes around a request for the next subtask.
 _REQUEST = re.compile(
@@ -41,7 +41,7 @@ class LeRobotRequest:
     current: str | None
 
     @classmethod
-    def of(cls, chat: Chat, tuned_on: Sequence[Camera], settings: PlanningSettings) -> Self | None:
+    def of(cls, chat: Chat, tuned_on: Sequence[Camera], settings: AskingSettings) -> Self | None:
         """Read a chat, or return None if it is not that client's request for a subtask."""
         parts = chat[-1]["content"]
         texts = [part.get("text", "") for part in parts]

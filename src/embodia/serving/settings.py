@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 
 from pydantic import Field, PositiveFloat
 
-from embodia.policies.planning_settings import LivePlanningSettings
+from embodia.policies.planning_settings import LiveAskingSettings
 from embodia.policies.profile import Flip
 from embodia.realtime.limits import Limits
 from embodia.realtime.live_plan import BackgroundPlanner
@@ -21,7 +21,7 @@ class ClientSettings(Schema):
     flip: Flip | None = None  # by default, the one that turns them as the training data's are
 
 
-class ServePlanningSettings(LivePlanningSettings):
+class ServeAskingSettings(LiveAskingSettings):
     """These settings add the silence after which a client that sends no step is in a new episode."""
 
     episode_gap: PositiveFloat = _EPISODE_GAP

@@ -21,7 +21,7 @@ from embodia.platform import progress
 from embodia.platform.config import settings
 from embodia.policies import planning
 from embodia.policies.planning import DONE, Planner, Question
-from embodia.policies.planning_settings import SECTION, PlanningSettings, Questioner
+from embodia.policies.planning_settings import SECTION, AskingSettings, Questioner
 from embodia.policies.remote import ServerFault
 
 _EPISODES_AT_ONCE = 8  # their questions make one batch, and their labels are stored together
@@ -36,7 +36,7 @@ def propose(
     """Store a model's subtasks for those `episodes` that have none. Return the changed ones, and notes."""
     for key in settings.split_section(SECTION, overrides)[1]:
         raise InputError(f"`embodia edit` has no setting {key}. Its keys start with `{SECTION}.`.")
-    chosen = settings.of_section(SECTION, PlanningSettings, overrides)
+    chosen = settings.of_section(SECTION, AskingSettings, overrides)
     reference = planner_ref.resolve(model, chosen)
     recorded = editor.recorded
     questioner = reference.questioner(recorded.embodiment.cameras, chosen)

@@ -18,7 +18,7 @@ import tenacity
 from embodia.errors import InputError, unknown_name
 from embodia.platform.redaction import redacted
 from embodia.policies.planning import Chat, Reply
-from embodia.policies.planning_settings import SECTION, PlanningSettings
+from embodia.policies.planning_settings import SECTION, AskingSettings
 from embodia.policies.remote import CA_FILE, PLANNER_API_KEY, ServerFault, api_key, chat_messages
 from embodia.policies.remote.connecting import trusted_authorities
 
@@ -75,7 +75,7 @@ class RemotePlanner:
     A call raises `InputError` if the server refuses it, and `ServerFault` if the server fails.
     """
 
-    def __init__(self, address: str, settings: PlanningSettings) -> None:
+    def __init__(self, address: str, settings: AskingSettings) -> None:
         self._address = address
         self._settings = settings
         self._key = api_key(PLANNER_API_KEY)

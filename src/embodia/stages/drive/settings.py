@@ -8,7 +8,7 @@ from pydantic import Field, PositiveFloat
 
 from embodia.errors import InputError
 from embodia.platform.config import settings
-from embodia.policies.planning_settings import LivePlanningSettings
+from embodia.policies.planning_settings import LiveAskingSettings
 from embodia.realtime.controller import TIMEOUT
 from embodia.realtime.limits import LimitSettings
 from embodia.robots.matching import Matching
@@ -25,7 +25,7 @@ class DriveSettings(Schema):
     simulator: dict[str, Any] = Field(default_factory=dict)  # its options, as in a suite
     match: Matching = Matching()
     limits: LimitSettings = LimitSettings()
-    planner: LivePlanningSettings = LivePlanningSettings()  # these hold if there is --planner
+    planner: LiveAskingSettings = LiveAskingSettings()  # these hold if there is --planner
     jpeg: bool = False  # pictures go to `embodia serve` as JPEG, for a slow network
     seconds: PositiveFloat | None = None  # an episode's longest time. A simulator has a limit of its own
     timeout: PositiveFloat = TIMEOUT  # seconds without an answer, after which a policy counts as gone

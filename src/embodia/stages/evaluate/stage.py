@@ -12,7 +12,7 @@ from embodia.checkpoints import planner_ref
 from embodia.checkpoints.policy_ref import PlannedPolicy, PolicyRef
 from embodia.errors import InputError, Unfinished
 from embodia.eval.eval_policy import EvalPolicy, matching_robots
-from embodia.eval.planner import EvalPlanner, EvalPlanningSettings
+from embodia.eval.planner import EvalAskingSettings, EvalPlanner
 from embodia.eval.resolved_suite import ResolvedSuite
 from embodia.eval.suite import Suite
 from embodia.platform import progress
@@ -139,7 +139,7 @@ class Evaluate:
         if self.planner is None:
             planning_settings.refuse_without_planner(self.overrides)
             return None
-        chosen = settings.of_section(planning_settings.SECTION, EvalPlanningSettings, self.overrides)
+        chosen = settings.of_section(planning_settings.SECTION, EvalAskingSettings, self.overrides)
         return EvalPlanner.open(str(self.planner), chosen, self.resolved_suite)
 
     @property

@@ -13,7 +13,7 @@ from embodia.checkpoints.planner_ref import PlannerRef
 from embodia.errors import InputError
 from embodia.platform.config.dotted import flatten
 from embodia.platform.config.settings import of_section
-from embodia.policies.planning_settings import SECTION, PlanningSettings
+from embodia.policies.planning_settings import SECTION, AskingSettings
 from embodia.policies.remote import api_key
 from embodia.serving import access
 from embodia.serving.chat_server import ChatServer
@@ -68,10 +68,10 @@ class ServePlanner:
     def _ref(self) -> PlannerRef:
         return planner_ref.resolve(str(self.planner))
 
-    def _settings(self) -> PlanningSettings:
+    def _settings(self) -> AskingSettings:
         for key in flatten(self.overrides).keys() - {_CAMERAS}:
             raise InputError(f"A planner's server takes only {_CAMERAS}, and not {key}. Remove the key.")
-        settings = of_section(SECTION, PlanningSettings, self.overrides)
+        settings = of_section(SECTION, AskingSettings, self.overrides)
         tuned_on = [camera.name for camera in self._ref.cameras or ()]
         if settings.cameras and len(settings.cameras) != len(tuned_on):
             raise InputError(

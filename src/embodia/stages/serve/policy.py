@@ -33,7 +33,7 @@ from embodia.serving import access, adapter, clients
 from embodia.serving.batcher import Batcher
 from embodia.serving.conversation import check_task
 from embodia.serving.server import Server
-from embodia.serving.settings import ClientSettings, Rules, ServePlanningSettings
+from embodia.serving.settings import ClientSettings, Rules, ServeAskingSettings
 from embodia.serving.warm_up import warm_up
 from embodia.stages.protocol import StageResult
 from embodia.stages.serve import running
@@ -105,10 +105,10 @@ class Serve:
         return profiles.of_policy(self._stored, robot, self.card)
 
     @cached_property
-    def _planning(self) -> ServePlanningSettings:
+    def _planning(self) -> ServeAskingSettings:
         if self.planner is None:
             planning_settings.refuse_without_planner(self.overrides)
-        return of_section(planning_settings.SECTION, ServePlanningSettings, self.overrides)
+        return of_section(planning_settings.SECTION, ServeAskingSettings, self.overrides)
 
     @cached_property
     def _planner(self) -> PlannerRef | None:
