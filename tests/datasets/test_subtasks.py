@@ -17,7 +17,7 @@ from embodia.datasets.windows import WindowShape
 from embodia.platform.storage import Source
 from embodia.stages.export import hub_cards
 from embodia.stages.record import replaying
-from embodia.stages.train.subtasks import say_subtasks
+from embodia.stages.train.subtasks import say_for_policy
 from tests import robots, support
 from tests.datasets import helpers
 from tests.datasets.lerobot_sets import DATA, EPISODES, declare, edit_table, read_info, v2_table, write_set
@@ -214,7 +214,7 @@ def test_cosmos3_trains_on_subtasks_from_its_cache_of_prompts(one_rank, models, 
     data = robots.write(tmp_path / "data", robots.DROID, [replace(episode, subtasks=steps)])
     keys = {"steps": 1, "policy__chunk": 4, "policy__prompt_dropout": 0}
     job = support.job(tmp_path / "steps", models["qwen"], [data], data__subtasks=1, **keys)
-    say_subtasks([training for training, _ in job.windows(ONE_FRAME)])
+    say_for_policy([training for training, _ in job.windows(ONE_FRAME)])
     assert "1 model-labelled" in capsys.readouterr().err
 
     Edits(episodes={0: Edit(task=robots.TASKS[1])}).write(

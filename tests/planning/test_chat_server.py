@@ -36,7 +36,7 @@ class Scripted:
 
 
 @contextmanager
-def serving(tuned_on=CAMERAS, key=None, tls=None, **settings):
+def serving(tuned_on=(CAMERAS,), key=None, tls=None, **settings):
     planner = Scripted()
     ref = PlannerRef("/runs/tea/checkpoints/000100", "abc", tuned_on, lambda: planner)
     server = ChatServer(ref, AskingSettings(**settings), key, tls)
@@ -110,7 +110,7 @@ def test_our_own_client_learns_the_cameras_and_its_prompt_arrives_unchanged():
     with serving() as planner:
         ref = planner_ref.resolve(planner.address)
         assert planning.ask(ref.load(), [question]) == ["Pour"]
-    assert ref.cameras == CAMERAS and planner.chat == planning.prompt(question)
+    assert ref.camera_sets == (CAMERAS,) and planner.chat == planning.prompt(question)
 
 
 @pytest.mark.slow
@@ -144,7 +144,7 @@ def test_lerobots_question_reaches_a_tuned_planner_in_the_form_that_it_was_tuned
 
 @pytest.mark.slow
 def test_lerobots_own_prompt_reaches_a_model_that_was_not_tuned_here():
-    with serving(tuned_on=None) as planner:
+    with serving(tuned_on=()) as planner:
         planner.text = '{"scene": "A kettle", "previous_command": "none", "instruction": "Fill"}'
         assert lerobot_client(planner.address)({"front": shade(1)}, "Make tea").text == "Fill"
     assert [turn["role"] for turn in planner.chat] == ["system", "user"]

@@ -12,12 +12,14 @@ import pytest
 import embodia
 from embodia import InputError, simulators
 from embodia.checkpoints import loading
+from embodia.cli import inspect_lineage
 from embodia.cli.scores import show_scores
 from embodia.embodiment import Observation
+from embodia.lineage import tracing
 from embodia.policies.remote import chat
 from embodia.simulators import Status
 from embodia.stages.evaluate import eval_policies
-from tests import plug_ins
+from tests import planners, plug_ins, support
 from tests.chat import chat_server, pictures_of, text_of
 from tests.eval import toy
 
@@ -133,6 +135,27 @@ def test_results_of_other_planners_or_of_none_do_not_mix(bench):
         with pytest.raises(InputError, match="holds other work: its planner"):
             bench.run(planner, keys)
     assert successes(bench.run("simulator", {"episodes": 7})) == 7
+
+
+def test_results_lead_to_the_planner(bench, tmp_path):
+    bench.run(bench.server.address)
+    traced = tracing.trace(tmp_path / "out")
+    name = f"big at {bench.server.address}/v1"
+    assert traced["planner"]["name"] == traced["policies"][-1]["location"] == name
+    assert f"  planner    {name}" in inspect_lineage.lines(traced)
+
+
+@pytest.mark.slow
+def test_results_lead_to_the_run_and_the_data_of_a_tuned_planner(bench, one_rank, tmp_path):
+    model, data = planners.write_model(tmp_path / "model"), planners.write_data(tmp_path / "data")
+    run = support.train(planners.job(tmp_path / "run", model, data, policy__cameras=["front"]))
+    embodia.export(run, tmp_path / "export")
+    for planner in (run, tmp_path / "export"):
+        bench.run(planner, {"planner.cameras": ["eye"]}, out=f"under-{planner.name}")
+        traced = embodia.inspect(tmp_path / f"under-{planner.name}/results.json")
+        assert traced["policies"][-1]["training"]["run"] == str(run)
+        assert [one["location"] for one in traced["datasets"]] == [str(data)] and not traced["broken"]
+        assert f"  run        {run}" in inspect_lineage.lines(traced)
 
 
 def test_the_video_and_the_report_show_the_subtasks(bench, tmp_path):

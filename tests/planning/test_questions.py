@@ -47,16 +47,30 @@ def test_a_planner_gets_its_own_cameras_in_its_own_order_and_orientation():
     offered = [Camera(name="wrist"), Camera(name="top", orientation="upside_down"), Camera(name="side")]
     pictures = {"wrist": PICTURE // 2, "top": PICTURE, "side": PICTURE // 3}
     settings = AskingSettings(subtasks=["Boil"])
-    tuned_on = [Camera(name="top", orientation="upright"), Camera(name="wrist")]
+    tuned_on = ((Camera(name="top", orientation="upright"), Camera(name="wrist")),)
     tuned = Questioner.of(offered, tuned_on, settings).question(pictures, "Make tea", [])
     np.testing.assert_array_equal(tuned.pictures, [PICTURE[::-1], PICTURE // 2])
-    untuned = Questioner.of(offered, None, settings).question(pictures, "Make tea", [])
+    untuned = Questioner.of(offered, (), settings).question(pictures, "Make tea", [])
     np.testing.assert_array_equal(untuned.pictures, [PICTURE // 2, PICTURE[::-1], PICTURE // 3])
     assert ["Boil" in str(planning.prompt(question)) for question in (tuned, untuned)] == [False, True]
     with pytest.raises(InputError, match="needs the camera top, and there is only wrist"):
         Questioner.of(offered[:1], tuned_on, settings)
     with pytest.raises(InputError, match="one for each"):
         Questioner.of(offered, tuned_on, AskingSettings(cameras=["side"]))
+
+
+def test_a_planner_of_several_robots_gets_the_cameras_of_the_one_that_fits():
+    top, wrist, side = (Camera(name=name) for name in ("top", "wrist", "side"))
+    tuned_on = ((side,), (wrist, top), (Camera(name="head"), wrist, top))
+
+    def shown(offered, **keys):
+        return [name for name, *_ in Questioner.of(offered, tuned_on, AskingSettings(**keys)).cameras]
+
+    assert shown([top, side]) == ["side"]
+    assert shown([top, side, wrist]) == ["wrist", "top"]
+    assert shown([top, side, wrist], cameras=["top"]) == ["top"]
+    with pytest.raises(InputError, match="needs the camera"):
+        shown([top])
 
 
 def ask(server, **settings):

@@ -15,6 +15,7 @@ from embodia.lineage import tracing
 from embodia.platform import tracking
 from embodia.policies.profile import Columns, Profile
 from embodia.stages.drive.trials import order_in
+from tests.chat import chat_server
 from tests.drive_bench import Bench
 from tests.driving import CHUNK, server
 from tests.eval import toy
@@ -78,6 +79,15 @@ def test_a_simulator_runs_pairs_alone_and_a_repeat_adds_scenes(bench, tmp_path):
     again = embodia.evaluate(trials=bench.out / "trials.csv", out=tmp_path / "verdict")
     assert again["ranking"] == summary["ranking"]
     assert len(tracing.trace(bench.out / "results.json")["policies"]) == 2
+
+
+def test_trials_under_other_keys_of_the_planner_do_not_mix(bench):
+    with toy_servers(rest, reach) as served, chat_server(lambda _: "Reach") as planner:
+        options = {"robot": "toy:Reach 1", "task": None, "planner": planner.address}
+        bench.drive(*served, trials=1, settings={"planner.wait": 0}, **options)
+        with pytest.raises(InputError, match=r"planner\.interval was 1.*is now 2"):
+            bench.drive(*served, trials=2, settings={"planner.wait": 0, "planner.interval": 2}, **options)
+    assert planner.address in tracing.trace(bench.out / "results.json")["planner"]["name"]
 
 
 def test_the_operator_is_not_told_who_drives_and_a_takeover_is_a_failure(bench):

@@ -37,7 +37,7 @@ class Model:
     def __init__(self, monkeypatch):
         self.questions = 0
         self.answer = lambda frame: STEPS[max(start for start in STEPS if start <= frame)]
-        reference = planner_ref.PlannerRef("the reader of bars", "0", None, lambda: self)
+        reference = planner_ref.PlannerRef("the reader of bars", "0", (), lambda: self)
         monkeypatch.setattr(planner_ref, "resolve", lambda *_: reference)
 
     def reply(self, chats, max_tokens):

@@ -3,6 +3,7 @@
 import json
 import shutil
 from collections import Counter
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -18,7 +19,10 @@ from embodia.datasets.dataset import Dataset
 from embodia.datasets.mix import DataSettings, split
 from embodia.platform.storage.files import home
 from embodia.policies import planning
+from embodia.policies.base_model import FinetunedWeights
+from embodia.policies.planning_settings import AskingSettings, Questioner
 from embodia.policies.vlm import VlmSettings, folders
+from embodia.policies.vlm.learning import LearningVlm
 from embodia.policies.vlm.weights import Weights
 from embodia.stages.export.policy import Export
 from embodia.stages.train.runs import summary
@@ -135,11 +139,88 @@ def test_a_run_and_its_export_answer_as_they_were_scored(run, data, tmp_path):
     export = Export(run).run(tmp_path / "export").out
     for name in (str(run), str(export)):
         stored = resolve_planner(name)
-        assert is_planner(name) and stored.step == 50
-        assert [camera.name for camera in stored.embodiment.cameras] == ["front"]
+        assert is_planner(name) and stored.record.step == 50
+        assert [[camera.name for camera in cameras] for cameras in stored.camera_sets] == [["front"]]
+        assert [training.run for training in stored.record.trainings()] == [str(run)]
         assert planning.ask(stored.load(), questions) == [row["answer"] for row in rows]
         with pytest.raises(InputError, match=r"is a planner.*--planner"):
             resolve(name)
+
+
+def test_a_planner_keeps_its_cameras_when_its_data_sets_describe_them_differently(run):
+    stored = resolve_planner(str(run))
+    [robot] = stored.spec.robots
+    on_head = tuple(camera.model_copy(update={"view": "head"}) for camera in robot.embodiment.cameras)
+    other = robot.model_copy(update={"embodiment": robot.embodiment.model_copy(update={"cameras": on_head})})
+    of_both = replace(stored, spec=stored.spec.model_copy(update={"robots": (robot, other)}))
+    questioner = Questioner.of(on_head, of_both.camera_sets, AskingSettings())
+    assert [name for name, *_ in questioner.cameras] == ["front"] and not questioner.lists_choices
+
+
+def test_a_trained_tensor_that_the_model_no_longer_has_is_not_left_out(model, tmp_path):
+    save_file({"model.renamed.q_proj.lora_A": torch.ones(2, 32)}, tmp_path / "old.safetensors")
+    spec = resolve_planner(str(model)).spec
+    base = spec.base.model_copy(update={"overlays": (FinetunedWeights.at(tmp_path),)})
+    with pytest.raises(InputError, match=r"trained tensor model\.renamed"):
+        spec.kind.load(spec.model_copy(update={"base": base}), None)
+    with pytest.raises(InputError, match=r"trained tensor model\.renamed"):
+        Weights(base, torch.float32)
+
+
+def test_a_planner_refuses_an_unusable_gpu_and_an_old_transformers(model, monkeypatch):
+    monkeypatch.setattr("embodia.platform.drivers._visible_gpu", lambda: "an H100")
+    monkeypatch.setattr(torch.accelerator, "is_available", lambda: False)
+    with pytest.raises(InputError, match="has a GPU"):
+        resolve_planner(str(model)).load()
+    monkeypatch.setattr("embodia.policies.vlm.settings.version", lambda _: "5.17.0")
+    with pytest.raises(InputError, match=r"transformers 5\.27 or later, and this is 5\.17\.0"):
+        resolve_planner(str(model))
+
+
+def test_a_subtask_that_acting_would_cut_short_is_told_and_is_cut_in_scoring_too(
+    model, data, tmp_path, capsys, monkeypatch
+):
+    edited = shutil.copytree(data, tmp_path / "data")
+    embodia.edit(edited, episodes=[2], subtask=f"0:{'xz' * 40}")  # 80 tokens, and few enough characters
+    embodia.edit(edited, episodes=[2], hold_out=True)
+    job = planners.job(tmp_path / "run", model, edited)
+    assert "In 1 of the episodes of data, first in episode 2" in " ".join(capsys.readouterr().err.split())
+    allowed = []
+
+    def replies(_, encoded, max_tokens):
+        allowed.append(max_tokens)
+        return [planning.Reply("")] * len(encoded)
+
+    monkeypatch.setattr(LearningVlm, "replies", replies)
+    support.trainer(job).close()
+    assert set(allowed) == {planning.ANSWER_TOKENS}
+
+
+def test_a_run_says_so_if_no_held_out_episode_has_subtasks(model, data, tmp_path):
+    edited = shutil.copytree(data, tmp_path / "data")
+    held_out = planners.job(tmp_path / "first", model, edited, data__held_out=0.3).splits[0].held_out
+    embodia.edit(edited, episodes=held_out, clear_subtasks=True)
+    run = support.train(planners.job(tmp_path / "run", model, edited, data__held_out=0.3))
+    [notice] = support.events(run, "notice")
+    assert "No held-out episode has subtasks" in notice["message"] and "accuracy" not in summary(run)
+
+
+@slow
+@pytest.mark.parametrize("kind", planners.KINDS)
+def test_lora_in_bf16_starts_near_fp32_and_exports_bf16(kind, data, tmp_path):
+    folder = planners.write_model(tmp_path / "model", kind)
+    keys = {"policy__lora_rank": 2, "data__held_out": 0.3}
+    exact, rounded = (
+        support.train(planners.job(tmp_path / precision, folder, data, precision=precision, **keys))
+        for precision in ("float32", "bfloat16")
+    )
+    assert support.metrics(rounded)[0] == pytest.approx(support.metrics(exact)[0], rel=0.02)
+    exported, _ = planners.in_transformers(Export(rounded).run(tmp_path / "export").out)
+    assert exported.dtype == torch.bfloat16
+    planner = resolve_planner(str(rounded)).load()
+    planner.model.bfloat16()  # as on a GPU
+    [reply] = planner.reply([planners.first_chats(planners.job(tmp_path / "asked", folder, data))[0][:-1]], 3)
+    assert reply.new_tokens
 
 
 def test_a_batch_of_chats_is_answered_as_transformers_answers_each(model, tuned):

@@ -120,3 +120,16 @@ def test_bf16_on_two_ranks_stays_near_one_rank(make_job, tmp_path, keys, layout)
     assert spread_over(two) == [2]
     for name in ("loss", "gradient_norm"):
         np.testing.assert_allclose(support.metrics(two, name), support.metrics(one, name), rtol=0.03)
+
+
+def test_the_command_trains_on_two_workers_and_export_and_plan_follow(make_job, model, alone, tmp_path):
+    keys = planners.keys(model, **KEYS)
+    sets = [word for key, value in keys.items() for word in ("--set", f"{key}={json.dumps(value)}")]
+    data = ["--data", make_job(tmp_path / "unused").data[0]]
+    run = tmp_path / "run"
+    trained = support.embodia_json("train", "planner", *data, "--out", run, "--workers", 2, *sets)
+    assert spread_over(run) == [2] and {"accuracy", "untuned_accuracy"} <= trained.keys()
+    assert_same_run(run, alone)
+    export = support.embodia_json("export", run, tmp_path / "export")["out"]
+    plan = support.embodia_json("plan", "planner", *data, *sets, "--set", f"model={export}")
+    assert plan["total_parameters"] == planners.in_transformers(export)[0].num_parameters()

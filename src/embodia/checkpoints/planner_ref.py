@@ -11,8 +11,9 @@ from embodia.checkpoints.planners import resolve_planner
 from embodia.embodiment import Camera
 from embodia.errors import InputError
 from embodia.policies.base_model import digest
+from embodia.policies.lineage import PolicyRecord
 from embodia.policies.planning import Planner
-from embodia.policies.planning_settings import SECTION, AskingSettings, Questioner
+from embodia.policies.planning_settings import SECTION, AskingSettings, CameraSets, Questioner
 from embodia.policies.remote import ServerFault, chat, client
 from embodia.schema import Schema
 
@@ -25,7 +26,7 @@ class PlannerMetadata(Schema):
     """This metadata is what our chat server says of its planner, in the list of models."""
 
     identity: str
-    cameras: tuple[Camera, ...] | None
+    camera_sets: CameraSets
 
 
 @dataclass(frozen=True)
@@ -34,13 +35,14 @@ class PlannerRef:
 
     name: str
     identity: str  # of its weights, or of the server and its model
-    cameras: tuple[Camera, ...] | None  # those that Embodia tuned it on, in order
+    camera_sets: CameraSets
     load: Callable[[], Planner]
     is_served: bool = False
+    record: PolicyRecord | None = None  # its entry in the lineage of results
 
     def questioner(self, offered: Sequence[Camera], settings: AskingSettings) -> Questioner:
         """Fit the planner to the cameras that a robot offers, or refuse."""
-        return Questioner.of(offered, self.cameras, settings)
+        return Questioner.of(offered, self.camera_sets, settings)
 
 
 def resolve(name: str, settings: AskingSettings | None = None) -> PlannerRef:
@@ -56,8 +58,8 @@ def resolve(name: str, settings: AskingSettings | None = None) -> PlannerRef:
         )
     _refuse_server_keys(name, settings)
     stored = resolve_planner(name)
-    cameras = stored.embodiment.cameras if stored.embodiment else None
-    return PlannerRef(stored.name, stored.identity, cameras, stored.load)
+    record = stored.record
+    return PlannerRef(record.location, record.identity, stored.camera_sets, stored.load, record=record)
 
 
 def refuse_second_planner(policies: Iterable[object]) -> None:
@@ -85,7 +87,11 @@ def _served(address: str, settings: AskingSettings) -> PlannerRef:
     load = partial(chat.RemotePlanner, address, settings.model_copy(update={"model": model}))
     ours = _metadata(address, entry.get(chat.OUR_KEY))
     identity = digest([ours.identity] if ours else [address, model])
-    return PlannerRef(f"{model} at {address}", identity, ours.cameras if ours else None, load, is_served=True)
+    name = f"{model} at {address}"
+    record = PolicyRecord(
+        kind="server", location=name, identity=identity, serves=ours.identity if ours else None
+    )
+    return PlannerRef(name, identity, ours.camera_sets if ours else (), load, is_served=True, record=record)
 
 
 def _metadata(address: str, values: Any) -> PlannerMetadata | None:

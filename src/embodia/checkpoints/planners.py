@@ -8,17 +8,18 @@ from typing import TYPE_CHECKING, cast
 from embodia.checkpoints import format as checkpoints
 from embodia.checkpoints import pretrained
 from embodia.checkpoints.format import Checkpoint
-from embodia.embodiment import Embodiment
 from embodia.errors import InputError
 from embodia.platform.storage import hub
 from embodia.platform.storage.files import location, read_json, read_stored
 from embodia.policies import Exported, PolicySpec, parse_settings
 from embodia.policies.base_model import digest
+from embodia.policies.lineage import PolicyRecord
 from embodia.policies.planner_types import PLANNER, PlannerSettings
 from embodia.policies.remote import client
 
 if TYPE_CHECKING:
     from embodia.policies.planning import Planner
+    from embodia.policies.planning_settings import CameraSets
 
 _CONFIG = "config.json"
 
@@ -27,24 +28,22 @@ _CONFIG = "config.json"
 class StoredPlanner:
     """A stored planner lies in files: one of our checkpoints or exports, or any vision-language model."""
 
-    name: str
-    identity: str  # of its tensors and settings
-    step: int | None
+    record: PolicyRecord  # its location, its identity, and what it was made from
     spec: PolicySpec
     checkpoint: Checkpoint | None
 
     @property
-    def embodiment(self) -> Embodiment | None:
-        """The robot that it was trained on, with the cameras that it saw, in their order.
-
-        It is None for a model from elsewhere, and for one that was trained on several sets of cameras.
-        """
+    def camera_sets(self) -> "CameraSets":
+        """The cameras that it saw of each robot. A model from elsewhere has none."""
         settings = cast(PlannerSettings, self.spec.kind)
-        seen = [settings.seen_by(robot.embodiment) for robot in self.spec.robots]
-        return seen[0] if len({embodiment.cameras for embodiment in seen}) == 1 else None
+        return tuple(dict.fromkeys(settings.seen_by(robot.embodiment).cameras for robot in self.spec.robots))
 
     def load(self) -> "Planner":
         """Load the model onto this process's device."""
+        from embodia.platform import drivers
+        from embodia.platform.cluster import worker_pool
+
+        drivers.refuse_unusable_gpu(assigned=worker_pool.assigned_a_gpu())
         settings = cast(PlannerSettings, self.spec.kind)
         if self.checkpoint:
             return settings.load(self.checkpoint.as_base(), self.checkpoint.manifest.precision)
@@ -89,15 +88,16 @@ def resolve_planner(name: str) -> StoredPlanner:
                 f"{name} is a {last.manifest.policy.type} policy, and not a planner. Give the --out folder "
                 "of `embodia train planner`, a vision-language model, or the address of a chat server."
             )
-        return StoredPlanner(str(last.path), last.identity, last.step, last.spec, last)
+        return StoredPlanner(last.record, last.spec, last)
     spec = cast(PlannerSettings, parse_settings({"type": PLANNER})).describe(name)
     side_file = spec.base.folder() / Exported.FILE
     exported = read_stored(side_file, Exported) if side_file.is_file() else None
-    step = None
+    identity = digest([PLANNER, spec.base.fingerprint])
+    record = PolicyRecord(kind="model", location=spec.base.location, identity=identity, base=spec.base)
     if exported and exported.settings.get("type") == PLANNER:
         spec = spec.model_copy(update={"settings": exported.settings, "robots": exported.robots})
-        step = exported.step
-    return StoredPlanner(spec.base.location, digest([PLANNER, spec.base.fingerprint]), step, spec, None)
+        record = record.model_copy(update={"step": exported.step, "exported_from": exported.checkpoint})
+    return StoredPlanner(record, spec, None)
 
 
 def not_a_policy(name: str) -> InputError:

@@ -21,6 +21,8 @@ def lines(traced: dict[str, Any]) -> Iterator[str]:
     if traced.get("table") and not traced["policies"]:  # a table gives only their names
         for standing in traced["ranking"]:
             yield _row("policy", f"{standing['checkpoint']}: {_solved(standing)}")
+    if traced.get("planner"):
+        yield _row("planner", traced["planner"]["name"])
     for code in traced.get("code", ()):
         yield _row("code", code)
     yield from _policy_lines(traced)

@@ -31,7 +31,7 @@ def show_scores(summary: dict[str, Any], out: Path, as_json: bool) -> None:
         console.print(f"The episodes ran with {', '.join(verdict.options)}.")
     if verdict.planner:
         console.print(verdict.planner.in_words)
-        if verdict.planner.answers and verdict.planner.answers.failed:
+        if verdict.planner.has_failed:
             console.print("Repeat the command to run the episodes again in which the planner failed.")
     for sentence in verdict.conversions_in_words:
         console.print(sentence)

@@ -62,7 +62,7 @@ class EvalPlanner:
         """What results store of the planner."""
         if self.model is None:
             return PlannerRecord.of(SIMULATOR, SIMULATOR, self.settings)
-        return PlannerRecord.of(self.model.name, self.model.identity, self.settings)
+        return PlannerRecord.of(self.model.name, self.model.identity, self.settings, self.model.record)
 
     def planning(self, robot: Embodiment, ask: Callable[["SubtaskRequest"], list[Answer]]) -> Planning:
         """Return the settings of a rollout with this planner, in which `ask` reaches the model."""

@@ -107,12 +107,15 @@ class PlannerRecord(Schema):
     identity: str
     settings: dict[str, Any]  # those that change results
     answers: plan.Tally | None = None  # over all scored episodes
+    model: PolicyRecord | None = None  # its lineage. A simulator's subtasks have none
 
     @classmethod
-    def of(cls, name: str, identity: str, settings: AskingSettings) -> Self:
+    def of(
+        cls, name: str, identity: str, settings: AskingSettings, model: PolicyRecord | None = None
+    ) -> Self:
         """Describe a planner. The name of a server's model is part of its identity."""
         stored = stable_dump(settings, exclude={"model", "timeout"})
-        return cls(name=name, identity=identity, settings=redacted(stored))
+        return cls(name=name, identity=identity, settings=redacted(stored), model=model)
 
     @property
     def inputs(self) -> dict[str, Any]:
@@ -127,6 +130,11 @@ class PlannerRecord(Schema):
         )
         named = f"The subtasks came from {self.name}, with {', '.join(given)}."
         return f"{named} {self.answers.in_words}" if self.answers else named
+
+    @property
+    def has_failed(self) -> bool:
+        """Whether some question got no reply, so that a repeat runs its episode again."""
+        return bool(self.answers and self.answers.failed)
 
 
 class BaseVerdict(Schema):
@@ -166,6 +174,12 @@ class Verdict(BaseVerdict):
     suite_name: str = ""
     suite: dict[str, Any] = {}  # noqa: RUF012
     planner: PlannerRecord | None = None
+
+    @property
+    def models(self) -> list[PolicyRecord]:
+        """The records of the policies, and of the planner above them."""
+        planner = self.planner.model if self.planner else None
+        return [*self.policies.values(), *([planner] if planner else [])]
 
     @property
     def has_best(self) -> bool:

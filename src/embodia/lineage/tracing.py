@@ -91,19 +91,26 @@ def _trace_results(file: Path) -> dict[str, Any]:
         return _trace_trials(file, parse_stored(file, stored, TrialVerdict))
     verdict = parse_stored(file, stored, Verdict)
     versions = [setup.versions.get("embodia") for setups in verdict.setups.values() for setup in setups]
-    traced = _trace_policies("results", file.parent, verdict.policies.values())
-    traced |= verdict.model_dump(mode="json", include={"suite_name", "suite", "best", "ranking"})
+    traced = _trace_verdict(file, verdict) | verdict.model_dump(mode="json", include={"suite_name", "suite"})
     traced["code"] = [version for version in dict.fromkeys(versions) if version]
     return traced
 
 
+def _trace_verdict(file: Path, verdict: Verdict) -> dict[str, Any]:
+    """Trace a verdict's policies. Its planner is listed among them, and `planner` tells which it is."""
+    traced = _trace_policies("results", file.parent, verdict.models)
+    if verdict.planner:
+        traced["planner"] = verdict.planner.model_dump(mode="json", exclude={"model"})
+    return traced | verdict.model_dump(mode="json", include={"best", "ranking"})
+
+
 def _trace_trials(file: Path, verdict: TrialVerdict) -> dict[str, Any]:
-    traced = _trace_policies("results", file.parent, verdict.policies.values())
+    traced = _trace_verdict(file, verdict)
     link = links.to_file(verdict.table, verdict.table_sha256, file.parent)
     traced["table"] = {"location": verdict.table} | link
     if link["state"] in _BROKEN:
         traced["broken"].append(verdict.table)
-    return traced | verdict.model_dump(mode="json", include={"best", "ranking"})
+    return traced
 
 
 def _trace_export(path: Path) -> dict[str, Any]:

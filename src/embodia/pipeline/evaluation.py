@@ -42,9 +42,12 @@ def evaluate(runner: StageRunner, name: str, stage: Evaluate, runs: Sequence[Run
             reuse.evaluated_episodes(earlier, identities, stage.resolved_suite, folder.path)
         stage.with_policies(policies).run(folder.path)
 
-    if runner.run(name, folder, folder.has_finished(results.SUMMARY), make):
-        return read_stored(folder.path / results.SUMMARY, Verdict)
-    return None
+    summary = folder.path / results.SUMMARY
+    done = folder.has_finished(results.SUMMARY)
+    if done and stage.planner and folder.path.parent == runner.out:  # another output is only read
+        planner = read_stored(summary, Verdict).planner
+        done = not (planner and planner.has_failed)
+    return read_stored(summary, Verdict) if runner.run(name, folder, done, make) else None
 
 
 def policy_name(run: Run, checkpoint: Checkpoint, runs: Sequence[Run]) -> str:

@@ -14,8 +14,8 @@ from PIL import Image
 
 DONE = "done"  # the answer once the goal is reached
 ANSWER_TOKENS = 48  # enough for any subtask, and few enough to cut a rambling model short
+LONGEST_SUBTASK = 200  # characters
 
-_LONGEST_SUBTASK = 200  # characters
 _REMEMBERED_SUBTASKS = 16  # a planner that wavers would otherwise lengthen its prompt without end
 _THOUGHTS = re.compile(r".*</think>", re.DOTALL)  # a chat template may hold the opening tag itself
 _DECORATION = " \t\"'`*"
@@ -65,6 +65,11 @@ def prompt(question: Question) -> Chat:
     return [{"role": "user", "content": [*pictures, {"type": "text", "text": "\n".join(lines)}]}]
 
 
+def as_answer(subtask: str) -> str:
+    """Return a label as a planner learns to write it, which is on one line."""
+    return " ".join(subtask.split())
+
+
 def answered(question: Question, subtask: str) -> Chat:
     """Return the chat in which a question gets `subtask` as its answer, for a planner to train on."""
     return [*prompt(question), {"role": "assistant", "content": [{"type": "text", "text": subtask}]}]
@@ -77,7 +82,7 @@ def parse(reply: Reply, question: Question) -> str | None:
     """
     text = _THOUGHTS.sub("", reply.text).strip()
     # Several lines are an explanation or a whole plan, and any one of them could be the wrong subtask.
-    is_one_line = len(text) <= _LONGEST_SUBTASK and text.isprintable()
+    is_one_line = len(text) <= LONGEST_SUBTASK and text.isprintable()
     if reply.is_cut or not is_one_line or not any(character.isalpha() for character in text):
         return None
     for known in (DONE, *(question.choices or question.so_far)):

@@ -14,6 +14,10 @@ from embodia.schema import Schema
 
 SECTION = "planner"  # of --set
 
+# These are the cameras that Embodia tuned a planner on, in order, for each robot whose data it learnt from.
+# A model from elsewhere has none.
+type CameraSets = tuple[tuple[Camera, ...], ...]
+
 _Text = Annotated[str, StringConstraints(strip_whitespace=True, min_length=1)]
 
 
@@ -47,11 +51,10 @@ class Questioner:
     lists_choices: bool
 
     @classmethod
-    def of(
-        cls, offered: Sequence[Camera], tuned_on: Sequence[Camera] | None, settings: AskingSettings
-    ) -> Self:
-        """Choose among the `offered` cameras, or refuse. `tuned_on` is None for a model from elsewhere."""
+    def of(cls, offered: Sequence[Camera], camera_sets: CameraSets, settings: AskingSettings) -> Self:
+        """Choose among the `offered` cameras for a planner that was tuned on `camera_sets`, or refuse."""
         by_name = {camera.name: camera for camera in offered}
+        tuned_on = _nearest(camera_sets, by_name, settings.cameras)
         names = list(settings.cameras) or [camera.name for camera in tuned_on or offered]
         if not names:
             raise InputError("A planner needs pictures, and there is no camera. Leave --planner out.")
@@ -78,6 +81,21 @@ class Questioner:
         """Return the question about one moment, given each camera's picture."""
         shown = [flipped(pictures[name], given, wanted) for name, given, wanted in self.cameras]
         return Question(shown, goal, tuple(so_far), self.choices, self.lists_choices)
+
+
+def _nearest(
+    camera_sets: CameraSets, offered: Mapping[str, Camera], named: Sequence[str]
+) -> tuple[Camera, ...]:
+    """Return the set that best fits the cameras which the user has `named`, or else those on offer."""
+
+    def fit(cameras: tuple[Camera, ...]) -> tuple[int, ...]:
+        names = [camera.name for camera in cameras]
+        alike = sum(offered.get(camera.name) == camera for camera in cameras)
+        if named:
+            return len(names) == len(named), names == list(named), alike
+        return offered.keys() >= set(names), len(names), alike
+
+    return max(camera_sets, key=fit, default=())
 
 
 def refuse_without_planner(overrides: Mapping[str, Any]) -> None:

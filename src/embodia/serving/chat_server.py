@@ -110,7 +110,7 @@ class ChatServer:
             return _error(HTTPStatus.INTERNAL_SERVER_ERROR, text)
 
     async def _list_models(self, _: web.Request) -> web.Response:
-        metadata = PlannerMetadata(identity=self._ref.identity, cameras=self._ref.cameras)
+        metadata = PlannerMetadata(identity=self._ref.identity, camera_sets=self._ref.camera_sets)
         entry = {"id": self.model, "object": "model", "created": 0, "owned_by": "embodia"}
         return web.json_response(
             {"object": "list", "data": [entry | {chat.OUR_KEY: metadata.model_dump(mode="json")}]}
@@ -126,7 +126,7 @@ class ChatServer:
         return _completion(await asyncio.wrap_future(work), self.model, bool(fields.get("stream")))
 
     def _reply(self, asked: Chat, max_tokens: int) -> Reply:
-        tuned_on = self._ref.cameras
+        tuned_on = self._ref.camera_sets
         from_lerobot = LeRobotRequest.of(asked, tuned_on, self._settings) if tuned_on else None
         if from_lerobot is None:
             return self._planner.reply([asked], max_tokens)[0]

@@ -19,7 +19,7 @@ from embodia.embodiment import Camera
 from embodia.errors import InputError
 from embodia.policies import planning
 from embodia.policies.planning import Chat, Question
-from embodia.policies.planning_settings import AskingSettings, Questioner
+from embodia.policies.planning_settings import AskingSettings, CameraSets, Questioner
 
 # These match the texts that the client writes around a request for the next subtask.
 _REQUEST = re.compile(
@@ -41,7 +41,7 @@ class LeRobotRequest:
     current: str | None
 
     @classmethod
-    def of(cls, chat: Chat, tuned_on: Sequence[Camera], settings: AskingSettings) -> Self | None:
+    def of(cls, chat: Chat, tuned_on: CameraSets, settings: AskingSettings) -> Self | None:
         """Read a chat, or return None if it is not that client's request for a subtask."""
         parts = chat[-1]["content"]
         texts = [part.get("text", "") for part in parts]
@@ -49,8 +49,9 @@ class LeRobotRequest:
         if not request or _PRESENT not in texts:
             return None
         pictures = _pictures(parts[texts.index(_PRESENT) :])
-        if len(pictures) == len(tuned_on) == 1 and not settings.cameras:
-            pictures = {tuned_on[0].name: next(iter(pictures.values()))}  # nothing can be mixed up
+        names = {camera.name for cameras in tuned_on for camera in cameras}
+        if len(pictures) == len(names) == 1 and not settings.cameras:
+            pictures = {names.pop(): next(iter(pictures.values()))}  # nothing can be mixed up
         offered = [Camera.model_construct(name=name) for name in pictures]
         so_far = [command[1] for command in map(_COMMAND.fullmatch, texts) if command]
         question = Questioner.of(offered, tuned_on, settings).question(pictures, request["goal"], so_far)

@@ -11,7 +11,7 @@ from embodia.policies import Precision
 from embodia.policies.base_model import BaseModelRef
 from embodia.policies.planning import Chat, Reply
 from embodia.policies.vlm import folders
-from embodia.policies.vlm.chats import Chats
+from embodia.policies.vlm.chats import Chats, uploaded
 from embodia.policies.vlm.config import VlmConfig
 from embodia.policies.vlm.weights import Finetunes
 
@@ -21,6 +21,7 @@ class ActingVlm:
 
     def __init__(self, settings: VlmConfig, base: BaseModelRef, precision: Precision | None) -> None:
         self._device = devices.current()
+        devices.refuse_missing_kernels(self._device)
         self._chats = Chats(base, settings.picture_size)
         logging.disable_progress_bar()
         self.model, loading = AutoModelForImageTextToText.from_pretrained(
@@ -36,8 +37,10 @@ class ActingVlm:
             name = min(loading["missing_keys"])
             raise InputError(f"{base.location} lacks the tensor {name}. Download the model again.")
         finetunes = Finetunes(base.overlays)
+        parameters = dict(self.model.named_parameters())
+        finetunes.refuse_unknown(parameters)
         with torch.no_grad():
-            for name, parameter in self.model.named_parameters():
+            for name, parameter in parameters.items():
                 parameter.copy_(finetunes.applied(name, parameter))
 
     def reply(self, chats: Sequence[Chat], max_tokens: int) -> list[Reply]:
@@ -45,8 +48,5 @@ class ActingVlm:
         if not chats:
             return []
         prompts = [self._chats.prompt(chat, max_tokens) for chat in chats]
-        batch = {
-            name: value.to(self._device, self.model.dtype if value.is_floating_point() else value.dtype)
-            for name, value in self._chats.batch(prompts, "left").items()
-        }
+        batch = uploaded(self._chats.batch(prompts, "left"), self._device, self.model.dtype)
         return self._chats.replies(self.model, batch, max_tokens, in_step=False)

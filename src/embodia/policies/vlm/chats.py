@@ -11,6 +11,7 @@ from torch import Tensor
 from transformers import AutoProcessor, GenerationConfig
 
 from embodia.errors import InputError
+from embodia.platform import devices
 from embodia.platform.storage.files import read_json
 from embodia.policies.base_model import BaseModelRef
 from embodia.policies.planning import Chat, Reply
@@ -143,6 +144,12 @@ def continued(prompt: Inputs, tokens: Sequence[int]) -> Inputs:
         elif _is_by_token(name, prompt):
             inputs[name] = torch.cat([value, *[value[:, -1:]] * len(tokens)], dim=1)
     return inputs
+
+
+def uploaded(inputs: Inputs, device: torch.device, dtype: torch.dtype) -> Inputs:
+    """Return inputs on a device, with their pixels in `dtype`. Not every model converts those itself."""
+    on_device = {name: devices.upload(value, device) for name, value in inputs.items()}
+    return {name: one.to(dtype) if one.is_floating_point() else one for name, one in on_device.items()}
 
 
 def _is_by_token(name: str, inputs: Inputs) -> bool:

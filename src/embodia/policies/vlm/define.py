@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import cache
 
 import numpy as np
 import torch
@@ -37,6 +38,7 @@ def define(settings: VlmConfig, model: str | PolicySpec, data: Sequence[Windows]
     robots: dict[Embodiment, Robot] = {}
     for dataset in (windows.dataset for windows in data):
         _check_texts(chats, dataset)
+        _warn_of_unusable_answers(chats, dataset)
         convention = {PICTURE_TOKENS: _picture_tokens(settings, chats, dataset)}
         robot = Robot(name=dataset.name, embodiment=dataset.embodiment, convention=convention)
         robots.setdefault(dataset.embodiment, robot)
@@ -60,6 +62,30 @@ def _check_texts(chats: Chats, dataset: Dataset) -> None:
             raise InputError(
                 f"Episode {episode} of {dataset.root}: {error} Change it with `embodia edit`."
             ) from None
+
+
+def _warn_of_unusable_answers(chats: Chats, dataset: Dataset) -> None:
+    """Warn of subtasks that would be refused as answers, however well the planner learns them."""
+    question = planning.Question((), goal="")
+
+    @cache
+    def is_usable(text: str) -> bool:
+        answer = planning.as_answer(text)
+        is_cut = len(chats.answer(planning.answered(question, answer))) > planning.ANSWER_TOKENS
+        return planning.parse(planning.Reply(answer, is_cut=is_cut), question) is not None
+
+    episodes = [
+        episode
+        for episode in dataset.kept.tolist()
+        if not all(is_usable(subtask.text) for subtask in dataset.subtasks(episode))
+    ]
+    if episodes:
+        progress.say(
+            f"warning: In {len(episodes):,} of the episodes of {dataset.name}, first in episode "
+            f"{episodes[0]}, a subtask can never be a planner's answer. An answer has letters, and at most "
+            f"{planning.LONGEST_SUBTASK} printable characters and {planning.ANSWER_TOKENS} tokens. Reword "
+            "such subtasks with `embodia edit`."
+        )
 
 
 def _picture_tokens(settings: VlmConfig, chats: Chats, dataset: Dataset) -> int:

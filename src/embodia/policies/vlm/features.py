@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from embodia.platform import devices, torch_compat
-from embodia.policies.vlm.chats import Inputs
+from embodia.policies.vlm.chats import Inputs, uploaded
 
 ARGUMENT = "mm_encoder_outputs"  # a model's `forward` takes the features under this name
 
@@ -49,15 +49,15 @@ class FeatureCache:
         return key in self._kept
 
     @torch.no_grad()
-    def features(self, key: bytes, inputs: Inputs, device: torch.device) -> Features:
+    def features(self, key: bytes, inputs: Inputs, device: torch.device, dtype: torch.dtype) -> Features:
         """Return the features of a sample's pictures, on the device."""
         if key in self._kept:
             self._kept.move_to_end(key)
             return torch_compat.tree_map_only(
                 Tensor, lambda one: devices.upload(one, device), self._kept[key]
             )
-        given = {name: devices.upload(one, device) for name, one in inputs.items() if name in self._arguments}
-        output = self._encode(**given, return_dict=True)
+        given = {name: one for name, one in inputs.items() if name in self._arguments}
+        output = self._encode(**uploaded(given, device, dtype), return_dict=True)
         self._output_type = type(output)
         features = {name: value for name, value in output.items() if name not in _UNUSED}
         if self._room > 0 or self._kept:

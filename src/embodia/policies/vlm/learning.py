@@ -15,7 +15,7 @@ from embodia.platform.tensors import local, local_rows
 from embodia.policies import PolicySpec, Unit, planning
 from embodia.policies.planning import Question, Reply
 from embodia.policies.vlm import features, folders, lora
-from embodia.policies.vlm.chats import Chats, Inputs, continued
+from embodia.policies.vlm.chats import Chats, Inputs, continued, uploaded
 from embodia.policies.vlm.config import VlmConfig
 from embodia.policies.vlm.parts import Parts
 from embodia.policies.vlm.weights import Weights
@@ -125,7 +125,7 @@ class LearningVlm:
             replace(
                 sample,
                 prompt=features.without_pixels(sample.prompt),
-                features=self._cache.features(sample.picture_key, sample.prompt, self.device),
+                features=self._cache.features(sample.picture_key, sample.prompt, self.device, self._dtype),
             )
             for sample in samples
         ]
@@ -165,10 +165,7 @@ class LearningVlm:
     def _batch(
         self, encoded: Sequence[Sample], inputs: Sequence[Inputs], side: Literal["left", "right"]
     ) -> dict[str, Any]:
-        batch: dict[str, Any] = {}
-        for name, value in self._chats.batch(inputs, side).items():
-            uploaded = devices.upload(value, self.device)
-            batch[name] = uploaded.to(self._dtype) if value.is_floating_point() else uploaded
+        batch: dict[str, Any] = uploaded(self._chats.batch(inputs, side), self.device, self._dtype)
         if self._cache is not None:
             batch[features.ARGUMENT] = self._cache.joined([sample.features or {} for sample in encoded])
         return batch

@@ -30,6 +30,11 @@ def is_factor(name: str) -> bool:
     return name.endswith((DOWN, UP))
 
 
+def weight_of(name: str) -> str:
+    """Return the name of the weight that a factor updates. Any other tensor's name stays as it is."""
+    return f"{name.rpartition('.')[0]}.weight" if is_factor(name) else name
+
+
 def initial_value(name: str, shape: torch.Size, seed: int) -> Tensor:
     """Return a factor's first value, which is the same on all ranks. The update starts at zero."""
     if name.endswith(UP):

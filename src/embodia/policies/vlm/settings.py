@@ -22,7 +22,9 @@ if TYPE_CHECKING:
 
     from embodia.policies.planning import Planner
 
-_OLDEST_TRANSFORMERS = (5, 27)  # the rest of Embodia works with older ones
+# Planners are tested from this version on. The rest of Embodia also takes older ones, which lack
+# `transformers.distributed.expert_parallel`.
+_OLDEST_TRANSFORMERS = (5, 27)
 
 
 class VlmSettings(VlmConfig):
@@ -78,5 +80,6 @@ def _require_transformers() -> None:
     if tuple(map(int, installed.split(".")[:2])) < _OLDEST_TRANSFORMERS:
         oldest = ".".join(map(str, _OLDEST_TRANSFORMERS))
         raise InputError(
-            f"A planner needs transformers {oldest} or later, and this is {installed}. Update it."
+            f"A planner needs transformers {oldest} or later, and this is {installed}. "
+            f"Update it with: pip install 'transformers>={oldest},<6'"
         )

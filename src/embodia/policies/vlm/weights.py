@@ -6,7 +6,7 @@ of the experts. So this reader follows its rules, and reads only the rows that a
 
 import copy
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
@@ -36,7 +36,19 @@ class Finetunes:
     """This class reads the tensors of the checkpoints that were trained over a base model, oldest first."""
 
     def __init__(self, overlays: Sequence[FinetunedWeights]) -> None:
+        self._overlays = overlays
         self.files = [TensorFiles(overlay.folder().glob("*.safetensors")) for overlay in overlays]
+
+    def refuse_unknown(self, names: Collection[str]) -> None:
+        """Refuse a trained tensor that belongs to none of a model's `names`, as it would be left out."""
+        for overlay, files in zip(self._overlays, self.files, strict=True):
+            for name in files.names:
+                if lora.weight_of(name) not in names:
+                    raise InputError(
+                        f"{overlay.location} has the trained tensor {name}, and this version of transformers "
+                        "has no such name in the model. Export the run with the version that trained it, and "
+                        "use the export."
+                    )
 
     def applied(self, name: str, value: Tensor, rows: slice = _ALL) -> Tensor:
         """Return the newest version of a tensor's `rows`, given the base model's. LoRA is merged in."""
@@ -81,6 +93,7 @@ class Weights:
         self.model = folders.empty_model(config, dtype)
         self._state = self.model.state_dict(keep_vars=True)
         self._finetunes = Finetunes(base.overlays)
+        self._finetunes.refuse_unknown(self._state)
         self._files: dict[str, Any] = {}  # by stored key
         for path in folders.weight_files(folders.folder_of(base)):
             try:

@@ -49,7 +49,7 @@ class Drive:
 
     def inputs(self) -> dict[str, Any]:
         """A repeat may ask for more episodes or trials, and find the robot at another port."""
-        return {
+        inputs = {
             "policies": [policy.ref.identity for policy in self._pairing.policies],
             "embodiment": self.embodiment,
             "robot": self._settings.robot_type,
@@ -59,6 +59,9 @@ class Drive:
             "blind trials": bool(self.trials),
             "planner": self._planner.identity if self._planner else None,
         }
+        # One verdict covers all trials, so the planner's keys must not change between them.
+        record = self._planner_record
+        return inputs | record.inputs if record and self.trials else inputs
 
     def check(self) -> None:
         if not self.policies:
@@ -97,15 +100,13 @@ class Drive:
                     trials.run(session, out, self.trials)
                 else:
                     self._take_turns(session)
-            ref = self._planner
-            record = PlannerRecord.of(ref.name, ref.identity, self._settings.planner) if ref else None
+            record = self._planner_record
             summary: dict[str, Any] = {}
             if self.trials:
                 summary = trials.conclude(out, dataset.episodes, session.policies, self.trials, record)
         if record:  # the data set keeps no counts, so these are of this command's episodes
-            summary["planner"] = record.model_copy(
-                update={"answers": Tally.total(session.tallies)}
-            ).model_dump()
+            counted = record.model_copy(update={"answers": Tally.total(session.tallies)})
+            summary["planner"] = counted.model_dump(mode="json")
         summary |= {
             "out": out,
             "episodes": len(dataset.episodes),
@@ -139,6 +140,11 @@ class Drive:
         return (
             None if self.planner is None else planner_ref.resolve(str(self.planner), self._settings.planner)
         )
+
+    @property
+    def _planner_record(self) -> PlannerRecord | None:
+        ref = self._planner
+        return PlannerRecord.of(ref.name, ref.identity, self._settings.planner, ref.record) if ref else None
 
     @property
     def _instruction(self) -> str | None:

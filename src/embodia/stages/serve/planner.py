@@ -57,7 +57,7 @@ class ServePlanner:
                 "address": f"{running.address('https' if tls else 'http', self.host, bound)}/v1",
                 "checkpoint": self._ref.name,
                 "model": server.model,
-                "cameras": [camera.name for camera in self._ref.cameras or ()],
+                "cameras": list(dict.fromkeys(name for names in self._tuned_on for name in names)),
             }
             running.until_stopped(
                 server.listening(bound), self.stop, lambda: self.ready and self.ready(summary)
@@ -68,14 +68,17 @@ class ServePlanner:
     def _ref(self) -> PlannerRef:
         return planner_ref.resolve(str(self.planner))
 
+    @property
+    def _tuned_on(self) -> list[list[str]]:
+        return [[camera.name for camera in cameras] for cameras in self._ref.camera_sets]
+
     def _settings(self) -> AskingSettings:
         for key in flatten(self.overrides).keys() - {_CAMERAS}:
             raise InputError(f"A planner's server takes only {_CAMERAS}, and not {key}. Remove the key.")
         settings = of_section(SECTION, AskingSettings, self.overrides)
-        tuned_on = [camera.name for camera in self._ref.cameras or ()]
-        if settings.cameras and len(settings.cameras) != len(tuned_on):
+        if settings.cameras and len(settings.cameras) not in map(len, self._tuned_on):
             raise InputError(
                 f"{_CAMERAS} needs a client's camera for each that {self._ref.name} was tuned on, in this "
-                f"order: {', '.join(tuned_on) or 'none'}."
+                f"order: {'; or '.join(map(', '.join, self._tuned_on)) or 'none'}."
             )
         return settings

@@ -32,11 +32,10 @@ from embodia.policies.lineage import DataRecord, Training
 from embodia.policies.workload import Workload
 from embodia.stages.protocol import StageResult
 from embodia.stages.train import data as run_data
+from embodia.stages.train import subtasks
 from embodia.stages.train.runs import is_finished, launch_tracked, ranks_asked_for, summary
-from embodia.stages.train.subtasks import say_subtasks
 from embodia.training.estimate import layouts
 from embodia.training.job import TrainJob
-from embodia.training.planning import moments
 from embodia.training.recipe import Recipe
 
 if TYPE_CHECKING:
@@ -139,9 +138,9 @@ class Train:
                 self._check_ranks(job.workload, rank_count)
                 run_data.say_doubts(self.datasets)
                 if recipe.trains_planner:
-                    moments.say_labels(self.windows)
+                    subtasks.say_for_planner(self.windows)
                 else:
-                    say_subtasks(self.windows)
+                    subtasks.say_for_policy(self.windows)
                 if not saved:  # a resumed run may keep other edits than these windows have
                     run_data.say_who_drove(self.windows, recipe.data)
                 launch_tracked(job, launch)
@@ -201,7 +200,7 @@ def training_windows(
     ]
     if recipe.trains_planner:
         for own in windows:
-            moments.require_subtasks(own)
+            subtasks.require_subtasks(own)
     Mix(windows, recipe.data, recipe.seed, sides)  # it refuses weights that do not go with the data sets
     return windows
 

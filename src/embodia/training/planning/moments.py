@@ -1,7 +1,6 @@
 """This module turns frames of labelled episodes into a planner's questions and their right answers."""
 
 from bisect import bisect_right
-from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -9,8 +8,6 @@ import numpy as np
 from embodia.datasets.edits import episode_column
 from embodia.datasets.episode import CAPTION_SEPARATOR
 from embodia.datasets.windows import Span, Window, Windows
-from embodia.errors import InputError
-from embodia.platform import progress
 from embodia.policies import planning
 from embodia.policies.planning import DONE, Question
 from embodia.training.planning_objective import PlanningSettings
@@ -37,30 +34,6 @@ def labelled(windows: Windows) -> Windows:
     """Return the windows of the episodes that have subtasks."""
     episodes = windows.episodes.tolist()
     return windows.without([episode for episode in episodes if not windows.dataset.subtasks(episode)])
-
-
-def require_subtasks(windows: Windows) -> None:
-    """Refuse a data set from which a planner would have nothing to learn."""
-    if not len(labelled(windows)):
-        root = windows.dataset.root
-        raise InputError(
-            f"A planner learns from subtasks, and none of the {len(windows.episodes):,} episodes of {root} "
-            f"that it would train on has any. Label them in `embodia view {root}` or with `embodia edit`, or "
-            "ingest recordings that have them."
-        )
-
-
-def say_labels(sources: Sequence[Windows]) -> None:
-    """Say how many episodes are left out for lack of subtasks, and how many have a model's."""
-    for windows in sources:
-        dataset = windows.dataset
-        labels = [dataset.subtasks(episode) for episode in windows.episodes.tolist()]
-        among = f"of the {len(labels):,} training episodes of {dataset.name}"
-        if () in labels:
-            progress.say(f"warning: {labels.count(()):,} {among} have no subtasks, and are left out.")
-        by_model = sum(any(subtask.by == "model" for subtask in own) for own in labels)
-        if by_model:
-            progress.say(f"{by_model:,} {among} have model-labelled subtasks, which count as right.")
 
 
 class Moments:
@@ -120,7 +93,7 @@ class Moments:
         """Return the frames at which an episode's right answer changes, and the answer from each on."""
         subtasks = self._dataset.subtasks(episode)
         starts = [subtask.start for subtask in subtasks]
-        texts = [" ".join(subtask.text.split()) for subtask in subtasks]  # an answer is one line
+        texts = [planning.as_answer(subtask.text) for subtask in subtasks]
         length = int(self._dataset.lengths[episode])
         last_frames = length - starts[-1]
         if self._settings.done_seconds and self._successes[episode] is not False and last_frames > 1:

@@ -22,6 +22,10 @@ from embodia.training.trainer import Trainer
 ANSWERS = "answers"  # a folder in the run
 
 _SPARE_TOKENS = 4  # for quotes or a full stop; a reply that is longer still cannot be right
+_NOTHING_TO_SCORE = (
+    "warning: No held-out episode has subtasks, so accuracy is not measured. For that, hold some labelled "
+    "episodes out with `embodia edit --hold-out`, and train into a new folder."
+)
 
 
 class _HeldOut(NamedTuple):
@@ -53,6 +57,8 @@ class PlannerTrainer(Trainer):
         self._untuned: dict[str, float] = {}
         questions = self._questions()
         if not questions:
+            if self.recipe.data.held_out:
+                self.job.report("notice", message=_NOTHING_TO_SCORE)
             return
         broadcast = [self._stored_untuned(questions) if dist.get_rank() == 0 else None]
         dist.broadcast_object_list(broadcast)
@@ -125,6 +131,8 @@ class PlannerTrainer(Trainer):
     def _local_replies(self, questions: Sequence[_HeldOut]) -> dict[int, planning.Reply]:
         planner = cast(LearnsToPlan, self.policy)
         longest = max(map(planner.answer_tokens, {question.moment.answer for question in questions}))
+        # An answer that would be cut short while the planner acts must not count as right here.
+        max_tokens = min(longest + _SPARE_TOKENS, planning.ANSWER_TOKENS)
 
         def prepare(question: _HeldOut) -> tuple[int, Any]:
             moment = question.moment
@@ -139,7 +147,7 @@ class PlannerTrainer(Trainer):
             for weight in weights:
                 with unreadable.agreeing():
                     numbers, samples = zip(*next(prepared), strict=True)
-                written = planner.replies(self.policy.encode(samples), longest + _SPARE_TOKENS)
+                written = planner.replies(self.policy.encode(samples), max_tokens)
                 if weight:
                     replies.update(zip(numbers, written, strict=True))
         return replies
