@@ -192,7 +192,8 @@ class Windows:
         """Every instruction that a window can give, or that acting in the data set's tasks can need."""
         texts = list(self.dataset.tasks.values())
         if self.subtask_share:
-            texts += [own.text for episode in self.dataset.kept for own in self.dataset.subtasks(episode)]
+            kept = self.dataset.kept.tolist()
+            texts += [own.text for episode in kept for own in self.dataset.subtasks(episode)]
         return list(dict.fromkeys(texts))
 
     def take(self, numbers: Sequence[int], draws: Sequence[float] | None = None) -> list[Window]:

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Annotated, Any, Self
+from typing import Annotated, Any, ClassVar, Self
 
 import numpy as np
 from pydantic import Field, NonNegativeFloat, PositiveFloat, StringConstraints
@@ -32,7 +32,7 @@ class AskingSettings(Schema):
     timeout: PositiveFloat = 60  # seconds, after which a question counts as failed
     jpeg: bool = False  # pictures travel as JPEG and not as PNG, for a slow network
     request: dict[str, Any] = Field(default_factory=dict)  # more fields of each request; null removes one
-    ALWAYS_STORED = ("interval",)
+    ALWAYS_STORED: ClassVar[tuple[str, ...]] = ("interval",)
 
 
 class LiveAskingSettings(AskingSettings):

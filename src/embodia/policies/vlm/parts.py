@@ -31,7 +31,8 @@ class Parts:
         self._dtype = dtype
         decoder = model.get_decoder()
         lists = [module for module in decoder.modules() if isinstance(module, nn.ModuleList)]
-        self.blocks: list[nn.Module] = list(max(lists, key=size))
+        largest = max(lists, key=size)
+        self.blocks: list[nn.Module] = list(largest)
         if (settings.layers or 0) > len(self.blocks):
             raise InputError(f"policy.layers is {settings.layers}, and the model has {len(self.blocks)}.")
         self.language = nn.ModuleList([decoder, model.get_output_embeddings()])

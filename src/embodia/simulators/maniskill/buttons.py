@@ -59,7 +59,7 @@ class PressButtons(BaseEnv):
     def _default_human_render_camera_configs(self) -> CameraConfig:
         return CameraConfig("render_camera", look_at((0.7, 0.3, 0.6), (0, 0, 0.15)), 512, 512, 1)
 
-    def _load_agent(self, options: dict[str, Any]) -> None:  # type: ignore[override]
+    def _load_agent(self, options: dict[str, Any]) -> None:
         super()._load_agent(options, sapien.Pose(p=[-0.615, 0, 0]))
 
     def _load_scene(self, options: dict[str, Any]) -> None:
