@@ -150,6 +150,15 @@ def test_several_tasks_in_one_episode_are_its_subtasks(tmp_path, convert):
     assert listed(root) == listed(out) == [[(0, "pick", "source"), (4, "place", "source")], []]
     assert [Dataset(out).goal(episode) for episode in (0, 1)] == ["pick, then place", "pick"]
 
+    (out / "meta/stats.json").unlink()
+    notes = " ".join(convert(root).summary["notes"])
+    assert "Mended" in notes and "changed outside" not in notes and "corrected" not in notes
+    tasks = out / "meta/tasks.parquet"
+    sound = tasks.read_bytes()
+    pd.read_parquet(tasks).rename(index={"place": "put"}).to_parquet(tasks)
+    assert "episode 0 has several tasks" in " ".join(convert(root).summary["notes"])
+    tasks.write_bytes(sound)
+
     Edits(episodes={0: Edit(task="tidy up")}).write(out)
     exported = convert(out, "exported").out
     assert (Dataset(exported).goal(0), listed(exported)) == ("tidy up", listed(root))

@@ -3,6 +3,7 @@
 from collections.abc import Collection
 from pathlib import Path
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
@@ -24,7 +25,7 @@ class StoredTasks:
     `rebuilt` holds the tables that assembly would write, which stand in for the `unusable` files of `out`.
 
     Attributes:
-        texts: Each episode's text.
+        texts: Each episode's text, or the first of one that was recorded with several.
         are_as_rebuilt: Whether the rebuilt tables have the same texts under the same indices.
     """
 
@@ -39,7 +40,16 @@ class StoredTasks:
         rebuilt_table = _texts_by_index(rebuilt / layout.TASKS)
         index_of = {text: index for index, text in rebuilt_table.items()}
         data_files = [f"data/{file.parent.name}/{file.name}" for file in rebuilt.glob("data/*/*.parquet")]
-        indices = self._read_indices(out, [name for name in data_files if name not in unusable])
+        indices: dict[int, int] = {}  # each episode's first
+        for name in data_files:
+            if name in unusable:
+                continue
+            as_rebuilt = _indices_by_episode(rebuilt / name)
+            for episode, own in _indices_by_episode(out / name).items():
+                indices[episode] = own[0]
+                sound = [rebuilt_table[index] for index in as_rebuilt.get(episode, ())]
+                if len(own) > 1 and list(map(table.get, own)) != sound:  # the ledger keeps only one text
+                    self._faults[name] = f"episode {episode} has several tasks"
         if layout.TASKS not in unusable and not table.keys() >= set(indices.values()):
             self._faults[layout.TASKS] = "it lacks a task that frames refer to"
 
@@ -65,15 +75,16 @@ class StoredTasks:
                     faults[_EPISODES] = f"episode {number} has another task there than in {layout.TASKS}"
         return faults
 
-    def _read_indices(self, out: Path, data_files: list[str]) -> dict[int, int]:
-        """Return the task index of each episode in these files."""
-        indices: dict[int, int] = {}
-        for name in data_files:
-            frames = parse_table((out / name).read_bytes(), ["episode_index", "task_index"])
-            for row in frames.group_by(frames.column_names).aggregate([]).to_pylist():
-                if indices.setdefault(row["episode_index"], row["task_index"]) != row["task_index"]:
-                    self._faults[name] = f"episode {row['episode_index']} has several tasks"
-        return indices
+
+def _indices_by_episode(path: Path) -> dict[int, list[int]]:
+    """Return the distinct task indices of each episode in a file of frames, in their order."""
+    frames = parse_table(path.read_bytes(), ["episode_index", "task_index"])
+    numbered = frames.append_column("row", pa.array(np.arange(len(frames))))
+    firsts = numbered.group_by(frames.column_names).aggregate([("row", "min")]).sort_by("row_min")
+    indices: dict[int, list[int]] = {}
+    for row in firsts.to_pylist():
+        indices.setdefault(row["episode_index"], []).append(row["task_index"])
+    return indices
 
 
 def _texts_by_index(path: Path) -> dict[int, str]:
