@@ -15,7 +15,7 @@ from embodia.stages.ingest import Ingest
 from embodia.stages.record import RecordReplays
 from embodia.stages.train import Train
 
-TASK, VARIATIONS = "maniskill:PushCube-v1", ["nominal", "camera"]
+TASK = "maniskill:PushCube-v1"
 
 
 def last_checkpoint(folder):
@@ -40,6 +40,7 @@ def main():
     parser.add_argument("--out", type=Path, default=Path("runs/replay"), help="a rerun resumes here")
     parser.add_argument("--replays", type=int, default=200)
     parser.add_argument("--episodes", type=int, default=50, help="of each variation, for each side")
+    parser.add_argument("--variations", nargs="+", default=["nominal", "camera"], help="to score under")
     parser.add_argument("--workers", type=int)
     asked = parser.parse_args()
     demo, out, workers = asked.demo.resolve(), asked.out.resolve(), asked.workers
@@ -52,7 +53,7 @@ def main():
     if recipe_of(demo / "train") != recipe_of(out / "train"):
         raise SystemExit(f"{demo} was trained with another recipe. Give --demo a new folder.")
     sides = [last_checkpoint(demo / "train"), last_checkpoint(out / "train")]
-    suite = {"variations": VARIATIONS, "episodes": asked.episodes, "videos": 0}
+    suite = {"variations": asked.variations, "episodes": asked.episodes, "videos": 0}
     Evaluate(sides, "pushcube", workers=workers, overrides=suite).run(out / "eval")
 
     rows = map(json.loads, (out / "eval/episodes.jsonl").read_text().splitlines())
@@ -60,7 +61,7 @@ def main():
     print("{episodes} of {tried} replays succeeded.".format(**replayed))
     print(f"{'variation':<11}{'without':>20}{'with replays':>20}{'gained':>8}{'lost':>6}{'p':>7}")
     ratios = {}
-    for variation in VARIATIONS:
+    for variation in asked.variations:
         plain, mixed = (
             [r["success"] for r in rows if (r["checkpoint"], r["variation"]) == (side, variation)]
             for side in sides

@@ -116,4 +116,4 @@ def test_the_command_runs_on_ray_with_three_cameras(tmp_path):
     for camera in before.dataset.embodiment.cameras:
         is_same = np.abs(after.pictures(camera.name).astype(int) - before.pictures(camera.name)).max(-1) < 12
         assert 0.02 < is_same.mean() < 0.7
-    assert "2 episodes in mode background" in support.embodia("inspect", tmp_path / "out").stdout
+    assert "2 episodes in mode background" in support.embodia("inspect", tmp_path / "out").stderr
