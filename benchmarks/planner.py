@@ -8,6 +8,8 @@ The parts are:
   true      Its success under the simulator's true subtasks, which are asked for just as often.
   none      Its success without a planner, when it is told the whole task.
   stuck     Its success when it is always told the same subtask. This shows whether it heeds the text at all.
+  no-camera The parts true, none and tuned again, for a policy that is trained without its camera. That one
+            cannot read the card for itself, so its success depends on the planner.
 
 All successes are on the same seeds, which no demonstration used. The last checkpoints are scored.
 """
@@ -41,7 +43,15 @@ SUBTASKS_FROM = {
     "none": "no planner",
     "stuck": "one fixed text",
 }
-PARTS = ("accuracy", *SUBTASKS_FROM)
+NO_CAMERA_KEYS = [
+    "model=tiny",
+    "policy.robot={cameras: [], canvas: [32, 32]}",
+    "data.subtasks=0.5",
+    "batch=32",
+    "steps=800",
+    "save_untrained=false",
+]
+PARTS = ("accuracy", *SUBTASKS_FROM, "no-camera")
 
 
 def blind_accuracy(questions):
@@ -68,13 +78,15 @@ class Benchmark:
         keys = sets(["eval=null", *self.given.set_pipeline])
         return Path(embodia("run", "buttons", "--out", self.folder / "buttons", *keys)["ranking"][0]["run"])
 
+    def _train(self, recipe, run, keys):
+        data = self.policy.parent / "ingest"
+        return embodia("train", recipe, "--data", data, "--out", run, "--workers", 1, *sets(keys))
+
     @cached_property
     def planner(self):
         """The planner's run, once it is trained, and the summary of that run."""
-        data = self.policy.parent / "ingest"
         run = self.folder / "planner"
-        keys = sets([*PLANNER_KEYS, *self.given.set])
-        return run, embodia("train", "planner", "--data", data, "--out", run, "--workers", 1, *keys)
+        return run, self._train("planner", run, [*PLANNER_KEYS, *self.given.set])
 
     def accuracy(self):
         run, summary = self.planner
@@ -93,21 +105,26 @@ class Benchmark:
             lines.append(f"{name:<20}{share:>9.0%}")
         return lines, shares
 
-    def success(self, parts):
+    def without_camera(self):
+        run = self.folder / "no-camera"
+        self._train("tiny-grasp", run, NO_CAMERA_KEYS)
+        return self.success("the policy without a camera", run, ["true", "none", "tuned"], "_no_camera")
+
+    def success(self, title, run, parts, suffix=""):
         lines = [
-            f"Success of one policy on the same {self.given.episodes} unseen seeds",
+            f"Success of {title} on the same {self.given.episodes} unseen seeds",
             f"{'subtasks from':<20}{'solved':>9}{'success':>9}{'95% interval':>15}",
         ]
         shares = {}
         for part in parts:
-            score = self._evaluate(part)["scores"][0]
-            share = shares[f"success_{part}"] = score["successes"] / score["episodes"]
+            score = self._evaluate(run, part, self.folder / f"scores-{part}{suffix}")["scores"][0]
+            share = shares[f"success_{part}{suffix}"] = score["successes"] / score["episodes"]
             interval = " to ".join(f"{end:.0%}" for end in score["ci95"])
             lines.append(f"{SUBTASKS_FROM[part]:<20}{score['successes']:>9}{share:>9.0%}{interval:>15}")
         return lines, shares
 
-    def _evaluate(self, part):
-        flags = ["--out", self.folder / f"scores-{part}", "--episodes", self.given.episodes]
+    def _evaluate(self, run, part, out):
+        flags = ["--out", out, "--episodes", self.given.episodes]
         if part == "stuck":
             flags += ["--set", "simulator.instruction=Press the red button"]
         elif part != "none":
@@ -115,7 +132,7 @@ class Benchmark:
             flags += ["--planner", planner, "--set", f"planner.interval={INTERVAL}"]
         if self.given.workers:
             flags += ["--workers", self.given.workers]
-        last_checkpoint = max((self.policy / "checkpoints").glob("step-*"))
+        last_checkpoint = max((run / "checkpoints").glob("step-*"))
         return embodia("eval", last_checkpoint, "--suite", SUITE, *flags)
 
 
@@ -140,7 +157,9 @@ def main():
         results = [benchmark.accuracy()] if "accuracy" in given.parts else []
         closed_loop = [part for part in SUBTASKS_FROM if part in given.parts]
         if closed_loop:
-            results.append(benchmark.success(closed_loop))
+            results.append(benchmark.success("the policy", benchmark.policy, closed_loop))
+        if "no-camera" in given.parts:
+            results.append(benchmark.without_camera())
     for lines, _ in results:
         print("\n".join(lines), end="\n\n")
     print(f"This command took {(time.perf_counter() - began) / 60:.1f} minutes.")
