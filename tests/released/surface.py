@@ -32,8 +32,8 @@ PLUG_IN_TYPES = {
     "embodia.policies.toolkit": "Augment Columns Profile VectorConversion ACTION STATE captions columns "
     "width unit_ratio read_json read_stored write_json filling replacing home digest stable_dump say "
     "column_statistics",
-    "embodia.policies.torch_toolkit": "Augmentation TensorFiles fill upload free_memory release_memory "
-    "compile_options Caller",
+    "embodia.policies.torch_toolkit": "Augmentation Caller TensorFiles fill upload free_memory "
+    "release_memory compile_options",
     "embodia.training": "ObjectiveSettings Objective",
     "embodia.policies.base_model": "BaseModelRef FinetunedWeights BaseModel Overlay",
     "embodia.policies.workload": "Workload UnitShapes Shapes SampleCost Count",
