@@ -26,7 +26,7 @@ class Quantity(Schema):
 
     @property
     def columns(self) -> slice:
-        """Its columns in the robot's vector."""
+        """The columns of the robot's vector that hold these values."""
         return slice(self.start, self.start + self.size)
 
     @property
