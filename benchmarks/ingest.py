@@ -1,4 +1,4 @@
-"""Ingest beside LeRobot's fastest writer and bare PyAV, and how it scales. See docs/data.md."""
+"""Ingest beside LeRobot's fastest writer and bare PyAV, and how it scales. See docs/guides/data.md."""
 
 import argparse
 import io

@@ -1,5 +1,5 @@
 # A start for your own robot when it must move without pauses: copy this file, and change what differs.
-# It is `own-robot` with action-only sampling, which docs/fast-sampling.md explains.
+# It is `own-robot` with action-only sampling, which docs/guides/fast-sampling.md explains.
 # The values are reasoned for a 30 Hz arm, and have not been tuned on real weights.
 
 # Edge is the smallest. Nano and Super, a folder, or one of your own checkpoints also go here.

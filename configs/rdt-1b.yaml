@@ -1,4 +1,4 @@
-# Fine-tunes RDT-1B with its authors' optimizer, which keeps its rate. docs/rdt.md says which robots fit.
+# Fine-tunes RDT-1B with its authors' optimizer, which keeps its rate. docs/guides/rdt.md says which robots fit.
 model: robotics-diffusion-transformer/rdt-1b
 policy:
   type: rdt

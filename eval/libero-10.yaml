@@ -1,4 +1,4 @@
-# LIBERO-10 under NVIDIA's protocol. It needs the extra `libero`: see docs/libero.md.
+# LIBERO-10 under NVIDIA's protocol. It needs the extra `libero`: see docs/guides/libero.md.
 tasks:
   - libero:libero_10/LIVING_ROOM_SCENE2_put_both_the_alphabet_soup_and_the_tomato_sauce_in_the_basket
   - libero:libero_10/LIVING_ROOM_SCENE2_put_both_the_cream_cheese_box_and_the_butter_in_the_basket

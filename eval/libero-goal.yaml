@@ -1,4 +1,4 @@
-# LIBERO-Goal under NVIDIA's protocol. It needs the extra `libero`: see docs/libero.md.
+# LIBERO-Goal under NVIDIA's protocol. It needs the extra `libero`: see docs/guides/libero.md.
 tasks:
   - libero:libero_goal/open_the_middle_drawer_of_the_cabinet
   - libero:libero_goal/put_the_bowl_on_the_stove

@@ -1,4 +1,4 @@
-# LIBERO-Object under NVIDIA's protocol. It needs the extra `libero`: see docs/libero.md.
+# LIBERO-Object under NVIDIA's protocol. It needs the extra `libero`: see docs/guides/libero.md.
 tasks:
   - libero:libero_object/pick_up_the_alphabet_soup_and_place_it_in_the_basket
   - libero:libero_object/pick_up_the_cream_cheese_and_place_it_in_the_basket

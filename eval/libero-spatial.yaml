@@ -1,4 +1,4 @@
-# LIBERO-Spatial under NVIDIA's protocol. It needs the extra `libero`: see docs/libero.md.
+# LIBERO-Spatial under NVIDIA's protocol. It needs the extra `libero`: see docs/guides/libero.md.
 tasks:
   - libero:libero_spatial/pick_up_the_black_bowl_between_the_plate_and_the_ramekin_and_place_it_on_the_plate
   - libero:libero_spatial/pick_up_the_black_bowl_next_to_the_ramekin_and_place_it_on_the_plate

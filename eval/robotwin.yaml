@@ -1,4 +1,4 @@
-# RoboTwin 2's own protocol. It needs a RoboTwin installation: see docs/robotwin.md.
+# RoboTwin 2's own protocol. It needs a RoboTwin installation: see docs/guides/robotwin.md.
 # Any of its 50 tasks can be listed, as in --set 'tasks=[robotwin:lift_pot, robotwin:click_bell]'.
 tasks: [robotwin:stack_blocks_two]
 variations: [clean, randomised]

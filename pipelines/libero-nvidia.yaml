@@ -1,5 +1,5 @@
 # NVIDIA's LIBERO-10 run: its copy of the demonstrations, its recipe and its protocol.
-# It needs the extra `libero`: see docs/libero.md.
+# It needs the extra `libero`: see docs/guides/libero.md.
 data:
   libero: {source: "hf://datasets/nvidia/LIBERO_LeRobot_v3/libero_10", card: libero-nvidia}
 train: {recipe: nano-libero}

@@ -16,7 +16,10 @@ from tests import support
 from tests.datasets import helpers
 from tests.released.surface import PLUG_IN_TYPES
 
-PAGES = {path.stem: path for path in [support.ROOT / "README.md", *sorted(support.ROOT.glob("docs/*.md"))]}
+PAGES = {
+    path.parent.name if path.stem == "index" else path.stem: path
+    for path in [support.ROOT / "README.md", *sorted(support.ROOT.glob("docs/**/*.md"))]
+}
 COMMANDS = typer.main.get_command(cli.app).commands
 ELSEWHERE = {  # what a command needs that is not here
     r"s3://|gs://|hf://|ws://|localhost:8000": "the user's own server or the hub",

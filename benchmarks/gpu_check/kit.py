@@ -43,7 +43,7 @@ def fill(kit):
         copy = kit / file.relative_to(ROOT)
         copy.parent.mkdir(parents=True, exist_ok=True)
         shutil.copyfile(file, copy)
-    shutil.copyfile(ROOT / "docs/gpu-check.md", kit / "README.md")
+    shutil.copyfile(ROOT / "docs/guides/gpu-check.md", kit / "README.md")
     shutil.copyfile(HERE / "check.sh", kit / "check")
     (kit / "check").chmod(0o755)
 

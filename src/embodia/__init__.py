@@ -1,6 +1,7 @@
 """Embodia leads from robot recordings to a fine-tuned, evaluated Cosmos3 policy.
 
-The names in `__all__` are public. So are the plug-in protocols and their types, which docs/plugins.md lists.
+The names in `__all__` are public. So are the plug-in protocols and their types, which
+docs/contributing/plugins.md lists.
 Every other module is internal.
 """
 

@@ -287,7 +287,7 @@ def test_trajectories_hold_rewards_and_tell_a_time_limit_from_an_ending():
 @pytest.mark.slow
 def test_the_commands_in_the_docs_run_on_ray(tmp_path):
     (tmp_path / "examples").symlink_to(EXAMPLES)
-    block = (support.ROOT / "docs/plugins.md").read_text().split("```")[1]
+    block = (support.ROOT / "docs/contributing/plugins.md").read_text().split("```")[1]
     lines = [line.partition("#")[0].split()[1:] for line in block.splitlines() if line.startswith("embodia ")]
     results = {words[0]: support.embodia_json(*words, cwd=tmp_path) for words in lines}
     assert results["eval"]["ranking"][0]["successes"] >= 18

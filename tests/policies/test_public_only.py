@@ -1,4 +1,4 @@
-"""The policies that are written as plug-ins import only what docs/plugins.md promises to anyone."""
+"""The policies that are written as plug-ins import only what the manual promises to anyone."""
 
 import ast
 
