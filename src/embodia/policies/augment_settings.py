@@ -10,9 +10,16 @@ from embodia.schema import Schema
 class AugmentSettings(Schema):
     """These settings say how strongly pictures are augmented. The defaults change nothing."""
 
-    crop: float = Field(1, gt=0, le=1)  # the share of each side that is kept
-    colour: float = Field(0, ge=0, le=2)  # as a multiple of NVIDIA's jitter
-    camera_dropout: float = Field(0, ge=0, lt=1)  # the chance that a camera is black
+    crop: float = Field(1, gt=0, le=1)
+    """The share of each side that a random crop keeps, before the picture is resized back."""
+
+    colour: float = Field(0, ge=0, le=2)
+    """The strength of colour jitter. 1 is NVIDIA's, which changes brightness by up to 30%, contrast by 40%,
+    saturation by 50% and hue by 0.08 turns."""
+
+    camera_dropout: float = Field(0, ge=0, lt=1)
+    """The chance that a camera is black in a window. One camera always stays."""
+
     ALWAYS_STORED = ("crop", "colour", "camera_dropout")
 
 

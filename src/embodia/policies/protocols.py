@@ -95,6 +95,7 @@ class PolicySettings(Schema):
     """
 
     type: str
+    """The kind of policy: `cosmos3`, `lerobot`, `rdt`, `groot-n15`, `planner`, or the name of a plug-in."""
 
     # These keys change no result, so a run may change them when it resumes.
     SPEED_KEYS: ClassVar[tuple[str, ...]] = ()

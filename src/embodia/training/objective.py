@@ -42,6 +42,8 @@ class ObjectiveSettings(Schema):
     """These settings are the `objective` section of a recipe. Each objective subclasses them."""
 
     type: str
+    """The name of the objective: `imitation`, `planning` for a planner, `ppo` or `grpo` for reinforcement
+    learning, or that of a plug-in."""
 
     def build(self, policy: Policy) -> Objective:
         """Build the objective. Every rank calls this with the same torch seed, before weights are loaded."""

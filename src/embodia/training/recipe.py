@@ -43,13 +43,31 @@ class OptimizerSettings(Schema):
     """
 
     lr: PositiveFloat
+    """The peak learning rate. It rises linearly from 0 during the warm-up, and then falls linearly to 0."""
+
     warmup_steps: NonNegativeInt = 0
-    decay_steps: PositiveInt | None = None  # where the linear decay reaches 0; by default, the run's end
+    """The number of steps over which the learning rate rises to its peak."""
+
+    decay_steps: PositiveInt | None = None
+    """The step at which the learning rate reaches 0. By default, that is the run's last step. Set it if you
+    may extend the run later, because more `steps` would otherwise raise the rate again."""
+
     betas: tuple[NonNegativeFloat, NonNegativeFloat] = (0.9, 0.99)
+    """The decay rates of AdamW's two moments. Both must be below 1."""
+
     eps: PositiveFloat = 1e-8
+    """The small number that AdamW adds to its denominator."""
+
     weight_decay: NonNegativeFloat = 0.05
+    """AdamW's weight decay, which applies to every trained tensor."""
+
     clip_norm: PositiveFloat = 1
+    """The largest norm of the whole gradient. A larger gradient is scaled down to it."""
+
     ema: bool = True
+    """Whether to keep an exponential moving average of the weights, with NVIDIA's schedule. If there is one,
+    checkpoints act and export with it."""
+
     ALWAYS_STORED = ("warmup_steps", "decay_steps", "betas", "eps", "weight_decay", "clip_norm", "ema")
 
     @field_validator("betas")
@@ -61,34 +79,103 @@ class OptimizerSettings(Schema):
 
 
 class Recipe(Schema):
-    """A recipe says what to train and how. Its three groups of keys set the result, length and speed."""
+    """A recipe says what to train and how.
+
+    A resumed run must keep the keys from `model` to `seed`, apart from the policy's caches and inference
+    settings. The later keys decide how far a run goes, and how fast.
+    """
 
     model: str
+    """The model to start from: a folder, a name on the Hugging Face hub, a checkpoint, or a run (for its last
+    checkpoint). `tiny` and `tiny-trained-vae` make a small Cosmos3 with random weights in `RUN/base`, and
+    `new` makes one of LeRobot's policies there. `--model` sets this key."""
+
     policy: SerializeAsAny[PolicySettings] = Field({}, validate_default=True)
+    """The kind of policy to train, and its own keys. Without a `type`, it is Cosmos3."""
+
     objective: SerializeAsAny[ObjectiveSettings] = ImitationSettings()
+    """What training minimises. The default, imitation, has no keys of its own."""
+
     data: DataSettings = DataSettings()
+    """Which episodes are trained on, and how several data sets are mixed."""
+
     optimizer: OptimizerSettings
-    batch: int = Field(gt=0, le=_LARGEST_BATCH)  # windows in an optimizer step, over all ranks
+    """The settings of AdamW and of its learning rate."""
+
+    batch: int = Field(gt=0, le=_LARGEST_BATCH)
+    """The number of windows in an optimizer step, over all ranks. A window is one training sample: the
+    pictures and the state at a frame, with the actions that follow."""
+
     precision: Precision = "bfloat16"
+    """The precision in which the model computes. Master weights, the optimizer's state, and Cosmos3's
+    positions and time embedder are always in fp32."""
+
     seed: int = Field(0, ge=0, le=_LARGEST_SEED)
+    """The random seed of the samples' order, of their noise, and of tensors that start afresh."""
 
     steps: PositiveInt
-    save_every: PositiveInt = 1000
-    save_untrained: bool = False
-    held_out_windows: PositiveInt = 256  # of each data set, at each checkpoint
+    """The number of optimizer steps. A larger number continues a finished run. `--steps` sets this key."""
 
-    micro_batch: Literal["auto"] | PositiveInt = "auto"  # windows in one micro-batch of one rank
-    shard: Literal["auto"] | Annotated[int, Field(ge=2)] = "auto"  # ranks that share a copy of the model
+    save_every: PositiveInt = 1000
+    """The number of steps between checkpoints. The last step is always saved. `--save-every` sets this
+    key."""
+
+    save_untrained: bool = False
+    """Whether to save a checkpoint of step 0 as well, so that an evaluation can show what training added."""
+
+    held_out_windows: PositiveInt = 256
+    """The number of windows of each data set's held-out episodes that are scored after the first step and at
+    each checkpoint."""
+
+    micro_batch: Literal["auto"] | PositiveInt = "auto"
+    """The number of windows in one forward pass of one rank. Gradients are accumulated, so this changes the
+    memory and the speed, and not the result. `auto` follows the plan."""
+
+    shard: Literal["auto"] | Annotated[int, Field(ge=2)] = "auto"
+    """The number of ranks that share one copy of the model. With fewer than all ranks, the others hold
+    replicas (HSDP). `auto` follows the plan, which shards over whole nodes."""
+
     recompute: Literal["auto", "none", "cheap", "all"] = "auto"
-    memory_gib: PositiveFloat | None = None  # what a rank may use; by default, 90% of what is free
-    sequence_parallel: PositiveInt = 1  # ranks that split each sample's tokens
-    expert_parallel: bool = True  # ranks keep a share of a mixture's experts, and never gather the others
-    compress_gradients: bool = False  # to 8 bits, between nodes
-    fp32_gradient_sums: bool = False  # between ranks; NVIDIA sums them in the run's precision
+    """Which activations the backward pass computes again, to save memory. `cheap` keeps only the results of
+    matrix products and attention, and `all` keeps only each block's input. `auto` recomputes as few blocks as
+    the memory allows, and their cheap operations first."""
+
+    memory_gib: PositiveFloat | None = None
+    """The memory, in GiB, that the plan may give to each rank. By default, that is 90% of what is free when
+    training starts."""
+
+    sequence_parallel: PositiveInt = 1
+    """The number of neighbouring ranks that split each sample's tokens between them. Raise it for clips that
+    are too long for one GPU, and keep it within a node."""
+
+    expert_parallel: bool = True
+    """Whether a planner that is a mixture of experts has its experts spread over the ranks, so that their
+    weights never travel. This applies only if `shard` divides the number of experts, and does not change the
+    result."""
+
+    compress_gradients: bool = False
+    """Whether gradients travel between nodes as 8-bit integers. This saves traffic, and adds unbiased noise
+    to the gradients."""
+
+    fp32_gradient_sums: bool = False
+    """Whether ranks sum their gradients in fp32, which doubles the gradients' traffic in bf16. By default
+    they sum them in the run's `precision`, as NVIDIA's trainer does."""
+
     compile: bool = True
+    """Whether to use `torch.compile`. If compiling does not work on the machine, training warns and runs
+    eagerly."""
+
     loader_threads: Literal["auto"] | Annotated[int, Field(gt=0, le=_MOST_LOADER_THREADS)] = "auto"
-    collective_timeout: float = Field(300, gt=0, le=_LONGEST_TIMEOUT)  # seconds
-    plan_card: str = "droid"  # the robot that `plan` assumes when it is given no data
+    """The number of threads that decode video for each rank. `auto` is the rank's share of the machine's
+    cores less one, from 2 to 32. About 128 decoded windows wait in host memory, or `data.windows_per_span`
+    for each thread if that is more."""
+
+    collective_timeout: float = Field(300, gt=0, le=_LONGEST_TIMEOUT)
+    """The seconds after which a collective counts as hung, and the ranks start again. Until the first step
+    and while saving, they wait at least twenty minutes."""
+
+    plan_card: str = "droid"
+    """The card of the robot that `embodia plan` assumes when it is given no data."""
 
     ALWAYS_STORED = ("policy", "data", "precision", "seed")
 

@@ -26,11 +26,21 @@ _MOST_EPISODES = 100_000
 class RolloutSettings(Schema):
     """These settings are the `rollout` section of a recipe, which says how episodes are played."""
 
-    episodes: int = Field(gt=0, le=_MOST_EPISODES)  # in a round, over all tasks and variations
-    overlap: bool = True  # whether the next round is played during an update, with the weights before it
-    block: PositiveInt | None = None  # the most episodes that a worker plays at once
-    # Each evaluation plays so many of the suite's seeds in each task and variation. By default, it plays all.
+    episodes: int = Field(gt=0, le=_MOST_EPISODES)
+    """The number of episodes in a round, over all tasks and variations. It must be a multiple of
+    `objective.group_size`."""
+
+    overlap: bool = True
+    """Whether the workers play the next round during an update. Their policy is then one update behind the
+    learner's."""
+
+    block: PositiveInt | None = None
+    """The most episodes that a worker plays at once. By default, the simulator decides."""
+
     eval_episodes: int | None = Field(None, ge=0, le=_MOST_EPISODES)
+    """The number of episodes of each task and variation in each evaluation. By default, that is the suite's
+    `episodes`. With 0, there are no evaluations."""
+
     ALWAYS_STORED = ()
 
 
@@ -45,9 +55,14 @@ class ReinforceRecipe(Recipe):
     """This recipe says how to improve a policy. Its `batch` counts decisions, and not windows."""
 
     objective: SerializeAsAny[ReinforcementSettings]
+    """The algorithm, PPO or GRPO, and its own keys."""
+
     optimizer: OnPolicyOptimizerSettings
     rollout: RolloutSettings
-    plan_recipe: str | None = None  # whose policy `plan` assumes when it is given none
+    """How episodes are played. This section is what makes a recipe one for `embodia reinforce`."""
+
+    plan_recipe: str | None = None
+    """The recipe whose policy `embodia plan` assumes when it is given no `--model`."""
 
     @field_validator("objective", mode="before")
     @classmethod

@@ -13,15 +13,34 @@ from embodia.training.reinforcement.advantages import Outcome, Reward, Target
 class ReinforcementSettings(ObjectiveSettings):
     """These keys are common to PPO and GRPO."""
 
-    noise: PositiveFloat = 0.2  # the deviation of exploration, in normalised action units
+    noise: PositiveFloat = 0.2
+    """The standard deviation of the noise with which the policy explores, in normalised action units. For a
+    policy without normalisation these are the robot's own units, in which the default is far too much."""
+
     reward: Reward = "success"
-    epochs: PositiveInt = 3  # the most passes over one round's decisions
-    clip: float = Field(0.2, gt=0, lt=1)  # how far from 1 a probability ratio still gives a gradient
-    kl_limit: PositiveFloat = 0.1  # in nats a decision; a minibatch above it ends the round's update
-    # An anchor holds the policy near its start, by the KL divergence from it or by imitation of its data.
+    """`success` gives 1 at the first success, which ends the episode. `simulator` takes the simulator's own
+    rewards, and ignores the suite's `end_at_success`."""
+
+    epochs: PositiveInt = 3
+    """The most passes that an update makes over a round's decisions."""
+
+    clip: float = Field(0.2, gt=0, lt=1)
+    """How far from 1 the ratio of an action's new and old probability may be, and still give a gradient."""
+
+    kl_limit: PositiveFloat = 0.1
+    """An update ends after the step on a minibatch whose mean KL divergence from the round's start is above
+    this limit. It is in nats, summed over the values of a decision."""
+
     anchor: Literal["none", "policy", "demonstrations"] = "none"
+    """What holds the policy near its start. `policy` adds the KL divergence from the starting policy to the
+    loss, and `demonstrations` adds imitation of the data that it was trained on."""
+
     anchor_weight: PositiveFloat = 0.05
-    group_size: PositiveInt = 1  # episodes that play each scene
+    """The weight of the anchor's term in the loss."""
+
+    group_size: PositiveInt = 1
+    """The number of episodes that play each scene, with different noise. GRPO compares them with each
+    other."""
 
     ALWAYS_STORED: ClassVar[tuple[str, ...]] = (
         "type",

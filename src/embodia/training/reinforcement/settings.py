@@ -23,10 +23,15 @@ class PPOSettings(ReinforcementSettings):
     """These keys configure proximal policy optimisation (Schulman et al. 2017), which learns a critic."""
 
     type: str = "ppo"
-    # These two apply from one decision to the next, however many actions each has.
     discount: float = Field(0.99, gt=0, le=1)
+    """The discount of rewards from one decision to the next, however many actions a decision has."""
+
     gae_lambda: float = Field(0.95, ge=0, le=1)
+    """The lambda of generalised advantage estimation, from one decision to the next. A lower value relies
+    more on the critic."""
+
     critic_lr_factor: PositiveFloat = 20
+    """The critic learns at this multiple of `optimizer.lr`."""
 
     ALWAYS_STORED = (*ReinforcementSettings.ALWAYS_STORED, "discount", "gae_lambda", "critic_lr_factor")
     has_critic = True
