@@ -1,171 +1,108 @@
 """This module defines the card, which says which streams of a source make up an embodiment."""
 
 from collections.abc import Mapping, Sequence
-from typing import Any, ClassVar, Literal, Self
+from typing import Any, Self
 
 import numpy as np
-from pydantic import Field, NonNegativeInt, PositiveInt, model_validator
-from pydantic.functional_validators import field_validator
+from pydantic import Field, field_validator, model_validator
 
+from embodia.datasets.card_sections import (
+    BLANK,
+    FLIPPED_AXES,
+    CardCamera,
+    CardPart,
+    Encoding,
+    Fillable,
+    SuccessRule,
+    TimeColumn,
+    Treatment,
+)
 from embodia.datasets.episode import ACTION, STATE, BadEpisode
 from embodia.embodiment import REVERSED_AXES, Camera, Embodiment, Orientation, Part, Parts
 from embodia.errors import suggestion
 from embodia.platform.config import settings
-from embodia.schema import Schema
 
-BLANK = "FILL_IN"  # what a draft card holds where the files do not tell
-FLIPPED_AXES = {"vertical": (0,), "horizontal": (1,), "both": (0, 1)}
+# Plug-ins and other packages import a card's sections from this module.
+__all__ = [
+    "BLANK",
+    "FLIPPED_AXES",
+    "Card",
+    "CardCamera",
+    "CardPart",
+    "Encoding",
+    "SuccessRule",
+    "TimeColumn",
+    "Treatment",
+    "guess_camera",
+    "load_card",
+    "side_by_side",
+    "unlabelled_part",
+]
 
 # These say how a simulator's recordings lie, so that a card which flips them need not.
 _UPRIGHT_FORMATS = ("maniskill", "robotwin")
 _LIBERO_CAMERAS = (("robomimic", "obs/agentview_rgb"), ("robomimic", "obs/eye_in_hand_rgb"))
 
 
-class _Fillable(Schema):
-    """This schema refuses a value that the user has yet to fill in."""
-
-    @field_validator("*", mode="before")
-    @classmethod
-    def _refuse_blanks(cls, value: Any) -> Any:
-        if value in (BLANK, [BLANK]):
-            raise ValueError(f"replace {BLANK} with a value; the comments in the card list what was found")
-        return value
-
-
-class Treatment(Schema):
-    """A treatment turns stored pictures into upright RGB ones that are in step with the numbers.
-
-    A key that is None changes nothing. On a camera, it takes its value from the card's `pictures`.
-    """
-
-    colour: Literal["rgb", "bgr"] | None = None  # the order in which the channels are stored
-    rotate: Literal[0, 90, 180, 270] | None = None  # degrees clockwise, before `flip` and `height` apply
-    flip: Literal["none", "vertical", "horizontal", "both"] | None = None  # the flip that sets them upright
-    height: PositiveInt | None = None  # taller pictures are scaled down to this many pixels
-    shift: int | None = None  # frame t takes picture t + shift
-    ALWAYS_STORED: ClassVar[tuple[str, ...]] = ("colour", "flip", "height", "shift")
-
-    def for_size(self, width: int, height: int) -> Self:
-        """Return the treatment without its `height`, if pictures of this size need no scaling to meet it."""
-        turned_height = width if self.rotate in (90, 270) else height
-        if self.height and turned_height <= self.height:
-            return self.model_copy(update={"height": None})
-        return self
-
-    @property
-    def changes_pixels(self) -> bool:
-        """Whether the pictures may change, so that a video cannot simply be copied."""
-        is_turned = bool(self.rotate) or self.flip not in (None, "none")
-        return is_turned or self.colour == "bgr" or self.height is not None
-
-
-class CardCamera(Treatment, Camera):
-    """A card's camera is a camera of the embodiment, with the stream that it comes from and its treatment.
-
-    Its `orientation` is that of the recorded pictures, before the treatment.
-    """
-
-    source: str  # a key of the recording's `pictures`
-    ALWAYS_STORED = ("view", "colour", "flip", "height", "shift")
-
-
-class CardPart(_Fillable, Part):
-    """A card's part is a part of the state or the action, with the columns of the stream that it comes from.
-
-    The columns are given either by `start` and `size`, or by `names`, which implies the size.
-    """
-
-    source: str  # a key of the recording's `numbers`
-    start: NonNegativeInt = 0  # the part's first column in the stream
-    names: tuple[str, ...] = ()  # the part's columns among the stream's labels, in any letter case
-    shift: int = 0  # frame t takes row t + shift
-    hold: bool = False  # the stream is sent only when it changes, so each value holds until the next
-    ALWAYS_STORED = ("unit", "rotation", "open", "closed", "start", "names", "shift", "hold")
-
-    @model_validator(mode="before")
-    @classmethod
-    def _take_size_from_names(cls, values: Any) -> Any:
-        names = values.get("names") if isinstance(values, dict) else None
-        if not isinstance(names, list | tuple) or not names:
-            return values
-        if values.get("size", len(names)) != len(names):
-            raise ValueError(f"its size is {values['size']}, and it has {len(names)} names")
-        return values | {"size": len(names)}
-
-    def positions(self, width: int, labels: Sequence[str]) -> list[int]:
-        """Return the indices of this part's columns in its stream, or raise `BadEpisode` if it lacks any.
-
-        The stream has `width` columns. `labels` holds their names, and is empty if they have none.
-        """
-        if not self.names:
-            stop = self.start + self.size
-            if width < stop:
-                held = "one value" if width == 1 else f"{width} values"
-                raise BadEpisode(f"'{self.source}' has {held} a row, and the card needs {stop}.")
-            return list(range(self.start, stop))
-        if not labels:
-            raise BadEpisode(
-                f"the {width} columns of '{self.source}' have no names. Give `start` and `size`."
-            )
-        position_of = {label.casefold(): position for position, label in enumerate(labels)}
-        for name in self.names:
-            if name.casefold() not in position_of:
-                raise BadEpisode(f"'{self.source}' has no column '{name}'. {suggestion(name, labels)}")
-        return [position_of[name.casefold()] for name in self.names]
-
-
-class SuccessRule(Schema):
-    """A success rule reads from one stream whether an episode succeeded.
-
-    If `contains` is given, `source` is a text that must contain it. Otherwise `source` is a numeric stream,
-    whose first column must end above zero.
-    """
-
-    source: str
-    contains: str | None = None
-    ALWAYS_STORED = ("contains",)
-
-
-class TimeColumn(_Fillable):
-    """A time column is the column of a numeric stream that says when each row was recorded."""
-
-    source: str  # a key of the recording's `numbers`
-    name: str | None = None  # the column's label. By default it is the stream's first column
-    unit: Literal["s", "ms", "us", "ns"]
-    ALWAYS_STORED = ("name",)
-
-
-class Encoding(Schema):
-    """An encoding holds the H.264 settings for the videos that cannot be copied as they are."""
-
-    crf: int = Field(18, ge=0, le=51)  # lower is better and larger
-    preset: Literal["ultrafast", "superfast", "veryfast", "faster", "fast", "medium", "slow"] = "veryfast"
-    # This many frames is few, as training reads windows anywhere and decodes from the keyframe before each.
-    keyframe_every: PositiveInt = 8
-    ALWAYS_STORED = ("crf", "preset", "keyframe_every")
-
-
-class Card(_Fillable):
+class Card(Fillable):
     """A card describes an embodiment, and says where in a recording each camera and each part is found.
 
     Users write cards as YAML. A reader may build one for its format's usual layout.
     """
 
-    format: str  # the name of the reader
-    robot: str  # the name of the hardware
-    # Streams that have times are resampled to this rate. Others are only labelled with it.
+    format: str
+    """The reader for the recordings, such as `lerobot`, `ros2`, `folder` or `rlds`."""
+
+    robot: str
+    """A name for the hardware, such as `ur5`. A policy fits only a robot of the same name."""
+
     fps: float = Field(ge=0.001, le=10_000)
+    """The data set's frames per second. Streams with timestamps are resampled to this rate. Rows without
+    timestamps are all kept, and are only labelled with it.
+    """
+
     cameras: tuple[CardCamera, ...] = ()
+    """The cameras to store. Any other stream of pictures is left out, with a note."""
+
     state: tuple[CardPart, ...] = ()
+    """The parts of the state, in the order in which they are stored side by side. Leave it out if the robot
+    reports none.
+    """
+
     action: tuple[CardPart, ...] = Field(min_length=1)
-    task: tuple[str, ...] = ()  # the text streams that hold wordings of the instruction
-    success: SuccessRule | None = None  # by default, the recording's own `success` is kept
-    time: TimeColumn | None = None  # by default, the recording's own `times` are used, if it has any
-    pictures: Treatment = Treatment()  # the default for each key that a camera does not set itself
+    """The parts of the action, in the order in which they are stored side by side."""
+
+    task: tuple[str, ...] = ()
+    """The names of the text streams that hold the instruction, besides one called `task`. Several wordings
+    are joined by a vertical bar. To give the instruction itself, use `--task`.
+    """
+
+    success: SuccessRule | None = None
+    """Says which stream tells whether an episode succeeded. None keeps the outcome that the format itself
+    stores, if it has one.
+    """
+
+    time: TimeColumn | None = None
+    """Names a column with each row's time, by which streams of different rates are paired. None uses the
+    format's own timestamps, or else pairs the streams row by row.
+    """
+
+    pictures: Treatment = Treatment()
+    """How the pictures of all cameras are set right. A camera may override each of these keys."""
+
     encoding: Encoding = Encoding()
-    droid_labels: str | None = None  # the folder with DROID's keep ranges and annotations
-    # For a dotted key of this card whose value the files do not confirm, this says what was assumed.
+    """The H.264 settings for the videos that cannot be copied as they are."""
+
+    droid_labels: str | None = None
+    """The folder or URL with DROID's keep ranges and language annotations. None uses those that lie in the
+    source, if there are any.
+    """
+
     assumed: dict[str, str] = Field(default_factory=dict)
+    """For each dotted key of this card whose value the files do not confirm, a sentence that says what was
+    assumed. `ingest` prints these, and `--set` on such a key removes its sentence.
+    """
+
     ALWAYS_STORED = (
         "cameras",
         "state",

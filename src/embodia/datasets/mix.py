@@ -31,14 +31,42 @@ _SUBTASK_STREAM = 2**31  # part of a seed, and unlike any other stream's or sour
 class DataSettings(Schema):
     """These settings are the `data` section of a recipe, which filters and mixes the data sets."""
 
-    weights: tuple[PositiveFloat, ...] | None = None  # one for each data set. By default, their sizes
-    windows_per_span: PositiveInt = 1  # this many neighbouring windows are drawn, and decoded, together
-    held_out: float = Field(0, ge=0, lt=1)  # the fraction of the episodes that is kept from training
-    successful_only: bool = False  # drops the failed episodes, and keeps those without a label
-    tasks: tuple[str, ...] | None = None  # keeps the episodes whose task contains one of these
-    without: tuple[str, ...] = ()  # drops the episodes with one of these findings
-    corrections: bool = False  # of a policy's drive, keeps only the frames in which a person took over
-    subtasks: float = Field(0, ge=0, le=1)  # the share of the samples that get their subtask for a task
+    weights: tuple[PositiveFloat, ...] | None = None
+    """One number for each `--data`, in their order. Each data set gives samples in proportion to its weight.
+    None weighs them by their numbers of windows.
+    """
+
+    windows_per_span: PositiveInt = 1
+    """This many neighbouring windows are drawn together, and share their decoded frames. A larger number
+    makes loading cheaper, and a batch less varied.
+    """
+
+    held_out: float = Field(0, ge=0, lt=1)
+    """The share of each data set's episodes that training leaves out, so that checkpoints can be scored on
+    them. Episodes that you hold out with `embodia edit` come on top.
+    """
+
+    successful_only: bool = False
+    """Leaves out the episodes that are labelled as failures. Episodes without a label are kept."""
+
+    tasks: tuple[str, ...] | None = None
+    """Keeps only the episodes whose task contains one of these texts, in any letter case. None keeps all."""
+
+    without: tuple[str, ...] = ()
+    """Leaves out the episodes that have one of these findings of `embodia inspect`, such as `motionless` or
+    `aborted`.
+    """
+
+    corrections: bool = False
+    """Of the recordings of `embodia drive`, trains only on the frames in which a person took over from the
+    policy. Ordinary demonstrations are used whole.
+    """
+
+    subtasks: float = Field(0, ge=0, le=1)
+    """The share of the samples that get their subtask's text in place of the task. A frame without a subtask
+    always gets the task.
+    """
+
     ALWAYS_STORED = ("weights", "windows_per_span", "held_out", "successful_only", "tasks", "without")
 
     @field_validator("without")
