@@ -1,9 +1,12 @@
 """This module holds the errors that users can mend themselves, and helps to word them."""
 
 import difflib
+import errno
 from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Literal
+
+OUT_OF_SPACE = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)  # a full disk, a quota, or a limit on a file's size
 
 
 class InputError(Exception):

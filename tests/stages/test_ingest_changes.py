@@ -10,7 +10,8 @@ import pytest
 import yaml
 
 from embodia.datasets.convert import staging
-from embodia.datasets.dataset import Dataset, fingerprint
+from embodia.datasets.dataset import Dataset
+from embodia.datasets.meta_files import fingerprint
 from embodia.errors import InputError
 from tests.datasets.helpers import (
     column,

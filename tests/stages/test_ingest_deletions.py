@@ -6,8 +6,9 @@ import numpy as np
 import pyarrow.parquet as pq
 import pytest
 
-from embodia.datasets.dataset import Dataset, fingerprint
+from embodia.datasets.dataset import Dataset
 from embodia.datasets.edits import Edits
+from embodia.datasets.meta_files import fingerprint
 from tests.datasets.helpers import (
     contents,
     convert,

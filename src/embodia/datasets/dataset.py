@@ -1,4 +1,4 @@
-"""This module opens a LeRobot data set where it lies, on a disk or in S3."""
+"""This module opens a LeRobot data set where it lies, on a disk or in a bucket."""
 
 from collections.abc import Iterator
 from functools import cached_property
@@ -9,11 +9,11 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from embodia.datasets import layout, limits, orientations, subtasks
+from embodia.datasets import layout, orientations, subtasks
 from embodia.datasets.card import Card, CardPart
 from embodia.datasets.edits import Edits
-from embodia.datasets.episode import ACTION, CAPTION_SEPARATOR, IMAGES, BadEpisode
-from embodia.datasets.meta_files import episode_files, fingerprint, read_table
+from embodia.datasets.episode import ACTION, CAPTION_SEPARATOR, IMAGES
+from embodia.datasets.meta_files import declared_size, episode_files, fingerprint, read_table
 from embodia.datasets.readers import lerobot_in_place, lerobot_subtasks
 from embodia.datasets.rows import TASK_INDEX, RowReader, file_stamp, reading
 from embodia.datasets.subtasks import Subtask, Subtasks
@@ -58,7 +58,10 @@ class Dataset:
         recorded = self._open_ours() if (self.root / layout.SIDE_FILE).exists() else self._open_foreign(card)
         self._reader = RowReader(self.root, self.embodiment, self.card, self._labels)
         with reading(self.root / "meta"):
-            self._check_pictures()
+            self._declared_sizes = {
+                camera: declared_size(self.root, camera, self.features[key])
+                for camera, key in self._video_keys.items()
+            }
             self._recorded_lengths: np.ndarray = recorded["length"].to_numpy()
             if not (self._recorded_lengths >= 0).all():
                 raise ValueError("an episode's length is negative or missing")
@@ -99,7 +102,7 @@ class Dataset:
         """Set the attributes that edits change. `recorded` is the table of episodes as it is stored."""
         edits.check(self._recorded_lengths, self.root)
         self.edits = edits
-        self.kept = np.setdiff1d(np.arange(len(recorded)), edits.having("dropped")).astype(np.int64)
+        self.kept = edits.kept(len(recorded))
         self.episodes = edits.applied_to(recorded)
         self.lengths: np.ndarray = self.episodes["length"].to_numpy()
         self._first_frames = edits.first_frames(len(recorded))
@@ -241,13 +244,8 @@ class Dataset:
         """Return the height and the width at which a camera's first video is shown, in pixels."""
         if camera not in self._picture_sizes:
             path, _ = self.video(camera, 0)
-            self._picture_sizes[camera] = decoding.shown_size(path, self._declared_size(camera))
+            self._picture_sizes[camera] = decoding.shown_size(path, self._declared_sizes[camera])
         return self._picture_sizes[camera]
-
-    def _declared_size(self, camera: str) -> tuple[int, int]:
-        shape = self.features[self._video_keys[camera]]["shape"]
-        channels_last = shape[2] == 3
-        return (shape[0], shape[1]) if channels_last else (shape[1], shape[2])
 
     def decode(self, camera: str, episode: int, first: int, out: np.ndarray) -> None:
         """Fill `out`, uint8 [frames, height, width, 3], with an episode's RGB pictures from frame `first` on.
@@ -292,16 +290,6 @@ class Dataset:
         if version != "v3.0":
             raise InputError(f"{self.root} is LeRobot {version}, not v3.0. Convert it with `embodia ingest`.")
         return info
-
-    def _check_pictures(self) -> None:
-        for camera in self._video_keys:
-            height, width = self._declared_size(camera)
-            try:
-                limits.check_picture(width, height)
-            except BadEpisode as error:
-                raise InputError(
-                    f"{self.root / layout.INFO} says of camera {camera} that {error} Mend its `shape`."
-                ) from error
 
 
 def _by_key(records: np.ndarray) -> dict[str, np.ndarray]:

@@ -1,6 +1,5 @@
 """This module defines the episode that the writer takes from any source, and the error that refuses one."""
 
-import errno
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
@@ -11,7 +10,7 @@ import numpy as np
 from embodia.datasets.copies import CopyOf
 from embodia.datasets.subtasks import Subtasks
 from embodia.embodiment import Embodiment
-from embodia.errors import InputError, StandIn
+from embodia.errors import OUT_OF_SPACE, InputError, StandIn
 from embodia.schema import Schema
 
 if TYPE_CHECKING:
@@ -26,7 +25,6 @@ EXTRA = "extra."  # not `observation.`, which LeRobot's policies would take for 
 CAPTION_SEPARATOR = " | "  # between several wordings of one task, as in NVIDIA's DROID
 CRASHED = "reading it crashed the worker, or took all its memory, each time. Copy it again."
 
-_OUT_OF_SPACE = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 _LONGEST_CAUSE = 200  # characters
 
 # A picture is RGB uint8 [height, width, 3], or a decoded frame, which is encoded with no trip through RGB.
@@ -54,7 +52,7 @@ def reading(what: str = "it") -> Iterator[None]:
     except (BadEpisode, InputError):
         raise
     except Exception as error:
-        if getattr(error, "errno", None) in _OUT_OF_SPACE:
+        if getattr(error, "errno", None) in OUT_OF_SPACE:
             raise
         detail = getattr(error, "strerror", None) or error
         first_line = f"{type(error).__name__}: {detail}".split("\n")[0]

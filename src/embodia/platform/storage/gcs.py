@@ -3,7 +3,6 @@
 import errno
 import logging
 import os
-import re
 from collections.abc import Mapping
 from contextlib import suppress
 from typing import Any
@@ -20,7 +19,7 @@ from upath.registry import register_implementation
 
 from embodia.errors import InputError
 from embodia.platform.storage import network
-from embodia.platform.storage.stores import Head, StorePath
+from embodia.platform.storage.stores import Head, StorePath, bucket_and_key
 
 _LOGIN = "Run `gcloud auth application-default login`, or set GOOGLE_APPLICATION_CREDENTIALS"
 _SERVER = "Google Cloud Storage"
@@ -108,9 +107,9 @@ register_implementation("gs", BucketPath, clobber=True)
 
 def reach(url: str) -> BucketPath:
     """Return the path of a gs:// URL. Try the server, credentials and bucket first, to fail early."""
-    bucket, _, key = url.removeprefix("gs://").partition("/")
-    if not re.fullmatch(r"[\w.-]+", bucket):  # the message leaves out the URL, which may hold a password
-        raise InputError(f"An address in {_SERVER} is gs://BUCKET/FOLDER, without credentials. {_LOGIN}.")
+    bucket, key = bucket_and_key(
+        url, f"An address in {_SERVER} is gs://BUCKET/FOLDER, without credentials. {_LOGIN}."
+    )
     path = BucketPath(url.rstrip("/"))
     try:
         store: Any = path.fs

@@ -30,7 +30,7 @@ def request[Result](location: str, call: Callable[[], Result]) -> Result:
 
     A failure that lasts raises `Unreachable`, whose message names `location` and the cause.
     """
-    backoff = tenacity.wait_exponential_jitter(FIRST_WAIT_SECONDS, jitter=FIRST_WAIT_SECONDS)
+    backoff = tenacity.wait_exponential(FIRST_WAIT_SECONDS) + tenacity.wait_random(0, FIRST_WAIT_SECONDS)
 
     def seconds_to_wait(state: Any) -> float:
         return max(backoff(state), _retry_after(state.outcome.exception()))

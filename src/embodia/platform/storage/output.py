@@ -3,13 +3,12 @@
 Repeating a command resumes its work or finds it done, and overwrites nothing.
 """
 
-import errno
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
 
-from embodia.errors import InputError
+from embodia.errors import OUT_OF_SPACE, InputError
 from embodia.platform.config.inputs import as_stored
 from embodia.platform.storage import changes, locks
 from embodia.platform.storage.files import location, read_stored, write_json
@@ -17,7 +16,6 @@ from embodia.schema import Schema
 
 BOOKKEEPING = ".embodia"  # the folder within an output that holds its request, its lock and unfinished work
 
-_OUT_OF_SPACE = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 _START_AGAIN = "Choose another folder, or delete this one to start again."
 
 
@@ -57,7 +55,7 @@ def claim(
             write_json(request_file, new)
             yield out
         except OSError as error:
-            if error.errno in _OUT_OF_SPACE:
+            if error.errno in OUT_OF_SPACE:
                 raise _cannot_write(out, error) from error
             raise
 

@@ -5,7 +5,6 @@ The server and the credentials come from AWS's own environment variables.
 
 import errno
 import os
-import re
 from collections.abc import Mapping
 from http import HTTPStatus
 from typing import Any
@@ -20,7 +19,7 @@ from upath.registry import register_implementation
 from embodia.errors import InputError
 from embodia.platform.redaction import public_address
 from embodia.platform.storage import network
-from embodia.platform.storage.stores import ConditionsUnsupported, Head, StorePath
+from embodia.platform.storage.stores import ConditionsUnsupported, Head, StorePath, bucket_and_key
 
 _ENDPOINT_VARIABLES = ("FSSPEC_S3_ENDPOINT_URL", "AWS_ENDPOINT_URL_S3", "AWS_ENDPOINT_URL")
 _MIN_PART_BYTES = 5 << 20  # S3 asks this of every part of a multipart upload but the last
@@ -132,9 +131,9 @@ register_implementation("s3", BucketPath, clobber=True)
 
 def reach(url: str) -> BucketPath:
     """Return the path of an s3:// URL. Try the server, credentials and bucket first, to fail early."""
-    bucket, _, key = url.removeprefix("s3://").partition("/")
-    if not re.fullmatch(r"[\w.-]+", bucket):  # the message leaves out the URL, which may hold a password
-        raise InputError(f"An S3 address is s3://BUCKET/FOLDER. Credentials go in {_KEY_VARIABLES}.")
+    bucket, key = bucket_and_key(
+        url, f"An S3 address is s3://BUCKET/FOLDER. Credentials go in {_KEY_VARIABLES}."
+    )
     path = BucketPath(url.rstrip("/"))
     try:
         path.fs.call_s3("list_objects_v2", Bucket=bucket, Prefix=key, MaxKeys=1)

@@ -9,6 +9,8 @@ from typing import Any, NamedTuple, Self
 from fsspec.utils import glob_translate
 from upath.implementations.cloud import CloudPath
 
+from embodia.errors import InputError
+
 
 class Head(NamedTuple):
     """An object's head is what the store says about it. Its `version` changes with its contents."""
@@ -20,6 +22,14 @@ class Head(NamedTuple):
 
 class ConditionsUnsupported(OSError):
     """The store refuses a write because it has a condition, whether or not that holds."""
+
+
+def bucket_and_key(url: str, advice: str) -> tuple[str, str]:
+    """Split a store's URL. If it names no bucket, raise an `InputError` with only `advice` for a message."""
+    bucket, _, key = url.partition("://")[2].partition("/")
+    if not re.fullmatch(r"[\w.-]+", bucket):  # the message leaves out the URL, which may hold a password
+        raise InputError(advice)
+    return bucket, key
 
 
 class StorePath(CloudPath):
