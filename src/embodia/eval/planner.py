@@ -25,7 +25,9 @@ from embodia.rollout.workers import LONG_WAIT, ActionRequest, PolicyWorker, Work
 class EvalAskingSettings(AskingSettings):
     """These settings add the planner's delay, which is stated and not measured, so that results repeat."""
 
-    latency: NonNegativeInt = 0  # steps
+    latency: NonNegativeInt = 0
+    """In `eval`, each answer of the planner arrives this many steps after its question, however long it
+    really took. The first arrives before the robot moves."""
     ALWAYS_STORED = ("interval", "latency")
 
 

@@ -24,22 +24,34 @@ _Text = Annotated[str, StringConstraints(strip_whitespace=True, min_length=1)]
 class AskingSettings(Schema):
     """These settings, under `planner` in --set, hold in `eval`, `serve` and `drive` alike."""
 
-    interval: PositiveFloat = 1.0  # seconds from one question to the next
-    subtasks: tuple[_Text, ...] = ()  # the only answers that are taken. By default any text is
-    cameras: tuple[str, ...] = ()  # by default those that the planner was tuned on, or else all
-    # The rest are for a chat server.
-    model: str | None = None  # needed if the server has several
-    timeout: PositiveFloat = 60  # seconds, after which a question counts as failed
-    jpeg: bool = False  # pictures travel as JPEG and not as PNG, for a slow network
-    request: dict[str, Any] = Field(default_factory=dict)  # more fields of each request; null removes one
+    interval: PositiveFloat = 1.0
+    """The planner is asked every so many seconds."""
+    subtasks: tuple[_Text, ...] = ()
+    """Only these texts and `done` are taken as answers, and by default any text is. A model that Embodia did
+    not tune is shown the list, which it needs in order to answer in the words that the policy knows."""
+    cameras: tuple[str, ...] = ()
+    """The planner sees these cameras. For a tuned planner, name one for each camera that it was tuned on, in
+    that order. By default a tuned planner sees the cameras that it was tuned on, and any other sees all."""
+    model: str | None = None
+    """This is the name of the model on a chat server. By default it is the server's only one."""
+    timeout: PositiveFloat = 60
+    """A question has failed if a chat server is silent for this many seconds."""
+    jpeg: bool = False
+    """If true, pictures go to a chat server as JPEG and not as PNG, which suits a slow network."""
+    request: dict[str, Any] = Field(default_factory=dict)
+    """These fields are added to each request to a chat server, and `null` removes one. Requests have a
+    `temperature` of 0 and `max_tokens` of 48, so a model that thinks before it answers needs something like
+    `planner.request.max_tokens=2000`."""
     ALWAYS_STORED: ClassVar[tuple[str, ...]] = ("interval",)
 
 
 class LiveAskingSettings(AskingSettings):
     """These settings are for a planner that runs against a clock, as in `serve` and `drive`."""
 
-    # An episode starts without its first subtask after this many seconds. A policy's own timeout is longer.
+    # The default is below a policy's own timeout.
     wait: NonNegativeFloat = 8
+    """In `serve` and `drive`, an episode waits at most this many seconds for its first subtask. It then
+    starts with the whole task as the policy's instruction."""
 
 
 @dataclass(frozen=True)

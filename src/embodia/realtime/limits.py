@@ -21,11 +21,18 @@ type PerColumn = float | tuple[float, ...] | dict[str, float]
 
 
 class LimitSettings(Schema):
-    """These settings replace the limits that the training data gives. They are in the robot's units."""
+    """These settings replace the limits that the training data gives, and are in that data's units."""
 
     low: PerColumn | None = None
+    """This is the lowest value that an action may have, in the policy's units. Give one number for all
+    columns, a list with one for each, or numbers by the name of a column or a part, as in
+    `limits.low.gripper=0`. By default it is the lowest in the training data."""
     high: PerColumn | None = None
-    max_step: PerColumn | None = None  # the largest change from one action to the next
+    """This is the highest value that an action may have, in any of the forms that `low` takes. By default it
+    is the highest in the training data."""
+    max_step: PerColumn | None = None
+    """This is the largest change from one action to the next, in any of the forms that `low` takes. By
+    default it is the largest in the training data, and deltas and velocities have none."""
 
     @field_validator("low", "high", "max_step", mode="wrap")
     @classmethod

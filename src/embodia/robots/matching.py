@@ -24,12 +24,25 @@ _OPTIONAL_SUFFIX = ".torque"  # LeRobot's own commands do not send these either
 class Matching(Schema):
     """These settings say what the names of a policy's columns and of a robot's keys leave open."""
 
-    state: tuple[str, ...] | None = None  # the robot's key for each column of the policy's state
-    action: tuple[str, ...] | None = None  # the same for its action
-    cameras: dict[str, str] = Field(default_factory=dict)  # the robot's camera, by the policy's
-    orientation: Orientation | None = None  # of the pictures that the robot's cameras give
-    positions: tuple[str, ...] = ()  # patterns of the action keys that hold still by repeating their value
-    velocities: tuple[str, ...] = ()  # patterns of those that hold still at zero
+    state: tuple[str, ...] | None = None
+    """This lists the robot's key, such as `elbow_flex.pos`, for each column of the policy's state, in the
+    policy's order. By default the columns are matched by name."""
+    action: tuple[str, ...] | None = None
+    """This lists the robot's key for each column of the policy's action, in the policy's order. By default
+    the columns are matched by name."""
+    cameras: dict[str, str] = Field(default_factory=dict)
+    """This gives the robot's camera for one of the policy's, as in `match.cameras.top=front`. By default the
+    cameras are matched by name."""
+    orientation: Orientation | None = None
+    """This says how the pictures of the robot's cameras lie: `upside_down` ones have their rows reversed,
+    `mirrored` ones their columns, and `rotated_180` ones both. They are then flipped to the orientation that
+    the policy states. Without this key nothing is flipped, and a policy that is not `upright` is refused."""
+    positions: tuple[str, ...] = ()
+    """These patterns, such as `arm_*`, mark action keys as positions, which hold still by repeating their
+    last value. You need them only where neither the policy nor a name such as `elbow.pos` tells."""
+    velocities: tuple[str, ...] = ()
+    """These patterns, such as `base_*`, mark action keys as velocities, which hold still at zero. You need
+    them only where neither the policy nor a name such as `wheel.vel` tells."""
 
 
 @dataclass(frozen=True)

@@ -17,14 +17,20 @@ _EPISODE_GAP = 5.0  # seconds
 class ClientSettings(Schema):
     """These settings, under `client` in --set, say how another project's pictures reach the policy."""
 
-    cameras: dict[str, str] = Field(default_factory=dict)  # the client's camera for each of the policy's
-    flip: Flip | None = None  # by default, the one that turns them as the training data's are
+    cameras: dict[str, str] = Field(default_factory=dict)
+    """This gives the client's camera for one of the policy's, as in `client.cameras.top=cam_low`. By default
+    cameras are matched by name, then wrist to wrist, and the rest in order."""
+    flip: Flip | None = None
+    """This flips the client's pictures: `vertical` reverses their rows, `horizontal` their columns, and
+    `both` turns them by 180 degrees. By default they are flipped so that they lie as the training data's
+    do."""
 
 
 class ServeAskingSettings(LiveAskingSettings):
     """These settings add the silence after which a client that sends no step is in a new episode."""
 
     episode_gap: PositiveFloat = _EPISODE_GAP
+    """In `serve`, a client that sends no `step` begins a new episode after this many seconds of silence."""
 
 
 @dataclass(frozen=True)

@@ -20,16 +20,32 @@ _FILE_SUFFIXES = (".yaml", ".yml", ".json")
 class DriveSettings(Schema):
     """These settings describe the robot, and how it is driven."""
 
-    robot: dict[str, Any]  # LeRobot's keys. A `type` of the form SIMULATOR:TASK names a simulator instead
-    teleop: dict[str, Any] = Field(default_factory=dict)  # LeRobot's keys
-    simulator: dict[str, Any] = Field(default_factory=dict)  # its options, as in a suite
+    robot: dict[str, Any]
+    """These keys describe the robot. They are the ones that LeRobot's commands take after `--robot.`, such as
+    `type`, `port`, `id` and `cameras`. A `type` of the form `SIMULATOR:TASK` names a simulator instead, and
+    then takes no other key."""
+    teleop: dict[str, Any] = Field(default_factory=dict)
+    """These keys describe a teleoperator, such as a leader arm, with which you can take over from the policy.
+    They are the ones that LeRobot's commands take after `--teleop.`."""
+    simulator: dict[str, Any] = Field(default_factory=dict)
+    """These are the options of a simulator that stands in for the robot, as in a suite."""
     match: Matching = Matching()
+    """This section pairs the policy's columns and cameras with the robot's, where their names do not."""
     limits: LimitSettings = LimitSettings()
-    planner: LiveAskingSettings = LiveAskingSettings()  # these hold if there is --planner
-    jpeg: bool = False  # pictures go to `embodia serve` as JPEG, for a slow network
-    seconds: PositiveFloat | None = None  # an episode's longest time. A simulator has a limit of its own
-    timeout: PositiveFloat = TIMEOUT  # seconds without an answer, after which a policy counts as gone
-    seed: int = Field(1_000_000, ge=0, lt=2**31)  # of the first episode, as in a suite
+    """This section replaces the limits on actions, which by default come from the training data."""
+    planner: LiveAskingSettings = LiveAskingSettings()
+    """This section says how the planner of `--planner` is asked."""
+    jpeg: bool = False
+    """If true, pictures go to a policy behind `embodia serve` as JPEG files, which suits a slow network."""
+    seconds: PositiveFloat | None = None
+    """An episode lasts at most this many seconds, but a correction under way is not cut off. By default a
+    robot gets 60, and a simulator keeps its own limit."""
+    timeout: PositiveFloat = TIMEOUT
+    """After this many seconds without an answer, the policy counts as gone. The robot then holds still, and
+    the drive stops."""
+    seed: int = Field(1_000_000, ge=0, lt=2**31)
+    """This is the seed of the first episode, and later ones count up from it. It fixes the policy's noise, a
+    simulator's scenes and the order of blind trials."""
 
     @property
     def robot_type(self) -> str:
