@@ -13,14 +13,27 @@ _FRESH_SEED_OFFSET = 500_000
 class Suite(Schema):
     """A suite lists the simulated tasks, variations and seeds on which policies are scored."""
 
-    tasks: tuple[str, ...] = Field(min_length=1)  # each SIMULATOR:TASK
-    variations: tuple[str, ...] = ()  # by default, the one that changes nothing
-    episodes: int = Field(50, ge=1, le=100_000)  # of each task and variation, for each checkpoint
-    seed: int = Field(1_000_000, ge=0, lt=2**31)  # of the first episode; `record` counts up from 0
-    videos: NonNegativeInt = 1  # of successes, and of failures, for each task in the report
-    timeout: PositiveFloat = 120  # seconds for one step or picture, after which a simulator counts as hung
-    simulator: dict[str, Any] = Field(default_factory=dict)  # the simulator's own options
-    end_at_success: bool = False  # it saves steps, and leaves success at the last step unknown
+    tasks: tuple[str, ...] = Field(min_length=1)
+    """The tasks to run, each as `SIMULATOR:TASK`, such as `maniskill:PushCube-v1`."""
+    variations: tuple[str, ...] = ()
+    """The conditions under which each task runs, such as `nominal`, `camera` or `latency_200ms`. With none,
+    it runs under the simulator's first variation, which changes nothing."""
+    episodes: int = Field(50, ge=1, le=100_000)
+    """How many episodes each checkpoint runs in each task and variation."""
+    seed: int = Field(1_000_000, ge=0, lt=2**31)
+    """The seed of the first episode, from which the others count up. `record` counts up from 0, so the
+    default gives scenes that no demonstration had. A pipeline refuses seeds that overlap its recordings'."""
+    videos: NonNegativeInt = 1
+    """How many successes of each task the report shows as videos, and as many failures. It shows the best
+    checkpoint in every variation, and the next two in the first."""
+    timeout: PositiveFloat = 120
+    """The seconds that one reset, step or picture may take, after which the simulator counts as hung and is
+    started again."""
+    simulator: dict[str, Any] = Field(default_factory=dict)
+    """The simulator's own options. Every task of the suite gets the same ones."""
+    end_at_success: bool = False
+    """Ends each episode at its first success. That saves steps, but success at the last step is then
+    unknown."""
     ALWAYS_STORED = ("variations", "episodes", "seed", "videos", "timeout", "simulator")
 
     @field_validator("tasks", "variations")

@@ -35,12 +35,23 @@ _BLOCK_SIZE = 10
 class Options(Schema):
     """These options are the `simulator` section of a suite."""
 
-    card: str | None = None  # instead of the card that follows from the task's terms
+    card: str | None = None
+    """The file of a card that says what the task's numbers mean. With None, the card is derived from the
+    task's action and observation terms."""
     instruction: str | None = None
-    success: str = "success"  # the termination term that means that the task is solved
-    steps: PositiveInt | None = None  # instead of the task's limit
-    block: PositiveInt | None = None  # how many episodes step together
-    overrides: str = ""  # as on Isaac Lab's command line, such as "physics=newton_mjwarp"
+    """The text that the policy is given, which should be the one that it was trained on. None means the
+    `instruction` in the task's registration, or else its id."""
+    success: str = "success"
+    """The termination term that means that the task is solved. For a task that is solved by surviving, give
+    `time_out`."""
+    steps: PositiveInt | None = None
+    """The most steps of an episode. None keeps the task's limit."""
+    block: PositiveInt | None = None
+    """How many scenes step together. None means 10, or 1 for a task that draws random numbers outside its
+    resets."""
+    overrides: str = ""
+    """Words for Isaac Lab's own command line, in one text, such as
+    `physics=newton_mjwarp env.scene.camera.width=128`."""
 
     @field_validator("overrides")
     @classmethod

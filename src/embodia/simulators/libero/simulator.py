@@ -28,11 +28,16 @@ _ROUNDING = 1e-6  # of an action that has been through a policy's transform and 
 class Options(Schema):
     """These options are the `simulator` section of a suite."""
 
-    size: int = Field(256, ge=16, le=2048)  # the height and width of the pictures, in pixels
-    steps: PositiveInt | None = None  # instead of the suite's limit, after the idle steps
-    block: PositiveInt | None = None  # how many episodes step together
-    # `eval --replay` sets this to the scenes of the demonstrations, by the text of their origins.
+    size: int = Field(256, ge=16, le=2048)
+    """The height and width of the pictures, in pixels. LIBERO's own demonstrations have 128."""
+    steps: PositiveInt | None = None
+    """The most actions of an episode, after its 10 idle steps. None means NVIDIA's limit for the task's
+    suite, less those 10."""
+    block: PositiveInt | None = None
+    """How many episodes step together, and so share a batch of the policy. None means 5 with a GPU, and 1
+    without. Each needs about 340 MB of memory."""
     recorded_scenes: dict[str, Json[StartScene]] = Field(default_factory=dict)
+    """Internal: `eval --replay` sets this to the demonstrations' scenes, by the text of their origins."""
 
 
 class Libero:

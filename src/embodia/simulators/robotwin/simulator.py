@@ -33,13 +33,17 @@ class InstructionsByVariation(Schema):
     """These settings choose the templates for each variation. The defaults are RoboTwin's own protocol."""
 
     clean: _Templates = "seen"
+    """The templates of the instructions in the variation `clean`."""
     randomised: _Templates = "unseen"
+    """The templates of the instructions in the variation `randomised`."""
 
 
 class Options(Schema):
     """These options are the `simulator` section of a suite."""
 
     instructions: _Templates | InstructionsByVariation = "unseen"
+    """Which of the task's templates the instructions come from: `seen` for those of the training data, or
+    `unseen`. Give one for both variations, or one for each, as in `{clean: seen, randomised: unseen}`."""
 
 
 class RoboTwin:

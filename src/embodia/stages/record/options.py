@@ -15,7 +15,8 @@ from embodia.simulators import Simulator
 class RecordKeys(Schema):
     """These are the keys of `record --set`."""
 
-    simulator: dict[str, Any] = Field(default_factory=dict)  # as in a suite
+    simulator: dict[str, Any] = Field(default_factory=dict)
+    """The simulator's own options, as in a suite. Record with those that you will evaluate with."""
 
 
 def simulator_options(overrides: Mapping[str, Any]) -> dict[str, Any]:
