@@ -1,4 +1,4 @@
-# Teaches SmolVLM-256M to name a robot's next subtask. It runs on a CPU. docs/guides/planner.md lists the keys.
+# Teaches SmolVLM-256M to name a robot's next subtask. It runs on a CPU. See docs/guides/planner.md.
 # For a larger model, give --model, and on a GPU --set precision=bfloat16.
 model: HuggingFaceTB/SmolVLM-256M-Instruct
 policy:

@@ -9,6 +9,7 @@ from embodia.datasets.card import load_card
 from embodia.embodiment import Camera, Embodiment, Part, width
 from embodia.policies.remote.metadata import ServerMetadata
 from embodia.serving import access
+from embodia.serving.background import in_background
 from embodia.serving.batcher import Batcher
 from embodia.serving.server import Server
 from embodia.serving.settings import Rules
@@ -79,5 +80,5 @@ def serving(embodiment, length=32, executed=4, profile=None, tls=None, **rules):
     )
     with access.bind("127.0.0.1", 0, None) as bound, closing(Batcher(policy)) as batcher:
         policy.port = bound.getsockname()[1]
-        with Server(batcher, metadata, None, Rules(**rules), tls).in_background(bound):
+        with in_background(Server(batcher, metadata, None, Rules(**rules), tls).listening(bound)):
             yield policy

@@ -107,6 +107,9 @@ def test_robolabs_keys_get_the_usual_reply_unless_that_client_is_named(client, s
         (changed(LIBERO, "action", 0, unit="m"), LIBERO_REQUEST, r"position_delta \(m\)"),
         (changed(LIBERO, "state", 1, rotation="euler_xyz"), LIBERO_REQUEST, "state.*euler_xyz"),
         (DROID, LIBERO_REQUEST, "7 joint_position"),
+        (changed(ALOHA, "action", 0, meaning="other", unit="deg"), ALOHA_REQUEST, r"6 other \(deg\)"),
+        (changed(LIBERO, "state", 2, unit="mm"), LIBERO_REQUEST, r"2 other \(mm\)"),
+        (changed(DROID_VELOCITIES, "action", 0, unit="deg/s"), DROID_REQUEST, r"\(deg/s\)"),
     ],
 )
 def test_numbers_of_another_kind_are_refused(robot, sent, difference):
@@ -124,6 +127,37 @@ def test_a_policy_that_may_not_fit_needs_the_users_word(values):
         policy.infer(ALOHA_REQUEST)
     with serving(robot, task="wave", client="aloha") as policy:
         assert policy.infer(ALOHA_REQUEST)["actions"].shape == (25, 14)
+
+
+def test_another_spelling_of_a_unit_fits():
+    with serving(changed(ALOHA, "action", 0, unit="radians"), task="wave") as policy:
+        assert policy.infer(ALOHA_REQUEST)["actions"].tolist() == policy.chunk[:25].tolist()
+
+
+NVIDIAS_REQUEST = DROID_REQUEST | {"observation/exterior_image_2_left": SCENE}
+
+
+@pytest.mark.parametrize(
+    ("robot", "sent", "difference"),
+    [
+        (changed(DROID, "action", 0, unit="deg"), NVIDIAS_REQUEST, "policy's is 7 joint_position (deg)"),
+        (changed(DROID, "action", 1, open=1, closed=0), NVIDIAS_REQUEST, "an open and a closed gripper"),
+        (DROID.model_copy(update={"fps": 30}), ROBOLAB_REQUEST, "runs at 30 Hz"),
+    ],
+)
+def test_a_request_that_is_answered_as_it_is_gets_one_warning_if_its_client_may_differ(
+    robot, sent, difference
+):
+    with serving(robot) as policy:
+        client = policy.connect()
+        first, second = client.infer(sent), client.infer(sent)
+    assert first["actions"].tolist() == policy.chunk[:4].tolist()
+    [warning] = first["warnings"]
+    assert difference in warning and "warnings" not in second
+    with serving(robot, client="embodia") as policy:
+        assert "warnings" not in policy.infer(sent)
+    with serving(DROID) as policy:
+        assert "warnings" not in policy.infer(sent)
 
 
 def test_the_aloha_example_gets_a_prompt_and_its_cameras_are_matched():

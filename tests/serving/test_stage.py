@@ -16,7 +16,9 @@ from tests.robots import DROID
 pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning")  # openpi's use of websockets
 
 
-def test_a_served_policy_is_limited_and_warmed_up_on_the_thread_that_answers(trained, droid, monkeypatch):
+def test_a_served_policy_is_limited_and_warmed_up_on_the_thread_that_answers(
+    trained, droid, monkeypatch, capsys
+):
     threads = []
     predict = Cosmos3Policy.predict_chunks
 
@@ -42,6 +44,7 @@ def test_a_served_policy_is_limited_and_warmed_up_on_the_thread_that_answers(tra
 
     embodia.serve(trained, port=0, task="wave", overrides={"limits.max_step": 0.01}, ready=ask, stop=stop)
     assert len(set(threads)) == 1
+    assert "action: 7 joint_position (rad) + 1 gripper (0 open, 1 closed)" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize(

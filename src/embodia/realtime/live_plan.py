@@ -6,8 +6,6 @@ from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from functools import lru_cache
 
-import numpy as np
-
 from embodia.embodiment import Observation
 from embodia.errors import InputError
 from embodia.platform.progress import say
@@ -15,8 +13,8 @@ from embodia.policies import planning
 from embodia.policies.planning import Planner, Question
 from embodia.policies.planning_settings import LiveAskingSettings, Questioner
 from embodia.realtime.plan import Answer, Plan
+from embodia.realtime.warm_up import ANY_TASK, blank_picture
 
-_PICTURE = (224, 224, 3)
 _WARNINGS_REMEMBERED = 64
 
 
@@ -68,8 +66,8 @@ class BackgroundPlanner:
 
     def _start(self) -> None:
         self._planner = self._load()
-        blank = {name: np.zeros(_PICTURE, np.uint8) for name, *_ in self.questioner.cameras}
-        question = self.questioner.question(blank, "Hold still", ())
+        blank = {name: blank_picture() for name, *_ in self.questioner.cameras}
+        question = self.questioner.question(blank, ANY_TASK, ())
         if not self._is_served:
             self._answer(question)
             return

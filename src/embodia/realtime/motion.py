@@ -65,11 +65,10 @@ def measured_pose(embodiment: Embodiment, state: np.ndarray, profile: Profile | 
 
 
 def _measures(sensed: Part, commanded: Part) -> bool:
-    if (sensed.meaning, sensed.size, sensed.rotation) != (
-        commanded.meaning,
-        commanded.size,
-        commanded.rotation,
-    ):
+    """Tell whether a part of the state shows where a part of the action stands, in values that convert."""
+    if sensed.meaning != commanded.meaning or sensed.size != commanded.size:
+        return False
+    if sensed.rotation != commanded.rotation:
         return False
     if sensed.open is not None and commanded.open is not None:
         return True

@@ -1,15 +1,13 @@
 """This module answers many clients with one policy, which computes in a thread of its own."""
 
 import asyncio
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 
 from embodia.embodiment import Situation
-
-# A policy maps situations to their whole chunks, [situations, steps, action_dim].
-Act = Callable[[Sequence[Situation]], np.ndarray]
+from embodia.realtime.warm_up import Act
 
 LARGEST_BATCH = 16
 

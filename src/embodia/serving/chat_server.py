@@ -16,7 +16,6 @@ from pathlib import PurePosixPath
 from typing import Any
 
 from aiohttp import web
-from PIL import Image
 from websockets.datastructures import Headers
 from websockets.exceptions import InvalidHeaderValue
 
@@ -29,12 +28,12 @@ from embodia.policies import planning
 from embodia.policies.planning import Chat, Planner, Reply
 from embodia.policies.planning_settings import AskingSettings
 from embodia.policies.remote import Malformed, chat, chat_messages, wire
+from embodia.realtime.warm_up import ANY_TASK, blank_picture
 from embodia.serving import access
 from embodia.serving.lerobot_planner import LeRobotRequest
 
 _HEALTH_CHECK = "/healthz"
 _MOST_TOKENS = 1024  # of a reply, as other clients wait meanwhile
-_WARM_UP_PICTURE = (224, 224)
 # A client that sends one of these relies on it, so leaving it out of account would mislead.
 _UNSUPPORTED = ("tools", "functions", "stop", "logprobs")
 
@@ -84,8 +83,8 @@ class ChatServer:
 
     def _load(self) -> None:
         self._planner = self._ref.load()
-        content = [{"type": "image", "image": Image.new("RGB", _WARM_UP_PICTURE)}]
-        self._planner.reply([[{"role": "user", "content": [*content, {"type": "text", "text": "?"}]}]], 1)
+        question = planning.Question([blank_picture()], ANY_TASK)
+        self._planner.reply([planning.prompt(question)], max_tokens=1)
 
     @web.middleware
     async def _admit(self, request: web.Request, handler: _Handler) -> web.StreamResponse:

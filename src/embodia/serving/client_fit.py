@@ -4,7 +4,16 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from embodia.embodiment import Affine, Embodiment, Part, Parts, gripper_conversion, list_parts, width
+from embodia.embodiment import (
+    Affine,
+    Embodiment,
+    Part,
+    Parts,
+    gripper_conversion,
+    list_parts,
+    unit_ratio,
+    width,
+)
 from embodia.serving.clients import Client
 
 _UNKNOWN_UNIT = "unknown"
@@ -31,6 +40,23 @@ def doubts(client: Client, policy: Embodiment) -> list[str]:
     return found
 
 
+def converts(client: Client, policy: Embodiment) -> bool:
+    """Tell whether a client that fits has other values than the policy for some gripper."""
+    maps = [conversion(policy.action, client.action)]
+    if policy.state:
+        maps.append(conversion(client.state, policy.state))
+    return not all(np.allclose(one.scale, 1) and np.allclose(one.offset, 0) for one in maps)
+
+
+def differences(client: Client, policy: Embodiment) -> list[str]:
+    """List all that would or might mislead a client which gets the policy's numbers as they are."""
+    found = conflicts(client, policy)
+    if found:
+        return found
+    grippers = ["the two have other values for an open and a closed gripper"]
+    return doubts(client, policy) + (grippers if converts(client, policy) else [])
+
+
 def has_widths_of(client: Client, policy: Embodiment) -> bool:
     """Tell whether a policy's state and action have as many columns as the client's."""
     return all(width(theirs) == width(ours) for _, theirs, ours in _vectors(client, policy))
@@ -54,10 +80,19 @@ def _by_column(parts: Parts) -> Parts:
 
 def _conflict(theirs: Part, ours: Part) -> bool:
     if "other" in (theirs.meaning, ours.meaning):
-        return False
+        return _differ_in_scale(theirs.unit, ours.unit)
     if (theirs.meaning, theirs.rotation) != (ours.meaning, ours.rotation):
         return True
-    return _UNKNOWN_UNIT not in (theirs.unit, ours.unit) and theirs.unit != ours.unit
+    if theirs.meaning == "joint_velocity":
+        # DROID's commands have no unit and end at 1, so nearly any value in deg/s would mean full speed.
+        return _differ_in_scale("rad/s", ours.unit)
+    is_same_unit = theirs.unit == ours.unit or unit_ratio(theirs.unit, ours.unit) == 1
+    return _UNKNOWN_UNIT not in (theirs.unit, ours.unit) and not is_same_unit
+
+
+def _differ_in_scale(first: str, second: str) -> bool:
+    """Tell whether two units are known to measure one quantity in different sizes, as `rad` and `deg` do."""
+    return unit_ratio(first, second) not in (None, 1)
 
 
 def _is_unknown(theirs: Part, ours: Part) -> bool:
@@ -66,11 +101,3 @@ def _is_unknown(theirs: Part, ours: Part) -> bool:
     if theirs.meaning == "gripper":
         return ours.open is None
     return ours.meaning == "other" or ours.unit == _UNKNOWN_UNIT != theirs.unit
-
-
-def converts(client: Client, policy: Embodiment) -> bool:
-    """Tell whether a client that fits has other values than the policy for some gripper."""
-    maps = [conversion(policy.action, client.action)]
-    if policy.state:
-        maps.append(conversion(client.state, policy.state))
-    return not all(np.allclose(one.scale, 1) and np.allclose(one.offset, 0) for one in maps)

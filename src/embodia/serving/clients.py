@@ -128,7 +128,7 @@ LIBERO = Client(
     state=(
         Part(name="position", size=3, meaning="position", unit="m"),
         Part(name="rotation", size=3, meaning="rotation", unit="rad", rotation="axis_angle"),
-        Part(name="fingers", size=2, meaning="other"),
+        Part(name="fingers", size=2, meaning="other", unit="m"),
     ),
     action=(
         Part(name="position", size=3, meaning="position_delta", unit="0.05 m"),

@@ -21,13 +21,13 @@ MAX_TASK_TOKENS = 2048  # a task in ASCII that is within the limit on characters
 
 
 @dataclass(frozen=True)
-class Question:
-    """A question is a request that has been read and checked."""
+class Request:
+    """This is a request that has been read and checked."""
 
     situation: Situation
     wants_whole_chunk: bool
     adapter: Adapter | None  # if it comes from another project's client
-    warnings: list[str]  # about the observation; each is given once on a connection
+    warnings: list[str]  # each is given once on a connection
     has_step: bool  # whether the client counts its episode's steps
 
 
@@ -41,11 +41,12 @@ class Conversation:
         self._rules = rules
         self._watcher = Watcher(self._embodiment, self._profile)
         self._adapters: dict[str, Adapter | None] = {}  # by the name of the client whose keys were sent
+        self._warnings: list[str] = []  # about the client, until the next reply takes them
         self._requests = 0
         self._steps_sent = 1  # in the latest reply
         self._plan = ClientPlan(rules.planner, rules.episode_gap) if rules.planner else None
 
-    def read(self, frame: bytes | str) -> Question:
+    def read(self, frame: bytes | str) -> Request:
         """Read a request, or raise `Malformed`."""
         message = wire.unpack(frame)
         translator = self._adapter_for(message)
@@ -64,34 +65,35 @@ class Conversation:
                 situation, previous_actions=translator.from_client(situation.previous_actions)
             )
         self._requests += 1
-        warnings = self._watcher.check(situation.history[-1], self._steps_sent)
-        return Question(
+        warnings = self._warnings + self._watcher.check(situation.history[-1], self._steps_sent)
+        self._warnings = []
+        return Request(
             situation, messages.wants_whole_chunk(message), translator, warnings, "step" in message
         )
 
-    async def for_policy(self, question: Question) -> Situation:
+    async def for_policy(self, request: Request) -> Situation:
         """Return what the policy is told. Under a planner, a subtask replaces the client's prompt."""
         if self._plan is None:
-            return question.situation
-        return await self._plan.with_subtask(question.situation, question.has_step)
+            return request.situation
+        return await self._plan.with_subtask(request.situation, request.has_step)
 
     def close(self) -> None:
         """End the client's episode."""
         if self._plan:
             self._plan.close()
 
-    def actions(self, question: Question, chunk: np.ndarray) -> np.ndarray:
+    def actions(self, request: Request, chunk: np.ndarray) -> np.ndarray:
         """Return the actions to reply with, [steps, action_dim], given the policy's whole chunk."""
         if self._plan:
             self._plan.note_reply()
         if self._rules.limits:
             # Clipping would hide an infinite action, which must be refused.
-            limited = self._rules.limits.limit_chunk(chunk, question.situation.history[-1].state)
+            limited = self._rules.limits.limit_chunk(chunk, request.situation.history[-1].state)
             chunk = np.where(np.isfinite(chunk), limited, chunk)
         executed = chunk[: self._metadata.executed_length]
         self._steps_sent = len(executed)
-        actions = chunk if question.wants_whole_chunk else executed
-        return question.adapter.reply(chunk, len(actions)) if question.adapter else actions
+        actions = chunk if request.wants_whole_chunk else executed
+        return request.adapter.reply(chunk, len(actions)) if request.adapter else actions
 
     def _adapter_for(self, message: Mapping[str, Any]) -> Adapter | None:
         """Return the adapter for another project's client, or raise `Malformed` if it cannot be answered."""
@@ -99,7 +101,11 @@ class Conversation:
             return None
         named_first = sorted(clients.CLIENTS.values(), key=lambda client: client.name != self._rules.client)
         client = next((client for client in named_first if client.has_keys_of(message)), None)
-        if client is None or self._is_nvidias_droid_request(client, message):
+        if client is None:
+            return None
+        if self._is_nvidias_droid_request(client, message):
+            if not self._requests:
+                self._warn_if_misled(clients.DROID_POSITIONS)
             return None
         if client.name not in self._adapters:
             self._adapters[client.name] = self._new_adapter(client, message)
@@ -140,7 +146,22 @@ class Conversation:
                 f"This request looks like one from {client.title}. {refusal} If it is from a program of your "
                 f"own that expects the policy's actions, serve with --client {clients.OWN_KEYS}."
             )
+        if has_own_keys:
+            self._warn_if_misled(client)
         return Adapter(client, self._embodiment, self._profile, self._rules.pictures, has_own_keys)
+
+    def _warn_if_misled(self, client: Client) -> None:
+        """Warn about a request that gets the policy's own numbers, if it may be from a client with others.
+
+        It is not refused, because programs that were written for this server send the same keys.
+        """
+        differences = client_fit.differences(client, self._embodiment)
+        if differences:
+            self._warnings.append(
+                f"The request has the keys of {client.title}, but {'; '.join(differences)}. Nothing is "
+                f"converted. If it is from that client, serve with --client {client.name}. If it is from a "
+                f"program of your own, --client {clients.OWN_KEYS} ends this warning."
+            )
 
     def _has_own_keys(self, message: Mapping[str, Any]) -> bool:
         """Tell whether a request is complete as it is, under the keys that this policy takes from anyone."""

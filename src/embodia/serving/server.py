@@ -6,8 +6,7 @@ import ssl
 import time
 import traceback
 from collections.abc import AsyncIterator
-from concurrent.futures import Future
-from contextlib import AbstractContextManager, asynccontextmanager, closing, suppress
+from contextlib import asynccontextmanager, closing, suppress
 from functools import lru_cache
 from http import HTTPStatus
 
@@ -21,7 +20,7 @@ from embodia.platform.progress import say
 from embodia.policies.remote import NOT_FINITE, Malformed, wire
 from embodia.policies.remote.messages import REPLY_KEYS
 from embodia.policies.remote.metadata import ServerMetadata
-from embodia.serving import access, background
+from embodia.serving import access
 from embodia.serving.batcher import Batcher
 from embodia.serving.conversation import Conversation
 from embodia.serving.settings import Rules
@@ -49,10 +48,6 @@ class Server:
         self._rules = rules or Rules()
         self._tls = tls
         self._say_once = lru_cache(_NOTES_REMEMBERED)(say)  # many connections may have the same note
-
-    def in_background(self, bound: socket.socket) -> AbstractContextManager[Future[None]]:
-        """Listen during the block, in a thread of its own."""
-        return background.in_background(self.listening(bound))
 
     @asynccontextmanager
     async def listening(self, bound: socket.socket) -> AsyncIterator[None]:
@@ -97,23 +92,23 @@ class Server:
         start = time.perf_counter()
         try:
             # Decoding pictures and counting tokens would hold up the other connections.
-            question = await asyncio.to_thread(conversation.read, frame)
-            situation = await conversation.for_policy(question)
-            actions = conversation.actions(question, await self._batcher.infer(situation))
+            request = await asyncio.to_thread(conversation.read, frame)
+            situation = await conversation.for_policy(request)
+            actions = conversation.actions(request, await self._batcher.infer(situation))
         except Malformed as error:
             say(f"Refused an observation: {str(error)!r}")
             return str(error)
         except Exception as error:
             say(traceback.format_exc())
             return f"The policy failed ({type(error).__name__}). The server's log has the cause."
-        for note in question.adapter.notes if question.adapter else ():
+        for note in request.adapter.notes if request.adapter else ():
             self._say_once(note)
-        for warning in question.warnings:
+        for warning in request.warnings:
             self._say_once(f"warning: {warning}")
         if not np.isfinite(actions).all():
             return NOT_FINITE
         timing = {"infer_ms": 1000 * (time.perf_counter() - start)}
-        warnings = {"warnings": question.warnings} if question.warnings else {}
+        warnings = {"warnings": request.warnings} if request.warnings else {}
         subtask = {"subtask": situation.task} if self._rules.planner else {}
         return wire.pack(
             {**dict.fromkeys(REPLY_KEYS, actions), "server_timing": timing, **warnings, **subtask}

@@ -52,9 +52,8 @@ class Costs:
 
         block = max(parts.blocks, key=size)
         self._widths = sum(layer.out_features for layer in block.modules() if isinstance(layer, nn.Linear))
-        self._active = sum(map(size, parts.blocks)) - sum(
-            map(size, parts.experts)
-        )  # weights that a token meets
+        # This counts the weights that one token meets.
+        self._active = sum(map(size, parts.blocks)) - sum(map(size, parts.experts))
         self.routes = 0  # experts that a token goes to in a block
         self._expert_width = 0
         if parts.experts:

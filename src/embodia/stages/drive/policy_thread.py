@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
-from dataclasses import replace
+from functools import partial
 
 import numpy as np
 
@@ -14,13 +14,12 @@ from embodia.policies.remote import ServerFault
 from embodia.policies.remote.client import RemotePolicy, ServedPolicy
 from embodia.realtime.controller import Controller
 from embodia.realtime.executor import Request
+from embodia.realtime.warm_up import warm_up
 from embodia.stages.drive.pairing import Pairing
 from embodia.stages.drive.settings import DriveSettings
 
 # This starts a policy afresh. Its argument gives the instruction, each time that the policy is asked.
 type NewController = Callable[[Callable[[], str]], Controller[Observation]]
-
-_WARM_UP_ROUNDS = 2  # an accelerator records its graph when it sees a shape for the second time
 
 
 class PolicyThread:
@@ -61,12 +60,12 @@ class PolicyThread:
         paired = self._policies[index]
         past = paired.ref.past
         policy = self._load(index)
-
-        def predict(situation: Situation) -> np.ndarray:
-            return chunks.whole_chunks(policy, paired.robot, [situation])[0]
-
+        act = partial(chunks.whole_chunks, policy, paired.robot)
         if self._warm != (index, task):
-            _warm_up(predict, Situation(task, [observation] * (past + 1), seed, step=0))
+            try:
+                warm_up(act, Situation(task, [observation] * (past + 1), seed, step=0))
+            except ServerFault as fault:
+                raise Unfinished(f"{fault} Start the server again, and repeat the command.") from fault
             self._warm = (index, task)
         timeout = self._settings.timeout
         if isinstance(policy, RemotePolicy):
@@ -74,20 +73,9 @@ class PolicyThread:
 
         def new_controller(instruction: Callable[[], str]) -> Controller[Observation]:
             def ask(history: Sequence[Observation], request: Request) -> Future[np.ndarray]:
-                return self._thread.submit(
-                    predict, Situation(instruction(), history, seed, **request._asdict())
-                )
+                situation = Situation(instruction(), history, seed, **request._asdict())
+                return self._thread.submit(lambda: act([situation])[0])
 
             return Controller(ask, self._limits[index], past, chunks.executed_length(policy), timeout)
 
         return new_controller
-
-
-def _warm_up(predict: Callable[[Situation], np.ndarray], situation: Situation) -> None:
-    """Ask in both ways that an episode will, so that no answer in it waits for a compiler."""
-    try:
-        for _ in range(_WARM_UP_ROUNDS):
-            chunk = predict(situation)
-            predict(replace(situation, previous_actions=np.nan_to_num(chunk), delay=1))
-    except ServerFault as fault:
-        raise Unfinished(f"{fault} Start the server again, and repeat the command.") from fault

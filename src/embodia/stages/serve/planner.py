@@ -13,6 +13,7 @@ from embodia.checkpoints.planner_ref import PlannerRef
 from embodia.errors import InputError
 from embodia.platform.config.dotted import flatten
 from embodia.platform.config.settings import of_section
+from embodia.platform.progress import say
 from embodia.policies.planning_settings import SECTION, AskingSettings
 from embodia.policies.remote import api_key
 from embodia.serving import access
@@ -52,6 +53,7 @@ class ServePlanner:
             access.bind(self.host, self.port, key) as bound,
             closing(ChatServer(self._ref, self._settings(), key, tls)) as server,
         ):
+            say("Loading the planner.")
             server.load()
             summary = {
                 "address": f"{running.address('https' if tls else 'http', self.host, bound)}/v1",

@@ -14,11 +14,12 @@ from embodia.checkpoints.loading import PolicyCache
 from embodia.checkpoints.planner_ref import PlannerRef
 from embodia.checkpoints.policy_ref import StoredPolicy
 from embodia.checkpoints.resolve import resolve_stored
-from embodia.embodiment import width
+from embodia.embodiment import Embodiment, list_parts, width
 from embodia.errors import InputError, unknown_name
 from embodia.lineage import profiles
 from embodia.platform.config.dotted import is_within
 from embodia.platform.config.settings import of_section
+from embodia.platform.progress import say
 from embodia.policies import chunks, planning_settings
 from embodia.policies.base_model import digest
 from embodia.policies.profile import Profile
@@ -28,13 +29,13 @@ from embodia.policies.remote.metadata import ServerMetadata
 from embodia.realtime import limits
 from embodia.realtime.limits import Limits, LimitSettings
 from embodia.realtime.live_plan import BackgroundPlanner
+from embodia.realtime.warm_up import blank_situation, warm_up
 from embodia.schema import stable_dump
 from embodia.serving import access, adapter, clients
 from embodia.serving.batcher import Batcher
 from embodia.serving.conversation import check_task
 from embodia.serving.server import Server
 from embodia.serving.settings import ClientSettings, Rules, ServeAskingSettings
-from embodia.serving.warm_up import warm_up
 from embodia.stages.protocol import StageResult
 from embodia.stages.serve import running
 
@@ -76,6 +77,8 @@ class Serve:
         with access.bind(self.host, self.port, key) as bound, ExitStack() as stack:
             rules = self._rules()
             robot, embodiment = self._stored.only_robot()
+            say(_conventions(embodiment))
+            say("Loading the policy, and warming it up.")
             policy = PolicyCache(compile=self.compile).load(self._stored)
             if isinstance(policy, CountsTokens):
                 rules = replace(rules, count_tokens=partial(policy.count_tokens, robot))
@@ -83,8 +86,8 @@ class Serve:
             if rules.planner:
                 stack.enter_context(closing(rules.planner)).start().result()
             with closing(Batcher(partial(chunks.whole_chunks, policy, robot))) as batcher:
-                task = self.task or self._profile.task
-                chunk_length = warm_up(batcher.compute, embodiment, self._stored.past, task)
+                blank = blank_situation(embodiment, self._stored.past, self.task or self._profile.task)
+                chunk_length = warm_up(batcher.compute, blank, batched=True)
                 metadata = self._metadata(rules, chunk_length, chunks.executed_length(policy))
                 summary = self._summary(bound, metadata)
                 listening = Server(batcher, metadata, key, rules, tls).listening(bound)
@@ -187,3 +190,12 @@ class Serve:
             "limits": metadata.limits,
             "planner": metadata.planner,
         }
+
+
+def _conventions(embodiment: Embodiment) -> str:
+    """Describe the policy's numbers, as the protocol gives a client no way to say what its own mean."""
+    return (
+        f"The policy runs at {embodiment.fps:g} Hz. No unit is converted, so clients must use these:\n"
+        f"  state:  {list_parts(embodiment.state)}\n"
+        f"  action: {list_parts(embodiment.action)}"
+    )

@@ -18,6 +18,7 @@ from embodia.training.planning.moments import Moment
 from embodia.training.planning.source import QuestionMix
 from embodia.training.prefetch import prefetched, thread_count
 from embodia.training.trainer import Trainer
+from embodia.wording import counted
 
 ANSWERS = "answers"  # a folder in the run
 
@@ -64,9 +65,8 @@ class PlannerTrainer(Trainer):
         dist.broadcast_object_list(broadcast)
         rows = broadcast[0]
         if rows is None:
-            self.job.report(
-                "notice", message=f"Asking the untuned model {len(questions):,} held-out questions."
-            )
+            message = f"Asking the untuned model {counted('held-out question', len(questions))}."
+            self.job.report("notice", message=message)
             rows = self._answer(questions, step=0)
         self._untuned = {f"untuned_{name}": value for name, value in _accuracies(questions, rows).items()}
 
