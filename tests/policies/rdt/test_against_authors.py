@@ -61,7 +61,7 @@ def test_sampled_actions_match(loaded, cached):
 
 
 def policy_for(folder, robot, dtype=torch.float32, compiled=False):
-    policy = RdtSettings.from_pretrained(folder, robot).build(dtype)
+    policy = RdtSettings().describe_pretrained(folder, robot).build(dtype)
     policy.load_for_acting(torch.device("cpu"), None, compiled)
     return policy
 

@@ -32,6 +32,19 @@ def test_an_output_of_the_authors_trainer_gives_its_checkpoints_in_their_precisi
     assert 0 < np.abs(rounded - exact).max() < 0.15
 
 
+def test_the_user_says_where_the_authors_trainer_had_the_parts_and_the_cameras(theirs):
+    with pytest.raises(InputError, match=r"policy\.state_slots\.fingers=null"):
+        resolve(str(theirs), card="libero")
+    keys = {"policy.state_slots.fingers": None, "policy.action_slots": {"gripper": 103}, "policy.execute": 2}
+    [found] = resolve(str(theirs), card="libero", overrides=keys | {"policy.cameras": [None, "eye_in_hand"]})
+    [robot] = found.spec.robots
+    assert list(robot.convention["cameras"]) == [None, "eye_in_hand"]
+    assert [robot.convention[vector][-1]["slot"] for vector in ("state", "action")] == [None, 103]
+    assert found.spec.kind.state_slots == {"fingers": None}
+    with pytest.raises(InputError, match="names the part finger,"):
+        resolve(str(theirs), card="libero", overrides={"policy.state_slots.finger": None})
+
+
 class _MakesFolder:
     def __init__(self, path):
         self.path = path
@@ -94,6 +107,6 @@ def test_an_encoder_that_would_stay_partly_random_is_refused(theirs, tmp_path):
     _changed_config("vision_encoder/config.json", vision_config=formula.SIGLIP | {"num_hidden_layers": 2})(
         folder
     )
-    policy = RdtSettings.from_pretrained(folder, published.aloha()).build(torch.float32)
+    policy = RdtSettings().describe_pretrained(folder, published.aloha()).build(torch.float32)
     with pytest.raises(InputError, match=r"vision_encoder lacks the tensor .*layers\.1"):
         policy.load_for_acting(torch.device("cpu"), None, compiled=False)

@@ -16,8 +16,11 @@ from embodia.policies.rdt.encoders import ENCODERS
 from embodia.policies.toolkit import read_stored, stable_dump
 
 
-def describe(location: Path, embodiment: Embodiment | None) -> PolicySpec:
-    """Return the spec of one of our exports, or of a model that was trained as its authors advise."""
+def describe(given: RdtConfig, location: Path, embodiment: Embodiment | None) -> PolicySpec:
+    """Return the spec of one of our exports, or of a model from the authors' trainer.
+
+    Only the latter takes its cameras and slots from the `given` settings, as an export records its own.
+    """
     base = BaseModelRef.find(str(location), FILES)
     folder = base.folder()
     arch = Architecture.read(folder, str(location))
@@ -25,7 +28,7 @@ def describe(location: Path, embodiment: Embodiment | None) -> PolicySpec:
     if settings:
         its_robots = read_stored(folder / Exported.FILE, Exported).robots
     elif embodiment:
-        settings = RdtConfig(chunk=arch.pred_horizon, history=arch.grid.history)
+        settings = given.model_copy(update={"chunk": arch.pred_horizon, "history": arch.grid.history})
         its_robots = (_robot(settings, arch, embodiment, str(location)),)
     else:
         raise InputError(
@@ -37,6 +40,7 @@ def describe(location: Path, embodiment: Embodiment | None) -> PolicySpec:
 
 def _robot(settings: RdtConfig, arch: Architecture, embodiment: Embodiment, model: str) -> Robot:
     """Map a card's robot. A client need not send the cameras that the model does not see."""
+    robots.refuse_unknown_parts(settings, [embodiment])
     convention = robots.convention_of(settings, embodiment, "the card")
     robots.check_cameras(convention, arch, "the card", model)
     used = tuple(camera for camera in embodiment.cameras if camera.name in convention.cameras)

@@ -107,7 +107,7 @@ def _cameras_by_view(embodiment: Embodiment, two_arms: bool, origin: str) -> tup
     if len(wrists) > 1 and (len(wrists), sum(map(slots.is_left, wrists))) != (2, 1):
         raise InputError(
             f"The names of {origin}'s wrist cameras, {' and '.join(wrists)}, do not tell the right from the "
-            'left. In the card, keep two and put "left" in the name of one. A new training run can also take '
+            'left. In the card, keep two and put "left" in the name of one. Or give '
             "--set 'policy.cameras=[EXTERIOR, RIGHT, LEFT]', with null for one that is missing."
         )
     outside = next(iter(head + exterior), None)

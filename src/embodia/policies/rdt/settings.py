@@ -9,6 +9,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from embodia.datasets.card import Card
 from embodia.datasets.windows import Windows
 from embodia.embodiment import Embodiment
 from embodia.policies import Policy, PolicySpec, Precision
@@ -70,13 +71,10 @@ class RdtSettings(RdtConfig):
         in_order = [*sorted(steps, key=lambda path: steps[path] or 0), folder]
         return {path: _step_of(path) for path in in_order if is_model(path)}
 
-    @classmethod
-    def from_pretrained(cls, folder: Path, embodiment: Embodiment | None) -> PolicySpec | None:
-        if not is_model(folder):
-            return None
+    def describe_pretrained(self, folder: Path, robot: Card | Embodiment | None) -> PolicySpec | None:
         from embodia.policies.rdt import folders
 
-        return folders.describe(folder, embodiment)
+        return folders.describe(self, folder, robot.embodiment if isinstance(robot, Card) else robot)
 
 
 def _step_of(folder: Path) -> int | None:

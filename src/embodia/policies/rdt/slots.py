@@ -107,9 +107,8 @@ def _refusal(part: Part, vector: str, origin: str, cause: str, fix: str) -> Inpu
     key = f"policy.{vector}_slots.{part.name}"
     leave_out = f", or {key}=null to leave it out" if vector == "state" else ""
     return InputError(
-        f"RDT has no slots for the {vector} part {part.name} of {origin}, which {cause}. {fix} A new "
-        f"training run can also take --set {key}=SLOT to pass it as it is (the slots from "
-        f"{_FIRST_SPARE_SLOT} are spare){leave_out}."
+        f"RDT has no slots for the {vector} part {part.name} of {origin}, which {cause}. {fix} Or give "
+        f"--set {key}=SLOT to pass it as it is (the slots from {_FIRST_SPARE_SLOT} are spare){leave_out}."
     )
 
 
