@@ -7,9 +7,10 @@ import pytest
 
 import embodia
 from embodia import checkpoints
-from embodia.datasets import layout
+from embodia.datasets import corrections, layout
+from embodia.datasets.copies import CopyOf
 from embodia.datasets.dataset import Dataset
-from embodia.datasets.held_out import split_for
+from embodia.datasets.held_out import Split, split_for
 from embodia.datasets.mix import DataSettings, Mix, split
 from embodia.datasets.video import encoding
 from embodia.datasets.windows import Span, WindowShape
@@ -186,6 +187,30 @@ def test_subtasks_stay_where_the_actions_are_the_recorded_ones(run, tmp_path, mo
     embodia.edit(data, episodes=0, trim="2:")
     made = Dataset(Imagine(run, data, mode=mode).run(tmp_path / "out").out)
     assert [(own.start, own.text) for own in made.subtasks(0)] == kept
+
+
+def test_corrections_stay_marked_and_a_copy_counts_as_its_held_out_original(run, tmp_path):
+    rng, by_person = np.random.default_rng(1), np.arange(6)[:, None] >= 3
+    episodes = [robots.episode(robots.DROID, 6, SIZE, "Lift", rng) for _ in range(2)]
+    for one in episodes:
+        one.columns["intervention"] = by_person
+        one.cameras.update({camera: list(footage) for camera, footage in one.cameras.items()})
+    originals = Dataset(robots.write(tmp_path / "originals", robots.DROID, episodes))
+    named = {"mode": "background", "data": str(originals.root), "fingerprint": originals.fingerprint}
+    swapped = [replace(episodes[n], copy_of=CopyOf(episode=n, checksum=n, **named)) for n in (1, 0)]
+    copies = Dataset(robots.write(tmp_path / "copies", robots.DROID, swapped))
+
+    def trained_on(source, real, held_out):
+        made = Dataset(Imagine(run, source.root).run(tmp_path / f"from {source.name}").out)
+        assert corrections.driven_by_person(made) == [[(3, 6)]] * 2
+        sides = [Split((held_out,), (held_out,)), Split((), ())]
+        sources = [
+            split(one, DataSettings(), SHAPE, its)[0] for one, its in zip((real, made), sides, strict=True)
+        ]
+        return episodes_of(Mix(sources, DataSettings(), 0, sides).sources[1])
+
+    assert trained_on(copies, originals, held_out=1) == [1]
+    assert trained_on(originals, copies, held_out=1) == [1]
 
 
 def test_ingest_keeps_the_mark(forward, tmp_path):

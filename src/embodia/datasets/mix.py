@@ -12,7 +12,7 @@ import numpy as np
 from pydantic import Field, PositiveFloat, PositiveInt, field_validator
 
 from embodia.arithmetic import ceil_div
-from embodia.datasets import corrections, findings, layout
+from embodia.datasets import copies, corrections, findings, layout
 from embodia.datasets.dataset import Dataset
 from embodia.datasets.edits import episode_column
 from embodia.datasets.episode import Generated
@@ -122,21 +122,28 @@ def is_checked_for(dataset: Dataset, names: Iterable[str]) -> bool:
 
 
 def _without_leaks(windows: Windows, datasets: Sequence[Dataset], splits: Sequence[Split]) -> Windows:
-    """Leave out the episodes that were generated from one that this run holds out of any of `datasets`."""
+    """Leave out the episodes that were generated from one that this run holds out of any of `datasets`.
+
+    An augmented copy and its original count as one episode.
+    """
     origins = layout.generated(windows.dataset.episodes)
     if not any(origins):
         return windows
-    # A data set is also known by its path, as appending changes its fingerprint and no episode's number.
-    held_out = set()
+    held_out: set[tuple[str, int]] = set()
+    their_originals: set[tuple[str, int]] = set()
     for dataset, sides in zip(datasets, splits, strict=True):
+        records = copies.of_table(dataset.episodes)
         for episode in sides.held_out:
-            held_out.add((dataset.fingerprint, episode))
-            held_out.add((str(dataset.root), episode))
+            held_out |= {(dataset.fingerprint, episode), (str(dataset.root), episode)}
+            their_originals |= _names_of(records[episode])
+    their_originals |= held_out
 
-    def is_held_out(origin: Generated) -> bool:
-        return (origin.fingerprint, origin.episode) in held_out or (origin.data, origin.episode) in held_out
-
-    leaks = [episode for episode, origin in enumerate(origins) if origin and is_held_out(origin)]
+    pairs = zip(origins, copies.of_table(windows.dataset.episodes), strict=True)
+    leaks = [
+        episode
+        for episode, (origin, copy_of) in enumerate(pairs)
+        if origin and (_names_of(origin) & held_out or _names_of(copy_of or origin) & their_originals)
+    ]
     kept = windows.without(leaks)
     if not len(kept):
         raise InputError(
@@ -144,6 +151,16 @@ def _without_leaks(windows: Windows, datasets: Sequence[Dataset], splits: Sequen
             "Lower data.held_out, or imagine more episodes."
         )
     return kept
+
+
+def _names_of(record: Generated | copies.CopyOf | None) -> set[tuple[str, int]]:
+    """Name the episode that a record points to, by its data set's fingerprint and also by its path.
+
+    Appending to a data set changes its fingerprint, and no episode's number.
+    """
+    if record is None or not record.data:
+        return set()
+    return {(record.fingerprint, record.episode), (record.data, record.episode)}
 
 
 def wanted_episodes(dataset: Dataset, settings: DataSettings) -> np.ndarray:

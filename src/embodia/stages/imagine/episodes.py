@@ -47,9 +47,7 @@ class PredictedEpisode:
     pictures: np.ndarray | None  # uint8 [steps, 3, height, width], or None where the real ones stand
     actions: np.ndarray  # [steps, action_dim]
     states: np.ndarray | None  # [steps, state_dim]
-    state_frames: (
-        np.ndarray
-    )  # int [steps]: for each step, the last frame whose real state the model could read
+    state_frames: np.ndarray  # int [steps]: the last frame whose real state the model could read
 
 
 def commands_its_state(robot: Embodiment) -> bool:

@@ -4,16 +4,17 @@ import hashlib
 import re
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
-from functools import partial
+from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
 from PIL import Image
 
-from embodia.datasets import layout, limits, pictures, plain_text, timestamps
+from embodia.datasets import copies, corrections, layout, limits, pictures, plain_text, timestamps
 from embodia.datasets.card import load_card
 from embodia.datasets.convert import alignment
 from embodia.datasets.dataset import Dataset
+from embodia.datasets.edits import Ranges
 from embodia.datasets.episode import ACTION, STATE, BadEpisode
 from embodia.datasets.episode_view import each_picture
 from embodia.datasets.readers.folder import VIDEO_SUFFIXES
@@ -80,6 +81,23 @@ class DatasetSource:
         """Return an episode's subtasks."""
         return self.dataset.subtasks(episode)
 
+    def copy_of(self, episode: int) -> copies.CopyOf | None:
+        """Return the record of an episode's original, if it is an augmented or replayed copy."""
+        return copies.parse(self.label(episode, copies.COPY_OF))
+
+    def interventions(self, episode: int) -> np.ndarray | None:
+        """Return the frames that a person drove, bool [frames, 1], or None if the data set marks none."""
+        if corrections.column_of(self.dataset) is None:
+            return None
+        by_person = np.zeros((self.dataset.lengths[episode], 1), bool)
+        for start, end in self._driven_by_person[episode]:
+            by_person[start:end] = True
+        return by_person
+
+    @cached_property
+    def _driven_by_person(self) -> list[Ranges]:
+        return corrections.driven_by_person(self.dataset)
+
     def open(self, episode: int, seed: int) -> SourceEpisode:
         """Return an episode. Its pictures are decoded only as they are read."""
         dataset = self.dataset
@@ -132,6 +150,14 @@ class VideoSource:
     def subtasks(self, episode: int) -> Subtasks:
         """Return no subtasks, as videos have none."""
         return ()
+
+    def copy_of(self, episode: int) -> copies.CopyOf | None:
+        """Return None, as a video is no copy of an episode."""
+        return None
+
+    def interventions(self, episode: int) -> np.ndarray | None:
+        """Return None, as videos do not say who drove."""
+        return None
 
     def open(self, episode: int, seed: int) -> SourceEpisode:
         """Return an episode without states or actions, or raise `BadEpisode` if its videos will not do."""

@@ -11,6 +11,7 @@ from pydantic import Field
 from embodia.checkpoints.loading import PolicyCache
 from embodia.checkpoints.policy_ref import StoredPolicy
 from embodia.datasets.convert import staging
+from embodia.datasets.corrections import INTERVENTION
 from embodia.datasets.episode import ACTION, STATE, BadEpisode, Episode, Generated
 from embodia.datasets.episode_view import mean_action
 from embodia.datasets.video.preview import Preview
@@ -158,6 +159,9 @@ class ImagineWorker:
             columns[STATE] = real.states[:frames]
         elif plan.state == "commanded" and predicted.states is not None:
             columns[STATE] = self._convert_states.inverse(predicted.states)
+        interventions = None if plan.mode == "policy" else self._source.interventions(index)
+        if interventions is not None:  # or `data.corrections` would take a policy's mistakes for a person's
+            columns[INTERVENTION] = interventions[:frames]
         keep_ranges = None if plan.mode == "policy" else self._source.label(index, "keep_ranges")
         if keep_ranges:
             keep_ranges = [(start, min(end, frames)) for start, end in keep_ranges if start < frames]
@@ -172,6 +176,7 @@ class ImagineWorker:
             keep_ranges=keep_ranges,
             generated=self._provenance(index),
             subtasks=() if plan.mode == "policy" else self._source.subtasks(index),
+            copy_of=self._source.copy_of(index),
         )
 
     def _provenance(self, index: int) -> Generated:
