@@ -4,7 +4,7 @@
 data:
   # A name of your choice. Add more like it, to mix data sets.
   teleop:
-    # A folder or s3:// address: ALOHA, ROS 2 bags, LeRobot, RLDS, robomimic, or tables with videos.
+    # A folder or an address: ALOHA files, ROS bags, LeRobot, RLDS, robomimic, zarr, or tables with videos.
     # `embodia inspect` shows what is in it.
     source: ./recordings
     # The instruction for episodes that have none.
@@ -30,4 +30,4 @@ train:
 # export: {to: diffusers}
 
 # Without this, training takes every GPU of this machine, or of the Ray cluster at RAY_ADDRESS.
-# cluster: {nodes: 1, gpus_per_node: 8, gpu_memory: 79}
+# cluster: {nodes: 1, gpus_per_node: 8, gpu: h100}

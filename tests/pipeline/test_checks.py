@@ -47,6 +47,7 @@ def variants(name, *assignments):
         (SUITE, "  set: {episodes: [5, 10]}", "line 9: episodes: .*integer"),
         (SUITE, "  set: {variations: [drak]}", "line 7: eval: .*Did you mean 'dark'"),
         (SUITE, "export: {to: lerobot, embodiment: lnie}", "line 9: export: .*Did you mean 'line'"),
+        (SUITE, "cluster: {nodes: 1, gpus_per_node: 1, gpu: 1080}", "line 9: cluster.gpu: .*no figures"),
         (SUITE, "cluster: {nodes: 1}", "line 9: cluster.gpus_per_node: this key is required"),
         (SUITE, "cluster: {nodes: 1, gpus_per_node: 2, gpu_memory: 1e-4}", "line 9: cluster: .*does not fit"),
     ],
@@ -57,6 +58,13 @@ def test_a_mistake_is_told_with_its_line_before_anything_is_written(job, line, m
     with pytest.raises(InputError, match=f"^{re.escape(str(job.folder))}/job.yaml, {message}"):
         job.run()
     assert not job.out.exists()
+
+
+@pytest.mark.parametrize(("more", "gib"), [("", 20.7), (", gpu_memory: 10", 9)])
+def test_the_estimate_is_for_the_clusters_gpu(job, capsys, more, gib):
+    """Training may take 90% of a GPU's memory, and a 4090 has 23 GiB free."""
+    job.run(f"cluster={{nodes: 1, gpus_per_node: 1, gpu: 4090{more}}}", dry_run=True)
+    assert re.search(f"of {gib} GiB on one rank, and .* hours on RTX-4090s", capsys.readouterr().err)
 
 
 def test_a_mix_whose_robots_would_share_action_heads_is_refused_before_ingest(job):

@@ -112,9 +112,11 @@ def training(variant: Variant, train: Train, *, ranks_by_error: bool, here: bool
     for key, machines in _clusters(variant, here).items():
         layout, remark = _fit(variant, key, train.recipe, workload, machines)
         if key == "cluster":
+            assert variant.pipeline.cluster
+            gpu = variant.pipeline.cluster.gpu_model
             sizes = [] if train.placeholders else [len(windows) for windows in train.windows]
-            hours = summary.times(train.recipe, workload, layout, speed.Hardware(), sizes)["hours"]
-            remark += f", and {hours:,.1f} hours on H100s"
+            hours = summary.times(train.recipe, workload, layout, speed.Hardware(gpu.tflops), sizes)["hours"]
+            remark += f", and {hours:,.1f} hours on {gpu.name}s"
     return remark
 
 
@@ -145,7 +147,7 @@ def reinforcement(variant: Variant, stage: Reinforce, train: Train, *, here: boo
     remark = _UNPLANNED
     if named:
         ranks = stage.workers or 1
-        free_bytes = named.gpu_memory * _GIB - (0 if stage.rollout_gpus else rollout_bytes)
+        free_bytes = named.gpu_model.memory * _GIB - (0 if stage.rollout_gpus else rollout_bytes)
         machines = Cluster(
             ranks, math.gcd(ranks, named.gpus_per_node), layouts.usable_bytes(recipe, free_bytes)
         )
@@ -184,7 +186,7 @@ def _clusters(variant: Variant, here: bool) -> dict[str, Cluster]:
     wanted_ranks = named.nodes * named.gpus_per_node if named else variant.pipeline.train.workers
     clusters = {}
     if named and wanted_ranks:
-        usable = layouts.usable_bytes(recipe, named.gpu_memory * _GIB)
+        usable = layouts.usable_bytes(recipe, named.gpu_model.memory * _GIB)
         clusters["cluster"] = Cluster(wanted_ranks, named.gpus_per_node, usable)
     if _plans_for_this_machine(variant, here):
         if here:

@@ -31,6 +31,7 @@ from embodia.stages.ingest.stage import Ingest, NeedsCard
 from embodia.stages.protocol import Stage
 from embodia.stages.record import RecordExpert, RecordReplays
 from embodia.stages.record.options import as_inputs
+from embodia.wording import counted
 
 _FORMAT = layout.SideFile.model_fields["version"].default
 _MAX_INGEST_ATTEMPTS = 3  # for a source with episodes that crash their worker
@@ -183,6 +184,7 @@ class _Preparation:
             reuse.converted_episodes(earlier, {episode.version for episode in stage.episodes}, folder.path)
             _print_summary(self._name, stage.run(folder.path).summary)
             edits.carry_over(self._runner.folders.earlier(folder), folder.path)
+            edits.carry_over_clicks(earlier, folder.path)  # another card may crop or flip the pictures
 
         if self._runner.run(self._ingest_name, folder, done, make):
             return _existing(Dataset(folder.path, None, self._name))
@@ -263,11 +265,13 @@ def _existing(dataset: Dataset) -> PreparedDataset:
 def _print_summary(name: str, summary: Mapping[str, Any]) -> None:
     for note in summary["notes"]:
         progress.say(f"{name}: {note}")
-    progress.say(f"{name}: {summary['episodes']} episodes and {summary['frames']} frames.")
+    progress.say(
+        f"{name}: {counted('episode', summary['episodes'])} and {counted('frame', summary['frames'])}."
+    )
     rejected = summary["rejected"]
     if rejected:
         first = rejected[0]
         progress.say(
-            f"{name}: {len(rejected)} more were set aside, which {layout.SIDE_FILE} lists. "
+            f"{name}: Set aside {counted('episode', len(rejected))}, which {layout.SIDE_FILE} lists. "
             f"The first is {first['source']}: {first['reason']}"
         )

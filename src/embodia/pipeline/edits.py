@@ -1,12 +1,14 @@
-"""This module carries a user's edits over to the data set that a pipeline makes of changed recordings."""
+"""This module carries a user's edits and clicks over to the data set that is made of changed recordings."""
 
 from collections.abc import Sequence
 from pathlib import Path
 
+from embodia.datasets.clicks import CLICKS, Clicks
 from embodia.datasets.convert import staging
 from embodia.datasets.convert.ledger import Ledger, staged_folder
 from embodia.datasets.edits import EDITS, Edit, Edits
 from embodia.platform import progress
+from embodia.wording import counted, numbered
 
 
 def carry_over(earlier: Sequence[Path], out: Path) -> None:
@@ -39,6 +41,39 @@ def carry_over(earlier: Sequence[Path], out: Path) -> None:
         progress.say(
             f"warning: These episodes changed in length, so they lose their trims: {', '.join(untrimmed)}. "
             f"They also lose any subtasks that edits gave them. Edit them again with: embodia view {out}"
+        )
+
+
+def carry_over_clicks(earlier: Sequence[Path], out: Path) -> None:
+    """Give the data set at `out` the clicks of the last clicked of the `earlier` ones, which have its card.
+
+    Clicks are left behind if their recording is gone or has another length, as they would miss their frames.
+    """
+    clicked = [root for root in earlier if (root / CLICKS).exists()]
+    if not clicked:
+        return
+    root = max(clicked, key=lambda root: (root / CLICKS).stat().st_mtime)
+    before = list(Ledger.read(root).episodes.items())
+    now = {
+        name: (number, version) for number, (name, version) in enumerate(Ledger.read(out).episodes.items())
+    }
+    carried = []
+    lost = set()
+    for video in Clicks.read(root).videos:
+        name, old_version = before[video.episode]
+        if name in now and _length(staged_folder(out, now[name][1])) == _length(
+            staged_folder(root, old_version)
+        ):
+            carried.append(video.model_copy(update={"episode": now[name][0]}))
+        else:
+            lost.add(video.episode)
+    if carried:
+        Clicks(videos=tuple(carried)).write(out)
+        progress.say(f"{out} takes over the clicks on {counted('video', len(carried))}.")
+    if lost:
+        progress.say(
+            f"warning: The clicks in {numbered('episode', sorted(lost))} of {root} are left behind, as the "
+            f"recording is gone or has changed in length. Click again with: embodia view {out}"
         )
 
 

@@ -1,6 +1,7 @@
 """This module defines the keys of a pipeline's YAML file. The built-in ones are in pipelines/."""
 
 import re
+from dataclasses import replace
 from typing import Annotated, Any, Self
 
 from pydantic import (
@@ -37,25 +38,46 @@ _Names = Annotated[tuple[str, ...], BeforeValidator(_as_list)]  # a single name 
 class Data(Schema):
     """An entry under `data` says where one data set comes from, and how much it weighs in the mix."""
 
-    source: str | None = None  # recordings to ingest
-    dataset: str | None = None  # LeRobot v3, which trains where it lies
-    record: str | None = None  # SIMULATOR:TASK
-    augment: str | None = None  # another data set, which is copied with other pictures
+    source: str | None = None
+    """Recordings to ingest: a folder, a file or an address. A data set has exactly one of `source`,
+    `dataset`, `record` and `augment`."""
+    dataset: str | None = None
+    """A LeRobot v3 data set, which trains where it lies, as for `train --data`."""
+    record: str | None = None
+    """A task in the form `SIMULATOR:TASK`, whose scripted expert is recorded and then ingested."""
+    augment: str | None = None
+    """The name of a data set above this one, which is copied with other pictures."""
     weight: PositiveFloat | None = None
+    """How often this data set gives a sample, relative to the others. Give a weight to all data sets or to
+    none. The weights replace the recipe's `data.weights`."""
 
     card: str | None = None
-    set: dict[str, Any] = Field(default_factory=dict)  # keys of the card, or of `augment --set`
+    """With `source` or `dataset`, the card that says what the streams mean. By default it is worked out from
+    the files."""
+    set: dict[str, Any] = Field(default_factory=dict)
+    """With `source` or `dataset`, keys of the card to change. With `augment`, the keys of its mode."""
     task: str | None = None
+    """With `source`, the instruction for episodes that have none."""
     limit: PositiveInt | None = None
+    """With `source`, `record` or `augment`, only this many of the first episodes are used. By default, all
+    are."""
 
     episodes: PositiveInt | None = None
+    """With `record`, how many episodes to record. It is required unless there is a `replay`."""
     seed: int = Field(0, ge=0, le=2**31)
-    replay: str | None = None  # another data set, whose demonstrations take the expert's place
-    simulator: dict[str, Any] = Field(default_factory=dict)  # the simulator's own options, as in a suite
+    """With `record`, the seed of the first scene. With `augment`, the seed of the new pictures."""
+    replay: str | None = None
+    """With `record`, the name of a data set above this one, whose demonstrations are replayed in place of
+    the expert, as by `record --from`."""
+    simulator: dict[str, Any] = Field(default_factory=dict)
+    """With `record`, the simulator's options, as in a suite."""
 
     mode: str | None = None
+    """With `augment`, how the pictures change: `background` or `restyle`."""
     model: str | None = None
+    """With `augment`, the model of its mode: SAM 2 for `background`, or Cosmos3 for `restyle`."""
     copies: PositiveInt = 1
+    """With `augment`, how many copies to make of each episode."""
 
     @model_validator(mode="after")
     def _check(self) -> Self:
@@ -82,29 +104,47 @@ class Train(Schema):
     """The section `train` names the recipe, and changes keys of it."""
 
     recipe: str
-    set: dict[str, Any] = Field(default_factory=dict)  # keys of the recipe
+    """The recipe's file, or the name of a built-in one. A list of recipes makes a run for each."""
+    set: dict[str, Any] = Field(default_factory=dict)
+    """Keys of the recipe to change, as in `{steps: 8000}`. A list of values makes a run for each."""
     workers: PositiveInt | None = None
+    """How many ranks train. By default there is one for each GPU. Give either this or `cluster`."""
 
 
 class Reinforce(Schema):
     """The section `reinforce` lets the last checkpoint of training practise in the simulators of a suite."""
 
     recipe: str
+    """A recipe for reinforcement learning, such as `tiny-ppo`."""
     suite: str
-    set: dict[str, Any] = Field(default_factory=dict)  # keys of the recipe, and `suite.KEY` ones
+    """The suite in whose tasks the policy practises."""
+    set: dict[str, Any] = Field(default_factory=dict)
+    """Keys of the recipe to change, and those of the suite as `suite.KEY`. A list of values makes a run for
+    each."""
     workers: PositiveInt | None = None
+    """How many ranks learn. By default they get half of the GPUs."""
     rollout_workers: NonNegativeInt | None = None
+    """How many workers play episodes, as for `reinforce --rollout-workers`."""
     rollout_gpus: PositiveInt | None = None
+    """How many GPUs play episodes. By default, all those that the ranks do not take."""
 
 
 class Eval(Schema):
     """The section `eval` names the suites that score every checkpoint. Without one, held-out episodes do."""
 
-    suite: _Names = Field((), min_length=1)  # the first decides the ranking
-    set: dict[str, Any] = Field(default_factory=dict)  # keys of every suite, or else `HeldOutKeys`
+    suite: _Names = Field((), min_length=1)
+    """One suite, or a list of which the first decides the ranking. Without any, the checkpoints are ranked by
+    their action error on held-out episodes."""
+    set: dict[str, Any] = Field(default_factory=dict)
+    """Keys to change in every suite, inference settings as `policy.KEY`, and the planner's keys as
+    `planner.KEY`. Without a suite, it takes `episodes`, `seed` and inference settings."""
     select: bool = False
-    planner: str | None = None  # as --planner. Its settings are `planner.KEY` under `set`
+    """Whether to drop weak checkpoints early and score the winner again on new seeds, as `eval --select`
+    does. It needs a `suite`."""
+    planner: str | None = None
+    """A planner that gives the policy its subtasks, as for `eval --planner`. It needs a `suite`."""
     workers: PositiveInt | None = None
+    """How many workers evaluate at once, as for `eval --workers`."""
 
     @model_validator(mode="after")
     def _check(self) -> Self:
@@ -119,14 +159,19 @@ class HeldOutKeys(Schema):
     """These are the keys under `eval.set` of a job without a suite, beside the inference settings."""
 
     episodes: PositiveInt | None = None
+    """The most held-out episodes to score, as for `eval --data --episodes`."""
     seed: int = Field(0, ge=0, le=2**31)
+    """The seed of the policy's sampling noise."""
 
 
 class Export(Schema):
     """The section `export` asks for the best checkpoint in another library's format."""
 
-    to: str | None = None  # one of the policy's `LIBRARIES`; by default, the first
+    to: str | None = None
+    """The library to export for, such as `diffusers` or `lerobot`. By default it is the policy's own."""
     embodiment: str | None = None
+    """The name of the data set whose robot is exported, if the policy has several and the library takes
+    one."""
     ALWAYS_STORED = ("to", "embodiment")
 
 
@@ -134,20 +179,54 @@ class Cluster(Schema):
     """The section `cluster` describes the machines that train."""
 
     nodes: PositiveInt
+    """How many machines train. The variable `RAY_ADDRESS` says where they are."""
     gpus_per_node: PositiveInt
-    gpu_memory: PositiveFloat = gpu_models.H100.memory  # GiB, for the plan
+    """How many GPUs each machine has."""
+    gpu: str | None = Field(None, coerce_numbers_to_str=True)
+    """The model of the GPUs, such as `a100` or `4090`, as for `plan --gpu`. The job's memory and time are
+    estimated for it. By default it is an H100."""
+    gpu_memory: PositiveFloat = gpu_models.H100.memory
+    """The memory of each GPU in GiB, for the estimate. If you name a `gpu` and leave this out, that model's
+    memory is used."""
+
+    @property
+    def gpu_model(self) -> gpu_models.GpuModel:
+        """The GPU to plan for, with any memory that the user gave."""
+        model = gpu_models.named(self.gpu) if self.gpu else gpu_models.H100
+        return replace(model, memory=self.gpu_memory) if "gpu_memory" in self.model_fields_set else model
+
+    @field_validator("gpu")
+    @classmethod
+    def _check_gpu(cls, name: str | None) -> str | None:
+        if name and gpu_models.find(name) is None:
+            known = ", ".join(model.name for model in gpu_models.MODELS)
+            raise ValueError(
+                f"there are no figures for '{name}'. Give `gpu_memory` instead, or one of {known}"
+            )
+        return name
 
 
 class Pipeline(Schema):
     """A pipeline describes a whole job, from its data sets to an evaluated and exported policy."""
 
     data: dict[str, Data]
+    """The data sets, each under a name of your choice. The recipe's `policy.robots` and the flag
+    `--embodiment` know a data set by that name."""
     train: Train
+    """How the policy is trained on those data sets."""
     reinforce: Reinforce | None = None
+    """If it is given, the last checkpoint of training goes on to practise in a simulator. It needs an
+    `eval.suite`."""
     eval: Eval | None = None
+    """How the checkpoints are scored. Without it, they are ranked on held-out episodes."""
     export: Export | None = None
+    """If it is given, the best checkpoint is exported; `export: {}` is enough. It needs `--out` on a disk."""
     cluster: Cluster | None = None
-    reuse: _Names = ()  # the outputs of other jobs, whose finished stages need not run again
+    """The machines that train, in place of `train.workers`. Without either, training takes every GPU of this
+    machine, or of the Ray cluster at `RAY_ADDRESS`."""
+    reuse: _Names = ()
+    """The output folder of another job, or a list of them. A stage that is finished there with the same
+    inputs is not run again."""
 
     @property
     def suites(self) -> tuple[str, ...]:

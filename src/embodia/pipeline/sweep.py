@@ -105,7 +105,8 @@ def _load_recipe(keys: Keys, pipeline: Pipeline) -> Recipe:
     if recipe.trains_planner:
         with keys.blaming("train.recipe"):
             raise InputError(
-                f"{name} trains a planner, and a pipeline trains policies. Use `embodia train {name}`."
+                f"{name} trains a planner, and a pipeline trains policies. Use `embodia train {name}`, and "
+                "give that run as `eval.planner`."
             )
     if "model" in overrides or name in settings.builtins("recipe"):
         return recipe
