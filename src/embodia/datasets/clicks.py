@@ -25,19 +25,29 @@ class Click(Schema):
     """A click marks a point of one frame as part of an object, or as no part of it."""
 
     frame: NonNegativeInt
-    x: _Fraction  # of the width, from the left
-    y: _Fraction  # of the height, from the top
+    """The frame's number as it was recorded, before any trim."""
+    x: _Fraction
+    """The point's distance from the left edge, as a share of the width."""
+    y: _Fraction
+    """The point's distance from the top edge, as a share of the height."""
     object: _Name = "robot"
+    """A name of your choice for the object. Clicks with the same name describe one object."""
     inside: bool = True
+    """Whether the point is part of the object. A frame needs such a click before one that is not."""
 
 
 class ClickedVideo(Schema):
     """A clicked video holds the clicks on one camera's pictures in one episode."""
 
     episode: NonNegativeInt
+    """The episode's number in the data set."""
     camera: str
+    """The camera's name."""
     clicks: tuple[Click, ...] = Field(max_length=_MOST_CLICKS)
-    shared: bool = True  # whether they also serve the following episodes, up to the next shared clicks
+    """The clicks on this video."""
+    shared: bool = True
+    """Whether the clicks also serve the following episodes, up to the next shared ones. If not, they correct
+    this episode alone."""
 
     @model_validator(mode="after")
     def _refuse_only_outside(self) -> Self:
@@ -59,7 +69,9 @@ class Clicks(Schema):
     """These are all the clicks on one data set."""
 
     version: int = 1
+    """Internal: the version of this file's format."""
     videos: tuple[ClickedVideo, ...] = ()
+    """The clicked videos. Each is one camera in one episode."""
 
     @model_validator(mode="after")
     def _refuse_repeats(self) -> Self:

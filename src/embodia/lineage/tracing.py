@@ -77,7 +77,7 @@ def _refuse_untraceable_output(path: Path) -> None:
     if stage == "run":
         stages = ", ".join(sorted(entry.name for entry in path.iterdir() if entry.name != BOOKKEEPING))
         raise InputError(f"{path} holds a whole job. Give the folder of one of its stages: {stages}.")
-    if stage in ("train", "eval", "export"):
+    if stage in ("train", "reinforce", "eval", "export"):
         raise InputError(f"{path} holds nothing finished yet. Wait for `embodia {stage}`, or repeat it.")
 
 

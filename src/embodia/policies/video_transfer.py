@@ -36,13 +36,23 @@ class TransferSettings(Schema):
     """These settings steer the sampling. Their defaults are NVIDIA's for edges."""
 
     sampling_steps: int = Field(35, ge=1, le=1000)
-    guidance: float = Field(3.0, ge=1)  # how closely the prompt is followed
-    edge_guidance: float = Field(1.5, gt=0)  # how closely the edges are followed
-    edge_thresholds: tuple[int, int] = (100, 200)  # Canny's; lower ones keep more of the scene
-    shift: float = Field(10.0, gt=0)  # moves the steps towards more noise
-    chunk_frames: int = Field(121, ge=5, le=16_385)  # drawn at once, and rounded up to 4n + 1
-    canvas: tuple[_Side, _Side] | None = None  # height and width; by default the nearest that NVIDIA trained
-    guardrail: bool = True  # whether NVIDIA's safety checker runs, if the model asks for it
+    """The sampler's steps for each chunk of the video."""
+    guidance: float = Field(3.0, ge=1)
+    """How closely the prompt is followed."""
+    edge_guidance: float = Field(1.5, gt=0)
+    """How closely the original's edges are followed."""
+    edge_thresholds: tuple[int, int] = (100, 200)
+    """The two thresholds of Canny's edge detector. Lower ones keep more of the scene."""
+    shift: float = Field(10.0, gt=0)
+    """How far the sampler's steps are moved towards more noise."""
+    chunk_frames: int = Field(121, ge=5, le=16_385)
+    """How many frames are drawn at once, rounded up to the form 4n + 1. Fewer take less memory."""
+    canvas: tuple[_Side, _Side] | None = None
+    """The height and width in pixels at which the model draws, in multiples of 16. By default it is the
+    nearest size that NVIDIA trained on."""
+    guardrail: bool = True
+    """Whether NVIDIA's safety checker runs, if the model asks for it. It needs the package
+    `cosmos_guardrail`, and the model's licence may require it. An episode that it refuses is set aside."""
 
 
 def check_model(folder: Path, settings: TransferSettings) -> None:

@@ -36,24 +36,50 @@ class GrootConfig(PolicySettings):
     """These keys say how GR00T N1.5 sees a robot, which of its parts train, and how it acts."""
 
     type: str = "groot-n15"
-    chunk: int = Field(16, gt=0, le=LONGEST_CHUNK)  # how many actions are predicted at once
-    execute: PositiveInt | None = None  # how many of those are carried out; by default, all
-    sampling_steps: int | None = Field(None, gt=0, le=1000)  # by default, the model's own number
+    """This value chooses GR00T N1.5. For N1.7, use LeRobot's policy `groot`."""
+    chunk: int = Field(16, gt=0, le=LONGEST_CHUNK)
+    """How many actions are predicted at once. A model from LeRobot must keep its own number."""
+    execute: PositiveInt | None = None
+    """How many actions of a chunk are carried out before the next is predicted. By default, all are. This is
+    an inference setting."""
+    sampling_steps: int | None = Field(None, gt=0, le=1000)
+    """The sampler's steps for each chunk. By default it is the model's own number. This is an inference
+    setting."""
     augment: Augment = False
+    """Random crops and colour changes while training. `true` is NVIDIA's setting, and the keys `crop`,
+    `colour` and `camera_dropout` choose another."""
 
     tune_visual: bool = False
+    """Whether the backbone's vision encoder trains."""
     tune_llm: bool = False
-    tune_projector: bool = True  # the encoders of the state and the action, and the action's decoder
+    """Whether the backbone's language model trains."""
+    tune_projector: bool = True
+    """Whether the robot's own layers train: the encoders of the state and the action, and the action's
+    decoder."""
     tune_diffusion_model: bool = True
+    """Whether the transformer that denoises the actions trains."""
 
-    new_robot: bool = False  # whether to drop what the starting model knows of its robot's numbers
+    new_robot: bool = False
+    """Whether to drop the starting model's statistics and measure the data's, as for a robot that it has
+    never seen."""
     embodiment_tag: Literal["new_embodiment", "gr1", "oxe_droid", "agibot_genie1"] | None = None
+    """NVIDIA's name for the robot, which chooses the model's statistics and the robot's own layers. By
+    default it is the checkpoint's only tag, or else `new_embodiment` in training."""
     data_config: Annotated[str, AfterValidator(_check_data_config)] | None = None
-    # These three replace the lists of `data_config`, and are in the order in which the model takes them.
-    cameras: tuple[str, ...] | None = Field(None, min_length=1)  # by the robot's names for them
+    """The data config that a checkpoint from Isaac-GR00T was trained with, such as `so100_dualcam`. Such a
+    checkpoint does not record it, so it needs either this key or `cameras`, `state` and `action`."""
+    cameras: tuple[str, ...] | None = Field(None, min_length=1)
+    """The robot's names for its cameras, in the order in which the model takes them. They replace the data
+    config's list."""
     state: Entries | None = None
+    """The keys of the state, in the model's order, in place of the data config's. Each is `KEY` or
+    `KEY:NORMALISATION`, with one of `min_max` (the default), `mean_std`, `q99`, `binary`, `sin_cos`,
+    `rotation_6d`, `axis_angle` and `none`."""
     action: Entries | None = Field(None, min_length=1)
-    eagle: str | None = None  # a folder or a name on the hub, with the backbone's sizes and tokenizer
+    """The keys of the action, in the same form as `state`, but without `sin_cos`."""
+    eagle: str | None = None
+    """A folder or a name on the hub with the backbone's sizes and tokenizer. By default it is what LeRobot's
+    configuration names, or else `lerobot/eagle2hg-processor-groot-n1p5`."""
 
     ALWAYS_STORED = ("type",)
     INFERENCE_KEYS = ("execute", "sampling_steps")

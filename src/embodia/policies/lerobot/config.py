@@ -24,12 +24,28 @@ class LeRobotConfig(PolicySettings):
     """These keys choose one of LeRobot's policies, and configure it."""
 
     type: str = "lerobot"
-    name: str  # what LeRobot calls the policy's type
-    config: dict[str, Any] = Field(default_factory=dict)  # keys of its configuration; in a spec, all of them
-    view_size: tuple[limits.Side, limits.Side] | None = None  # height and width of each camera's picture
+    """This value chooses one of LeRobot's policies."""
+    name: str
+    """LeRobot's name for the policy, such as `act`, `diffusion`, `smolvla`, `pi05` or `groot`."""
+    # In a spec, this holds every key of the configuration.
+    config: dict[str, Any] = Field(default_factory=dict)
+    """Any keys of LeRobot's configuration of that policy, such as `chunk_size`. The others keep the starting
+    model's values, or else LeRobot's defaults. The input and output features come from the data."""
+    view_size: tuple[limits.Side, limits.Side] | None = None
+    """The height and width in pixels to which every camera's picture is resized, also by an export. By
+    default, it is the size that the starting checkpoint used, or else the recorded one."""
     augment: Augment = False
+    """Random crops and colour changes while training. `true` is NVIDIA's DROID setting, and the keys `crop`,
+    `colour` and `camera_dropout` choose another."""
     real_time_chunking: RealTimeChunking = "auto"
-    backbone_weights: str | None = None  # for the ResNet of a new model: a name on the hub, or a folder
+    """How a new chunk follows the one that the robot is playing. `guided` is LeRobot's guidance, as set by
+    `config.rtc_config`; `trained` needs a pi0.5 that was trained with `config.rtc_training_max_delay`; and
+    `none` only aligns the chunks in time. `auto` takes the first of `trained` and `guided` that
+    the policy has."""
+    backbone_weights: str | None = None
+    """A name on the hub or a folder from which a new model's ResNet starts, such as `timm/resnet18.a1_in1k`.
+    It must hold a `model.safetensors` with torchvision's tensor names. By default, LeRobot's own
+    `config.pretrained_backbone_weights` decides."""
 
     ALWAYS_STORED = ("type", "config", "view_size", "augment")
     # LeRobot's policies have three names for the number of sampling steps.

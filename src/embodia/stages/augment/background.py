@@ -21,11 +21,21 @@ from embodia.stages.augment.simulator_masks import SimulatorMasks, origins
 class BackgroundSettings(ModeSettings):
     """These are the keys of --set for the mode `background`."""
 
-    pictures: str | None = None  # a folder of backgrounds, in place of generated ones
-    simulator: dict[str, Any] = Field(default_factory=dict)  # the options that the data was recorded with
-    clicks: str | None = None  # a file of clicks, in place of those that `view` stored
-    resolution: int = Field(1024, ge=64, le=1024, multiple_of=32)  # at which SAM 2 sees a picture, in pixels
-    may_vanish: tuple[str, ...] = ()  # the clicked objects whose absence sets no episode aside
+    pictures: str | None = None
+    """A folder of JPEG or PNG files. Each background is a random crop of one, and half of them are mirrored.
+    By default, each is a plain colour, a gradient, stripes, checks or blotches, in two random colours."""
+    simulator: dict[str, Any] = Field(default_factory=dict)
+    """The simulator's options that the episodes were recorded with, if they change the picture, as
+    `light_meshes` and `as_registered` do."""
+    clicks: str | None = None
+    """A YAML or JSON file of clicks for SAM 2. By default, those that `embodia view` stored in the data set
+    are used."""
+    resolution: int = Field(1024, ge=64, le=1024, multiple_of=32)
+    """The side, in pixels, of the square at which SAM 2 sees a picture. It was trained at 1024. At 512 it is
+    several times faster, and coarser."""
+    may_vanish: tuple[str, ...] = ()
+    """The clicked objects that may be hidden or absent, as in `[cube]`. If SAM 2 loses one of these, the
+    episode is not set aside."""
 
     def method(self, dataset: Dataset, model: str | None) -> Method[Painter]:
         folder = backdrops.PictureFolder(self.pictures) if self.pictures else None

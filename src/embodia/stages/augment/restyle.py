@@ -22,9 +22,13 @@ type _Caption = str | dict[str, Any]  # NVIDIA's captions are JSON objects
 class RestyleSettings(ModeSettings, video_transfer.TransferSettings):
     """These are the keys of --set for the mode `restyle`."""
 
-    prompt: _Caption | tuple[_Caption, ...] = ""  # what the new video shows; of several, each copy draws one
+    prompt: _Caption | tuple[_Caption, ...] = ""
+    """What the new video shows, as a text or as one of the JSON captions that NVIDIA recommends. It is
+    required. If it is a list, each copy of an episode draws one at random."""
     negative_prompt: _Caption = ""
-    cameras: tuple[str, ...] = ()  # those to draw anew; by default, all
+    """What the new video should not show."""
+    cameras: tuple[str, ...] = ()
+    """The cameras to draw anew. The others stay as they are. By default, all are drawn."""
 
     def method(self, dataset: Dataset, model: str | None) -> Method[Painter]:
         if not model:
