@@ -1,9 +1,7 @@
-"""Ingest beside LeRobot's fastest writer and bare PyAV, and how it scales. See docs/guides/data.md."""
+"""This benchmark times `ingest` beside LeRobot's fastest writer and bare PyAV, and shows how it scales."""
 
 import argparse
-import io
 import json
-import os
 import resource
 import shutil
 import tempfile
@@ -16,13 +14,24 @@ from pathlib import Path
 from typing import Any
 
 import av
-import h5py
 import numpy as np
 import psutil
-import pyarrow as pa
-import pyarrow.parquet as pq
-from PIL import Image
 
+from benchmarks.ingest_sources import (
+    CAMERAS,
+    EPISODES,
+    FPS,
+    HEIGHT,
+    WIDTH,
+    as_frames,
+    bare_encode,
+    footage,
+    joints,
+    repeated,
+    write_arrays,
+    write_parquet,
+    write_videos,
+)
 from embodia.datasets.card import Encoding
 from embodia.datasets.convert.ledger import Ledger, list_tasks
 from embodia.datasets.convert.sources import open_source
@@ -30,49 +39,10 @@ from embodia.platform import cluster, progress
 from embodia.platform.storage import Source
 from embodia.stages.ingest.converting import Converter, convert, spread
 
-EPISODES, FRAMES, FPS, WIDTH, HEIGHT = 4, 150, 15, 320, 180
-CAMERAS = ("left", "right", "wrist")
 FASTEST = Encoding(crf=30, preset="ultrafast", keyframe_every=2)  # LeRobot's, with its quickest preset
 AS_LEROBOT = {"encoding": FASTEST.model_dump(), "fps": FPS}
 RECUT = {"pictures.shift": 1}  # the cut is no longer at a keyframe, so the video is encoded again
-FOLDER_CARD = {
-    "format": "folder",
-    "robot": "arm",
-    "fps": FPS,
-    "cameras": [{"name": name, "source": name} for name in CAMERAS],
-    "state": [{"name": "arm", "meaning": "joint_position", "size": 14, "source": "table"}],
-    "action": [{"name": "arm", "meaning": "joint_position", "size": 14, "source": "table"}],
-}
-
 type Row = tuple[str, float, float]
-
-
-def footage(seed: int) -> np.ndarray:
-    """A camera that sways over a scene with detail at several scales, and has a little noise."""
-    generator, size = np.random.default_rng(seed), (2 * WIDTH, 2 * HEIGHT)
-    layers = (generator.integers(256, size=(n, 2 * n, 3), dtype=np.uint8) for n in (4, 16, 64))
-    scene = np.average([Image.fromarray(layer).resize(size) for layer in layers], axis=0, weights=(4, 2, 1))
-    sway = (np.sin(np.arange(FRAMES)[:, None] / (30, 40) + seed) + 1) / 2 * (HEIGHT, WIDTH)
-    views = np.array([scene[y : y + HEIGHT, x : x + WIDTH].astype(np.uint8) for y, x in sway.astype(int)])
-    return np.minimum(views, 252) + generator.integers(4, size=views.shape, dtype=np.uint8)
-
-
-def joints(frames: int) -> np.ndarray:
-    return np.sin(np.arange(frames)[:, None] / 20 + np.arange(14), dtype=np.float32)
-
-
-def bare_encode(path: Path, frames: Any, encoding: Encoding) -> None:
-    options = {"crf": encoding.crf, "preset": encoding.preset, "g": encoding.keyframe_every, "bf": 0}
-    with av.open(str(path), "w") as container:
-        stream = container.add_stream("libx264", FPS, {key: str(value) for key, value in options.items()})
-        stream.width, stream.height, stream.thread_count = WIDTH, HEIGHT, 1
-        for frame in frames:
-            container.mux(stream.encode(frame))
-        container.mux(stream.encode())
-
-
-def as_frames(pictures: Any) -> Iterator[av.VideoFrame]:
-    return (av.VideoFrame.from_numpy_buffer(picture, "rgb24") for picture in pictures)
 
 
 def bare_from_arrays(episodes: list[dict[str, np.ndarray]], out: Path) -> None:
@@ -123,61 +93,10 @@ def lerobot(episodes: list[dict[str, np.ndarray]], out: Path) -> None:
 
 
 def ours(source: Path, overrides: dict[str, Any], out: Path, spread: Any = map) -> None:
-    """All of `ingest`, from finding the format to the last file, but for starting Ray and MLflow."""
+    """Run all of `ingest`, from finding the format to the last file, but for starting Ray and MLflow."""
     card = source / "card.yaml"
     recordings = open_source(Source(source), str(card) if card.exists() else None, overrides, "Sway")
     convert(Converter(recordings, recordings.card, out), list_tasks(recordings, None), Ledger(), spread, True)
-
-
-def write_arrays(folder: Path, episodes: list[dict[str, np.ndarray]], repeats: int = 1) -> Path:
-    folder.mkdir()
-    for number, episode in enumerate(episodes):
-        with h5py.File(folder / f"episode_{number}.hdf5", "w") as file:
-            file["action"] = file["observations/qpos"] = joints(FRAMES * repeats)
-            for name, pictures in episode.items():
-                file[f"observations/images/{name}"] = np.tile(pictures, (repeats, 1, 1, 1))
-    return folder
-
-
-def write_videos(folder: Path, episodes: list[dict[str, np.ndarray]], repeats: int = 1) -> Path:
-    for number, episode in enumerate(episodes):
-        (folder / str(number)).mkdir(parents=True)
-        np.savetxt(folder / f"{number}/log.csv", joints(FRAMES * repeats), "%.6f", ",")
-        for name, pictures in episode.items():
-            frames = as_frames([*pictures] * repeats)
-            bare_encode(folder / f"{number}/{name}.mp4", frames, Encoding(crf=23, keyframe_every=15))
-    (folder / "card.yaml").write_text(json.dumps(FOLDER_CARD))
-    return folder
-
-
-def write_parquet(folder: Path, episodes: list[dict[str, np.ndarray]], repeats: int = 1) -> Path:
-    """LeRobot v2.1 with one camera's PNG files inside the table, which Arrow writes at its defaults."""
-
-    def png(step: int) -> dict[str, Any]:
-        picture = np.roll(episodes[0]["wrist"][step % FRAMES], step // FRAMES, axis=1)  # no two alike
-        Image.fromarray(picture).save(data := io.BytesIO(), "PNG", compress_level=1)
-        return {"bytes": data.getvalue(), "path": f"{step}.png"}
-
-    length, camera = FRAMES * repeats, "observation.images.wrist"
-    (folder / "meta").mkdir(parents=True)
-    table = pa.table({"action": joints(length).tolist(), camera: list(map(png, range(length)))})
-    pq.write_table(table, folder / "0.parquet")
-    features = {"action": {"dtype": "float32"}, camera: {"dtype": "image"}}
-    info = {"codebase_version": "v2.1", "fps": FPS, "data_path": "0.parquet", "features": features}
-    (folder / "meta/info.json").write_text(json.dumps(info))
-    (folder / "meta/episodes.jsonl").write_text(json.dumps({"episode_index": 0, "length": length}))
-    (folder / "meta/tasks.jsonl").touch()
-    return folder
-
-
-def repeated(source: Path, times: int) -> Path:
-    """The same episodes again and again, as links."""
-    folder = source.with_name(f"{source.name}-{times}")
-    for number in range(times):
-        shutil.copytree(source, folder / str(number), copy_function=os.link)
-    if (source / "card.yaml").exists():
-        shutil.copy(source / "card.yaml", folder)
-    return folder
 
 
 def cpu_seconds() -> float:
@@ -191,7 +110,7 @@ def timed(
     clock: Callable[[], float],
     rounds: int = 3,
 ) -> tuple[float, float]:
-    """The two take turns, so that both meet the same load. Returns the round with the median ratio."""
+    """Time both sides in turns, so that they meet the same load. Return the round with the median ratio."""
 
     def seconds(case: Callable[[Path], None]) -> float:
         start = clock()
@@ -205,7 +124,7 @@ def timed(
 
 
 def worker_megabytes(source: Path, overrides: dict[str, Any], out: Path) -> float:
-    """The peak of a new process that converts every episode, as a lone worker would."""
+    """Return the peak memory of a new process that converts every episode, as a lone worker would."""
     with ProcessPoolExecutor(1, get_context("spawn")) as pool:
         return pool.submit(_work, source, overrides, out).result()
 

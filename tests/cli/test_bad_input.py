@@ -25,7 +25,7 @@ from embodia.platform import cluster
         ("train tiny --data {run} --out {out}", "not a finished LeRobot data set"),
         ("train tiny --data {data} --out {out} --set policy.chunck=4", "Did you mean 'chunk'"),
         ("train tiny --data {data} --out {out} --set data.without=[idel]", "Did you mean 'idle'"),
-        ("train tiny --data {data} --out {out} --set data.weights=[1,2]", "2 weights for 1 data sets"),
+        ("train tiny --data {data} --out {out} --set data.weights=[1,2]", "2 weights for 1 data set"),
         ("train tiny --data {data} --out {out} --set policy.robot.cameras=[wirst]", "Did you mean 'wrist'"),
         ("train tiny --data {data} --out {out} --model {out}-missing", "does not exist"),
         ("train tiny --data {data} --out {out} --model {data}", "has no transformer/config.json"),

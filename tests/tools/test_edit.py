@@ -13,6 +13,7 @@ from embodia.datasets.mix import DataSettings, split
 from embodia.datasets.picture_cache import PictureCache
 from embodia.datasets.windows import WindowShape
 from embodia.platform.storage.output import locked
+from embodia.stages.ingest.summary import summarise
 from tests import support, teleop
 from tests.datasets.helpers import contents, number_in
 
@@ -95,6 +96,15 @@ def test_episodes_are_chosen_by_a_finding_and_a_repeat_changes_nothing(data):
     assert 20 <= frames[0] <= 25 and frames[-1] == 39
     assert episodes_in(windows_of(data, without=["idle"])[0]) == [0, 1, 2, 3, 4]
     assert embodia.edit(data, episodes="0-4", trim_idle=True)["changed"] == []
+
+
+def test_ingest_no_longer_reports_the_findings_that_edits_have_mended(data):
+    assert summarise(data)["findings"] == {"idle": 1, "aborted": 1}
+    embodia.edit(data, episodes="4", trim="25:")
+    embodia.edit(data, episodes="5", drop=True)
+    summary = summarise(data)
+    assert "idle" not in summary["findings"]
+    assert (summary["episodes"], summary["frames"]) == (5, 4 * 40 + 15)
 
 
 @pytest.mark.parametrize(

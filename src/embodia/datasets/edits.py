@@ -16,6 +16,7 @@ from embodia.datasets.subtasks import Subtasks
 from embodia.errors import InputError
 from embodia.platform.storage.files import read_stored, write_json
 from embodia.schema import Schema, stable_json
+from embodia.wording import counted
 
 # The file has a folder of its own, as the data set's fingerprint covers the files directly in meta/.
 EDITS = "meta/edits/edits.json"
@@ -102,8 +103,9 @@ class Edits(Schema):
         """Refuse edits that do not fit episodes of these lengths. `trims_of` limits whose trims count."""
         if max(self.episodes, default=-1) >= len(lengths):
             raise InputError(
-                f"{root} has {len(lengths)} episodes, and its edits name episode {max(self.episodes)}, so "
-                f"they were made for other data. Delete {EDITS} there, and edit the data set again."
+                f"{root} has {counted('episode', len(lengths))}, and its edits name episode "
+                f"{max(self.episodes)}, so they were made for other data. Delete {EDITS} there, and edit the "
+                "data set again."
             )
         for episode in self.episodes if trims_of is None else trims_of:
             edit = self.of(episode)

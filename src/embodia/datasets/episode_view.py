@@ -11,6 +11,7 @@ from embodia.datasets.subtasks import Subtasks
 from embodia.datasets.windows import Span
 from embodia.embodiment import Observation
 from embodia.errors import unknown_name
+from embodia.wording import counted
 
 _FRAMES_DECODED_AT_ONCE = 32
 
@@ -91,7 +92,7 @@ class EpisodeDataset(Dataset):
         return (self[episode] for episode in self.kept.tolist())
 
     def __repr__(self) -> str:
-        return f"<data set {self.root}: {len(self)} episodes of {self.embodiment.robot}>"
+        return f"<data set {self.root}: {counted('episode', len(self))} of {self.embodiment.robot}>"
 
 
 def each_picture(dataset: Dataset, episode: int, camera: str) -> Iterator[np.ndarray]:

@@ -22,6 +22,7 @@ from embodia.datasets.shuffling import epoch_order
 from embodia.datasets.windows import Window, Windows, WindowShape
 from embodia.errors import InputError, suggestion
 from embodia.schema import Schema
+from embodia.wording import counted
 
 _FROM_METADATA = {"aborted", "one_off_task"}  # these findings need no check by `ingest`
 _PERIOD = 10_000  # the data sets' turns repeat after about this many spans
@@ -219,7 +220,7 @@ class Mix:
         self, sources: Sequence[Windows], settings: DataSettings, seed: int, splits: Sequence[Split] = ()
     ) -> None:
         if settings.weights and len(settings.weights) != len(sources):
-            counts = f"{len(settings.weights)} weights for {len(sources)} data sets"
+            counts = f"{counted('weight', len(settings.weights))} for {counted('data set', len(sources))}"
             raise InputError(f"The recipe's data.weights has {counts}. Give one for each --data.")
         datasets = [source.dataset for source in sources]
         splits = splits or [split_for(dataset, settings.held_out) for dataset in datasets]

@@ -16,6 +16,7 @@ from embodia.datasets.plain_text import NOT_UTF8, UNDECODED
 from embodia.datasets.subtasks import SUBTASK, Subtasks
 from embodia.datasets.video.clip import Clip
 from embodia.platform.storage import Source
+from embodia.wording import counted
 
 TASK = "task"  # the name of the text that holds the instruction. A card may name further ones
 DEPTH = "it holds depth maps, and a data set stores only colour pictures"  # a reason in `unusable`
@@ -168,9 +169,9 @@ class Recording:
         lines = {}
         for name, values in self.numbers.items():
             columns = f": {', '.join(self.labels[name])}" if name in self.labels else ""
-            lines[name] = f"{len(values)} rows of {values.shape[1]}{self._at_rate(name)}{columns}"
+            lines[name] = f"{counted('row', len(values))} of {values.shape[1]}{self._at_rate(name)}{columns}"
         for name, footage in self.pictures.items():
-            lines[name] = f"{len(footage)} pictures{self._at_rate(name)}"
+            lines[name] = f"{counted('picture', len(footage))}{self._at_rate(name)}"
         for name, text in self.texts.items():
             lines[name] = f"text: {text[:_TEXT_SHOWN]}"
         for name, reason in self.unusable.items():

@@ -48,7 +48,7 @@ def propose(
     changed: list[int] = []
     if wanted:
         planner = reference.load()
-        with progress.bar("Propose", len(wanted)) as report:
+        with progress.bar("propose", len(wanted)) as report:
             for done, batch in enumerate(batched(wanted, _EPISODES_AT_ONCE)):
                 found = _run(
                     planner, {episode: _search(edited, episode, questioner, stride) for episode in batch}

@@ -251,7 +251,7 @@ def test_the_draft_becomes_a_card_once_its_lines_are_filled_in(tmp_path, convert
     )
     with pytest.raises(InputError, match=f"line {rate + 1}: fps: replace FILL_IN"):
         convert(source, card=str(draft))
-    names = re.search(r"/joint_states.position: 1866 rows of 10 at 20 Hz: (.*)", draft.read_text())[1]
+    names = re.search(r"/joint_states.position: 1,866 rows of 10 at 20 Hz: (.*)", draft.read_text())[1]
     lines[rate] = "fps: 20"
     for line in (state, action):
         lines[line] = lines[line].replace("FILL_IN", "/joint_states.position", 1).replace("FILL_IN", names)

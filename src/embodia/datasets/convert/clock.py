@@ -111,9 +111,8 @@ class Clock:
         reported = self._recording.reported[part.source][:, positions]
         resampled = np.empty((self.frames, part.size))
         for column, rows in enumerate(reported.T):  # each column comes from the rows that report it
-            resampled[:, column] = alignment.resample(part, times[rows], values[rows], self._frame_times)[
-                :, column
-            ]
+            from_these_rows = alignment.resample(part, times[rows], values[rows], self._frame_times)
+            resampled[:, column] = from_these_rows[:, column]
         return resampled
 
     def frames_at(self, seconds: np.ndarray) -> np.ndarray:

@@ -14,9 +14,8 @@ from embodia.datasets.findings.finding import Finding
 
 _FEWEST_TO_COMPARE = 3  # episodes
 _ABORTED = 0.4  # an aborted episode is shorter than this fraction of the lower quartile of the lengths
-_MOST_ONE_OFFS = (
-    0.25  # if more of the episodes have a text of their own, that is how the data set is labelled
-)
+# If a larger share of the episodes has a text of its own, that is how the data set is labelled.
+_MOST_ONE_OFFS = 0.25
 _TASK_CHARACTERS_SHOWN = 80
 
 

@@ -42,9 +42,8 @@ def digest(episode: Episode) -> str:
     """
     vectors = (episode.columns[key].astype(np.float32) for key in (ACTION, STATE) if key in episode.columns)
     variant = f"{episode.copy_of.mode} {episode.copy_of.draw}" if episode.copy_of else ""
-    return hashlib.sha256(b"".join(vector.tobytes() for vector in vectors) + variant.encode()).hexdigest()[
-        :32
-    ]
+    contents = b"".join(vector.tobytes() for vector in vectors) + variant.encode()
+    return hashlib.sha256(contents).hexdigest()[:32]
 
 
 def _camera_faults(

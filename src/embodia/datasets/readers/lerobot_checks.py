@@ -13,6 +13,7 @@ from embodia.datasets.readers import arrow, lerobot_tables, lerobot_videos
 from embodia.datasets.readers.lerobot_meta import Metadata
 from embodia.datasets.video.clip import Clip
 from embodia.errors import InputError, Unreachable
+from embodia.wording import counted
 
 _EXAMPLES = 3
 
@@ -79,7 +80,7 @@ def _check_counts(meta: Metadata, episodes: list[dict[str, Any]]) -> Iterator[st
     for split, span in (meta.info.get("splits") or {}).items():
         end = str(span).partition(":")[2]
         if end.isdigit() and int(end) > len(episodes):
-            yield f"the split {split} is {span}, and there are {len(episodes)} episodes."
+            yield f"the split {split} is {span}, and the data set has {counted('episode', len(episodes))}."
     listings = Counter(int(episode["episode_index"]) for episode in episodes)
     repeated = [episode for episode, count in listings.items() if count > 1]
     if repeated:

@@ -9,9 +9,10 @@ from typing import Any
 
 from embodia.datasets.card import load_card
 from embodia.datasets.copies import CopyOf
-from embodia.datasets.dataset import Dataset, fingerprint
+from embodia.datasets.dataset import Dataset
 from embodia.datasets.held_out import numbers_for_split
 from embodia.datasets.layout import Rejection, SideFile
+from embodia.datasets.meta_files import fingerprint
 from embodia.errors import InputError, unknown_name
 from embodia.lineage import records, splits
 from embodia.platform import cluster, pages, progress, tracking

@@ -23,8 +23,8 @@ from embodia.platform.redaction import redacted
 from embodia.schema import stable_json
 from embodia.stages.ingest import assembling, cards, converting, likeness
 from embodia.stages.ingest.workers import check_episodes, worth_reading_again
+from embodia.wording import numbered
 
-_NUMBERS_NAMED = 8
 _LABELS = {
     "task": "the task text",
     "success": "the outcome",
@@ -58,9 +58,8 @@ def compare(
     held = [_Job(task, numbers[task.version]) for task in inherited if task.version in numbers]
     set_aside = [_Job(task, None) for task in inherited if task.version not in numbers]
     is_remote = recordings.reader.source.remote
-    card_hash = hashlib.sha256(stable_json(today, exclude=cards.INCIDENTAL_CARD_KEYS).encode()).hexdigest()[
-        :16
-    ]
+    card_text = stable_json(today, exclude=cards.INCIDENTAL_CARD_KEYS)
+    card_hash = hashlib.sha256(card_text.encode()).hexdigest()[:16]
     compared = {version for version, found in ledger.inherited.items() if found and found.card == card_hash}
     sample = worth_reading_again(held, is_remote) + worth_reading_again(set_aside, is_remote)
     jobs = [job for job in sample if job.task.version not in compared]
@@ -90,14 +89,16 @@ def note(out: Path, stored: Card, today: Card, remedy: str) -> str | None:
                 numbers_by_difference[difference].append(number)
             if comparison.refusal:
                 refusals[number] = comparison.refusal
-    phrases += [f"in {episodes_phrase(numbers)}, {text}" for text, numbers in numbers_by_difference.items()]
+    phrases += [
+        f"in {numbered('episode', numbers)}, {text}" for text, numbers in numbers_by_difference.items()
+    ]
     comparisons = {name: ledger.inherited.get(refusal.version) for name, refusal in ledger.rejected.items()}
     readable = [name for name, comparison in comparisons.items() if comparison and not comparison.refusal]
     if readable:
         phrases.append(f"{len(readable)} that it set aside can be read, the first being {readable[0]}")
     if refusals:
         reason = next(iter(refusals.values())).rstrip(".")
-        phrases.append(f"{episodes_phrase([*refusals])} would be set aside ({reason})")
+        phrases.append(f"{numbered('episode', [*refusals])} would be set aside ({reason})")
         remedy = f"put the recordings right, and {remedy}"
     if not phrases:
         return None
@@ -106,12 +107,6 @@ def note(out: Path, stored: Card, today: Card, remedy: str) -> str | None:
         f"reads the recordings otherwise: {'; '.join(phrases)}. What is stored is left as it is, so that "
         f"runs on it can resume. To mend it, {remedy}"
     )
-
-
-def episodes_phrase(numbers: Sequence[int]) -> str:
-    """Name the first few of some episodes, as in "episodes 2, 5 and 40 more"."""
-    more = f" and {len(numbers) - _NUMBERS_NAMED} more" if len(numbers) > _NUMBERS_NAMED else ""
-    return f"episode{'s' * (len(numbers) > 1)} {', '.join(map(str, numbers[:_NUMBERS_NAMED]))}{more}"
 
 
 def _undecided(job: _Job) -> tuple[str, Comparison | None]:

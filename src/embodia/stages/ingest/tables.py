@@ -24,6 +24,7 @@ from embodia.platform.storage.output import scratch
 from embodia.stages.ingest import assembling
 from embodia.stages.ingest.checksums import Checksums, is_table
 from embodia.stages.ingest.stored_tasks import StoredTasks, parse_table
+from embodia.wording import counted
 
 # LeRobot writes these keys of info.json whenever it corrects a task. The others report on the episodes.
 _DERIVED_KEYS = ("total_tasks", "data_files_size_in_mb", "video_files_size_in_mb", "notes", "rejected")
@@ -83,7 +84,7 @@ def review(out: Path, ledger: Ledger, card: Card) -> Review:
     if corrected != ledger.corrected_tasks and not result.outside_changes:
         ledger = ledger.but(corrected_tasks=corrected)
         ledger.write(out)
-        result.notes.append(f"The corrected task texts of {len(corrected)} episodes are kept.")
+        result.notes.append(f"Kept the corrected task text of {counted('episode', len(corrected))}.")
 
     if damaged:
         result.mended = True

@@ -25,6 +25,7 @@ from embodia.platform.cluster import forking, stream
 from embodia.platform.storage import Source
 from embodia.platform.storage.blocks import open_seekable
 from embodia.platform.storage.files import home, location
+from embodia.stages.ingest.summary import episode_notes
 from embodia.tools.inspect import comparisons, web_page
 from embodia.tools.inspect.episode_check import EpisodeChecker, EpisodeReport, report_of_crash
 
@@ -181,7 +182,7 @@ def _notes(recordings: Recordings, usable: Sequence[EpisodeReport]) -> list[str]
             "Without a card, the streams are only listed and checked for jumps. `embodia ingest` drafts one."
         ]
     counts = _most_common_first(note for report in usable for note in report.notes)
-    return card_notes + [f"In {count} of {len(usable)} episodes: {note}" for note, count in counts.items()]
+    return card_notes + episode_notes(counts, len(usable))
 
 
 def _most_common_first(values: Iterable[str]) -> dict[str, int]:

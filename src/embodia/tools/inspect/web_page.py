@@ -10,6 +10,7 @@ from embodia.errors import InputError
 from embodia.platform import pages
 from embodia.platform.storage.blocks import open_seekable
 from embodia.tools.inspect.episode_check import EpisodeReport
+from embodia.wording import counted
 
 _TEMPLATE = Path(__file__).with_suffix(".html")
 _GENERATOR_TAG = b'<meta name="generator" content="embodia inspect">'
@@ -29,7 +30,7 @@ def check_free(page: Path) -> None:
 def write(page: Path, summary: Mapping[str, Any], previews: Sequence[tuple[EpisodeReport, Preview]]) -> None:
     """Write the summary, and then a section for each previewed episode."""
     try:
-        pages.write(page, _TEMPLATE, **summary, previews=previews, episode_list=episode_list)
+        pages.write(page, _TEMPLATE, **summary, previews=previews, episode_list=episode_list, counted=counted)
     except OSError as error:
         raise InputError(
             f"{page} cannot be written ({error.strerror}). Choose another with --out."
