@@ -5,11 +5,13 @@ after the flags, and `overrides` holds the keys of --set. A function imports its
 that `import embodia` is instant.
 """
 
-from embodia.api.augmenting import augment
+from embodia.api.curating import edit, inspect, view
+from embodia.api.data import augment, imagine, ingest, record
+from embodia.api.deploying import drive, export, serve
+from embodia.api.evaluating import evaluate
 from embodia.api.opening import connect, load_policy, open_dataset
-from embodia.api.stages import drive, evaluate, export, imagine, ingest, record, run, serve
-from embodia.api.tools import doctor, edit, init, inspect, plan, ui, view
-from embodia.api.training import reinforce, train
+from embodia.api.starting import doctor, init, run
+from embodia.api.training import plan, reinforce, train, ui
 
 __all__ = [
     "augment",

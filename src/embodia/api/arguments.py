@@ -13,6 +13,8 @@ type Overrides = Mapping[str, Any] | None
 type Summary = dict[str, Any]
 type Callback = Callable[[Summary], object] | None
 
+_LARGEST_SEED = 2**31
+
 
 def command[**Arguments](function: Callable[Arguments, Summary]) -> Callable[Arguments, Summary]:
     """Make a function leave its caller's process as it found it, and return plain JSON values."""
@@ -58,6 +60,11 @@ def require_within(low: float, high: float, **numbers: float | None) -> None:
     for name, number in given(**numbers).items():
         if not low <= number <= high:
             raise InputError(f"`{name}` is {number}. Give a number from {low} to {high}.")
+
+
+def require_seed(seed: int | None) -> None:
+    """Refuse an episode's seed that is given, and that a simulator would not take."""
+    require_within(0, _LARGEST_SEED, seed=seed)
 
 
 def several(locations: Location | Sequence[Location]) -> list[Location]:

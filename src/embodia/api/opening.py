@@ -11,6 +11,17 @@ if TYPE_CHECKING:
     from embodia.realtime.client import Client
 
 
+def open_dataset(path: Location, *, card: Location | None = None) -> "EpisodeDataset":
+    """Open a LeRobot data set as a sequence of episodes, with its edits applied.
+
+    `card` describes one that `ingest` did not make, in place of the card that `ingest` would choose.
+    """
+    from embodia.datasets.card import load_card
+    from embodia.datasets.episode_view import EpisodeDataset
+
+    return EpisodeDataset(path, load_card(str(card)) if card else None)
+
+
 def load_policy(
     policy: Location,
     *,
@@ -19,9 +30,10 @@ def load_policy(
     compile: bool | None = None,
     overrides: Overrides = None,
 ) -> "LoadedPolicy":
-    """Load anything that `embodia eval` takes as a POLICY. Of a run, the last checkpoint is loaded.
+    """Load any POLICY into this process. Of a run, the last checkpoint is loaded.
 
-    The result's `act` takes an observation, and returns the actions to execute next.
+    `embodiment`, `card` and `compile` are as for `embodia serve`, and `overrides` holds inference settings.
+    The policy's `act` takes an observation, and returns the actions to execute next.
     """
     from embodia.checkpoints.loaded_policy import LoadedPolicy
     from embodia.checkpoints.resolve import resolve
@@ -35,8 +47,9 @@ def connect(
 ) -> "Client":
     """Connect a robot's own control loop to `embodia serve` or another openpi server. This needs no torch.
 
-    The result's `act` takes an observation at each step, and returns one action without waiting. The policy
-    counts as gone after `timeout` seconds. `limits` may hold `low`, `high` and `max_step`, as for `drive`.
+    The client's `act` takes an observation at each step, and returns one action without waiting. `task` is
+    the instruction. The policy counts as gone after `timeout` seconds without an answer. With `jpeg`,
+    pictures travel compressed. `limits` may hold `low`, `high` and `max_step`, as for `drive`.
     """
     from embodia.platform.config import settings
     from embodia.policies.remote import client
@@ -48,14 +61,3 @@ def connect(
         raise InputError(f"{address} is not the address of a server. An example: ws://localhost:8000")
     chosen = settings.validate(keys(limits), {}, LimitSettings, lambda _: "`limits`")
     return Client(client.describe(address, None, robot_required=False), task, chosen, timeout, jpeg)
-
-
-def open_dataset(path: Location, *, card: Location | None = None) -> "EpisodeDataset":
-    """Open a LeRobot data set as a sequence of episodes, with its edits applied.
-
-    `card` describes one that `ingest` did not make, in place of the card that `ingest` would choose.
-    """
-    from embodia.datasets.card import load_card
-    from embodia.datasets.episode_view import EpisodeDataset
-
-    return EpisodeDataset(path, load_card(str(card)) if card else None)

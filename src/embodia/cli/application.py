@@ -13,6 +13,7 @@ from embodia.cli import (
     edit,
     evaluate,
     export,
+    help_pages,
     imagine,
     ingest,
     init,
@@ -29,16 +30,34 @@ from embodia.cli import (
 from embodia.errors import InputError, Unfinished
 from embodia.version import __version__
 
+_STEPS = {
+    "Get started": {"doctor": doctor, "init": init, "run": run},
+    "Collect and curate data": {
+        "ingest": ingest,
+        "inspect": inspect,
+        "view": view,
+        "edit": edit,
+        "record": record,
+        "augment": augment,
+        "imagine": imagine,
+    },
+    "Train": {"plan": plan, "train": train, "reinforce": reinforce, "ui": ui},
+    "Evaluate": {"eval": evaluate},
+    "Deploy": {"drive": drive, "serve": serve, "export": export},
+}
+_OPEN_A_BROWSER = ("ui", "view")
+
 app = typer.Typer(
+    cls=help_pages.Workflow,
     no_args_is_help=True,
-    add_completion=False,
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
+    context_settings={"max_content_width": 110},
 )
 
 
-def _print_version(asked: bool) -> None:
-    if asked:
+def _print_version(context: typer.Context, asked: bool) -> None:
+    if asked and not context.resilient_parsing:  # the shell's completion parses the flags too
         print(f"embodia {__version__}")
         raise typer.Exit
 
@@ -53,36 +72,25 @@ def _before_any_command(
 ) -> None:
     """Fine-tune robot policies on your recordings, evaluate them, and serve them to a robot.
 
-    To see it work, try `embodia run demo`. To start on your own recordings, try `embodia init`. A command
-    that was interrupted goes on where it stopped when you give it again.
+    To see it work, try `embodia run demo`. To start on your own recordings, try `embodia init`. Repeat a
+    command that was interrupted, and it resumes. `embodia COMMAND --help` explains each command.
     """
     from embodia.platform import processes
 
-    if context.invoked_subcommand not in (
-        "ui",
-        "view",
-    ):  # they may start the user's browser, which must outlive them
+    if context.invoked_subcommand not in _OPEN_A_BROWSER:  # the user's browser must outlive the command
         context.with_resource(processes.ending_with_this_process())
 
 
-app.command("init")(init.command)
-app.command("run")(run.command)
-app.command("record")(record.command)
-app.command("ingest")(ingest.command)
-app.command("inspect")(inspect.command)
-app.command("view")(view.command)
-app.command("edit")(edit.command)
-app.command("plan")(plan.command)
-app.command("train")(train.command)
-app.command("reinforce")(reinforce.command)
-app.command("eval")(evaluate.command)
-app.command("export")(export.command)
-app.command("serve")(serve.command)
-app.command("drive")(drive.command)
-app.command("imagine")(imagine.command)
-app.command("augment")(augment.command)
-app.command("doctor")(doctor.command)
-app.command("ui")(ui.command)
+def _add_commands() -> None:
+    for step, modules in _STEPS.items():
+        for name, module in modules.items():
+            summary = (module.command.__doc__ or "").partition("\n")[0]
+            app.command(name, cls=help_pages.Command, short_help=summary, rich_help_panel=step)(
+                module.command
+            )
+
+
+_add_commands()
 
 
 def main() -> None:

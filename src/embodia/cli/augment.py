@@ -5,36 +5,44 @@ from typing import Annotated
 from typer import Argument, Option
 
 from embodia import api
-from embodia.cli import shared
+from embodia.cli import completion, shared
+from embodia.wording import counted
 
 
 def command(
-    dataset: Annotated[str, Argument(help=shared.DATASET_HELP)],
-    out: Annotated[
-        str, Argument(help="Where the new data set goes: a new folder, on a disk or at s3:// or gs://.")
-    ],
+    dataset: shared.Dataset,
+    out: Annotated[str, Argument(metavar="OUT", help=shared.NEW_DATASET_HELP)],
     mode: Annotated[
         str,
         Option(
+            metavar="background|restyle",
+            autocompletion=completion.one_of("background", "restyle"),
             help="What to change: background keeps the robot and the objects, and replaces the rest; restyle "
-            "draws each video anew from its edges and a prompt."
+            "draws each video anew from its edges and a prompt.",
         ),
     ],
     model: Annotated[
         str | None,
         Option(
+            metavar="MODEL",
             help="A folder or a name on the hub: Cosmos3 for restyle, or the SAM 2 that follows your clicks "
-            "for background, which is facebook/sam2.1-hiera-large by default."
+            "for background, which is facebook/sam2.1-hiera-large by default.",
         ),
     ] = None,
-    copies: Annotated[int, Option(min=1, help="How many different copies of each episode to write.")] = 1,
+    copies: Annotated[
+        int, Option(metavar="N", min=1, help="How many different copies of each episode to write.")
+    ] = 1,
     limit: Annotated[
-        int | None, Option(min=1, help="Copy only the first episodes. A repeat without it adds the rest.")
+        int | None,
+        Option(metavar="N", min=1, help="Copy only the first N episodes. A repeat without it adds the rest."),
     ] = None,
-    seed: Annotated[int, Option(min=0, help="Random seed. Change it to get other pictures.")] = 0,
+    seed: Annotated[
+        int, Option(metavar="N", min=0, help="The random seed. Change it to get other pictures.")
+    ] = 0,
     workers: Annotated[
         int | None,
         Option(
+            metavar="N",
             min=1,
             help="How many episodes are worked on at once. By default, one for each GPU, or else one for "
             "each core if no model is needed.",
@@ -42,11 +50,11 @@ def command(
     ] = None,
     card: shared.DatasetCard = None,
     assignments: Annotated[
-        shared.Assignments, shared.set_option("a setting of the mode, as in pictures=my-backgrounds")
+        shared.Assignments, shared.set_option("a key of the mode, as in pictures=my-backgrounds")
     ] = None,
     as_json: shared.Json = False,
 ) -> None:
-    """Copy a data set with other pictures.
+    """Copy a data set with new backgrounds or restyled videos.
 
     Actions, states, timing and labels stay exactly the same. Train on the copies together with the originals.
     A page shows some episodes before and after.
@@ -68,7 +76,7 @@ def command(
     shared.say_rejections(summary["rejected"], "--json")
     for note in summary["notes"]:
         say(note)
-    written = shared.counted("episode", summary["episodes"])
+    written = counted("episode", summary["episodes"])
     say(f"Wrote {written} to {shared.absolute(out)}. See {summary['report']}")
     if as_json:
         shared.print_json(summary)

@@ -12,8 +12,9 @@ def command(
     model: Annotated[
         str | None,
         Option(
-            help="Check this model's weights in place of the machine: a folder, a name on the Hugging "
-            "Face hub, or a checkpoint for its base model. Our code is compared with the original on them."
+            metavar="MODEL",
+            help="Check a model in place of the machine, by running Embodia's code and the original on its "
+            "weights. Give a folder, a name on the Hugging Face hub, or a checkpoint for its base model.",
         ),
     ] = None,
     as_json: shared.Json = False,

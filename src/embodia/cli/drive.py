@@ -1,59 +1,70 @@
 """This module holds the command `embodia drive`."""
 
+import shlex
 from typing import Annotated
 
 from typer import Argument, Option
 
 from embodia import api
 from embodia.cli import scores, shared
+from embodia.wording import counted
 
 
 def command(
     policies: Annotated[
         list[str],
         Argument(
-            metavar="POLICY...",
+            metavar="POLICY",
             help=f"{shared.POLICY_HELP} Or the ws:// address of a server. Several policies take turns.",
         ),
     ],
     robot: Annotated[
         str,
         Option(
+            metavar="ROBOT",
             help="A type of LeRobot robot, such as so101_follower, a YAML file with its keys, or "
-            "SIMULATOR:TASK to rehearse, such as maniskill:PushCube-v1."
+            "SIMULATOR:TASK to rehearse, such as maniskill:PushCube-v1.",
         ),
     ],
-    out: Annotated[str, Option(help="The folder for the data set that records the drive.")],
+    out: Annotated[str, Option(metavar="DIR", help="The folder for the data set that records the drive.")],
     task: Annotated[
         str | None,
         Option(
-            help="The instruction. By default it is the simulator's, or the only one in the training data."
+            metavar="TEXT",
+            help="The instruction. By default, it is the simulator's, or the only one in the training data.",
         ),
     ] = None,
     episodes: Annotated[
         int | None,
         Option(
+            metavar="N",
             min=1,
-            help="How many episodes the folder should hold. By default a robot is driven until you stop. "
+            help="How many episodes the folder should hold. By default, a robot is driven until you stop. "
             "A simulator, or a robot without a terminal, gets one episode for each policy.",
         ),
     ] = None,
     trials: Annotated[
         int | None,
-        Option(min=1, help="Compare the policies blind on this many scenes, and give a verdict."),
+        Option(
+            metavar="N",
+            min=1,
+            help="Compare the policies on N scenes, without telling you which is driving, and rank them.",
+        ),
     ] = None,
     teleop: Annotated[
         str | None,
-        Option(help="The type of a LeRobot teleoperator to take over with, such as so101_leader."),
+        Option(
+            metavar="TYPE", help="The type of a LeRobot teleoperator to take over with, such as so101_leader."
+        ),
     ] = None,
-    planner: Annotated[str | None, Option(help=shared.PLANNER_HELP)] = None,
+    planner: shared.Planner = None,
     embodiment: shared.Embodiment = None,
-    card: Annotated[str | None, Option(help=shared.POLICY_CARD_HELP)] = None,
+    card: shared.PolicyCard = None,
     compile: shared.Compile = None,
     assignments: Annotated[
         shared.Assignments,
         shared.set_option(
-            f"a setting, as in robot.port=/dev/ttyACM0, seconds=30 or planner.interval=2, or "
+            f"a key of the robot's file, as in robot.port=/dev/ttyACM0, seconds=30 or planner.interval=2, or "
             f"{shared.INFERENCE_SETTING}"
         ),
     ] = None,
@@ -87,6 +98,6 @@ def command(
         shared.print_json(summary)
     elif summary["episodes"]:
         say(
-            f"{summary['out']} holds {summary['episodes']} episodes, of which {summary['successes']} "
-            f"succeeded. To watch them: embodia view {summary['out']}"
+            f"{summary['out']} holds {counted('episode', summary['episodes'])}, of which "
+            f"{summary['successes']} succeeded. To watch them: embodia view {shlex.quote(summary['out'])}"
         )

@@ -2,14 +2,15 @@
 
 from typing import Annotated
 
-from typer import Argument, Option
+from typer import Option
 
 from embodia import api
-from embodia.cli import shared
+from embodia.cli import completion, shared
+from embodia.wording import counted, numbered
 
 
 def command(
-    dataset: Annotated[str, Argument(help=shared.DATASET_HELP)],
+    dataset: shared.Dataset,
     episodes: Annotated[
         str | None, Option(metavar="2,5-7", help="The episodes to change, by their numbers.")
     ] = None,
@@ -21,13 +22,18 @@ def command(
     restore: Annotated[bool, Option("--restore", help="Bring dropped episodes back.")] = False,
     task: Annotated[str | None, Option(metavar="TEXT", help="Give the episodes this instruction.")] = None,
     outcome: Annotated[
-        str | None, Option(metavar="success|failure", help="Say whether the episodes succeeded.")
+        str | None,
+        Option(
+            metavar="success|failure",
+            autocompletion=completion.one_of("success", "failure"),
+            help="Say whether the episodes succeeded.",
+        ),
     ] = None,
     trim: Annotated[
         str | None,
         Option(
             metavar="START:END",
-            help="Keep these of the recorded frames, counted as in a Python slice. A bare colon keeps all.",
+            help="Keep only these recorded frames, counted as in a Python slice. A bare colon keeps all.",
         ),
     ] = None,
     trim_idle: Annotated[
@@ -65,7 +71,7 @@ def command(
     """Drop, relabel, trim or hold out episodes of a data set.
 
     Choose the episodes with --episodes or --finding, and give one change. No recording is altered, every
-    episode keeps its number, and each edit can be taken back. `embodia view` makes the same edits by eye.
+    episode keeps its number, and each edit can be taken back. `embodia view` makes the same edits in a page.
     """
     from embodia.platform.progress import say
 
@@ -88,12 +94,12 @@ def command(
         overrides=shared.overrides(assignments),
     )
     changed = summary["changed"]
-    say(f"Changed {shared.numbered('episode', changed)}." if changed else "Nothing changed.")
+    say(f"Changed {numbered('episode', changed)}." if changed else "Nothing changed.")
     for note in summary["notes"]:
         say(note)
     counts = {"dropped": summary["dropped"], "trimmed": summary["trimmed"], "held out": summary["held_out"]}
     edited = ", ".join(f"{len(numbers)} {state}" for state, numbers in counts.items() if numbers)
-    sizes = [shared.counted("episode", summary["episodes"]), shared.counted("frame", summary["frames"])]
+    sizes = [counted("episode", summary["episodes"]), counted("frame", summary["frames"])]
     remaining = f"{dataset} has {' and '.join(sizes)} in use"
     say(f"{remaining} ({edited})." if edited else f"{remaining}.")
     if as_json:

@@ -9,18 +9,20 @@ from embodia.cli import scores, shared
 
 
 def command(
-    out: Annotated[str, Option(help="The folder for the results and the report.")],
+    out: Annotated[str, Option(metavar="DIR", help="The folder for the results and the report.")],
     policies: Annotated[
         list[str] | None,
         Argument(
-            metavar="POLICY...",
+            metavar="POLICY",
             help="What to score: checkpoints, training runs (for all their checkpoints), model folders, "
             "names on the Hugging Face hub, or ws:// addresses of policy servers.",
         ),
     ] = None,
     suite: Annotated[
         str | None,
-        Option(help="The simulated tasks: a built-in suite, such as pushcube or maniskill, or a YAML file."),
+        shared.suite_option(
+            "The simulated tasks: a built-in suite, such as pushcube or maniskill, or a YAML file."
+        ),
     ] = None,
     data: Annotated[
         str | None,
@@ -41,13 +43,19 @@ def command(
     episodes: Annotated[
         int | None,
         Option(
+            metavar="N",
             min=1,
-            help="How many episodes each policy runs in each task and variation. The suite has a default. "
-            "With --data, at most 100 by default.",
+            help="How many episodes each policy runs in each task and variation. By default, as the suite "
+            "says. With --data, how many held-out episodes are scored, by default at most 100.",
         ),
     ] = None,
     seed: Annotated[
-        int | None, Option(min=0, help="The first episode's seed. Later episodes count up from it.")
+        int | None,
+        Option(
+            metavar="N",
+            min=0,
+            help="The first episode's seed. Later ones count up from it. By default, the suite's.",
+        ),
     ] = None,
     select: Annotated[
         bool,
@@ -66,25 +74,30 @@ def command(
     ] = None,
     planner: Annotated[
         str | None,
-        Option(help=f"{shared.PLANNER_HELP} With `simulator`, the simulator's true subtasks are followed."),
+        Option(
+            metavar="PLANNER",
+            help=f"{shared.PLANNER_HELP} With `simulator`, the simulator's true subtasks are followed.",
+        ),
     ] = None,
     workers: Annotated[
         int | None,
         Option(
+            metavar="N",
             min=1,
-            help="How many simulators run at once. By default two for each GPU, or else one for each core.",
+            help="How many simulators run at once. By default, two for each GPU, or else one for each core.",
         ),
     ] = None,
     policy_workers: Annotated[
         int | None,
         Option(
+            metavar="N",
             min=0,
-            help="How many processes hold the model and answer the simulators. By default one for each GPU. "
+            help="How many processes hold the model and answer the simulators. By default, one for each GPU. "
             "With 0, each simulator holds a copy.",
         ),
     ] = None,
     embodiment: shared.Embodiment = None,
-    card: Annotated[str | None, Option(help=shared.POLICY_CARD_HELP)] = None,
+    card: shared.PolicyCard = None,
     compile: shared.Compile = None,
     assignments: Annotated[
         shared.Assignments,
@@ -94,7 +107,7 @@ def command(
     ] = None,
     as_json: shared.Json = False,
 ) -> None:
-    """Score and rank policies, in a simulator, on recorded episodes or by trials on a robot.
+    """Rank policies in a simulator, on recorded data or by real trials.
 
     With --suite, all policies run on the same seeds, and are ranked by their success. With --data, they are
     ranked by their action error on episodes that none of them trained on. With --trials, they are ranked by

@@ -5,42 +5,53 @@ from typing import Annotated
 from typer import Argument, Option
 
 from embodia import api
-from embodia.cli import shared
+from embodia.cli import completion, shared
+from embodia.wording import counted
 
 
 def command(
-    policy: Annotated[str, Argument(help=f"{shared.POLICY_HELP} It must predict video, as Cosmos3 does.")],
+    policy: Annotated[
+        str, Argument(metavar="POLICY", help=f"{shared.POLICY_HELP} It must predict video, as Cosmos3 does.")
+    ],
     data: Annotated[
         str,
-        Option(help="The data set to start from. For inverse_dynamics it may be a folder of plain videos."),
+        Option(
+            metavar="DATASET",
+            help="The data set to start from. For inverse_dynamics it may be a folder of plain videos.",
+        ),
     ],
-    out: Annotated[
-        str, Option(help="Where the generated data set goes: a new folder, on a disk or at s3:// or gs://.")
-    ],
+    out: Annotated[str, Option(metavar="OUT", help=shared.NEW_DATASET_HELP)],
     mode: Annotated[
         str | None,
         Option(
+            metavar="MODE",
+            autocompletion=completion.one_of("forward_dynamics", "policy", "inverse_dynamics"),
             help="What to predict: forward_dynamics (video from recorded actions), policy (video and actions "
             "from the first frame) or inverse_dynamics (actions from video). By default, the first of these "
-            "that the policy was trained for."
+            "that the policy was trained for.",
         ),
     ] = None,
     limit: Annotated[
-        int | None, Option(min=1, help="Generate at most this many episodes, and score at most this many.")
+        int | None, Option(metavar="N", min=1, help="Generate at most N episodes, and score at most N.")
     ] = None,
-    task: Annotated[str | None, Option(help="The instruction for episodes that have none.")] = None,
+    task: shared.MissingTask = None,
     seed: Annotated[
-        int, Option(min=0, help="Random seed for sampling. Change it to generate different episodes.")
+        int,
+        Option(
+            metavar="N", min=0, help="The random seed for sampling. Change it to generate different episodes."
+        ),
     ] = 0,
     workers: Annotated[
         int | None,
-        Option(min=1, help="How many copies of the model run at once. By default, one for each GPU."),
+        Option(
+            metavar="N", min=1, help="How many copies of the model run at once. By default, one for each GPU."
+        ),
     ] = None,
     embodiment: shared.Embodiment = None,
     card: Annotated[
         str | None,
-        Option(
-            help="The card that describes the robot, if Embodia did not make the data set or the model: a "
+        shared.card_option(
+            "The card that describes the robot, if Embodia did not make the data set or the model: a "
             "built-in one, such as droid, or a YAML file."
         ),
     ] = None,
@@ -75,9 +86,10 @@ def command(
         if not row["of"].startswith("action."):  # the action's parts are left to the report
             say(
                 f"The {row['of']} error is {row['error']:.3g}, against {row['baseline_error']:.3g} for "
-                f"{BASELINES[row['baseline']]}. It is lower in {row['wins']} of {row['episodes']} episodes."
+                f"{BASELINES[row['baseline']]}. It is lower in {row['wins']} of "
+                f"{counted('episode', row['episodes'])}."
             )
-    folder = shared.absolute(out)
-    say(f"{summary['episodes']} episodes ({summary['mode']}) are in {folder}. See {summary['report']}")
+    written = counted("episode", summary["episodes"])
+    say(f"Wrote {written} ({summary['mode']}) to {shared.absolute(out)}. See {summary['report']}")
     if as_json:
         shared.print_json(summary)

@@ -6,31 +6,32 @@ from typer import Argument, Option
 
 from embodia import api
 from embodia.cli import shared
+from embodia.wording import counted
 
 
 def command(
     source: Annotated[
         str,
         Argument(
+            metavar="SOURCE",
             help="The recordings: a folder or file, a URL such as s3:// or gs://, or a data set's "
-            "name on the Hugging Face hub."
+            "name on the Hugging Face hub.",
         ),
     ],
-    out: Annotated[
-        str, Argument(help="Where the data set goes: a new folder, on a disk or at s3:// or gs://.")
-    ],
-    card: Annotated[str | None, Option(help=shared.SOURCE_CARD_HELP)] = None,
-    task: Annotated[str | None, Option(help="The instruction for episodes that have none.")] = None,
+    out: Annotated[str, Argument(metavar="OUT", help=shared.NEW_DATASET_HELP)],
+    card: shared.SourceCard = None,
+    task: shared.MissingTask = None,
     fps: Annotated[
-        float | None, Option(min=0.01, help="The frames a second of the recordings, in place of the card's.")
+        float | None,
+        Option(metavar="N", min=0.01, help="The recordings' frames per second, in place of the card's."),
     ] = None,
     limit: Annotated[
-        int | None, Option(min=1, help="Convert only this many episodes, from the first.")
+        int | None, Option(metavar="N", min=1, help="Convert only the first N episodes.")
     ] = None,
     strict: Annotated[
         bool,
         Option(
-            "--strict", help="Stop at an episode that cannot be used. By default it is set aside and named."
+            "--strict", help="Stop at an episode that cannot be used. By default, it is set aside and named."
         ),
     ] = False,
     append: Annotated[
@@ -38,7 +39,9 @@ def command(
     ] = False,
     workers: Annotated[
         int | None,
-        Option(min=1, help="How many episodes are converted at once. By default, one for each core."),
+        Option(
+            metavar="N", min=1, help="How many episodes are converted at once. By default, one for each core."
+        ),
     ] = None,
     assignments: Annotated[
         shared.Assignments, shared.set_option("a key of the card, as in pictures.colour=bgr")
@@ -74,7 +77,7 @@ def command(
         counts = ", ".join(f"{name} in {count}" for name, count in summary["findings"].items())
         say(f"Findings, by episodes: {counts}. `embodia inspect` shows them.")
     shared.say_rejections(summary["rejected"], "meta/embodia.json")
-    episodes = "1 episode" if summary["episodes"] == 1 else f"{summary['episodes']} episodes"
-    say(f"{episodes} and {summary['frames']} frames are in {shared.absolute(out)}")
+    sizes = f"{counted('episode', summary['episodes'])} and {counted('frame', summary['frames'])}"
+    say(f"{sizes} are in {shared.absolute(out)}")
     if as_json:
         shared.print_json(summary)

@@ -11,7 +11,9 @@ from embodia.cli import shared
 
 
 def command(
-    folder: Annotated[Path, Argument(help="The folder for the two files.")] = Path(),
+    folder: Annotated[
+        Path | None, Argument(metavar="FOLDER", help="The folder for the two files. By default, this one.")
+    ] = None,
     as_json: shared.Json = False,
 ) -> None:
     """Write starter files for training on your own recordings.
@@ -21,6 +23,7 @@ def command(
     """
     from embodia.platform.progress import say
 
+    folder = folder or Path()
     files = api.init(folder)
     # The paths are printed as the user gave the folder, which may be relative.
     pipeline = folder.expanduser() / Path(files["pipeline"]).name

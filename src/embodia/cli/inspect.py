@@ -11,6 +11,7 @@ from typer import Argument, Option
 from embodia import api
 from embodia.cli import inspect_lineage, shared
 from embodia.errors import InputError
+from embodia.wording import counted
 
 _REJECTIONS_SHOWN = 10
 _DETAILS_SHOWN = 5  # for each finding
@@ -21,16 +22,18 @@ def command(
     path: Annotated[
         str,
         Argument(
-            help="Recordings, a data set, a training run, a checkpoint, an export, or a folder of results."
+            metavar="PATH",
+            help="Recordings, a data set, a training run, a checkpoint, an export, or a folder of results.",
         ),
     ],
-    card: Annotated[str | None, Option(help=shared.SOURCE_CARD_HELP)] = None,
-    limit: Annotated[int | None, Option(min=1, help="Check only this many episodes, from the first.")] = None,
+    card: shared.SourceCard = None,
+    limit: Annotated[int | None, Option(metavar="N", min=1, help="Check only the first N episodes.")] = None,
     out: Annotated[
         str | None,
         Option(
-            help="The HTML file to write. By default it goes under EMBODIA_HOME, which is ~/.embodia "
-            "unless set."
+            metavar="PAGE",
+            help="The HTML file to write. By default, it goes under EMBODIA_HOME, which is ~/.embodia "
+            "unless set.",
         ),
     ] = None,
     assignments: Annotated[
@@ -55,7 +58,7 @@ def command(
 
 def _data_lines(summary: dict[str, Any]) -> Iterator[str]:
     """Yield the lines for recordings or a data set."""
-    yield f"{summary['source']} ({summary['format']}): {summary['episodes']} episodes"
+    yield f"{summary['source']} ({summary['format']}): {counted('episode', summary['episodes'])}"
     if summary["embodiment"]:
         yield from _robot_lines(summary)
     else:
@@ -66,7 +69,7 @@ def _data_lines(summary: dict[str, Any]) -> Iterator[str]:
     if summary["worst_skew"] is not None:
         yield f"  skew     {summary['worst_skew'] * 1000:.1f} ms at worst"
     if summary["messages"]:
-        yield f"{sum(summary['messages'].values())} messages:"
+        yield f"{counted('message', sum(summary['messages'].values()))}:"
         for topic, count in summary["messages"].items():
             yield f"  {topic}: {count}"
     lineage = summary["lineage"]
@@ -132,7 +135,8 @@ def _finding_lines(summary: dict[str, Any]) -> Iterator[str]:
     for finding in summary["findings"]:
         by_name[finding["name"]].append(finding)
     for name, cases in by_name.items():
-        yield f"{name} in {len(cases)} of {total} episodes: {episode_list(case['episode'] for case in cases)}"
+        numbers = episode_list(case["episode"] for case in cases)
+        yield f"{name} in {len(cases)} of {counted('episode', total)}: {numbers}"
         for case in cases[:_DETAILS_SHOWN]:
             file = case["source"].removeprefix(summary["source"]).lstrip("/: ")
             where = "" if summary["lineage"] or not file else f" ({file})"

@@ -4,6 +4,8 @@ from collections import defaultdict
 from collections.abc import Iterator
 from typing import Any
 
+from embodia.wording import counted
+
 _FILES_SHOWN = 3
 _STATE_LABELS = {"ok": "", "gone": "GONE", "changed": "CHANGED", "unchecked": "not checked"}
 _FILE_LIST_SUFFIXES = {"files": "", "gone": " GONE", "changed": " CHANGED"}
@@ -29,7 +31,7 @@ def lines(traced: dict[str, Any]) -> Iterator[str]:
     for data in traced["datasets"]:
         yield ""
         yield _row("data set", _link_text(data))
-        sizes = f"{data['episodes']} episodes, {data['frames']} frames"
+        sizes = f"{counted('episode', data['episodes'])}, {counted('frame', data['frames'])}"
         yield _row("", f"{sizes}, fingerprint {data['fingerprint']}")
         yield from of_dataset(data)
     yield ""
@@ -77,8 +79,8 @@ def _origin_lines(policy: dict[str, Any], locations: dict[str, str]) -> Iterator
     training = policy["training"]
     if training:
         recipe = training["recipe"]
-        samples = "decisions" if training["suite"] else "windows"
-        sizes = f"{recipe['steps']} steps of {recipe['batch']} {samples}, seed {recipe['seed']}"
+        batch = counted("decision" if training["suite"] else "window", recipe["batch"])
+        sizes = f"{counted('step', recipe['steps'])} of {batch}, seed {recipe['seed']}"
         yield _row("run", training["run"])
         yield _row("recipe", f"{training['recipe_name']}: {sizes} (--json has every key)")
         if training["suite"]:
@@ -109,19 +111,18 @@ def of_dataset(data: dict[str, Any]) -> Iterator[str]:
                 yield _row("", _file_list(source[key], suffix))
     for group in data["generated"]:
         origin = f"by {_link_text(group)} in mode {group['mode']} from {group['data']}"
-        yield _row("generated", f"{group['episodes']} episodes {origin}")
+        yield _row("generated", f"{counted('episode', group['episodes'])} {origin}")
     for group in data["augmented"]:
         model = f" with {group['model']}" if group["model"] else ""
         origin = f"in mode {group['mode']}{model} from {_link_text(group)}"
-        yield _row("augmented", f"{group['episodes']} episodes {origin}")
+        yield _row("augmented", f"{counted('episode', group['episodes'])} {origin}")
 
 
 def _file_list(files: list[str], suffix: str) -> str:
-    noun = "files" if len(files) > 1 else "file"
     names = ", ".join(files[:_FILES_SHOWN])
     if len(files) > _FILES_SHOWN:
         names += ", ..."
-    return f"{len(files)} {noun}{suffix}: {names}"
+    return f"{counted('file', len(files))}{suffix}: {names}"
 
 
 def _row(label: str, text: str) -> str:

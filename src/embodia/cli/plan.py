@@ -3,11 +3,12 @@
 from collections.abc import Iterator
 from typing import Annotated, Any
 
-from typer import Argument, Option
+from typer import Option
 
 from embodia import api
 from embodia.cli import shared
 from embodia.errors import InputError
+from embodia.wording import counted
 
 type _Row = tuple[str, str]  # a label and its text
 
@@ -17,28 +18,34 @@ _RECOMPUTE_LEVELS = {"all": "whole", "cheap": "in their cheap operations"}
 
 
 def command(
-    recipe: Annotated[str, Argument(help=shared.RECIPE_HELP)],
+    recipe: shared.Recipe,
     data: Annotated[
         list[str] | None,
         Option(
+            metavar="DATASET",
             help="A data set to train on. Repeat the flag for several. Without any, the robot of --card "
-            "is assumed."
+            "is assumed.",
         ),
     ] = None,
     card: Annotated[
         str | None,
-        Option(
-            help="The card of data sets that `embodia ingest` did not make, or of the robot to assume: a "
+        shared.card_option(
+            "The card of data sets that `embodia ingest` did not make, or of the robot to assume: a "
             "built-in one, such as droid, or a YAML file."
         ),
     ] = None,
     model: shared.Model = None,
     nodes: Annotated[
         int | None,
-        Option(min=1, help="How many machines to plan for. By default, the fewest that are enough."),
+        Option(
+            metavar="N", min=1, help="How many machines to plan for. By default, the fewest that are enough."
+        ),
     ] = None,
     gpus_per_node: Annotated[
-        int | None, Option(min=1, help="How many GPUs each machine has. By default, as few as fit, up to 8.")
+        int | None,
+        Option(
+            metavar="N", min=1, help="How many GPUs each machine has. By default, as few as fit, up to 8."
+        ),
     ] = None,
     gpu: Annotated[
         str | None,
@@ -50,30 +57,41 @@ def command(
     ] = None,
     tflops: Annotated[
         float | None,
-        Option(min=0.001, help="A GPU's peak speed in bf16, in TFLOP/s. By default, that of --gpu."),
+        Option(
+            metavar="N", min=0.001, help="A GPU's peak speed in bf16, in TFLOP/s. By default, that of --gpu."
+        ),
     ] = None,
     mfu: Annotated[
         float | None,
-        Option(min=0.001, max=1, help="The fraction of that peak which training reaches. By default, 0.4."),
+        Option(
+            metavar="SHARE",
+            min=0.001,
+            max=1,
+            help="The fraction of that peak which training reaches. By default, 0.4.",
+        ),
     ] = None,
     bandwidth: Annotated[
         float | None,
         Option(min=0.001, metavar="GBIT/S", help="The network speed of each machine. By default, 400."),
     ] = None,
     cores: Annotated[
-        int | None, Option(min=1, help="The CPU cores that decode video for each GPU. By default, 8.")
+        int | None,
+        Option(metavar="N", min=1, help="The CPU cores that decode video for each GPU. By default, 8."),
     ] = None,
     rollout_gpus: Annotated[
         int | None,
         Option(
+            metavar="N",
             min=1,
             help="For reinforcement learning: the GPUs that play episodes, beside those that train. By "
-            "default as many again, unless one GPU can do both.",
+            "default, as many as train, unless one GPU can do both.",
         ),
     ] = None,
     episode_steps: Annotated[
         int | None,
-        Option(min=1, help="For reinforcement learning: the steps of an episode. By default, 520."),
+        Option(
+            metavar="N", min=1, help="For reinforcement learning: the steps of an episode. By default, 520."
+        ),
     ] = None,
     assignments: Annotated[
         shared.Assignments, shared.set_option("a key of the recipe, as in batch=64")
@@ -123,7 +141,7 @@ def _rows(plan: dict[str, Any]) -> Iterator[_Row]:
     if plays and plan["rollout"]["gpus"]:
         cluster += f" --rollout-gpus {plan['rollout']['gpus']}"
     yield "Cluster", cluster
-    yield from _layout_rows(plan["layout"], "decisions" if plays else "windows")
+    yield from _layout_rows(plan["layout"], "decision" if plays else "window")
     yield "", ""
     yield "Estimates", ""
     yield from _size_rows(plan)
@@ -136,10 +154,10 @@ def _rows(plan: dict[str, Any]) -> Iterator[_Row]:
     yield "Fits", "yes" if plan["fits"] else "no"
 
 
-def _layout_rows(layout: dict[str, Any], samples: str) -> Iterator[_Row]:
+def _layout_rows(layout: dict[str, Any], sample: str) -> Iterator[_Row]:
     yield (
         "Micro-batches",
-        f"{layout['accumulation']} in a step, of {layout['micro_batch']} {samples} on each GPU",
+        f"{layout['accumulation']} in a step, of {counted(sample, layout['micro_batch'])} on each GPU",
     )
     yield "Sharding", f"{layout['replicas']} x {layout['shard']} (replicas x shards)"
     if layout["expert_parallel"] > 1:
@@ -153,7 +171,7 @@ def _layout_rows(layout: dict[str, Any], samples: str) -> Iterator[_Row]:
             "whole on each GPU" + (", but for the experts" if layout["expert_parallel"] > 1 else ""),
         )
     recomputed = [
-        f"{blocks} blocks {_RECOMPUTE_LEVELS[level]}"
+        f"{counted('block', blocks)} {_RECOMPUTE_LEVELS[level]}"
         for level, blocks in layout["recompute"].items()
         if level in _RECOMPUTE_LEVELS
     ]
@@ -187,7 +205,7 @@ def _time_rows(plan: dict[str, Any]) -> Iterator[_Row]:
 
 def _rollout_rows(rollout: dict[str, Any], each: dict[str, Any]) -> Iterator[_Row]:
     """Yield what the rollout workers need, and what `each` round holds."""
-    where = f"{shared.counted('GPU', rollout['gpus'])} of their own" if rollout["gpus"] else "the same GPU"
+    where = f"{counted('GPU', rollout['gpus'])} of their own" if rollout["gpus"] else "the same GPU"
     yield "Rollout workers", f"{rollout['workers']}, on {where}"
     yield "  memory per GPU", _format_bytes(rollout["bytes_per_gpu"])
     episodes = f"{each['episodes']:,} episodes of {each['episode_steps']:,} steps"
@@ -203,7 +221,7 @@ def _rollout_rows(rollout: dict[str, Any], each: dict[str, Any]) -> Iterator[_Ro
 
 def _round_time_rows(plan: dict[str, Any]) -> Iterator[_Row]:
     each = plan["round"]
-    rounds = shared.counted("round", each["count"])
+    rounds = counted("round", each["count"])
     yield "Time", f"{plan['hours']:,.1f} hours for {rounds}, without the simulators' own time and evaluations"
     yield (
         "  each round",

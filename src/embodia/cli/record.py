@@ -7,6 +7,7 @@ from typer import Argument, Option
 
 from embodia import api
 from embodia.cli import shared
+from embodia.wording import counted
 
 
 def command(
@@ -14,18 +15,20 @@ def command(
         str,
         Argument(metavar="SIMULATOR:TASK", help="The simulator and its task, such as maniskill:PushCube-v1."),
     ],
-    out: Annotated[str, Argument(help="The new folder for the recordings.")],
+    out: Annotated[str, Argument(metavar="OUT", help="The folder for the new recordings.")],
     episodes: Annotated[
         int | None,
         Option(
+            metavar="N",
             min=1,
-            help="How many successful episodes to keep. By default 100. With --from, the default is to "
+            help="How many successful episodes to keep. By default, 100. With --from, the default is to "
             "try each demonstration once under each variation.",
         ),
     ] = None,
     seed: Annotated[
         int,
         Option(
+            metavar="N",
             min=0,
             max=2**31,
             help="The first episode's seed. With --from, the seed that draws the variations.",
@@ -66,7 +69,8 @@ def command(
         overrides=shared.overrides(assignments),
     )
     if source is not None:
-        say(f"{summary['episodes']} of {summary['tried']} replays succeeded.")
-    say(f"{summary['episodes']} episodes are in {shared.absolute(out)}")
+        say(f"{summary['episodes']} of {counted('replay', summary['tried'])} succeeded.")
+    verb = "is" if summary["episodes"] == 1 else "are"
+    say(f"{counted('episode', summary['episodes'])} {verb} in {shared.absolute(out)}")
     if as_json:
         shared.print_json(summary)

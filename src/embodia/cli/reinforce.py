@@ -5,18 +5,24 @@ from typing import Annotated
 from typer import Argument, Option
 
 from embodia import api
-from embodia.cli import shared
+from embodia.cli import completion, shared
+from embodia.wording import counted
 
 
 def command(
     recipe: Annotated[
-        str, Argument(help="How to practise: a built-in recipe, such as tiny-ppo, or a YAML file.")
+        str,
+        Argument(
+            metavar="RECIPE",
+            autocompletion=completion.built_in("recipe"),
+            help="How to train: a built-in recipe, such as tiny-ppo, or a YAML file.",
+        ),
     ],
     model: Annotated[str, Option(metavar="POLICY", help=f"The policy to improve. {shared.POLICY_HELP}")],
     suite: Annotated[
         str,
-        Option(
-            help="The tasks and variations to practise: a built-in suite, such as pushcube-bias, or a YAML "
+        shared.suite_option(
+            "The tasks and variations to practise: a built-in suite, such as pushcube-bias, or a YAML "
             "file. Its own seeds are kept for evaluation."
         ),
     ],
@@ -26,8 +32,9 @@ def command(
     workers: Annotated[
         int | None,
         Option(
+            metavar="N",
             min=1,
-            help="How many processes learn together. By default one for each GPU that plays no episodes, "
+            help="How many processes learn together. By default, one for each GPU that plays no episodes, "
             "or one on a CPU.",
         ),
     ] = None,
@@ -36,17 +43,22 @@ def command(
     rollout_workers: Annotated[
         int | None,
         Option(
+            metavar="N",
             min=0,
-            help="How many processes run simulators. By default two for each GPU that plays episodes, or one "
-            "for each core. With 0, the learner plays them itself.",
+            help="How many processes run simulators. By default, two for each GPU that plays episodes, or "
+            "one for each core. With 0, the learner plays them itself.",
         ),
     ] = None,
     rollout_gpus: Annotated[
         int | None,
-        Option(min=1, help="How many GPUs play episodes. By default, half. A single GPU also learns."),
+        Option(
+            metavar="N",
+            min=1,
+            help="How many GPUs play episodes. By default, half. A single GPU also learns.",
+        ),
     ] = None,
     embodiment: shared.Embodiment = None,
-    card: Annotated[str | None, Option(help=shared.POLICY_CARD_HELP)] = None,
+    card: shared.PolicyCard = None,
     assignments: Annotated[
         shared.Assignments,
         shared.set_option(
@@ -55,10 +67,10 @@ def command(
     ] = None,
     as_json: shared.Json = False,
 ) -> None:
-    """Improve a trained policy by reinforcement learning in a simulator.
+    """Improve a policy by reinforcement learning in a simulator.
 
-    It runs on this machine, or on the Ray cluster at RAY_ADDRESS. Give the same command again to resume from
-    the last checkpoint, or with more --steps to practise on.
+    It runs on this machine, or on the Ray cluster at RAY_ADDRESS. Repeat the command to resume from the last
+    checkpoint, or raise --steps to go further.
     """
     from embodia.platform.progress import say
 
@@ -81,7 +93,7 @@ def command(
     before = summary["success_before"]
     after = summary["success_after"]
     if before is not None and after is not None:
-        practice = shared.counted("episode", summary["episodes"])
+        practice = counted("episode", summary["episodes"])
         say(f"Success without noise went from {before:.0%} to {after:.0%}, after {practice} of practice.")
     say(f"The checkpoint of step {summary['step']} is {summary['checkpoints'][-1]}")
     if as_json:

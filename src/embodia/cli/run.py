@@ -6,7 +6,7 @@ from typing import Annotated, Any
 from typer import Argument, Option
 
 from embodia import api
-from embodia.cli import scores, shared, tables
+from embodia.cli import completion, scores, shared, tables
 from embodia.errors import Unfinished
 
 
@@ -14,12 +14,17 @@ def command(
     pipeline: Annotated[
         str,
         Argument(
-            help="The job: a built-in pipeline, such as demo, or a YAML file like that of `embodia init`."
+            metavar="PIPELINE",
+            autocompletion=completion.built_in("pipeline"),
+            help="The job: a built-in pipeline, such as demo, or a YAML file like that of `embodia init`.",
         ),
     ],
     out: Annotated[
         str | None,
-        Option(help="The folder in which each stage gets a folder of its own. By default, runs/PIPELINE."),
+        Option(
+            metavar="DIR",
+            help="The folder in which each stage gets a folder of its own. By default, runs/PIPELINE.",
+        ),
     ] = None,
     dry_run: Annotated[
         bool, Option("--dry-run", help="Check the job and say which stages would run, without running any.")

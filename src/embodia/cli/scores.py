@@ -3,7 +3,8 @@
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from embodia.cli import shared, tables
+from embodia.cli import tables
+from embodia.wording import numbered
 
 if TYPE_CHECKING:
     from rich.table import Table
@@ -106,7 +107,7 @@ def show_errors(summary: dict[str, Any], out: Path, as_json: bool) -> None:
     console = tables.result_console(as_json)
     console.print(ranking)
     console.print(joints)
-    console.print(f"Scored on {shared.numbered('episode', verdict.episodes)}.")
+    console.print(f"Scored on {numbered('episode', verdict.episodes)}.")
     for note in [*verdict.conversions_in_words, *verdict.notes]:
         console.print(note)
     console.print(f"Report: {out / REPORT}", soft_wrap=True)

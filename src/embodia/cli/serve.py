@@ -6,29 +6,35 @@ from typer import Argument, Option
 
 from embodia import api
 from embodia.cli import shared
+from embodia.wording import counted
 
 
 def command(
-    policy: Annotated[str, Argument(help=f"{shared.POLICY_HELP} Or a planner's run or folder.")],
+    policy: Annotated[
+        str, Argument(metavar="POLICY|PLANNER", help=f"{shared.POLICY_HELP} Or a planner's run or folder.")
+    ],
     host: Annotated[
         str,
         Option(
+            metavar="HOST",
             help="The address to listen on. For other machines to connect, give 0.0.0.0, and set a key "
-            "in the environment variable EMBODIA_API_KEY."
+            "in the environment variable EMBODIA_API_KEY.",
         ),
     ] = "127.0.0.1",
-    port: Annotated[
-        int, Option(min=0, max=65535, help="The port to listen on. With 0, a free one is taken.")
-    ] = 8000,
+    port: Annotated[int, shared.port_option("The port to listen on. With 0, a free one is taken.")] = 8000,
     embodiment: shared.Embodiment = None,
-    card: Annotated[str | None, Option(help=shared.POLICY_CARD_HELP)] = None,
-    task: Annotated[str | None, Option(help="The instruction for a client that sends no prompt.")] = None,
-    planner: Annotated[str | None, Option(help=shared.PLANNER_HELP)] = None,
+    card: shared.PolicyCard = None,
+    task: Annotated[
+        str | None, Option(metavar="TEXT", help="The instruction for a client that sends no prompt.")
+    ] = None,
+    planner: shared.Planner = None,
     client: Annotated[
         str | None,
         Option(
+            metavar="NAME",
             help="Which other project's client connects: droid, droid-positions, aloha, libero or robolab. "
-            "By default each is recognised by its keys, and with embodia none is."
+            "By default, each is recognised by the keys that it sends. Give embodia to accept only Embodia's "
+            "own keys.",
         ),
     ] = None,
     limit: Annotated[
@@ -50,20 +56,22 @@ def command(
     ] = None,
     as_json: shared.Json = False,
 ) -> None:
-    """Serve a policy to robots over a websocket, or a planner to chat clients.
+    """Serve a policy to robots, or a planner to chat clients.
 
-    A robot sends its pictures, state and instruction, and gets the next actions. The protocol is openpi's, so
-    openpi's client works with it. The server prints the keys that it expects, and runs until Ctrl-C.
-    A planner answers OpenAI's chat protocol, which --planner and LeRobot's planner client speak.
+    A robot sends its pictures, state and instruction over a websocket, and gets the next actions. The
+    protocol is openpi's, so openpi's client works with it. The server prints the keys that it expects, and
+    runs until Ctrl-C. A planner answers OpenAI's chat protocol, which --planner and LeRobot's planner client
+    speak.
     """
     from embodia.platform.progress import say
 
     def describe_policy(summary: dict[str, Any]) -> None:
         keys = ["prompt", *(f"observation/{camera}" for camera in summary["cameras"])]
         if summary["state"]:
-            keys.append(f"observation/state ({summary['state']} values)")
+            keys.append(f"observation/state ({counted('value', summary['state'])})")
         steps, action_dim = summary["actions"]
-        say(f"Send {', '.join(keys)}. A reply has {steps} actions of {action_dim} values.")
+        reply = f"{counted('action', steps)} of {counted('value', action_dim)}"
+        say(f"Send {', '.join(keys)}. A reply has {reply}.")
         if not summary["limits"]:
             say("Actions are not limited. For a real robot, add --limit.")
         if summary["planner"]:

@@ -4,14 +4,14 @@ import json
 import os
 import sys
 import webbrowser
-from collections.abc import Sequence
 from pathlib import Path
 from typing import Annotated, Any
 
 import typer
 
+from embodia.cli import completion
+
 _REJECTIONS_SHOWN = 10
-_NUMBERS_SHOWN = 12
 
 Json = Annotated[bool, typer.Option("--json", help="Print the result to stdout as one JSON object.")]
 Compile = Annotated[
@@ -20,7 +20,7 @@ Compile = Annotated[
         "--compile/--no-compile",
         show_default=False,
         help="Compile the model with torch.compile, which starts slower and acts faster. "
-        "By default it is compiled on a GPU, and not on a CPU.",
+        "By default, it is compiled on a GPU and not on a CPU.",
     ),
 ]
 Embodiment = Annotated[
@@ -33,44 +33,59 @@ Embodiment = Annotated[
 Model = Annotated[
     str | None,
     typer.Option(
+        metavar="MODEL",
         help="The model to start from, in place of the recipe's: a folder, a name on the Hugging Face hub, "
-        "a checkpoint, or the output of lerobot-train."
+        "a checkpoint, or the output of lerobot-train.",
     ),
 ]
-DatasetCard = Annotated[
-    str | None,
-    typer.Option(help="The card that describes a LeRobot data set, if its own metadata does not suffice."),
+Recipe = Annotated[
+    str,
+    typer.Argument(
+        metavar="RECIPE",
+        autocompletion=completion.built_in("recipe"),
+        help="How to train: a built-in recipe, such as tiny, own-robot or nano-droid, or a YAML file.",
+    ),
+]
+Dataset = Annotated[
+    str,
+    typer.Argument(
+        metavar="DATASET", help="A data set that `embodia ingest` made, or any other LeRobot data set."
+    ),
 ]
 RunFolder = Annotated[
-    str, typer.Option(help="Where the checkpoints and metrics go: a new folder, on a disk or in a bucket.")
+    str,
+    typer.Option(metavar="RUN", help="The folder for the checkpoints and metrics, on a disk or in a bucket."),
 ]
 Steps = Annotated[
-    int | None, typer.Option(min=1, help="The optimizer step to train up to, in place of the recipe's.")
+    int | None,
+    typer.Option(metavar="N", min=1, help="The optimizer step to train up to, in place of the recipe's."),
 ]
 SaveEvery = Annotated[
     int | None,
-    typer.Option(min=1, help="The optimizer steps between two checkpoints, in place of the recipe's."),
+    typer.Option(
+        metavar="N", min=1, help="The optimizer steps between two checkpoints, in place of the recipe's."
+    ),
 ]
 Nodes = Annotated[
     int | None,
-    typer.Option(min=1, help="How many machines train. Give it with --gpus-per-node, in place of --workers."),
+    typer.Option(
+        metavar="N",
+        min=1,
+        help="How many machines train. Give it with --gpus-per-node, in place of --workers.",
+    ),
 ]
-GpusPerNode = Annotated[int | None, typer.Option(min=1, help="How many GPUs of each machine train.")]
+GpusPerNode = Annotated[
+    int | None, typer.Option(metavar="N", min=1, help="How many GPUs of each machine train.")
+]
+MissingTask = Annotated[
+    str | None, typer.Option(metavar="TEXT", help="The instruction for episodes that have none.")
+]
 Assignments = list[str] | None
 
-DATASET_HELP = "A data set that `embodia ingest` made, or any other LeRobot data set."
-RECIPE_HELP = "How to train: a built-in recipe, such as tiny, own-robot or nano-droid, or a YAML file."
+NEW_DATASET_HELP = "The folder for the new data set, on a disk or in a bucket."
 POLICY_HELP = (
     "A checkpoint, a training run (for its last checkpoint), or a model's folder or name on the "
     "Hugging Face hub."
-)
-SOURCE_CARD_HELP = (
-    "The card that says which streams are the cameras, the state and the action: a built-in one, such as "
-    "droid, or a YAML file. Many formats need none."
-)
-POLICY_CARD_HELP = (
-    "The robot of a model that Embodia did not train: a built-in card such as droid, a card's YAML file, or "
-    "a data set that `embodia ingest` made."
 )
 INFERENCE_SETTING = "an inference setting, as in policy.sampling_steps=4"
 PLANNER_HELP = (
@@ -78,6 +93,45 @@ PLANNER_HELP = (
     "http:// address of an OpenAI-style chat server, whose key is in EMBODIA_PLANNER_API_KEY."
 )
 PLANNER_SETTING = "a planner's setting, as in planner.interval=2"
+
+
+def card_option(help: str) -> Any:
+    """Return the --card option of a command."""
+    return typer.Option(metavar="CARD", autocompletion=completion.built_in("card"), help=help)
+
+
+def suite_option(help: str) -> Any:
+    """Return the --suite option of a command."""
+    return typer.Option(metavar="SUITE", autocompletion=completion.built_in("suite"), help=help)
+
+
+def port_option(help: str) -> Any:
+    """Return the --port option of a command."""
+    return typer.Option(metavar="N", min=0, max=65535, help=help)
+
+
+SourceCard = Annotated[
+    str | None,
+    card_option(
+        "The card that says which streams are the cameras, the state and the action: a built-in one, such as "
+        "droid, or a YAML file. Many formats need none."
+    ),
+]
+DatasetCard = Annotated[
+    str | None,
+    card_option(
+        "The card of a LeRobot data set that `embodia ingest` did not make: a built-in one, such as so101, "
+        "or a YAML file. By default, the one that the data set's metadata suggests."
+    ),
+]
+PolicyCard = Annotated[
+    str | None,
+    card_option(
+        "The robot of a model that Embodia did not train: a built-in card, such as droid, a card's YAML "
+        "file, or a data set that `embodia ingest` made."
+    ),
+]
+Planner = Annotated[str | None, typer.Option(metavar="PLANNER", help=PLANNER_HELP)]
 
 
 def set_option(what: str) -> Any:
@@ -109,19 +163,6 @@ def say_rejections(rejected: list[dict[str, str]], listed_in: str) -> None:
         say(f"Set aside {rejection['source']}: {rejection['reason']}")
     if len(rejected) > _REJECTIONS_SHOWN:
         say(f"{len(rejected)} episodes were set aside in all; {listed_in} lists them.")
-
-
-def counted(noun: str, count: int) -> str:
-    """Return a count with its noun, as in "1 episode" or "1,200 frames"."""
-    return f"{count:,} {noun}" if count == 1 else f"{count:,} {noun}s"
-
-
-def numbered(noun: str, numbers: Sequence[int]) -> str:
-    """Name a few things by their numbers, as in "episodes 2, 5", and many by their count."""
-    if len(numbers) > _NUMBERS_SHOWN:
-        return counted(noun, len(numbers))
-    plural = noun if len(numbers) == 1 else f"{noun}s"
-    return f"{plural} {', '.join(map(str, numbers))}"
 
 
 def open_in_browser(url: str) -> None:

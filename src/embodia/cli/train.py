@@ -2,35 +2,32 @@
 
 from typing import Annotated, Any
 
-from typer import Argument, Option
+from typer import Option
 
 from embodia import api
 from embodia.cli import shared
 
 
 def command(
-    recipe: Annotated[str, Argument(help=shared.RECIPE_HELP)],
+    recipe: shared.Recipe,
     data: Annotated[
         list[str],
         Option(
-            help="A data set to train on, such as `embodia ingest` makes. Repeat the flag to mix several."
+            metavar="DATASET",
+            help="A data set to train on, such as `embodia ingest` makes. Repeat the flag to mix several.",
         ),
     ],
     out: shared.RunFolder,
-    card: Annotated[
-        str | None,
-        Option(
-            help="A card for LeRobot data sets that `embodia ingest` did not make, in place of the one that "
-            "their metadata suggests: a built-in one, such as so101, or a YAML file."
-        ),
-    ] = None,
+    card: shared.DatasetCard = None,
     model: shared.Model = None,
     steps: shared.Steps = None,
     save_every: shared.SaveEvery = None,
     workers: Annotated[
         int | None,
         Option(
-            min=1, help="How many processes train together. By default one for each GPU, or one on a CPU."
+            metavar="N",
+            min=1,
+            help="How many processes train together. By default, one for each GPU, or one on a CPU.",
         ),
     ] = None,
     nodes: shared.Nodes = None,
@@ -40,10 +37,11 @@ def command(
     ] = None,
     as_json: shared.Json = False,
 ) -> None:
-    """Fine-tune a policy on data sets, or with the recipe `planner` a model that names subtasks.
+    """Fine-tune a policy, or a planner, on data sets.
 
-    It trains on this machine, or on the Ray cluster at RAY_ADDRESS, or under torchrun. Give the same command
-    again to resume from the last checkpoint, or with more --steps to train on.
+    It trains on this machine, on the Ray cluster at RAY_ADDRESS, or under torchrun. Repeat the command to
+    resume from the last checkpoint, or raise --steps to go further. The recipe `planner` trains a
+    vision-language model that names subtasks.
     """
     from embodia.platform.progress import say
 

@@ -2,8 +2,6 @@
 
 from typing import Annotated, Any
 
-from typer import Option
-
 from embodia import api
 from embodia.cli import shared
 
@@ -11,9 +9,7 @@ from embodia.cli import shared
 def command(
     port: Annotated[
         int | None,
-        Option(
-            min=0, max=65535, help="The port of the page. By default 5000, or any free one if that is taken."
-        ),
+        shared.port_option("The port of the page. By default, 5000, or any free one if that is taken."),
     ] = None,
     as_json: shared.Json = False,
 ) -> None:

@@ -2,24 +2,21 @@
 
 from typing import Annotated, Any
 
-from typer import Argument, Option
-
 from embodia import api
 from embodia.cli import shared
+from embodia.wording import counted
 
 
 def command(
-    dataset: Annotated[str, Argument(help=shared.DATASET_HELP)],
+    dataset: shared.Dataset,
     port: Annotated[
         int | None,
-        Option(
-            min=0, max=65535, help="The port of the page. By default 8770, or any free one if that is taken."
-        ),
+        shared.port_option("The port of the page. By default, 8770, or any free one if that is taken."),
     ] = None,
     card: shared.DatasetCard = None,
     as_json: shared.Json = False,
 ) -> None:
-    """Watch a data set's episodes in the browser, and edit them there.
+    """Watch and edit a data set's episodes in the browser.
 
     The page is served to this machine alone, until Ctrl-C. Each edit is saved as it is made.
     """
@@ -27,7 +24,7 @@ def command(
 
     def ready(summary: dict[str, Any]) -> None:
         port = summary["port"]
-        say(f"Open {summary['url']} to see {summary['episodes']:,} episodes. Ctrl-C ends the page.")
+        say(f"Open {summary['url']} to see {counted('episode', summary['episodes'])}. Ctrl-C ends the page.")
         say(f"From another machine, first run there: ssh -N -L {port}:127.0.0.1:{port} THIS_HOST")
         if as_json:
             shared.print_json(summary)

@@ -1,9 +1,7 @@
-"""This module offers the commands that help around the stages as functions."""
+"""This module offers the commands that check and edit data sets as functions."""
 
 import threading
 from collections.abc import Iterable, Sequence
-from dataclasses import asdict
-from pathlib import Path
 
 from embodia.api.arguments import (
     Callback,
@@ -15,20 +13,11 @@ from embodia.api.arguments import (
     keys,
     require_positive,
     require_within,
-    several,
     text,
 )
 from embodia.errors import InputError, unknown_name
 
 _OUTCOMES = {"success": True, "failure": False}
-
-
-@command
-def init(folder: Location = ".") -> Summary:
-    """Write a commented pipeline and recipe to start from. Returns their paths."""
-    from embodia.tools.init import init
-
-    return {kind: path.absolute() for kind, path in init(Path(folder)).items()}
 
 
 @command
@@ -40,7 +29,12 @@ def inspect(
     out: Location | None = None,
     overrides: Overrides = None,
 ) -> Summary:
-    """Check recordings or a data set, or tell where a checkpoint or a result came from."""
+    """Check recordings or a data set, or tell where a checkpoint or a result came from.
+
+    The result's `kind` says what `path` holds. For the kind "data", the result has the number of `episodes`,
+    the `embodiment`, the `findings`, the `rejected` episodes, and the path of the `page`. For the other
+    kinds, it has the `policies` and `datasets` behind them, and the links that are `broken`.
+    """
     from embodia.tools.inspect.recordings import inspect
 
     require_positive(limit=limit)
@@ -58,7 +52,8 @@ def view(
 ) -> Summary:
     """Serve a page on which a data set is watched and edited, until Ctrl-C or until `stop` is set.
 
-    `ready` is called with the summary, which has the `url`, as soon as the page can be opened.
+    `ready` is called with the result, which has the `url`, as soon as the page can be opened. To serve in the
+    background, call this function in a thread.
     """
     from embodia.tools.view import view
 
@@ -86,9 +81,14 @@ def edit(
     card: Location | None = None,
     overrides: Overrides = None,
 ) -> Summary:
-    """Make one change to the `episodes` of a data set, as in [2, 5] or "2,5-7", or those with `finding`.
+    """Make one change to some episodes of a data set.
 
-    Each `subtask` is FRAME:TEXT. `propose_subtasks` names a model, and by default takes all episodes.
+    Choose them by `episodes`, as in `[2, 5]` or `"2,5-7"`, or by a `finding`. Each `subtask` is FRAME:TEXT.
+    `propose_subtasks` names a model, which by default labels all episodes that have no subtasks. `overrides`
+    holds that model's settings, as in `{"planner.interval": 2}`.
+
+    The result lists the episodes that were `changed`, and all that are now `dropped`, `trimmed` and
+    `held_out`. It counts the `episodes` and `frames` that remain in use.
     """
     from embodia.datasets.editing import Change, parse_subtasks
     from embodia.tools import edit as tool
@@ -125,84 +125,3 @@ def edit(
         reset=reset,
     )
     return tool.edit(dataset, text(card), numbers, finding, change)
-
-
-@command
-def plan(
-    recipe: Location,
-    data: Location | Sequence[Location] = (),
-    *,
-    card: Location | None = None,
-    model: Location | None = None,
-    nodes: int | None = None,
-    gpus_per_node: int | None = None,
-    gpu: str | None = None,
-    gpu_memory: float | None = None,
-    tflops: float | None = None,
-    mfu: float | None = None,
-    bandwidth: float | None = None,
-    cores: int | None = None,
-    rollout_gpus: int | None = None,
-    episode_steps: int | None = None,
-    overrides: Overrides = None,
-) -> Summary:
-    """Estimate a training job. One that does not fit is no error here: see the result's `fits`."""
-    from embodia.tools.plan import plan
-
-    hardware = given(tflops=tflops, mfu=mfu, bandwidth=bandwidth, cores=cores)
-    require_positive(nodes=nodes, gpus_per_node=gpus_per_node, gpu_memory=gpu_memory, **hardware)
-    require_positive(rollout_gpus=rollout_gpus, episode_steps=episode_steps)
-    require_within(0, 1, mfu=mfu)
-    return plan(
-        recipe,
-        several(data),
-        card=text(card),
-        nodes=nodes,
-        gpus_per_node=gpus_per_node,
-        gpu=gpu,
-        gpu_memory=gpu_memory,
-        hardware=hardware,
-        rollout_gpus=rollout_gpus,
-        episode_steps=episode_steps,
-        overrides=keys(overrides, model=model),
-    )
-
-
-@command
-def doctor(*, model: Location | None = None, report: Callback = None) -> Summary:
-    """Check this machine, or a model's weights. A failed check is no error here: see each one's `ok`.
-
-    `report` is called with each check as soon as it is done.
-    """
-    from embodia.tools.doctor import checks
-
-    done = []
-    for check in checks.check_model(str(model)) if model else checks.check_machine():
-        done.append(asdict(check) | {"ok": check.ok})
-        if report:
-            report(done[-1])
-    return {"checks": done}
-
-
-@command
-def ui(*, port: int | None = None, ready: Callback = None) -> Summary:
-    """Serve MLflow's pages on this machine's records until Ctrl-C. `ready` is called with their `url`.
-
-    If the records go to an MLflow server, it returns that server's `url` at once.
-    """
-    from embodia.platform.redaction import public_address
-    from embodia.platform.tracking import mlflow_store, mlflow_ui
-
-    require_within(0, 65535, port=port)
-    server = mlflow_store.server()
-    if server:
-        return {"url": public_address(server)}
-    summary: Summary = {}
-
-    def announce(url: str) -> None:
-        summary["url"] = url
-        if ready:
-            ready(summary)
-
-    mlflow_ui.serve(port, announce)
-    return summary
