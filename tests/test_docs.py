@@ -53,14 +53,15 @@ def blocks(page, *languages):
 
 
 def commands(page):
-    """The words after `embodia`. The reference's synopsis has placeholders, and a test of its own."""
-    lines = "".join(blocks(page, "", "sh") if page != "reference" else ()).replace("\\\n", "").splitlines()
+    """The words after `embodia`."""
+    lines = "".join(blocks(page, "", "sh")).replace("\\\n", "").splitlines()
     return [shlex.split(line, comments=True)[1:] for line in lines if line.startswith("embodia ")]
 
 
 @pytest.mark.parametrize("page", PAGES)
 def test_every_link_leads_somewhere(page):
-    for file, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", PAGES[page].read_text()):
+    prose = re.sub(r"^```.*?^```", "", PAGES[page].read_text(), flags=re.S | re.M)
+    for file, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", prose):
         target = PAGES[page].parent / file if file else PAGES[page]
         assert target.exists(), file
         if anchor:
@@ -77,18 +78,6 @@ def test_every_command_parses(page):
 def test_the_page_on_plug_ins_lists_the_types_that_are_held():
     rows = re.findall(r"^\| `(embodia[\w.]+)` \| (`[A-Z].*) \|$", PAGES["plugins"].read_text(), re.M)
     assert {module: " ".join(re.findall(r"`(\w+)`", names)) for module, names in rows} == PLUG_IN_TYPES
-
-
-def test_the_reference_has_every_command_and_flag():
-    entries = re.split(r"^embodia ", blocks("reference", "")[0], flags=re.M)[1:]
-    shown = {entry.split()[0]: set(re.findall(r"--[\w-]+", entry)) for entry in entries}
-    flags = {
-        name: {flag for one in command.params for flag in one.opts + one.secondary_opts}
-        for name, command in COMMANDS.items()
-    }
-    assert shown == {
-        name: {f for f in its if f[:2] == "--"} - {"--json", "--set"} for name, its in flags.items()
-    }
 
 
 def sets(assignments, section=""):
@@ -170,7 +159,7 @@ def given(tmp_path_factory):
             "policies": demo,
             "rdt": demo,
             "recording": {"mine": raw},
-            "reference": {"recordings": raw},
+            "reference": {"recordings": raw, "runs/mine": run},
             "reinforcement": demo,
             "serving": demo,
             "subtasks": {"data/mine": data},

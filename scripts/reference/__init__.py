@@ -1,0 +1,1 @@
+"""This package writes the generated pages of docs/reference/ from the code. `make docs` runs it."""
