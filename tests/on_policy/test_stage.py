@@ -88,6 +88,13 @@ def test_a_minibatch_above_the_kl_limit_ends_its_update(toys, suite, tmp_path):
     assert support.metrics(run, "round") == [1, 2, 3]  # the first step of each has a KL of 0
 
 
+def test_the_user_is_told_what_the_workers_wait_for(toys, suite, tmp_path, monkeypatch, capsys):
+    waiting = iter(["The GPU is gone."])
+    monkeypatch.setattr("embodia.platform.cluster.background.InThisProcess.notices", lambda _: waiting)
+    stage(toys, suite, steps=1, rollout={"episodes": 1, "eval_episodes": 0}).run(tmp_path / "run")
+    assert "No episodes are being played. The GPU is gone." in capsys.readouterr().err
+
+
 def test_a_resumed_run_plays_new_scenes_and_keeps_what_decides_the_result(toys, suite, tmp_path):
     keys = {"rollout__overlap": False, "rollout__eval_episodes": 0}
     stage(toys, suite, steps=2, **keys).run(tmp_path / "run")

@@ -71,6 +71,22 @@ for job in ("key", NeedsAPlugin()):
             print(error)
 cluster.disconnect()
 """
+_NO_GPU = """
+import os, time
+from contextlib import closing
+from embodia.platform import cluster
+from embodia.platform.cluster import worker_pool
+from embodia.platform.cluster.background import BackgroundPool
+
+os.environ["CUDA_VISIBLE_DEVICES"] = ""
+worker_pool._SECONDS_BEFORE_NOTICE = 1
+pool = worker_pool.WorkerPool(lambda: str, 1, patience=30, beside_ranks=1)
+with closing(BackgroundPool(pool, key=lambda _: None)) as jobs:
+    result = jobs.submit("a job")
+    jobs.wait([result], 5)
+    print(result.done(), list(jobs.notices()))
+cluster.disconnect()
+"""
 _SURVIVOR = """
 import sys, threading, time
 from pathlib import Path
@@ -132,6 +148,10 @@ def test_an_error_in_a_service_or_in_unpickling_a_job_is_shown_once():
         messages
     )
     assert messages.count("Trying again.") == 4 and "A worker died" not in messages, messages
+
+
+def test_a_pool_in_the_background_tells_its_owner_once_that_it_waits_for_a_gpu():
+    assert run(_NO_GPU).stdout == "False ['The workers wait for the cluster to have a free core or GPU.']\n"
 
 
 def test_a_worker_stops_writing_before_the_next_command_starts(tmp_path):

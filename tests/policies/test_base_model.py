@@ -12,6 +12,8 @@ from urllib.parse import urlparse
 
 import pytest
 
+from embodia.policies.base_model import BaseModelRef
+
 COMMIT = "0123456789" * 4
 FILES = {
     "transformer/config.json": b"{}",
@@ -89,6 +91,21 @@ def test_ranks_of_a_node_download_what_they_need_once_between_them(hub):
     outputs = {rank.communicate()[0].strip() for rank in [find("acme/model") for _ in range(3)]}
     assert outputs == {f"acme/model {COMMIT} ['a.safetensors', 'config.json']"}
     assert +downloads == {"transformer/config.json": 1, "transformer/a.safetensors": 1}
+
+
+def test_a_process_asks_for_a_commit_again_only_if_its_folder_is_gone(tmp_path, monkeypatch):
+    snapshot, asked = tmp_path / COMMIT, []
+
+    def download(name, revision, allow_patterns):
+        asked.append(revision)
+        snapshot.mkdir()
+        return snapshot
+
+    monkeypatch.setattr("huggingface_hub.snapshot_download", download)
+    base = BaseModelRef.find("acme/once", ["*.json"])
+    assert (base.folder(), base.folder(), asked) == (snapshot, snapshot, [None])
+    snapshot.rmdir()
+    assert (base.folder(), asked) == (snapshot, [None, COMMIT])
 
 
 def test_an_unknown_name_is_bad_input(hub):

@@ -72,10 +72,8 @@ def _holds_planner(folder: Path) -> bool:
     if not (folder / _CONFIG).is_file():
         return False
     config = read_json(folder / _CONFIG)
-    is_vision_language = "vision_config" in config and "ForConditionalGeneration" in str(
-        config.get("architectures")
-    )
-    return is_vision_language and not pretrained.recognise(folder)
+    writes_text = "ForConditionalGeneration" in str(config.get("architectures"))
+    return "vision_config" in config and writes_text and not pretrained.recognise(folder)
 
 
 def resolve_planner(name: str) -> StoredPlanner:

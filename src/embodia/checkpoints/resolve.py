@@ -152,6 +152,15 @@ def is_built_in(model: str) -> bool:
     return any(model in kind.BUILT_IN_MODELS for kind in policy_types().values())
 
 
+def card_for_data(card: str | None, dataset: str | Path) -> Card | None:
+    """Return what --card says of a data set that a command takes beside a policy.
+
+    Our data sets describe themselves, so beside one of them the card is meant for the policy alone.
+    """
+    describes_itself = (location(dataset) / layout.SIDE_FILE).exists()
+    return load_card(card) if card and not describes_itself else None
+
+
 def _model_folder(name: str) -> pretrained.ModelFolder:
     if hub.is_hub_name(name):
         return pretrained.from_hub(name)
@@ -178,9 +187,9 @@ def _refuse_other_type(name: str, its_type: str, policy: PolicySettings) -> None
 
 def _holds_no_policy(name: str) -> InputError:
     kinds = [kind for kind in policy_types() if kind != PLANNER]
+    where = name if hub.is_hub_name(name) else location(name)
     return InputError(
-        f"{name if hub.is_hub_name(name) else location(name)} holds no checkpoint, and no model of an "
-        "installed "
-        f"kind of policy ({', '.join(kinds)}). Give the --out folder of `embodia train`, one of its "
-        "checkpoints, or the folder that another trainer saved its model in."
+        f"{where} holds no checkpoint, and no model of an installed kind of policy ({', '.join(kinds)}). "
+        "Give the --out folder of `embodia train`, one of its checkpoints, or the folder that another "
+        "trainer saved its model in."
     )

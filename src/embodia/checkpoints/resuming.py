@@ -33,12 +33,13 @@ def latest_intact(run: Path) -> tuple[Checkpoint | None, list[str]]:
     """
     import torch.distributed as dist
 
+    from embodia.platform.cluster.ranks import from_all_ranks, from_first_rank
+
     is_first_rank = dist.get_rank() == 0
-    broadcast = [checkpoints.folders(run) if is_first_rank else []]
-    dist.broadcast_object_list(broadcast)
     damaged: dict[Path, str] = {}
-    for folder in reversed(broadcast[0]):
-        damage = _damage_seen_by_any_rank(folder)
+    for folder in reversed(from_first_rank(checkpoints.folders(run) if is_first_rank else [])):
+        by_rank = from_all_ranks(_damage(folder, dist.get_rank(), dist.get_world_size()))
+        damage = next(filter(None, by_rank), None)
         if damage:
             damaged[folder] = damage
             continue
@@ -52,15 +53,6 @@ def latest_intact(run: Path) -> tuple[Checkpoint | None, list[str]]:
             "or give an intact one as --model to a run in a new folder."
         )
     return None, []
-
-
-def _damage_seen_by_any_rank(folder: Path) -> str | None:
-    import torch.distributed as dist
-
-    ranks = dist.get_world_size()
-    by_rank: list[str | None] = [None] * ranks
-    dist.all_gather_object(by_rank, _damage(folder, dist.get_rank(), ranks))
-    return next(filter(None, by_rank), None)
 
 
 def _damage(folder: Path, rank: int, ranks: int) -> str | None:

@@ -19,6 +19,7 @@ from torch import Tensor
 from embodia.checkpoints import format as checkpoints
 from embodia.checkpoints.format import Manifest, ResumeManifest
 from embodia.errors import InputError
+from embodia.platform.cluster.ranks import from_all_ranks, from_first_rank
 from embodia.platform.storage import files
 from embodia.platform.tensors import gather_rows, local_rows, save_pieces
 from embodia.schema import stable_dump
@@ -74,9 +75,7 @@ class Saver:
         `state` has this rank's rows of each parameter by kind: "weights", "ema" and the optimizer's.
         """
         self.commit()
-        broadcast = [self._fresh_folder(manifest.step) if dist.get_rank() == 0 else self._run]
-        dist.broadcast_object_list(broadcast)
-        folder = broadcast[0]
+        folder = from_first_rank(self._fresh_folder(manifest.step) if dist.get_rank() == 0 else self._run)
         contents: _Contents = {}
         if self._writes:
             contents = self._resume_part(state) | self._policy_part(state)
@@ -89,8 +88,7 @@ class Saver:
         if pending is None:
             return
         self._pending = None
-        by_rank: list[dict[str, str]] = [{}] * dist.get_world_size()
-        dist.all_gather_object(by_rank, pending.checksums.result())
+        by_rank = from_all_ranks(pending.checksums.result())
         if dist.get_rank() != 0:
             return
         checksums = dict(sorted(item for rank_checksums in by_rank for item in rank_checksums.items()))

@@ -17,6 +17,10 @@ _SAMPLES_PER_FILE = 16
 _BYTES_PER_SAMPLE = 1 << 16
 _TENSOR_FILES = ("*.safetensors",)
 
+# These are the hub's models that this process has fetched, by name, commit and files. Asking again would show
+# another progress bar, and might need the network.
+_fetched: dict[tuple[str, str, tuple[str, ...] | None], Path] = {}
+
 
 def digest(value: Any) -> str:
     """Return a short hash of a JSON value, which does not depend on the order of its keys."""
@@ -80,6 +84,7 @@ class BaseModelRef(Schema):
             folder = hub.download(model, None, files)
             where = model
             revision = folder.name
+            _fetched[model, revision, tuple(files)] = folder
         else:
             path = existing(model, "a model's folder or a checkpoint, or a name on the hub")
             folder = local_copy(path)
@@ -96,11 +101,18 @@ class BaseModelRef(Schema):
     def folder(self, *, whole: bool = False) -> Path:
         """Return the model's folder on this node. The hub gives only `files`, unless `whole` is set."""
         if self.revision:
-            return hub.download(self.location, self.revision, None if whole else self.files)
+            return _fetch_once(self.location, self.revision, None if whole else self.files)
         folder = _local_copy_if_unchanged(location(self.location), self.files, self.fingerprint)
         if folder is None:
             raise InputError(f"The policy's base model, {self.location}, is gone or has changed. Restore it.")
         return folder
+
+
+def _fetch_once(name: str, commit: str, files: tuple[str, ...] | None) -> Path:
+    key = (name, commit, files)
+    if key not in _fetched or not _fetched[key].is_dir():
+        _fetched[key] = hub.download(name, commit, files)
+    return _fetched[key]
 
 
 def _local_copy_if_unchanged(folder: Path, patterns: Sequence[str], expected: str) -> Path | None:

@@ -18,9 +18,8 @@ def split_overrides(overrides: Mapping[str, Any]) -> tuple[dict[str, Any], dict[
     for_policy = {key: value for key, value in overrides.items() if f"{key}.".startswith(PREFIX)}
     rest = {key: value for key, value in overrides.items() if key not in for_policy}
     if isinstance(overrides, LocatedOverrides):
-        return LocatedOverrides(flatten(for_policy), overrides.places), LocatedOverrides(
-            rest, overrides.places
-        )
+        places = overrides.places
+        return LocatedOverrides(flatten(for_policy), places), LocatedOverrides(rest, places)
     return flatten(for_policy), rest
 
 

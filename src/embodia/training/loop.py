@@ -50,12 +50,8 @@ def _train(job: TrainJob, layout: Layout) -> None:
         except UnreadableSample as error:
             # A source's own state has moved on into the step that was given up.
             _save_last_step(trainer, reporter, can_resume=not trainer.source.state_dict())
-            kept = (
-                f"from its checkpoint of step {trainer.saved_step}"
-                if trainer.saved_step
-                else "from the start"
-            )
-            raise InputError(f"{error} Then repeat this command: training goes on {kept}.") from error
+            kept = f"its checkpoint of step {trainer.saved_step}" if trainer.saved_step else "the start"
+            raise InputError(f"{error} Then repeat this command: training goes on from {kept}.") from error
         except Stopped as stopped:
             _save_last_step(trainer, reporter)
             if stopped.error:

@@ -9,6 +9,7 @@ from contextlib import suppress
 import torch.distributed as dist
 
 from embodia.platform import compiling
+from embodia.platform.cluster.ranks import from_all_ranks
 from embodia.platform.storage.files import is_remote
 from embodia.training.estimate import layouts
 from embodia.training.estimate.memory import peak_bytes
@@ -40,8 +41,7 @@ class Reporter:
         """Report where training runs, and in which layout. Every rank calls it."""
         job = self._job
         cluster = trainer.layout.cluster
-        hosts = [""] * cluster.ranks
-        dist.all_gather_object(hosts, socket.gethostname())
+        hosts = from_all_ranks(socket.gethostname())
         if not self._is_first_rank:
             return
         smallest = (

@@ -5,10 +5,10 @@ from dataclasses import replace
 from typing import cast
 
 import torch
-import torch.distributed as dist
 
 from embodia.checkpoints import Checkpoint
 from embodia.platform import compiling, devices
+from embodia.platform.cluster.ranks import from_all_ranks
 from embodia.training import out_of_memory
 from embodia.training.data_mix import DataMix
 from embodia.training.distributed.groups import find_cluster
@@ -31,8 +31,7 @@ def settle_compiling(job: TrainJob) -> TrainJob:
     if not recipe.compile:
         return job
     dtype = getattr(torch, recipe.precision)
-    obstacles: list[str | None] = [None] * dist.get_world_size()
-    dist.all_gather_object(obstacles, compiling.why_cannot_compile(devices.current(), dtype))
+    obstacles = from_all_ranks(compiling.why_cannot_compile(devices.current(), dtype))
     if not any(obstacles):
         return job
     eager = recipe.model_copy(update={"compile": False})

@@ -200,7 +200,7 @@ class Trainer:
         # One collective carries all figures. Each of the lists that result has a value for every rank.
         on_host = torch.tensor([flops, waited, busy, devices.peak_memory(self.device)])
         figures = torch.cat([torch.stack(list(losses.values())), devices.upload(on_host, self.device)])
-        *loss_parts, all_flops, waits, busy_times, peaks = _from_all_ranks(figures).T.tolist()
+        *loss_parts, all_flops, waits, busy_times, peaks = _gathered(figures).T.tolist()
         mean_losses = {name: sum(parts) for name, parts in zip(losses, loss_parts, strict=True)}
         seconds = time.perf_counter() - started
         return {
@@ -227,7 +227,7 @@ class Trainer:
         return metrics
 
 
-def _from_all_ranks(values: Tensor) -> Tensor:
+def _gathered(values: Tensor) -> Tensor:
     """Gather every rank's [values] into [ranks, values]."""
     gathered = values.new_empty(dist.get_world_size() * len(values))
     torch_compat.all_gather_single(gathered, values)

@@ -8,6 +8,7 @@ import torch.distributed as dist
 
 from embodia.errors import InputError
 from embodia.platform import devices
+from embodia.platform.cluster.ranks import from_all_ranks
 
 
 class UnreadableSample(InputError):
@@ -37,6 +38,4 @@ def _first_cause(own: str | None) -> str | None:
     dist.all_reduce(count)
     if not count.item():
         return None
-    causes: list[str | None] = [None] * dist.get_world_size()
-    dist.all_gather_object(causes, own)
-    return next(cause for cause in causes if cause is not None)
+    return next(cause for cause in from_all_ranks(own) if cause is not None)

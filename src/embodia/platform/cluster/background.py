@@ -30,6 +30,9 @@ class Jobs(Protocol):
     def faults(self) -> Iterator[tuple[Any, Fault]]:
         """Yield each try that has failed since the last call, with its job."""
 
+    def notices(self) -> Iterator[str]:
+        """Yield what there is to tell the user since the last call, such as that workers wait for a GPU."""
+
     def close(self) -> None:
         """End the workers, and drop the jobs that are not done."""
 
@@ -48,6 +51,7 @@ class BackgroundPool:
         self._key = key
         self._submitted: SimpleQueue[tuple[Any, Future[Any]] | None] = SimpleQueue()  # None means the end
         self._faults: SimpleQueue[tuple[Any, Fault]] = SimpleQueue()
+        self._notices: SimpleQueue[str] = SimpleQueue()
         self._futures: dict[int, Future[Any]] = {}  # by the id of each job that the pool has
         self._thread = Thread(target=self._work, name="pool", daemon=True)
         self._thread.start()
@@ -67,6 +71,10 @@ class BackgroundPool:
     def faults(self) -> Iterator[tuple[Any, Fault]]:
         while not self._faults.empty():
             yield self._faults.get()
+
+    def notices(self) -> Iterator[str]:
+        while not self._notices.empty():
+            yield self._notices.get()
 
     def close(self) -> None:
         self._submitted.put(None)
@@ -88,7 +96,8 @@ class BackgroundPool:
                     self._take()
 
     def _run_until_idle(self) -> None:
-        for job, answer in self._pool.run([self._take()], self._key, arrivals=self._arrivals):
+        answers = self._pool.run([self._take()], self._key, arrivals=self._arrivals, say=self._notices.put)
+        for job, answer in answers:
             if isinstance(answer, Fault):
                 self._faults.put((job, answer))
             if not isinstance(answer, Fault) or answer.final:
@@ -135,6 +144,9 @@ class InThisProcess:
         self.busy_seconds += time.monotonic() - started
 
     def faults(self) -> Iterator[tuple[Any, Fault]]:
+        yield from ()
+
+    def notices(self) -> Iterator[str]:
         yield from ()
 
     def close(self) -> None:

@@ -14,6 +14,7 @@ import torch.distributed as dist
 from embodia.platform import cluster, devices, drivers, progress
 from embodia.platform.cluster import nodes, ray_train
 from embodia.platform.storage import locks
+from embodia.wording import counted
 
 _ACCELERATORS = ("GPU", "NPU", "HPU")  # as Ray calls them; the first covers NVIDIA's, AMD's and Intel's
 _ROUNDING_MARGIN = 1e-6  # claims are fractions, so room for 3 ranks may come out as 2.9999999
@@ -53,6 +54,13 @@ def from_first_rank[Value](value: Value) -> Value:
     return values[0]
 
 
+def from_all_ranks[Value](value: Value) -> list[Value]:
+    """Return each rank's `value`, in the order of the ranks. Every rank calls this."""
+    values = [value] * dist.get_world_size()
+    dist.all_gather_object(values, value)
+    return values
+
+
 @dataclass(frozen=True)
 class Ranks:
     """This class holds the ranks that a job wants on Ray, and starts them."""
@@ -73,6 +81,12 @@ class Ranks:
     def launch(self, function: Callable[[], None], storage: Path, fewest: int | None = None) -> Future[None]:
         """Start `function` on all ranks, or with `fewest` on as many as there is room for. Return at once."""
         claim = self._claim()
+        room = self.possible()
+        needed = fewest or self.count
+        if room < needed:
+            progress.say(
+                f"The cluster has room for {counted('rank', room)}. Training waits until it has {needed}."
+            )
         if fewest:
             fewest = max(fewest, self.possible(free=True))  # Ray Train learns of a new node late
         permit = locks.current_permit()
@@ -113,19 +127,15 @@ def wanted(workers: int | None, per_node: int | None) -> Ranks:
     if workers and cluster.is_private():
         if 0 < accelerators < workers:
             progress.say(
-                f"There are only {accelerators} GPUs for {workers} workers, so {accelerators} train. "
-                "The result is the same."
+                f"This machine has only {counted('GPU', accelerators)} for {workers} workers, so each GPU "
+                "gets one. The result is the same."
             )
             return Ranks(accelerators, accelerator=kind)
         if per_node and per_node < workers:
             progress.say("RAY_ADDRESS is not set, so all ranks run on this machine, grouped as if in nodes.")
-    ranks = Ranks(workers or accelerators or 1, per_node, kind)
     if not (kind or cluster.is_private()):
         progress.say("The cluster has no accelerator now, so this trains on its CPUs.")
-    possible = ranks.possible()
-    if possible < ranks.count:
-        progress.say(f"The cluster has room for {possible} ranks. Training waits until it has {ranks.count}.")
-    return ranks
+    return Ranks(workers or accelerators or 1, per_node, kind)
 
 
 def _resources_of_nodes() -> list[dict[str, float]]:

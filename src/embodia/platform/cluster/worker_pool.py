@@ -128,11 +128,13 @@ class WorkerPool:
         key: Callable[[Job], Hashable] = lambda _: None,
         wanted: Callable[[Job], bool] = lambda _: True,
         arrivals: Callable[[], Iterable[Job]] = tuple,
+        say: Callable[[str], None] | None = None,
     ) -> Iterator[tuple[Job, Any]]:
         """Yield each job with its result, or with a Fault for each try that failed.
 
         After each fault, the waiting jobs that are no longer `wanted` are dropped. `arrivals` is called again
-        and again while jobs run, and gives any that are to be added.
+        and again while jobs run, and gives any that are to be added. `say` takes notices, which else go to
+        the terminal.
         """
         waiting: _Waiting = defaultdict(deque)
         for job in jobs:
@@ -145,7 +147,7 @@ class WorkerPool:
             if self._running:
                 idle_since = time.monotonic()
             elif time.monotonic() - idle_since > _SECONDS_BEFORE_NOTICE:
-                progress.say("Waiting for the cluster to free a core or a GPU.")
+                (say or progress.say)("The workers wait for the cluster to have a free core or GPU.")
                 idle_since = math.inf
             for running, outcome in self._finished():
                 if not isinstance(outcome, Fault):

@@ -10,7 +10,6 @@ from embodia.platform import devices
 from embodia.policies import Precision
 from embodia.policies.base_model import BaseModelRef
 from embodia.policies.planning import Chat, Reply
-from embodia.policies.vlm import folders
 from embodia.policies.vlm.chats import Chats, uploaded
 from embodia.policies.vlm.config import VlmConfig
 from embodia.policies.vlm.weights import Finetunes
@@ -25,7 +24,7 @@ class ActingVlm:
         self._chats = Chats(base, settings.picture_size)
         logging.disable_progress_bar()
         self.model, loading = AutoModelForImageTextToText.from_pretrained(
-            folders.folder_of(base),
+            base.folder(),
             dtype="float32" if self._device.type == "cpu" else precision or "auto",  # most CPUs lack bf16
             device_map=self._device,
             use_safetensors=True,

@@ -29,7 +29,7 @@ class Chats:
 
     def __init__(self, base: BaseModelRef, picture_size: int | None) -> None:
         self._name = base.location
-        folder = folders.folder_of(base)
+        folder = base.folder()
         config = folders.config_of(base)
         try:
             self.processor = AutoProcessor.from_pretrained(folder, trust_remote_code=False)

@@ -38,7 +38,7 @@ def export(settings: VlmConfig, base: BaseModelRef, out: Path) -> None:
     write_json(out / folders.INDEX, {"metadata": {"total_size": total_size}, "weight_map": weight_map})
     weights.model.config.save_pretrained(out)
     Chats(base, settings.picture_size).processor.save_pretrained(out)
-    generation_config = folders.folder_of(base) / GENERATION_CONFIG
+    generation_config = base.folder() / GENERATION_CONFIG
     if generation_config.is_file():
         shutil.copyfile(generation_config, out / GENERATION_CONFIG)
 

@@ -1,7 +1,6 @@
 """This module finds a model's files, and builds the model that they describe, without its weights."""
 
 import copy
-from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -54,17 +53,9 @@ def config_to_plan_with(model: str) -> Any:
     return _config_in(hub.download(model, None, [CONFIG]), model)
 
 
-def folder_of(base: BaseModelRef) -> Path:
-    """Return a base model's folder on this node. A process asks the hub for a commit only once."""
-    return _fetched(base) if base.revision else base.folder()
-
-
-_fetched = cache(BaseModelRef.folder)
-
-
 def config_of(base: BaseModelRef) -> Any:
     """Return a base model's configuration."""
-    return _config_in(folder_of(base), base.location)
+    return _config_in(base.folder(), base.location)
 
 
 def _config_in(folder: Path, name: str) -> Any:
@@ -96,7 +87,7 @@ def find(model: str) -> BaseModelRef:
         folder = existing(model, "a model's folder or a checkpoint, or a name on the hub")
     _config_in(folder, model)
     base = BaseModelRef.find(model, [*_SMALL_FILES, *_weight_names(folder)])
-    for file in weight_files(folder_of(base)):
+    for file in weight_files(base.folder()):
         if not file.is_file():
             raise InputError(
                 f"{model} lacks {file.name}. Download it again, with its weights as safetensors."

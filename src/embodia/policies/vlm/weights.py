@@ -95,7 +95,7 @@ class Weights:
         self._finetunes = Finetunes(base.overlays)
         self._finetunes.refuse_unknown(self._state)
         self._files: dict[str, Any] = {}  # by stored key
-        for path in folders.weight_files(folders.folder_of(base)):
+        for path in folders.weight_files(base.folder()):
             try:
                 file = safe_open(path, "pt")
             except (OSError, SafetensorError) as error:

@@ -9,8 +9,7 @@ from typing import Any
 import numpy as np
 
 from embodia.checkpoints.policy_ref import PolicyRef
-from embodia.datasets import layout
-from embodia.datasets.card import load_card
+from embodia.checkpoints.resolve import card_for_data
 from embodia.datasets.dataset import Dataset
 from embodia.datasets.episode import ACTION
 from embodia.datasets.episode_view import mean_action
@@ -21,7 +20,7 @@ from embodia.eval.eval_policy import EvalPolicy
 from embodia.lineage import records
 from embodia.platform import progress
 from embodia.platform.cluster import model_workers
-from embodia.platform.storage.files import each, location, read_stored, write_json
+from embodia.platform.storage.files import each, read_stored, write_json
 from embodia.platform.storage.output import claim
 from embodia.policies import inference
 from embodia.stages.evaluate import fair_episodes, predicting, publishing
@@ -76,9 +75,7 @@ class EvaluateOnData:
     def _dataset(self) -> Dataset:
         if isinstance(self.data, Dataset):
             return self.data
-        # Our data sets describe themselves, so beside one of them a card is meant for the model.
-        is_foreign = not (location(self.data) / layout.SIDE_FILE).exists()
-        return Dataset(self.data, load_card(self.card) if self.card and is_foreign else None)
+        return Dataset(self.data, card_for_data(self.card, self.data))
 
     @cached_property
     def _policies(self) -> list[EvalPolicy]:

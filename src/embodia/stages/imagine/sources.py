@@ -10,8 +10,8 @@ from typing import Any
 import numpy as np
 from PIL import Image
 
+from embodia.checkpoints.resolve import card_for_data
 from embodia.datasets import copies, corrections, layout, limits, pictures, plain_text, timestamps
-from embodia.datasets.card import load_card
 from embodia.datasets.convert import alignment
 from embodia.datasets.dataset import Dataset
 from embodia.datasets.edits import Ranges
@@ -37,9 +37,7 @@ def open_data(data: str, card: str | None) -> Dataset | Source:
     """Open --data as a data set, or else as files among which there are videos."""
     path = existing(data, "a data set, or a folder of videos")
     if (path / "meta").is_dir():
-        # Our data sets describe themselves, so beside one of them a card is meant for the model.
-        is_foreign = not (path / layout.SIDE_FILE).exists()
-        dataset = Dataset(path, load_card(card) if card and is_foreign else None)
+        dataset = Dataset(path, card_for_data(card, path))
         if any(layout.generated(dataset.episodes)):
             raise InputError(f"{path} holds generated episodes. Give the real data that they came from.")
         dataset.check_rows()

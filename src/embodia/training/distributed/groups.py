@@ -11,6 +11,7 @@ import torch
 import torch.distributed as dist
 
 from embodia.platform import devices, torch_compat
+from embodia.platform.cluster.ranks import from_all_ranks
 from embodia.training.estimate import layouts
 from embodia.training.layout import Cluster, Layout
 from embodia.training.recipe import Recipe
@@ -31,9 +32,7 @@ def find_cluster(
     else:
         free_bytes = max(free_bytes - reserved, 0)
     this_rank = (node_size, min(layouts.usable_bytes(recipe, free_bytes), limit))
-    all_ranks = [this_rank] * ranks
-    dist.all_gather_object(all_ranks, this_rank)
-    node_sizes, usable_bytes = zip(*all_ranks, strict=True)
+    node_sizes, usable_bytes = zip(*from_all_ranks(this_rank), strict=True)
     return Cluster(ranks, math.gcd(per_node or 0, *node_sizes), min(usable_bytes))
 
 

@@ -116,7 +116,7 @@ def _shard(
     reduce_dtype: torch.dtype,
     spread: set[nn.Parameter],
 ) -> list[FSDPModule]:
-    """Shard a unit in place, but for its `spread` experts, and return the modules that FSDP2 manages."""
+    """Shard a unit in place, except for its `spread` experts, and return the modules that FSDP2 manages."""
     parameters = set(unit.root.parameters())
     unsharded = set(spread)
     if unit.trains and layout.whole_frozen:

@@ -154,7 +154,7 @@ def _frozen_placements(work: Workload, cluster: Cluster) -> list[tuple[bool, int
 
 
 def smallest_cluster(recipe: Recipe, work: Workload, per_node: int, usable: float) -> Cluster | None:
-    """Return the smallest cluster that the job fits, with `usable_bytes` bytes for each rank, or None.
+    """Return the smallest cluster that the job fits, with `usable` bytes for each rank, or None.
 
     It is part of a node if that is enough, and otherwise whole nodes.
     """
@@ -181,8 +181,9 @@ def refusal(recipe: Recipe, work: Workload, layout: Layout) -> InputError:
         fix = f"The smallest cluster that fits is --nodes {enough.nodes} --gpus-per-node {enough.per_node}"
     else:
         fix = "No number of such GPUs is enough: shrink the canvas or the chunk, or set `sequence_parallel`"
+    gpus = "the GPU" if cluster.ranks == 1 else f"each of {cluster.ranks} GPUs"
     return InputError(
-        f"This job does not fit: by estimate, each of {cluster.ranks} GPUs needs {needed / GIB:.3g} GiB "
+        f"This job does not fit: by estimate, {gpus} needs {needed / GIB:.3g} GiB "
         f"and may use {cluster.memory / GIB:.3g} (the key `memory_gib`). {fix}{advice_to_use_auto(recipe)}."
     )
 

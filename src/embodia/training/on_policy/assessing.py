@@ -4,9 +4,9 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
-import torch.distributed as dist
 
 from embodia.arithmetic import ceil_div
+from embodia.platform.cluster.ranks import from_all_ranks
 from embodia.policies.exploring import Decision
 from embodia.training.on_policy.workers import Played
 from embodia.training.reinforcement.advantages import Outcome
@@ -89,7 +89,7 @@ def _assess(
     objective: Reinforcement, decisions: Sequence[Decision], micro_batch: int
 ) -> tuple[list[Assessed], list[float]]:
     """Assess decisions in as many calls as every other rank makes, since each call holds collectives."""
-    calls = ceil_div(max(_from_all_ranks(len(decisions))), micro_batch)
+    calls = ceil_div(max(from_all_ranks(len(decisions))), micro_batch)
     assessed: list[Assessed] = []
     values: list[float] = []
     for call in range(calls):
@@ -103,14 +103,8 @@ def _assess(
 
 def _all_values(own: dict[_Key, float], outcomes: Sequence[Outcome]) -> list[np.ndarray]:
     """Join the critic's values from all ranks into an array for each episode."""
-    values = {key: value for of_rank in _from_all_ranks(own) for key, value in of_rank.items()}
+    values = {key: value for of_rank in from_all_ranks(own) for key, value in of_rank.items()}
     return [
         np.array([values[number, index] for index in range(len(outcome.starts) + outcome.truncated)])
         for number, outcome in enumerate(outcomes)
     ]
-
-
-def _from_all_ranks[Value](value: Value) -> list[Value]:
-    values = [value] * dist.get_world_size()
-    dist.all_gather_object(values, value)
-    return values

@@ -89,6 +89,8 @@ class Collector:
         self.jobs.wait([ticket.result for ticket in order], seconds)
         done = [ticket for ticket in order if ticket.result.done()]
         self._say_faults()
+        for notice in self.jobs.notices():
+            self._say(f"No episodes are being played. {notice}")
         given_up = [ticket for ticket in done if _is_given_up(ticket)]
         needs_all = isinstance(order[0].job, WarmUp)
         if len(given_up) >= (1 if needs_all else min(_MOST_GIVEN_UP, len(order))):

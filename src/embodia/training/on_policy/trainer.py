@@ -83,6 +83,7 @@ class OnPolicyTrainer(Trainer):
                 of_round = self._next_round()
         self.source.next = self._with_demonstrations(self._update.popleft())
         metrics = super().step()
+        # The mean KL is known only once the step is taken, as a step never waits for the device.
         if not metrics["kl"] <= self._settings.kl_limit:  # a NaN ends the update too
             self._update.clear()
         assert self._began_at is not None

@@ -87,9 +87,8 @@ class LearningPolicyWorker:
             return self._worker(request), []
         started = time.perf_counter()
         actions, decisions = policy.explore(request.robot, request.situations, noise)
-        return ActionReply(
-            actions, time.perf_counter() - started, self._worker.cache.warning, None
-        ), decisions
+        seconds = time.perf_counter() - started
+        return ActionReply(actions, seconds, self._worker.cache.warning, None), decisions
 
 
 class RolloutWorker:

@@ -73,9 +73,8 @@ def losses(predict: Predict, paths: Sequence[FlowPath], sigmas: Sequence[Tensor]
         row_target = (path.row_noise - clean.rows) * clean.row_mask
         row_error = (row_velocity - row_target)[..., : path.action_width].flatten(1)
         video_losses.append((video_velocity - video_target).square().flatten(1).mean(1))
-        action_losses.append(
-            row_error.square().sum(1) / max(row_error.shape[1], 1)
-        )  # video alone has no rows
+        row_values = max(row_error.shape[1], 1)  # video alone has no rows
+        action_losses.append(row_error.square().sum(1) / row_values)
     return torch.cat(video_losses), torch.cat(action_losses)
 
 
