@@ -1,4 +1,6 @@
-"""Weak scaling: each rank keeps its batch as ranks are added. A step's time is the median from step 10 on.
+"""This benchmark measures weak scaling, in which each rank keeps its batch as ranks are added.
+
+A step's time is the median from step 10 on.
 
 It runs on the cluster at RAY_ADDRESS, or on this machine. Without --data it trains a shrunken Nano on made-up
 recordings of DROID's shape. On a CPU, each rank is tied to one core.

@@ -1,4 +1,6 @@
-"""Bytes between nodes in one step of Super on 64 nodes of 8, beside stock FSDP2 over diffusers' joint layers.
+"""This benchmark counts the bytes between nodes in one step of Super on 64 nodes of 8.
+
+The peer is stock FSDP2 over diffusers' joint layers.
 
 Each side runs its real training code as the first of 512 fake ranks, in bf16. We take the layout that `plan`
 picks for 80 GB. Stock FSDP2 is granted a single pass, whether that would fit or not. It runs at its default,

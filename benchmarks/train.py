@@ -1,4 +1,4 @@
-"""Whole training steps, from decoding to the optimizer, and whole action chunks, beside LeRobot's Cosmos3.
+"""This benchmark times whole training steps and whole action chunks, beside LeRobot's Cosmos3.
 
 Both sides get the same weights, data, batch, threads, precision and EMA, each in a fresh process. LeRobot is
 timed compiled and not, and the faster counts. The model is Nano with fewer layers, and on a CPU narrower too.

@@ -1,4 +1,4 @@
-"""The two sides of the training benchmark. Each returns a function that does one unit of work."""
+"""This module holds the training benchmark's two sides. Each returns a function that does a unit of work."""
 
 import os
 from dataclasses import replace

@@ -1,4 +1,4 @@
-# NVIDIA's LIBERO-10 policy recipe.
+# NVIDIA's LIBERO-10 policy recipe. docs/guides/reproduce-libero.md goes through the run.
 model: nvidia/Cosmos3-Nano
 policy:
   chunk: 16

@@ -9,6 +9,6 @@ policy:
 data: {held_out: 0.04}
 optimizer: {lr: 5.0e-5, warmup_steps: 500, decay_steps: 16000}
 batch: 256
-micro_batch: 16  # lower it if memory runs out: gradients accumulate, and the result is the same
+micro_batch: 16  # with auto, the plan chooses it; gradients accumulate, so the result is the same
 steps: 8000
 save_every: 1000

@@ -1,4 +1,4 @@
-# A start for your own robot: copy this file, and change what differs. docs/reference/index.md lists every key.
+# A start for your own robot: copy this file, and change what differs. docs/reference/recipe-keys.md lists every key.
 # These values are a reasoned start from NVIDIA's LIBERO recipe. They have not been tuned on real weights.
 
 # Edge is the smallest. Nano and Super, a folder, or one of your own checkpoints also go here.
