@@ -149,6 +149,7 @@ def given(tmp_path_factory):
             "data": {"recordings": raw},
             "driving": demo,
             "evaluation": {"runs/a": run, "runs/b": run, "data": data},
+            "export": demo,
             "fast-sampling": demo,
             "imagine": {"data/mine": data, "runs/labeller": run, "videos": root / "videos"},
             "ingest-again": {"recordings": raw},
