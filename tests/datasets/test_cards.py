@@ -34,7 +34,7 @@ def test_a_part_is_overridden_by_its_name():
         ({"pictures.color": "bgr"}, "pictures.color: there is no such key. Did you mean 'colour'?"),
         ({"action.griper.open": 1}, "Did you mean 'gripper'?"),
         ({"fps.low": 1}, "'fps' has no keys"),
-        ({"fps": -1}, "fps: Input should be greater than or equal to 0.001"),
+        ({"fps": -1}, "fps: give a number of at least 0.001"),
     ],
 )
 def test_a_wrong_override_is_explained(overrides, message):

@@ -2,6 +2,7 @@ import pytest
 
 from embodia.errors import InputError
 from embodia.platform.config import settings
+from embodia.schema import Schema
 from embodia.training.recipe import Recipe
 
 RECIPE = "model: tiny\nbatch: 4\nsteps: 2\noptimizer:\n  lr: 1e-4\npolicy:\n  chunk: 8\n"
@@ -71,9 +72,27 @@ def test_overrides_reach_nested_keys(tmp_path):
         (RECIPE, ["optimiser.lr=1"], r"overridden: optimiser: .*Did you mean 'optimizer'"),
         (RECIPE, ["batch.size=1"], r"'batch' has no keys"),
         (RECIPE, ["batch"], r"key=value"),
+        (RECIPE, ["objective=null"], r"objective: give a section of `key: value` lines$"),
+        (RECIPE, ["optimizer=0.001"], r"optimizer: give a section"),
+        (RECIPE, ["batch=0"], r"batch: give a number greater than 0$"),
+        (RECIPE, ["batch=1e9"], r"batch: give a number of at most 1048576$"),
+        (RECIPE, ["compile=maybe"], r"compile: give true or false$"),
+        (RECIPE, ["precision=fp16"], r"precision: give 'float32' or 'bfloat16'$"),
+        (RECIPE, ["data.tasks=fold"], r"data.tasks: give a list in brackets$"),
+        (RECIPE, ["optimizer.betas=[0.9]"], r"optimizer.betas.1: this item is missing$"),
+        (RECIPE, ["optimizer.betas=[0, 0, 0]"], r"optimizer.betas: give at most 2 of them$"),
+        (RECIPE, ["policy.modes={dreaming: 1}"], r"policy.modes.dreaming: give 'policy', "),
     ],
     ids=lambda value: str(value)[-30:],
 )
 def test_a_mistake_is_named_with_its_place(tmp_path, text, assignments, message):
     with pytest.raises(InputError, match=message):
         load(tmp_path, text, *assignments)
+
+
+def test_a_key_with_several_forms_names_them_all():
+    class Captioned(Schema):
+        caption: str | tuple[str, ...]
+
+    with pytest.raises(InputError, match=r"^here: caption: give a text, or a list in brackets$"):
+        settings.validate({"caption": None}, {}, Captioned, lambda _: "here")

@@ -13,8 +13,7 @@ from pydantic import BaseModel, ValidationError
 from embodia.errors import InputError, suggestion
 from embodia.platform.config import yaml_text
 from embodia.platform.config.dotted import flatten, is_within
-
-type Keys = Sequence[str | int]  # the keys and list indices that lead to a nested value
+from embodia.platform.config.mistakes import Keys, first_mistake
 
 _FOLDERS = {"pipeline": "pipelines", "recipe": "configs", "card": "datasets", "suite": "eval"}
 
@@ -133,7 +132,7 @@ def validate[T: BaseModel](
     try:
         return schema.model_validate(values)
     except ValidationError as error:
-        keys, problem = _first_mistake(error)
+        keys, problem = first_mistake(error)
         parts = [origin(keys), _dotted(keys), problem]
         raise InputError(": ".join(filter(None, parts))) from error
 
@@ -215,18 +214,3 @@ def _item_named(items: list[Any], name: str, where: str) -> dict[str, Any]:
     if name not in by_name:
         raise InputError(f"{where}: nothing there is called '{name}'. {suggestion(name, by_name)}")
     return by_name[name]
-
-
-def _first_mistake(error: ValidationError) -> tuple[Keys, str]:
-    """Return the keys of the first value that pydantic refused, and the problem in a user's words."""
-    first = error.errors()[0]
-    keys = list(first["loc"])
-    if first["type"] == "unknown_key":  # `Schema` reports this for the section around the key
-        keys.append(first["ctx"]["key"])
-    if first["type"] == "boolean_for_number":
-        keys += first["ctx"]["keys"]
-    if first["type"] == "missing":
-        return keys, "this key is required"
-    if first["type"] == "string_type" and isinstance(first["input"], int | float):
-        return keys, "this must be text. Put it in quotes"
-    return keys, first["msg"].removeprefix("Value error, ")
