@@ -9,7 +9,7 @@ TWO_PROCESSES := --numprocesses 2 --dist loadfile --no-loadscope-reorder
 SLOW := $(addprefix test-,compression demo pick stack nodes reinforce commands docs install kit pipelines libero gym isaaclab simulators models platform)
 
 .NOTPARALLEL:
-.PHONY: $(SLOW) shellcheck FORCE chromium setup demo test test-all seaweedfs robotwin-stand-in libero isaaclab lint gpu-check gpu-kit
+.PHONY: $(SLOW) shellcheck FORCE chromium setup demo test test-all seaweedfs robotwin-stand-in libero isaaclab lint docs docs-serve gpu-check gpu-kit
 
 setup: $(READY)
 
@@ -78,6 +78,14 @@ shellcheck: $(READY)
 # Without it, as for a user who is not root, the tests of the keyboard's page skip.
 chromium:
 	-command -v chromium || command -v google-chrome || { apt-get update -qq && apt-get install -y -qq chromium; }
+
+# This writes the generated pages of docs/reference/ again, and builds the manual into site/.
+docs: $(READY)
+	$(BIN)/python -m scripts.reference
+	NO_MKDOCS_2_WARNING=1 $(BIN)/mkdocs build --strict
+
+docs-serve: $(READY)
+	NO_MKDOCS_2_WARNING=1 $(BIN)/mkdocs serve
 
 lint: $(READY)
 	$(BIN)/ruff check .

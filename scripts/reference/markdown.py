@@ -55,6 +55,6 @@ def _cell(text: str) -> str:
     """Keep a bar from ending the cell. Within backticks, GitHub and MkDocs agree on no way to escape it."""
 
     def as_html(code: re.Match[str]) -> str:
-        return f"<code>{html.escape(code[1])}</code>" if "|" in code[1] else code[0]
+        return f"<code>{html.escape(code[1], quote=False)}</code>" if "|" in code[1] else code[0]
 
     return re.sub("`([^`]*)`", as_html, one_line(text)).replace("|", "&#124;")

@@ -30,6 +30,7 @@ _OPENED = {
     "load_policy": "embodia.checkpoints.loaded_policy: LoadedPolicy",
     "connect": "embodia.realtime.client: Client",
 }
+_PLUG_IN_NAMES = " ".join(PLUG_IN_TYPES.values()).split()
 _SPECIAL_METHODS = ("__init__", "__call__")
 _BOOKKEEPING = ("ALWAYS_STORED", "model_config")  # only `Schema` needs to explain these
 
@@ -93,9 +94,12 @@ def _definition(definition: griffe.Object) -> Iterator[str]:
 def _class(definition: griffe.Class, is_built_by_users: bool) -> Iterator[str]:
     """Yield a class's docstring, a table of its fields and properties, and then its methods."""
     yield _prose(definition)
-    bases = [f"`{base}`" for base in map(str, definition.bases) if not base.startswith("_")]
-    if bases and is_built_by_users:
-        yield "It is a protocol." if bases == ["`Protocol`"] else f"It extends {markdown.listed(bases)}."
+    bases = [str(base) for base in definition.bases]
+    if "Protocol" in bases:
+        yield "It is a protocol."
+    public_bases = [f"[`{base}`](#{markdown.anchor(base)})" for base in bases if base in _PLUG_IN_NAMES]
+    if public_bases and is_built_by_users and definition.name != "Schema":  # whose base is pydantic's
+        yield f"It also has the members of {markdown.listed(public_bases)}."
     special = _SPECIAL_METHODS if is_built_by_users else ()
     members = [
         member
@@ -103,7 +107,7 @@ def _class(definition: griffe.Class, is_built_by_users: bool) -> Iterator[str]:
         if not member.is_alias and (not name.startswith("_") or name in special)
     ]
     attributes = [member for member in members if member.is_attribute and _is_declared(member)]
-    yield markdown.table(["Attribute", "Type", "Meaning"], map(_attribute_row, attributes))
+    yield markdown.table(["Attribute", "Type and default", "Meaning"], map(_attribute_row, attributes))
     for method in members:
         if method.is_function:
             yield from _definition(method)
@@ -117,9 +121,9 @@ def _is_declared(attribute: griffe.Attribute) -> bool:
 
 
 def _attribute_row(attribute: griffe.Attribute) -> list[str]:
-    kind = f"`{attribute.annotation}`" if attribute.annotation else ""
+    kind = " = ".join(str(part) for part in (attribute.annotation, attribute.value) if part)
     meaning = source.docstring(attribute) or source.comment(attribute)
-    return [f"`{attribute.name}`", kind, markdown.escaped(meaning)]
+    return [f"`{attribute.name}`", f"`{kind}`" if kind else "", markdown.escaped(meaning)]
 
 
 def _prose(definition: griffe.Object) -> str:

@@ -66,4 +66,5 @@ def comment(attribute: griffe.Object) -> str:
 def signature(function: griffe.Object) -> str:
     """Return a function's signature as it is written."""
     found = re.search(r"^ *def .*?:(?=$| \.\.\.$|  #)", "\n".join(code(function)), re.DOTALL | re.MULTILINE)
-    return textwrap.dedent(found[0]).removesuffix(":")
+    decorators = [f"@{kind}\n" for kind in ("classmethod", "staticmethod") if kind in function.labels]
+    return "".join(decorators) + textwrap.dedent(found[0]).removesuffix(":")

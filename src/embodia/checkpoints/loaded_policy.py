@@ -14,7 +14,14 @@ from embodia.policies.remote import Malformed, messages, wire
 
 
 class LoadedPolicy:
-    """A loaded policy drives one robot from this process. It checks observations as `embodia serve` does."""
+    """A loaded policy drives one robot from this process. It checks observations as `embodia serve` does.
+
+    Attributes:
+        name: What messages and reports call the policy, such as its checkpoint's path.
+        step: The optimizer step of its checkpoint, or None for a policy from elsewhere.
+        embodiment: The robot that it drives, with the meaning and the units of its state and action.
+        chunk_length: How many actions it predicts at once, or None if it does not say.
+    """
 
     def __init__(self, policy: PolicyRef, compile: bool | None = None) -> None:
         self.name = policy.name
@@ -27,7 +34,7 @@ class LoadedPolicy:
         self._cache = PolicyCache(compile=compile)
         self._policy = self._cache.load(policy)
         self._calls = 0
-        self.chunk_length = chunks.chunk_length(self._policy)  # None if the policy does not say
+        self.chunk_length = chunks.chunk_length(self._policy)
 
     def act(
         self,

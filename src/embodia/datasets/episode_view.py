@@ -20,8 +20,8 @@ _FRAMES_DECODED_AT_ONCE = 32
 class EpisodeView:
     """A view gives one episode's numbers, and decodes its pictures when they are asked for."""
 
-    dataset: Dataset
-    index: int
+    dataset: Dataset  # the data set that holds the episode
+    index: int  # the episode's number
 
     def __len__(self) -> int:
         return int(self.dataset.lengths[self.index])
@@ -77,7 +77,14 @@ class EpisodeView:
 
 
 class EpisodeDataset(Dataset):
-    """This data set is indexed by an episode's number. Counting and iterating skip dropped episodes."""
+    """This data set is indexed by an episode's number. Counting and iterating skip dropped episodes.
+
+    Each episode is an `EpisodeView`.
+
+    Attributes:
+        embodiment: What the pictures, states and actions mean.
+        kept: The numbers of the episodes that are not dropped, in order.
+    """
 
     def __len__(self) -> int:
         return len(self.kept)

@@ -36,4 +36,7 @@ def _parse_augment(value: Any, _: Any) -> AugmentSettings | Literal[False]:
     return False if settings == AugmentSettings() else settings
 
 
-Augment = Annotated[AugmentSettings | Literal[False], WrapValidator(_parse_augment)]
+Augment = Annotated[
+    AugmentSettings | Literal[False],
+    WrapValidator(_parse_augment, json_schema_input_type=AugmentSettings | bool),
+]
