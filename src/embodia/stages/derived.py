@@ -16,6 +16,7 @@ from embodia.errors import InputError
 from embodia.platform.storage.files import each, read_stored, remove, write_json
 from embodia.platform.storage.output import BOOKKEEPING, scratch
 from embodia.schema import Schema
+from embodia.wording import counted
 
 REPORT = "report.html"
 
@@ -57,7 +58,9 @@ def finished(out: Path, wanted: Collection[int]) -> set[int]:
     """Return the originals that have an outcome, or refuse a folder that holds others than those `wanted`."""
     done = {int(file.stem) for file in (out / _OUTCOMES).glob("*.json")}
     if done.difference(wanted):
-        raise InputError(f"{out} holds {len(done)} episodes already. Choose another folder for fewer.")
+        raise InputError(
+            f"{out} holds {counted('episode', len(done))} already. Choose another folder for fewer."
+        )
     return done
 
 

@@ -38,6 +38,7 @@ from embodia.stages.augment.worker import (
 )
 from embodia.stages.ingest.cards import without_secrets
 from embodia.stages.protocol import StageResult
+from embodia.wording import counted
 
 MODES: dict[str, type[ModeSettings]] = {"background": BackgroundSettings, "restyle": RestyleSettings}
 SUMMARY = "augmented.json"  # written last
@@ -205,6 +206,6 @@ class Augment:
             notes=method.notes(),
         )
         shown = {episode: outcome for episode, outcome in outcomes.items() if outcome.preview}
-        pages.write(out / derived.REPORT, _TEMPLATE, **summary.model_dump(), shown=shown)
+        pages.write(out / derived.REPORT, _TEMPLATE, **summary.model_dump(), shown=shown, counted=counted)
         write_json(out / SUMMARY, summary)
         return summary

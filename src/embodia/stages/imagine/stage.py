@@ -23,6 +23,7 @@ from embodia.stages.imagine.episodes import StateSource
 from embodia.stages.imagine.sources import DatasetSource, EpisodeSource
 from embodia.stages.imagine.worker import ImaginePlan, ImagineTask, ImagineWorker, Outcome
 from embodia.stages.protocol import StageResult
+from embodia.wording import counted
 
 SUMMARY = "imagined.json"  # written last
 
@@ -161,7 +162,9 @@ def _write_outputs(
         for task, outcome in outcomes.items()
         if task.shown and outcome.preview
     ]
-    pages.write(out / REPORT, _TEMPLATE, **summary.model_dump(), shown=shown, baselines=BASELINES)
+    pages.write(
+        out / REPORT, _TEMPLATE, **summary.model_dump(), shown=shown, baselines=BASELINES, counted=counted
+    )
     write_json(out / SUMMARY, summary)
     return summary
 
