@@ -6,7 +6,6 @@ import json
 import shutil
 import subprocess
 import sys
-import tarfile
 from pathlib import Path
 from typing import TypeAliasType, get_args
 
@@ -19,6 +18,7 @@ from embodia.policies import PolicySpec
 from embodia.schema import Schema, stable_json
 from tests import support
 from tests.released.surface import schemas
+from tests.stored import archives
 
 # Everything that a release stored is opened by a copy of the source, in which every schema has a new key.
 WITH_NEW_KEYS = """
@@ -27,12 +27,12 @@ from pathlib import Path
 import pytest, torch.distributed as dist
 import embodia
 from embodia.training.recipe import Recipe
-from tests.stored import make
+from tests.stored import stand_ins
 
 assert {"later_none", "later_number"} <= Recipe.model_fields.keys()
 stored = Path(sys.argv[1])
 dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
-make.without_ray(pytest.MonkeyPatch(), stored / "recordings")
+stand_ins.for_first_job(pytest.MonkeyPatch(), stored / "recordings")
 overrides = {"data.towels": {"dataset": stored / "out/ingest"}}
 stages = embodia.run(stored / "job.yaml", stored / "out", overrides=overrides)["stages"]
 keys = json.loads((stored / "out/train/checkpoints/step-00000002/checkpoint.json").read_text())
@@ -43,8 +43,7 @@ print(json.dumps([[stage["reused"] for stage in stages], resumed["step"]]))
 
 
 def test_with_new_keys_a_stored_pipeline_reuses_every_stage_and_its_run_resumes(tmp_path, monkeypatch):
-    with tarfile.open(Path(__file__).with_name("0.1.0.tar.xz")) as archive:
-        archive.extractall(tmp_path / "stored", filter="data")
+    archives.unpack("0.1.0", tmp_path / "stored")
     source = shutil.copytree(Path(embodia.__file__).parent, tmp_path / "copy/src/embodia")
     (tmp_path / "copy/configs").symlink_to(support.ROOT / "configs")
     with (source / "schema/base.py").open("a") as base:

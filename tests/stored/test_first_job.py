@@ -1,8 +1,9 @@
-"""What each release stored opens whole in this one. The expected values were written down by that release."""
+"""The pipeline that every release archived opens whole in this one, also after a move to another folder.
+
+The expected values were written down by that release.
+"""
 
 import json
-import tarfile
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -14,25 +15,24 @@ from embodia.platform.tracking import mlflow_store
 from embodia.schema import stable_dump
 from tests import support
 from tests.datasets import helpers
-from tests.stored import make
+from tests.stored import archives, stand_ins
 
-ARCHIVES = sorted(Path(__file__).parent.glob("*.tar.xz"))
+OLDEST, *LATER = archives.versions()
 
 
-@pytest.fixture(params=ARCHIVES, ids=lambda archive: archive.name)
+@pytest.fixture(params=[OLDEST, *(pytest.param(version, marks=pytest.mark.slow) for version in LATER)])
 def stored(request, tmp_path, monkeypatch):
-    with tarfile.open(request.param) as archive:
-        archive.extractall(tmp_path / "stored", filter="data")
     monkeypatch.setenv("EMBODIA_HOME", str(tmp_path / "home"))
-    return tmp_path / "stored"
+    with archives.own_place(request.param):  # so that nothing is found where it was made
+        yield archives.unpack(request.param, tmp_path / "stored")
 
 
 def expected(stored, key):
-    return json.loads((stored / "expected.json").read_text())[key]
+    return json.loads((stored / archives.EXPECTED).read_text())[key]
 
 
-def test_the_first_release_is_held():
-    assert "0.1.0.tar.xz" in [archive.name for archive in ARCHIVES]
+def test_no_release_is_lost():
+    assert archives.versions()[:2] == ["0.1.0", "0.2.0"]
 
 
 def test_the_data_set_holds_its_recordings(stored, tmp_path):
@@ -48,7 +48,7 @@ def test_the_data_set_holds_its_recordings(stored, tmp_path):
 
 
 def test_the_checkpoint_acts_as_it_did(stored):
-    actions = make.first_actions(stored / "out/train")
+    actions = archives.first_actions(stored / "out/train")
     np.testing.assert_allclose(actions, expected(stored, "actions"), atol=1e-3)
 
 
@@ -58,7 +58,7 @@ def test_the_same_settings_are_stored_alike_so_that_results_keep_their_policy(st
 
 
 def test_the_run_goes_on_as_it_would_have(stored, one_rank, monkeypatch):
-    make.without_ray(monkeypatch, stored / "recordings")
+    stand_ins.for_first_job(monkeypatch, stored / "recordings")
     overrides = {"train.set.steps": 4, "eval": None, "data.towels": {"dataset": stored / "out/ingest"}}
     (stage,) = embodia.run(stored / "job.yaml", stored / "out", overrides=overrides)["stages"]
     assert stage["out"] == str(stored / "out/train")
@@ -70,7 +70,7 @@ def test_the_results_open_and_nothing_runs_again(stored, monkeypatch):
     traced = embodia.inspect(stored / "out/eval")
     assert [(one["successes"], one["episodes"]) for one in traced["ranking"]] == [(2, 2)]
     assert [one["state"] for one in traced["policies"] + traced["datasets"]] == ["moved", "moved"]
-    make.without_ray(monkeypatch, stored / "recordings")
+    stand_ins.for_first_job(monkeypatch, stored / "recordings")
     overrides = {"data.towels": {"dataset": stored / "out/ingest"}}
     done = embodia.run(stored / "job.yaml", stored / "out", overrides=overrides)
     assert [(stage["name"], stage["reused"]) for stage in done["stages"]] == [("train", True), ("eval", True)]
@@ -79,8 +79,9 @@ def test_the_results_open_and_nothing_runs_again(stored, monkeypatch):
 def test_the_mlflow_store_has_its_runs_curves_and_versions(stored, monkeypatch):
     monkeypatch.setenv("EMBODIA_HOME", str(stored / "home"))
     client, experiment = mlflow_store.open_store()
-    runs = {run.info.run_name: run for run in client.search_runs([experiment])}
-    assert runs.keys() == {"job", "ingest", "train", "eval"}
+    # Version 0.1.0 named each run after its stage, and gave it no such tag.
+    runs = {run.data.tags.get("stage", run.info.run_name): run for run in client.search_runs([experiment])}
+    assert len(runs) == 4 and runs.keys() > {"ingest", "train", "eval"}
     assert runs["eval"].data.metrics["best/success"] == 1
     assert len(runs["train"].inputs.dataset_inputs) == 1
     assert [version.tags["step"] for version in client.search_model_versions("name = 'tiny'")] == ["2"]
