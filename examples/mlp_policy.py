@@ -19,7 +19,7 @@ from embodia.datasets.windows import Window, Windows, WindowShape
 from embodia.embodiment import Embodiment, Situation
 from embodia.errors import InputError
 from embodia.policies import PolicySettings, PolicySpec, Robot, Unit
-from embodia.policies.base_model import BaseModel
+from embodia.policies.base_model import BaseModelRef
 from embodia.policies.workload import SampleCost, UnitShapes, Workload
 
 CONFIG = "mlp.json"
@@ -104,7 +104,7 @@ class MlpSettings(PolicySettings):
         return PolicySpec(
             type=config["settings"]["type"],
             settings=config["settings"],
-            base=BaseModel.find(str(folder), cls.PRETRAINED_FILES),
+            base=BaseModelRef.find(str(folder), cls.PRETRAINED_FILES),
             robots=(
                 Robot(name=config["embodiment"]["robot"], embodiment=config["embodiment"], convention={}),
             ),

@@ -3,6 +3,7 @@
 import ast
 import json
 import pickle
+import re
 import shutil
 import threading
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -292,3 +293,14 @@ def test_the_commands_in_the_docs_run_on_ray(tmp_path):
     results = {words[0]: support.embodia_json(*words, cwd=tmp_path) for words in lines}
     assert results["eval"]["ranking"][0]["successes"] >= 18
     assert json.loads((tmp_path / "reach/export/mlp.json").read_text())["settings"]["type"] == "mlp"
+
+
+def test_the_code_in_the_docs_is_cut_from_the_examples():
+    page = (support.ROOT / "docs/contributing/plugins.md").read_text()
+    excerpts = re.findall(r"^```python\n(.*?)^```", page, re.S | re.M)
+    files = [file.read_text().splitlines() for file in EXAMPLES.glob("*.py")]
+    assert excerpts
+    for excerpt in excerpts:
+        lines = [line for line in excerpt.splitlines() if line.strip() != "..."]
+        # Looking in an iterator uses it up, so the lines must come in their order.
+        assert any(all(line in rest for line in lines) for rest in map(iter, files)), excerpt

@@ -7,12 +7,15 @@ import dataclasses
 import inspect
 import json
 from importlib import import_module
-from importlib.metadata import entry_points, version
+from importlib.metadata import entry_points
 from pathlib import Path
 from typing import TypeAliasType, get_args
 
 import pydantic
 import typer
+from pydantic_core import to_jsonable_python
+
+import embodia
 
 PLUG_IN_TYPES = {
     "embodia.datasets.readers": "Reader Entry Recording",
@@ -22,6 +25,7 @@ PLUG_IN_TYPES = {
     "embodia.datasets.dataset": "Dataset",
     "embodia.datasets.episode": "Generated",
     "embodia.datasets.copies": "CopyOf",
+    "embodia.datasets.subtasks": "Subtask",
     "embodia.datasets.origin": "Origin",
     "embodia.datasets.pictures": "Footage",
     "embodia.platform.storage": "Source",
@@ -29,6 +33,7 @@ PLUG_IN_TYPES = {
     "TellsSubtasks Segmenter Segmented",
     "embodia.policies": "PolicySettings Policy PolicySpec Robot Unit WorldModel ChunkRequest ChunkPrediction "
     "Exported Precision",
+    "embodia.policies.exploring": "Explores Decision Means decide",
     "embodia.policies.toolkit": "Augment Columns Profile VectorConversion ACTION STATE captions columns "
     "width unit_ratio read_json read_stored write_json filling replacing home digest stable_dump say "
     "column_statistics",
@@ -36,7 +41,7 @@ PLUG_IN_TYPES = {
     "release_memory compile_options",
     "embodia.training": "ObjectiveSettings Objective",
     "embodia.policies.base_model": "BaseModelRef FinetunedWeights BaseModel Overlay",
-    "embodia.policies.workload": "Workload UnitShapes Shapes SampleCost Count",
+    "embodia.policies.workload": "Workload UnitShapes Shapes SampleCost Count DecisionCost",
     "embodia.embodiment": "Embodiment Camera Part Observation Situation",
     "embodia.errors": "InputError Check",
     "embodia.schema": "Schema",
@@ -46,9 +51,7 @@ GROUPS = ("embodia.readers", "embodia.simulators", "embodia.policies", "embodia.
 
 def describe(types=PLUG_IN_TYPES):
     """Return each part of the public surface, with the lines that describe it."""
-    import embodia
-
-    found = commands() | keys()
+    found = commands() | keys() | returned()
     found |= {f"function {name}": parameters(getattr(embodia, name)) for name in embodia.__all__}
     found |= {f"entry points {group}": sorted(entry_points(group=group).names) for group in GROUPS}
     for module, names in types.items():
@@ -88,8 +91,38 @@ def schemas():
     return found
 
 
+def other_schemas():
+    """Return the schemas of the remaining keys, most of which are given with --set."""
+    from embodia.datasets.clicks import Clicks
+    from embodia.eval.planner import EvalAskingSettings
+    from embodia.pipeline.schema import HeldOutKeys
+    from embodia.serving.settings import ClientSettings, ServeAskingSettings
+    from embodia.stages.augment.stage import MODES
+    from embodia.stages.drive.settings import DriveSettings
+    from embodia.training.on_policy.recipe import ReinforceRecipe
+
+    found = {"reinforce": ReinforceRecipe, "eval on data": HeldOutKeys, "clicks": Clicks}
+    found |= {"drive": DriveSettings, "serve's client": ClientSettings}
+    found |= {"eval's planner": EvalAskingSettings, "serve's planner": ServeAskingSettings}
+    found |= {f"augment {mode}": schema for mode, schema in MODES.items()}
+    return found | {f"objective {one.name}": one.load() for one in entry_points(group="embodia.objectives")}
+
+
 def keys():
-    return {f"keys {name}": list(dict.fromkeys(keys_of(schema))) for name, schema in schemas().items()}
+    every = schemas() | other_schemas()
+    return {f"keys {name}": list(dict.fromkeys(keys_of(schema))) for name, schema in every.items()}
+
+
+def returned():
+    """List the members of the objects that the public functions return, wherever their classes lie."""
+    from embodia.checkpoints.loaded_policy import LoadedPolicy
+    from embodia.datasets.episode_view import EpisodeView
+    from embodia.realtime.client import Client
+
+    kinds = {"load_policy": LoadedPolicy, "connect": Client, "open_dataset()[episode]": EpisodeView}
+    return {
+        f"result of {name}": [line for line in members(kind) if "()" in line] for name, kind in kinds.items()
+    }
 
 
 def keys_of(kind, prefix=""):
@@ -102,7 +135,7 @@ def keys_of(kind, prefix=""):
             if field.is_required() or isinstance(default, pydantic.BaseModel):
                 yield prefix + name + required(field.is_required())
             else:
-                yield f"{prefix}{name} = {json.dumps(default)}"
+                yield f"{prefix}{name} = {json.dumps(default, default=to_jsonable_python)}"
             yield from keys_of(field.annotation, f"{prefix}{name}.")
     else:
         for part in get_args(kind):
@@ -121,6 +154,8 @@ def parameters(function, prefix=""):
 
 def members(kind):
     """List a class's fields, attributes and methods. A protocol's methods are required of plug-ins."""
+    if inspect.isfunction(kind):
+        return parameters(kind)
     if not inspect.isclass(kind) or issubclass(kind, Exception):
         return []
     if issubclass(kind, pydantic.BaseModel):
@@ -140,4 +175,5 @@ def members(kind):
 
 
 if __name__ == "__main__":
-    Path(__file__).with_name(f"{version('embodia')}.json").write_text(json.dumps(describe(), indent=1) + "\n")
+    file = Path(__file__).with_name(f"{embodia.__version__}.json")
+    file.write_text(json.dumps(describe(), indent=1) + "\n")
