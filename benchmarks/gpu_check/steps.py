@@ -40,7 +40,8 @@ def files_with_gpu_tests(root):
 
 def _tests(name, share, *selection, skip=""):
     # Other plugins on the machine could change the output, or fail to load.
-    flags = ("-v", "--tb=short", "--color=no", "--disable-plugin-autoload", "-p", "no:cacheprovider")
+    plugins = ("--disable-plugin-autoload", "-p", "pytest_timeout", "-p", "no:cacheprovider")
+    flags = ("-v", "--tb=short", "--color=no", *plugins)
     return Step(name, "correctness", ("-m", "pytest", *flags, *selection), share, "tests", skip)
 
 
