@@ -9,12 +9,12 @@ TWO_PROCESSES := --numprocesses 2 --dist loadfile --no-loadscope-reorder
 SLOW := $(addprefix test-,compression demo pick stack nodes reinforce commands docs install kit pipelines libero gym isaaclab simulators models platform)
 
 .NOTPARALLEL:
-.PHONY: $(SLOW) shellcheck FORCE chromium setup demo test test-all seaweedfs robotwin-stand-in libero isaaclab lint docs docs-serve gpu-check gpu-kit
+.PHONY: $(SLOW) shellcheck FORCE chromium setup demo test test-all test-clone seaweedfs robotwin-stand-in libero isaaclab lint docs docs-serve gpu-check gpu-kit
 
 setup: $(READY)
 
 # Naming a torch, as in `make setup TORCH=2.11`, sets up again.
-$(READY): pyproject.toml constraints.txt scripts/bootstrap.py $(if $(TORCH),FORCE)
+$(READY): pyproject.toml constraints.txt scripts/bootstrap.py src/embodia/version.py $(if $(TORCH),FORCE)
 	$(PYTHON) scripts/bootstrap.py
 	$(BIN)/python -m embodia.simulators.vulkan
 	touch $@
@@ -35,6 +35,11 @@ test: $(READY)
 
 # Each part is a target of its own, as in `make test-models`. With `make -k`, a failed part does not stop the rest.
 test-all: test $(SLOW)
+
+# This tries the last commit as a newcomer gets it, and takes as long as set-up, the demo and the quick tests.
+test-clone:
+	folder=$$(mktemp -d) && trap 'rm -rf "$$folder"' EXIT && git clone --quiet . "$$folder/embodia" && \
+	EMBODIA_HOME="$$folder/home" env -u PYTHONPATH make -C "$$folder/embodia" demo test
 
 $(SLOW): test-%: $(READY)
 	$(BIN)/pytest --part=$* $(SPREAD)

@@ -16,12 +16,18 @@ def uv(*arguments):
     if not program:
         pytest.skip("this needs uv, which `make setup` installs")
     # Not in the checkout, whose settings for uv no user has.
-    subprocess.run([program, "--quiet", *map(str, arguments)], check=True, cwd=tempfile.gettempdir())
+    command = [program, "--quiet", *map(str, arguments)]
+    subprocess.run(command, check=True, cwd=tempfile.gettempdir(), env=as_a_user())
 
 
-def wheel(folder):
+def as_a_user():
+    """Return the environment variables without a PYTHONPATH, which could put the checkout's code first."""
+    return {name: value for name, value in os.environ.items() if name != "PYTHONPATH"}
+
+
+def wheel(folder, checkout=ROOT):
     """Built from the source distribution, as an index would."""
-    uv("build", "--python", sys.executable, "--out-dir", folder, ROOT)
+    uv("build", "--python", sys.executable, "--out-dir", folder, checkout)
     return next(folder.glob("*.whl"))
 
 

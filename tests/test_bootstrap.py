@@ -100,8 +100,9 @@ def test_each_older_release_resolves_with_the_other_tested_versions(release, tmp
 
 
 def test_naming_a_torch_sets_up_a_finished_environment_again(tmp_path):
-    for name in ("pyproject.toml", "constraints.txt", "scripts/bootstrap.py", ".venv/.ready"):
-        (tmp_path / name).parent.mkdir(exist_ok=True)
+    inputs = ("pyproject.toml", "constraints.txt", "scripts/bootstrap.py", "src/embodia/version.py")
+    for name in (*inputs, ".venv/.ready"):
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).touch()
 
     def commands(*choice):

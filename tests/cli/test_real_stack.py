@@ -247,7 +247,7 @@ def demo(tmp_path_factory):
     folder = tmp_path_factory.mktemp("demo")
     wheel = installing.wheel(folder / "dist")
     embodia = installing.install(folder / "env", f"embodia[sim] @ {wheel.as_uri()}")
-    subprocess.run([embodia, "run", "demo"], cwd=folder, check=True)
+    subprocess.run([embodia, "run", "demo"], cwd=folder, env=installing.as_a_user(), check=True)
     return folder / "runs/demo"
 
 
