@@ -16,7 +16,7 @@ theme:
   features: [content.code.copy, navigation.footer, navigation.sections, navigation.tabs, search.highlight]
 extra_css: [stylesheets/manual.css]
 
-hooks: [scripts/linked_files.py]
+hooks: [scripts/linked_files.py, scripts/search_weights.py]
 plugins:
   - search:
       separator: '[\s\-.,:=()/`]+'  # so that `lr` finds `optimizer.lr`

@@ -136,7 +136,7 @@ def _row(key: Key, places: Mapping[type[Schema], str], file: str) -> list[str]:
             ]
             meaning += f" Its `{_CHOICE}` is {markdown.listed([*choices, 'the name of a plug-in'], 'or')}."
         elif nested in links:
-            kind = re.sub("sections?", rf"[\g<0>]({links[nested]})", kind)
+            kind = re.sub("sections?|mapping", rf"[\g<0>]({links[nested]})", kind)
     return [f"`{key.dotted}`", kind, _default(key), meaning]
 
 
@@ -155,7 +155,7 @@ def _remarks(schema: type[Schema]) -> Iterator[str]:
         "INFERENCE_KEYS": "You can change these [inference settings](index.md#inference-settings) after "
         "training",
         "SPEED_KEYS": "These keys change no result, so a run may change them when it resumes",
-        "REINFORCEMENT_KEYS": "A recipe for reinforcement learning may also change",
+        "REINFORCEMENT_KEYS": "Besides inference settings, reinforcement learning may change these keys",
         "PRETRAINED_KEYS": "For another trainer's checkpoint, commands also take these keys with `--set`",
     }
     for group, sentence in sentences.items():

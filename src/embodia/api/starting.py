@@ -47,16 +47,8 @@ def run(
     """Run the stages of a pipeline that are not done yet. `overrides` holds keys of the pipeline.
 
     The result's `stages` gives each stage's `name`, its folder `out`, and whether it was `reused`. Among
-    several of a kind, the name tells which, as in `ingest-droid` or `train-lr=0.001`.
-
-    The result's `ranking` has a row for each training run, best first. It is empty in a dry run that has
-    training or evaluation ahead. A row has these fields:
-
-    - `name`, the swept `settings`, the `run`, its best `checkpoint`, and its `failure` if it failed.
-    - `scores` gives the `episodes`, `successes`, `ci95` and `verdict` in each suite. `scores_before` gives
-      the same for the policy from which reinforcement learning started.
-    - `action_error` is the error on held-out episodes. Without a suite, `held_out` gives the `episodes`,
-      `action_error`, `ci95` and `verdict` on each data set.
+    several of a kind, the name tells which, as in `ingest-droid` or `train-lr=0.001`. Its `ranking` has a row
+    for each training run, best first, with the run's best `checkpoint` and that checkpoint's `scores`.
     """
     from embodia.pipeline import running
 

@@ -21,10 +21,10 @@ _WANTED = {
     "int_from_float": "an integer",
     "int_parsing": "an integer",
     "int_type": "an integer",
-    "greater_than": "a number greater than {gt:.10g}",
-    "greater_than_equal": "a number of at least {ge:.10g}",
-    "less_than": "a number less than {lt:.10g}",
-    "less_than_equal": "a number of at most {le:.10g}",
+    "greater_than": "a number greater than {gt}",
+    "greater_than_equal": "a number of at least {ge}",
+    "less_than": "a number less than {lt}",
+    "less_than_equal": "a number of at most {le}",
     "multiple_of": "a multiple of {multiple_of}",
     "list_type": "a list in brackets",
     "tuple_type": "a list in brackets",
@@ -57,8 +57,14 @@ def first_mistake(error: ValidationError) -> tuple[Keys, str]:
     if first["type"] not in _WANTED:
         return keys, first["msg"].removeprefix("Value error, ")
     alternatives = [one for one in details if _keys(one) == keys and one["type"] in _WANTED]
-    wanted = dict.fromkeys(_WANTED[one["type"]].format(**one.get("ctx", {})) for one in alternatives)
+    wanted = dict.fromkeys(map(_wanted, alternatives))
     return keys, f"give {', or '.join(wanted)}"
+
+
+def _wanted(details: ErrorDetails) -> str:
+    context = details.get("ctx", {})
+    bounds = {name: f"{value:.10g}" for name, value in context.items() if isinstance(value, float)}
+    return _WANTED[details["type"]].format(**context | bounds)
 
 
 def _keys(details: ErrorDetails) -> list[str | int]:
