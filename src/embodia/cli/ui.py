@@ -15,8 +15,9 @@ def command(
 ) -> None:
     """Browse this machine's runs and curves in MLflow.
 
-    Every command records its settings and metrics in MLflow. This one serves its page until Ctrl-C. The page
-    opens on the training runs and their curves, and shows all runs when you clear its search box.
+    The commands that make data, train or evaluate record their settings and metrics in MLflow. This one
+    serves its page until Ctrl-C. The page opens on the training runs and their curves, and shows all runs
+    when you clear its search box.
     """
     from embodia.platform.progress import say
     from embodia.platform.tracking import mlflow_store
