@@ -2,6 +2,7 @@
 
 import json
 from html.parser import HTMLParser
+from types import SimpleNamespace
 
 import pytest
 
@@ -10,11 +11,14 @@ from embodia.checkpoints import loading
 from embodia.cli.scores import show_scores
 from embodia.errors import InputError, Unfinished
 from embodia.eval import charts
-from embodia.eval.verdict import judge
+from embodia.eval.judging import judge
+from embodia.eval.resolved_suite import ResolvedSuite
+from embodia.eval.suite import Suite
 from embodia.platform.cluster import worker_pool
 from embodia.platform.tracking import mlflow_store
 from embodia.simulators import Setup
 from embodia.stages.evaluate import Evaluate, eval_policies
+from embodia.stages.evaluate.runner import Runner
 from tests.eval import toy
 
 
@@ -156,3 +160,11 @@ def test_users_text_stays_text(stage, text, capsys, tmp_path):
         judge({"a": toy.rows("a", [1])}).ranking, {"a": tmp_path / text, "b": tmp_path}
     ).values()
     assert b"<script" not in svg
+
+
+def test_a_replay_starts_a_task_that_its_recordings_name_otherwise(stage, monkeypatch, tmp_path):
+    monkeypatch.setattr(toy.Simulator, "recorded_task", "toy:line", raising=False)
+    suite = ResolvedSuite.open(Suite(tasks=("toy:0",)), as_recorded=True)
+    runner = Runner(suite, tmp_path, None, None, before_work=lambda: None, beside_training=False)
+    runner.prepare([SimpleNamespace(policy=None)])
+    assert runner.block_size == 5

@@ -5,7 +5,8 @@ import pytest
 from scipy.stats import binomtest
 
 from embodia.eval import report, selection, statistics
-from embodia.eval.verdict import judge, short_names
+from embodia.eval.judging import judge
+from embodia.eval.verdict import short_names
 from embodia.rollout import video
 from tests.eval.toy import rows
 

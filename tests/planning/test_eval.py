@@ -1,9 +1,10 @@
 """`eval --planner` on a toy task: a point must go out to 0.5 and come back, and only a picture tells when."""
 
 import json
-from contextlib import ExitStack
+from contextlib import ExitStack, nullcontext
 from pathlib import Path
 from types import SimpleNamespace
+from unittest import mock
 
 import av
 import numpy as np
@@ -16,6 +17,7 @@ from embodia.cli import inspect_lineage
 from embodia.cli.scores import show_scores
 from embodia.embodiment import Observation
 from embodia.lineage import tracing
+from embodia.platform import tracking
 from embodia.policies.remote import chat
 from embodia.simulators import Status
 from embodia.stages.evaluate import eval_policies
@@ -151,7 +153,10 @@ def test_results_lead_to_the_run_and_the_data_of_a_tuned_planner(bench, one_rank
     run = support.train(planners.job(tmp_path / "run", model, data, policy__cameras=["front"]))
     embodia.export(run, tmp_path / "export")
     for planner in (run, tmp_path / "export"):
-        bench.run(planner, {"planner.cameras": ["eye"]}, out=f"under-{planner.name}")
+        tracked = mock.MagicMock(id=None)
+        with mock.patch.object(tracking, "run", return_value=nullcontext(tracked)):
+            bench.run(planner, {"planner.cameras": ["eye"]}, out=f"under-{planner.name}")
+        assert [call.args[0]["location"] for call in tracked.log_dataset.call_args_list] == [str(data)]
         traced = embodia.inspect(tmp_path / f"under-{planner.name}/results.json")
         assert traced["policies"][-1]["training"]["run"] == str(run)
         assert [one["location"] for one in traced["datasets"]] == [str(data)] and not traced["broken"]

@@ -61,6 +61,28 @@ def test_the_state_holds_what_maniskill_gives_its_policies_in_recordings_too(che
     assert (statuses[-1].success, statuses[-1].reward) == (True, 1)
 
 
+def test_an_episode_does_not_begin_with_the_grasp_that_ended_the_last(cheap, tmp_path):
+    assert cheap.record([6, 7], tmp_path, "two") == 2
+    with h5py.File(tmp_path / "two.h5") as file:
+        grasps = [file[f"traj_{episode}/obs/extra/is_grasped"][:] for episode in (0, 1)]
+        actions = file["traj_1/actions"][:]
+    assert [(grasp[0], grasp[-1]) for grasp in grasps] == [(False, True)] * 2
+
+    scenes = cheap.start([7], "nominal")
+    for action in actions:
+        scenes.step([0], action[None])
+    column = 9 + 3  # after the joints and the goal
+    assert scenes.observe([0])[0].state[column] == 1
+    assert cheap.start([8], "nominal").observe([0])[0].state[column] == 0
+
+
+@pytest.mark.parametrize("options", [{"as_registered": True}, {"control_mode": "pd_joint_pos"}])
+def test_the_expert_refuses_a_control_mode_that_it_cannot_act_in(options):
+    with pytest.raises(InputError, match="control_mode=pd_ee_delta_pos"):
+        simulators.create(TASK, options).check_expert()
+    simulators.create(TASK, options | {"control_mode": "pd_ee_delta_pos"}).check_expert()
+
+
 def test_light_meshes_hardly_change_a_picture(cheap):
     with closing(simulators.create(TASK, {"gpu_physics": False, "extra_state": True})) as exact:
         assert 0 < np.abs(first_picture(cheap) - first_picture(exact)).mean() < 1

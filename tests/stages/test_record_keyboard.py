@@ -246,7 +246,7 @@ def test_keys_in_a_browser_solve_pushcube_and_the_episodes_ingest(tmp_path):
             tab.close()
             process.send_signal(signal.SIGINT)
             assert process.wait(60) == 130
-            assert "1 episodes are in" in log.read_text() and "Traceback" not in log.read_text()
+            assert "holds 1 episode." in log.read_text() and "Traceback" not in log.read_text()
         with recording(out, log) as (process, url):
             tab = Tab(browser, url)
             steps.append(push_the_cube(tab, seed=2))

@@ -10,9 +10,10 @@ import numpy as np
 
 from embodia.eval import results
 from embodia.eval.error_verdict import ErrorVerdict
+from embodia.eval.judging import by_cell
 from embodia.eval.results import Entry, Row
 from embodia.eval.trials import TrialVerdict
-from embodia.eval.verdict import BaseVerdict, Score, Verdict, by_cell, short_names
+from embodia.eval.verdict import BaseVerdict, Score, Verdict, short_names
 from embodia.platform import pages
 from embodia.policies.lineage import Training
 

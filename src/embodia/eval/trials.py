@@ -4,7 +4,8 @@ from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
 from typing import ClassVar
 
-from embodia.eval.verdict import SIGNIFICANCE_LEVEL, Standing, Verdict, judge, short_names
+from embodia.eval.judging import judge
+from embodia.eval.verdict import SIGNIFICANCE_LEVEL, Standing, Verdict, short_names
 from embodia.platform.storage.files import natural_order
 from embodia.policies.lineage import PolicyRecord
 from embodia.schema import Schema

@@ -25,6 +25,7 @@ from embodia.errors import InputError
 from embodia.simulators import Status, vulkan
 from embodia.simulators.maniskill import meshes, physx, shortcuts
 
+_GRASP_FLAGS = {"is_grasped", "is_obj_grasped"}  # in the `info` of the tasks whose observations have one
 # A renderer takes long to start, and would end with its last environment. This keeps one for each device.
 _renderers: dict[str, Any] = {}
 
@@ -102,10 +103,27 @@ def make(
         raise InputError(
             f"{task} cannot be built as evaluation needs it ({error}). Choose another."
         ) from error
+    _forget_last_grasp(env.unwrapped)
     device = env.unwrapped._render_device
     if device.name not in _renderers:
         _renderers[device.name] = sapien.render.RenderSystem(device)
     return env
+
+
+def _forget_last_grasp(base_env: Any) -> None:
+    """Make `is_grasped` false before an episode's first step, as it is in a scene that was just built.
+
+    ManiSkill reads it from the contacts, which a reset without a rebuild leaves as the last episode had them.
+    """
+    get_info = base_env.get_info
+
+    def get_info_of_this_episode() -> dict[str, Any]:
+        info = get_info()
+        for name in info.keys() & _GRASP_FLAGS:
+            info[name] = info[name] * (base_env.elapsed_steps > 0)
+        return info
+
+    base_env.get_info = get_info_of_this_episode
 
 
 @contextmanager

@@ -67,6 +67,7 @@ class ManiSkill:
         self._subtasks = SUBTASKS.get(self.task)
         self.subtasks = self._subtasks.texts if self._subtasks else ()
         self._adapted = self.task in _CLOSE_VIEWS and not self.options.as_registered
+        self._control_mode = self.options.control_mode or (EXPERT_CONTROL if self._adapted else None)
         self._envs: list[Any] = []
         self._unvaried: set[Any] = set()  # the environments that were rebuilt, and not varied since
 
@@ -161,8 +162,7 @@ class ManiSkill:
 
     def _make(self, control: str | None = None, **options: Any) -> Any:
         """Build an environment of the task. `control` is a control mode that overrides the suite's."""
-        default_mode = EXPERT_CONTROL if self._adapted else None
-        control_mode = control or self.options.control_mode or default_mode
+        control_mode = control or self._control_mode
         if self.options.steps:
             options["max_episode_steps"] = self.options.steps
         if self._adapted:
@@ -187,6 +187,11 @@ class ManiSkill:
     def check_expert(self) -> None:
         if self.task not in EXPERTS:
             raise InputError(f"{self.task} has no scripted expert. These have one: {', '.join(EXPERTS)}.")
+        if self._control_mode != EXPERT_CONTROL:
+            raise InputError(
+                f"The expert of {self.task} acts only in the control mode {EXPERT_CONTROL}. "
+                f"Give --set simulator.control_mode={EXPERT_CONTROL}"
+            )
 
     def _expert(self, env: Any, seed: int) -> Iterator[np.ndarray]:
         """Return the expert's endless actions for `env`, which was just reset. Take each before the next."""

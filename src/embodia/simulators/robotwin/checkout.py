@@ -12,7 +12,7 @@ import yaml
 
 from embodia.datasets.readers import robotwin as recordings
 from embodia.embodiment import Embodiment
-from embodia.errors import InputError, unknown_name
+from embodia.errors import Absent, InputError, unknown_name
 from embodia.simulators.external import Installation
 
 # These environment variables name the checkout and its interpreter.
@@ -37,8 +37,10 @@ class Checkout:
     @classmethod
     def find(cls) -> Self:
         """Return the checkout that the environment variables name, or raise `InputError`."""
-        if not (os.environ.get(ROOT) and os.environ.get(PYTHON)):
-            raise InputError(
+        are_set = [bool(os.environ.get(name)) for name in (ROOT, PYTHON)]
+        if not all(are_set):
+            error = InputError if any(are_set) else Absent
+            raise error(
                 f"RoboTwin runs in an installation of its own. Set {ROOT} to its checkout, and {PYTHON} "
                 "to the python of its environment."
             )
@@ -61,10 +63,14 @@ class Checkout:
         )
         return Installation("RoboTwin", self.root, self.python, advice)
 
-    def check_task(self, task: str) -> None:
-        """Raise `InputError` unless the checkout has both the task's code and its instructions."""
+    def tasks(self) -> list[str]:
+        """Return the names of the tasks that have both their code and their instructions."""
         instruction_files = (self.root / "description/task_instruction").glob("*.json")
-        tasks = [file.stem for file in instruction_files if (self.root / f"envs/{file.stem}.py").exists()]
+        return [file.stem for file in instruction_files if (self.root / f"envs/{file.stem}.py").exists()]
+
+    def check_task(self, task: str) -> None:
+        """Raise `InputError` unless the checkout has the task."""
+        tasks = self.tasks()
         if task not in tasks:
             raise unknown_name("RoboTwin task", task, tasks)
 

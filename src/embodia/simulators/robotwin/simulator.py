@@ -4,6 +4,7 @@ import hashlib
 import json
 import random
 from collections.abc import Mapping, Sequence
+from contextlib import closing
 from dataclasses import dataclass
 from functools import cached_property, partial
 from pathlib import Path
@@ -67,6 +68,18 @@ class RoboTwin:
             )
         self._process: ExternalProcess | None = None
         self._failures_in_a_row = 0  # the expert's, counted across calls of `record`
+
+    @classmethod
+    def check_installation(cls) -> str:
+        """Start one task, for `embodia doctor`."""
+        found = Checkout.find()
+        tasks = found.tasks()
+        if not tasks:
+            raise InputError(
+                f"{found.root} has no task. Set {checkout.ROOT} to a whole checkout of RoboTwin 2."
+            )
+        with closing(cls(min(tasks), {})) as simulator:
+            return f"{found.root} starts, with {simulator.setup().backend}."
 
     @property
     def _bridge(self) -> ExternalProcess:

@@ -11,13 +11,13 @@ from embodia.eval import report, results
 from embodia.eval.error_verdict import ErrorVerdict
 from embodia.eval.eval_policy import EvalPolicy
 from embodia.eval.trials import TrialVerdict
-from embodia.eval.verdict import BaseVerdict, PlannerRecord, Standing, Verdict, short_names
+from embodia.eval.verdict import PlannerRecord, Standing, Verdict, short_names
 from embodia.lineage import records
 from embodia.platform import progress, tracking
 from embodia.platform.redaction import redacted
 from embodia.platform.storage.files import read_stored, write_json
 from embodia.platform.tracking import registry
-from embodia.policies.lineage import DataRecord
+from embodia.policies.lineage import DataRecord, PolicyRecord
 from embodia.realtime.plan import Tally
 from embodia.schema import stable_dump
 from embodia.stages.evaluate.runner import Runner
@@ -94,7 +94,8 @@ def _log_to_mlflow(
 ) -> None:
     """Log the verdict. `logged` names the policies whose scores MLflow has, and gains the others."""
     points = _score_curves(policies, verdict, logged)
-    _log_training_data(run, verdict, logged)
+    new_policies = [record for name, record in verdict.policies.items() if name not in logged]
+    _log_training_data(run, new_policies if logged else verdict.models)  # a planner comes with the first
     for standing in verdict.ranking:
         is_best = standing.verdict == "best"
         if is_best or standing.checkpoint not in logged:
@@ -116,7 +117,7 @@ def log_errors(verdict: ErrorVerdict, policies: Sequence[EvalPolicy], data: Data
     labels = short_names(origins.values())
     with tracking.run("eval", parameters) as run:
         records.log_data(run, [data], "evaluation")
-        _log_training_data(run, verdict, set())
+        _log_training_data(run, verdict.models)
         for score in sorted(verdict.scores, key=lambda score: score.step or 0):
             curve = f"action_error/{labels[origins[score.checkpoint]]}" if len(labels) > 1 else "action_error"
             run.log_metrics([(score.step or 0, {curve: score.action_error})])
@@ -135,7 +136,7 @@ def publish_trials(verdict: TrialVerdict, out: Path) -> bool:
     if not is_new:
         return False
     with tracking.run("eval", {"trials": verdict.table, "policies": list(verdict.names), "out": out}) as run:
-        _log_training_data(run, verdict, set())
+        _log_training_data(run, verdict.models)
         metrics: dict[str, float | None] = {"best/success": verdict.ranking[0].rate}
         for standing, label in zip(verdict.ranking, _metric_labels(verdict.names.values()), strict=True):
             metrics[f"success/{label}"] = standing.rate
@@ -180,13 +181,9 @@ def _score_curves(
     return points
 
 
-def _log_training_data(run: tracking.Run, verdict: BaseVerdict, logged: set[str]) -> None:
-    """Link the MLflow run to the data sets that its new policies were trained on."""
-    data: list[DataRecord] = []
-    for name, policy in verdict.policies.items():
-        if name not in logged:
-            for training in policy.trainings():
-                data += training.data
+def _log_training_data(run: tracking.Run, models: Iterable[PolicyRecord]) -> None:
+    """Link the MLflow run to the data sets that policies or planners were trained on."""
+    data = [record for model in models for training in model.trainings() for record in training.data]
     records.log_data(run, data, "training")
 
 

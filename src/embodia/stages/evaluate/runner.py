@@ -82,8 +82,8 @@ class Runner:
         if any(isinstance(policy.policy, StoredPolicy) for policy in policies):
             self._holds_models = True
         episodes = len(policies) * len(self.resolved_suite.cells) * self.resolved_suite.suite.episodes
-        for task in self.resolved_suite.suite.tasks:
-            if self._setup_keys[task] not in self._setups:
+        for task, setup_key in self._setup_keys.items():  # a replay may name them otherwise than the suite
+            if setup_key not in self._setups:
                 # All workers that will have work are asked, so that they warm up together.
                 self._learn_setup(task, workers=min(self._started_pool().size, episodes))
 

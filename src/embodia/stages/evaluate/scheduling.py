@@ -5,8 +5,9 @@ from collections.abc import Sequence
 from embodia.errors import Unfinished
 from embodia.eval import selection
 from embodia.eval.eval_policy import EvalPolicy
+from embodia.eval.judging import judge
 from embodia.eval.results import Row
-from embodia.eval.verdict import Verdict, judge
+from embodia.eval.verdict import Verdict
 from embodia.platform import progress
 from embodia.stages.evaluate.runner import Runner, counting
 

@@ -27,6 +27,7 @@ from embodia.stages.evaluate.eval_policies import PolicyFinder
 from embodia.stages.evaluate.publishing import Publisher
 from embodia.stages.evaluate.runner import Runner
 from embodia.stages.protocol import StageResult
+from embodia.wording import counted
 
 type _Policy = str | Path | PolicyRef | PlannedPolicy
 
@@ -192,7 +193,7 @@ class Evaluate:
             verdict = publisher.publish(runner, policies, *scheduling.select(runner, policies))
         if verdict.missing_episodes:
             raise Unfinished(
-                f"{verdict.missing_episodes} episodes were given up after repeated faults. The results in "
-                f"{runner.out} leave them out. Repeat the command to try them again."
+                f"After repeated faults, the results in {runner.out} lack "
+                f"{counted('episode', verdict.missing_episodes)}. Repeat the command to try again."
             )
         return verdict.model_dump(mode="json")

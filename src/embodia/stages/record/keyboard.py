@@ -20,6 +20,7 @@ from embodia.stages.protocol import StageResult
 from embodia.stages.record.collecting import BlockLog, file_name
 from embodia.stages.record.options import as_inputs, open_simulator
 from embodia.stages.record.page import Command, Page
+from embodia.wording import counted
 
 _STEPS_TO_GRIP = 3
 _MAX_STEPS = 1000  # an episode's pictures are held in memory, and a key can get stuck
@@ -50,7 +51,8 @@ class RecordKeyboard:
                 try:
                     KeyboardSession(cast(Drivable, simulator), page, out, log, self.episodes).run(self.seed)
                 except KeyboardInterrupt:
-                    progress.say(f"{log.episodes} episodes are in {out}. Repeat the command to go on.")
+                    kept = counted("episode", log.episodes)
+                    progress.say(f"{out} holds {kept}. Repeat the command to go on.")
                     raise
                 finally:
                     run.log_metrics([(0, {"episodes": log.episodes})])

@@ -51,10 +51,6 @@ _BUILT_IN = {
         "Set EMBODIA_HOME to a folder that you may write to, on a disk with file locks.",
     ),
     "disk": Probe(storage.probe_disk, "Check that this folder, EMBODIA_HOME and TMPDIR are mounted."),
-    "robotwin": Probe(
-        simulation.probe_robotwin,
-        "Finish installing RoboTwin, until one of its own tasks runs in its Python.",
-    ),
 }
 
 
