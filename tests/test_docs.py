@@ -148,7 +148,7 @@ def given(tmp_path_factory):
             "curating": {"recordings": raw},
             "data": {"recordings": raw},
             "driving": demo,
-            "evaluation": {"runs/a": run, "runs/b": run, "data": data},
+            "evaluation": demo,
             "export": demo,
             "fast-sampling": demo,
             "imagine": {"data/mine": data, "runs/labeller": run, "videos": root / "videos"},
