@@ -164,7 +164,7 @@ def given(tmp_path_factory):
             "reinforcement": demo,
             "serving": demo,
             "subtasks": {"data/mine": data},
-            "training": {"data/droid": data},
+            "training": {"data/mine": data, "runs/demo/ingest": data},
             "trials": {"runs/a": run, "runs/b": run},
             "video": {"recordings": raw},
         }
