@@ -90,7 +90,7 @@ class Guard:
                 f"{values.min():.3g} to {values.max():.3g}. Its normalisation is widened to take those "
                 "values in. If they are glitches, drop their episodes with `embodia edit`."
             )
-        centred = f"at {(low + high) / 2:.3g}, so its normalisation only centres it."
-        if self._constant[column]:  # as an unused gripper is, in much ordinary data
-            return f"{subject} is constant {centred}"
-        return f"warning: {subject} holds only noise {centred}"
+        if self._constant[column]:  # as an unused gripper is, whose value a policy may have converted
+            return f"{subject} is constant, so its normalisation only centres it."
+        centre = (low + high) / 2
+        return f"warning: {subject} holds only noise at {centre:.3g}, so its normalisation only centres it."
