@@ -1,7 +1,7 @@
 # One image for every Ray node. From the repository's root:
 #   docker build -f platform/Dockerfile -t embodia .
 # PyTorch's wheels bring CUDA, and the container runtime brings the driver. For nodes whose driver is older
-# than 580, add --build-arg TORCH=2.14+cu126. docs/guides/clusters.md lists the builds.
+# than 580, add --build-arg TORCH=2.14+cu126. docs/guides/install.md lists the builds.
 FROM python:3.12-slim-trixie
 
 # Compilers for torch.compile, RDMA for NCCL, Vulkan for the simulator, and wget for KubeRay's probes.
