@@ -6,7 +6,7 @@ LIBERO_ASSETS := .tools/libero/.ready
 TWO_PROCESSES := --numprocesses 2 --dist loadfile --no-loadscope-reorder
 
 # tests/parts.py says which slow tests each part has.
-SLOW := $(addprefix test-,compression demo pick stack nodes reinforce commands docs install kit pipelines libero gym isaaclab simulators models platform)
+SLOW := $(addprefix test-,compression demo pick stack nodes reinforce commands docs tutorial install kit pipelines libero gym isaaclab simulators models platform)
 
 .NOTPARALLEL:
 .PHONY: $(SLOW) shellcheck FORCE chromium setup demo test test-all test-clone seaweedfs robotwin-stand-in libero isaaclab lint docs docs-serve gpu-check gpu-kit

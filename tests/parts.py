@@ -14,6 +14,7 @@ PARTS = {
     "reinforce": ["tests/on_policy/"],
     "commands": ["tests/cli/", "tests/examples/", "tests/test_api.py"],
     "docs": ["tests/test_docs.py"],
+    "tutorial": ["tests/test_tutorial.py"],
     "install": ["tests/test_installing.py", "tests/test_bootstrap.py"],
     "kit": ["tests/gpu_check/", "tests/test_true_size.py"],
     "pipelines": ["tests/pipeline/"],

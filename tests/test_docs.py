@@ -20,6 +20,7 @@ PAGES = {
     path.parent.name if path.stem == "index" else path.stem: path
     for path in [support.ROOT / "README.md", *sorted(support.ROOT.glob("docs/**/*.md"))]
 }
+SHRUNKEN = [page for page in PAGES if page != "tutorial"]  # tests/test_tutorial.py runs that at full size
 COMMANDS = typer.main.get_command(cli.app).commands
 ELSEWHERE = {  # what a command needs that is not here
     r"s3://|gs://|hf://|ws://|localhost:8000": "the user's own server or the hub",
@@ -175,7 +176,7 @@ def runs_here(words):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("page", [page for page in PAGES if any(map(runs_here, commands(page)))])
+@pytest.mark.parametrize("page", [page for page in SHRUNKEN if any(map(runs_here, commands(page)))])
 def test_the_commands_run(page, given, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     for name, source in given.get(page, {}).items():
