@@ -74,4 +74,4 @@ def _page(path: Path) -> str:
         return "\n".join([f"{title}/", "", *(f"- [{name}]({path.name}/{name})" for name in names)])
     if path.suffix == ".md":
         return path.read_text()
-    return f"{title}\n\n```{path.suffix.removeprefix('.')}\n{path.read_text()}```"
+    return f"{title}\n\n```{path.suffix.removeprefix('.')}\n{path.read_text(errors='replace')}```"

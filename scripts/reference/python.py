@@ -96,10 +96,10 @@ def _class(definition: griffe.Class, is_built_by_users: bool) -> Iterator[str]:
     yield _prose(definition)
     bases = [str(base) for base in definition.bases]
     if "Protocol" in bases:
-        yield "It is a protocol."
+        yield f"`{definition.name}` is a protocol."
     public_bases = [f"[`{base}`](#{markdown.anchor(base)})" for base in bases if base in _PLUG_IN_NAMES]
     if public_bases and is_built_by_users and definition.name != "Schema":  # whose base is pydantic's
-        yield f"It also has the members of {markdown.listed(public_bases)}."
+        yield f"`{definition.name}` also has the members of {markdown.listed(public_bases)}."
     special = _SPECIAL_METHODS if is_built_by_users else ()
     members = [
         member
