@@ -5,6 +5,7 @@ or runs, and then a folder that some policy plug-in recognises.
 """
 
 from collections.abc import Mapping
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -52,13 +53,19 @@ def resolve(
             )
         return [with_orientations(client.describe(name, described), stated)]
     found = [StoredPolicy.of_checkpoint(checkpoint, embodiment) for checkpoint in checkpoints_at(name)]
-    found = found or pretrained.policies(_model_folder(name), robot, embodiment, overrides)
+    is_ours = bool(found)
+    if not found:
+        folder = _model_folder(name)
+        found = pretrained.policies(folder, robot, embodiment, overrides)
+        is_ours = (folder.path / Exported.FILE).is_file()
     is_planner = found[-1].spec.type == PLANNER if found else planners.is_planner(name, ask_hub=True)
     if is_planner:
         raise planners.not_a_policy(name)
     if not found:
         raise _holds_no_policy(name)
-    _, for_inference = pretrained.split_pretrained_keys(type(found[-1].spec.kind), overrides or {})
+    for_others, for_inference = pretrained.split_pretrained_keys(type(found[-1].spec.kind), overrides or {})
+    if is_ours and for_others:  # they are not refused, as one `eval` may also score another trainer's model
+        _warn_of_unused_keys(name, ", ".join(for_others))
     return [with_orientations(policy.overridden(for_inference), stated) for policy in found]
 
 
@@ -159,6 +166,14 @@ def card_for_data(card: str | None, dataset: str | Path) -> Card | None:
     """
     describes_itself = (location(dataset) / layout.SIDE_FILE).exists()
     return load_card(card) if card and not describes_itself else None
+
+
+@cache  # so that it warns once, although `eval --watch` resolves a run again and again
+def _warn_of_unused_keys(name: str, keys: str) -> None:
+    progress.say(
+        f"warning: --set {keys} has no effect on {name}, which keeps what it was trained with. Such keys are "
+        "for another trainer's model."
+    )
 
 
 def _model_folder(name: str) -> pretrained.ModelFolder:

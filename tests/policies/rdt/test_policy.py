@@ -69,6 +69,16 @@ def test_an_export_has_the_authors_form_and_acts_as_its_checkpoint(job, theirs, 
     assert torch.equal(policy.network.model.x_pos_embed, after["model.x_pos_embed"][0])
 
 
+def test_keys_for_another_trainers_model_are_not_ignored_in_silence(job, theirs, tmp_path, capsys):
+    embodia.export(job.run, tmp_path / "export")
+    keys = {"policy.action_slots.gripper": 103}
+    for ours in (job.run, tmp_path / "export"):
+        resolve(str(ours), overrides=keys)
+        assert f"--set policy.action_slots.gripper has no effect on {ours}," in capsys.readouterr().err
+    resolve(str(theirs), card="droid", overrides=keys)
+    assert "no effect" not in capsys.readouterr().err
+
+
 def test_openpis_client_gets_actions_for_a_new_instruction(job):
     stop = threading.Event()
     request = {f"observation/{one.name}": np.full((54, 96, 3), 99, np.uint8) for one in robots.DROID.cameras}
