@@ -83,7 +83,8 @@ def write_parquet(folder: Path, episodes: list[dict[str, np.ndarray]], repeats: 
 
     def png(step: int) -> dict[str, Any]:
         picture = np.roll(episodes[0]["wrist"][step % FRAMES], step // FRAMES, axis=1)  # no two alike
-        Image.fromarray(picture).save(data := io.BytesIO(), "PNG", compress_level=1)
+        data = io.BytesIO()
+        Image.fromarray(picture).save(data, "PNG", compress_level=1)
         return {"bytes": data.getvalue(), "path": f"{step}.png"}
 
     length, camera = FRAMES * repeats, "observation.images.wrist"

@@ -93,9 +93,8 @@ def with_dependencies(packages):
 
 
 def test_the_client_needs_only_the_packages_that_the_docs_name():
-    named = re.search(r"^pip install (numpy.*)", (ROOT / "docs/guides/driving.md").read_text(), re.M)[
-        1
-    ].split()
+    page = (ROOT / "docs/guides/driving.md").read_text()
+    named = re.search(r"^pip install (numpy.*)", page, re.M)[1].split()
     with server() as served:
         command = [sys.executable, "-c", PROGRAM, " ".join(with_dependencies(named)), served.address]
         finished = subprocess.run(command, capture_output=True, text=True, check=False)

@@ -85,9 +85,8 @@ def _add_commands() -> None:
     for step, modules in _STEPS.items():
         for name, module in modules.items():
             summary = (module.command.__doc__ or "").partition("\n")[0]
-            app.command(name, cls=help_pages.Command, short_help=summary, rich_help_panel=step)(
-                module.command
-            )
+            register = app.command(name, cls=help_pages.Command, short_help=summary, rich_help_panel=step)
+            register(module.command)
 
 
 _add_commands()

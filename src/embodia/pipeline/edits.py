@@ -54,17 +54,15 @@ def carry_over_clicks(earlier: Sequence[Path], out: Path) -> None:
         return
     root = max(clicked, key=lambda root: (root / CLICKS).stat().st_mtime)
     before = list(Ledger.read(root).episodes.items())
-    now = {
-        name: (number, version) for number, (name, version) in enumerate(Ledger.read(out).episodes.items())
-    }
+    versions = Ledger.read(out).episodes
+    numbers = {name: number for number, name in enumerate(versions)}
     carried = []
     lost = set()
     for video in Clicks.read(root).videos:
         name, old_version = before[video.episode]
-        if name in now and _length(staged_folder(out, now[name][1])) == _length(
-            staged_folder(root, old_version)
-        ):
-            carried.append(video.model_copy(update={"episode": now[name][0]}))
+        old_length = _length(staged_folder(root, old_version))
+        if name in versions and _length(staged_folder(out, versions[name])) == old_length:
+            carried.append(video.model_copy(update={"episode": numbers[name]}))
         else:
             lost.add(video.episode)
     if carried:

@@ -10,6 +10,7 @@ import torch
 import torch.distributed as dist
 
 from embodia.errors import InputError
+from embodia.platform.cluster.ranks import from_all_ranks, from_first_rank
 from embodia.platform.storage.files import read_json, write_json
 from embodia.policies import planning
 from embodia.policies.planner_types import LearnsToPlan
@@ -61,9 +62,7 @@ class PlannerTrainer(Trainer):
             if self.recipe.data.held_out:
                 self.job.report("notice", message=_NOTHING_TO_SCORE)
             return
-        broadcast = [self._stored_untuned(questions) if dist.get_rank() == 0 else None]
-        dist.broadcast_object_list(broadcast)
-        rows = broadcast[0]
+        rows = from_first_rank(self._stored_untuned(questions) if dist.get_rank() == 0 else None)
         if rows is None:
             message = f"Asking the untuned model {counted('held-out question', len(questions))}."
             self.job.report("notice", message=message)
@@ -111,9 +110,8 @@ class PlannerTrainer(Trainer):
 
     def _answer(self, questions: Sequence[_HeldOut], step: int) -> list[dict[str, Any]]:
         """Have the ranks answer their shares of the questions, and return a row for each question."""
-        by_rank: list[dict[int, planning.Reply]] = [{}] * dist.get_world_size()
         with self.groups.long_timeout():
-            dist.all_gather_object(by_rank, self._local_replies(questions))
+            by_rank = from_all_ranks(self._local_replies(questions))
         self.sharding.drop_gathered_weights()
         self._forward_time.read()  # this resets it, so that the next step is not charged for the scoring
         replies = {number: reply for own in by_rank for number, reply in own.items()}
