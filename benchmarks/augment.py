@@ -18,7 +18,7 @@ from embodia.platform.config.settings import parse_overrides
 
 TASK = "maniskill:PushCube-v1"
 VARIATIONS = ["nominal", "colour"]
-WEIGHTS = [1, 3]  # of the originals and of the copies
+WEIGHTS = [1, 1]  # of the originals and of the copies
 SAVE_EVERY = 100  # steps, so that an interrupted run goes on
 LIGHT_MESHES = {"simulator.light_meshes": True}  # in the recordings and the scores alike
 CHEAP_EPISODES = LIGHT_MESHES | {"simulator.rebuild": False, "end_at_success": True, "videos": 0}
@@ -74,7 +74,7 @@ def parse_arguments():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("--folder", type=Path, help="keeps what is finished, so that a repeat goes on")
     parser.add_argument("--recipe", default="act")
-    parser.add_argument("--steps", type=int, default=1000, help="of each run")
+    parser.add_argument("--steps", type=int, default=2000, help="of each run")
     parser.add_argument("--seeds", type=int, default=2, help="training seeds of each side")
     parser.add_argument("--demonstrations", type=int, default=200)
     parser.add_argument("--copies", type=int, default=8, help="of each demonstration")
