@@ -15,6 +15,7 @@ from embodia.datasets.edits import Edits
 from embodia.datasets.held_out import Split, split_for
 from embodia.lineage import records, splits
 from embodia.policies.lineage import PolicyRecord, Training
+from embodia.stages.evaluate import fair_episodes
 from tests import teleop
 
 
@@ -89,6 +90,22 @@ def test_an_episode_that_trains_in_another_data_set_of_the_run_is_not_scored(wee
     first, _, later = map(Dataset, weeks)  # episode 9 of the first is 4 of the later
     sides = splits.without_copies([first, later], [Split((2, 9), (2, 9)), Split((0, 12), (0, 12))])
     assert sides == [Split((2, 9), (2,)), Split((0, 12), (12,))]
+
+
+def test_a_copy_keeps_its_original_from_the_score_unless_it_was_dropped_before_training(tmp_path):
+    teleop.record(tmp_path / "raw/first", range(4), frames=4)
+    teleop.record(tmp_path / "raw/second", [1], frames=4)  # this becomes episode 4
+    data = teleop.ingest(tmp_path / "raw", tmp_path / "data")
+    embodia.edit(data, episodes="1-2", hold_out=True)
+    before = trained_on(Dataset(data), 0)
+    embodia.edit(data, episodes=4, drop=True)
+    dataset = Dataset(data)
+    after = trained_on(dataset, 0)
+
+    assert fair_episodes.choose({"after": after}, dataset, 9) == ([1, 2], [])
+    skipped = ([2], ["Episodes that may have been trained on through a copy are not scored: 1 of them."])
+    assert fair_episodes.choose({"after": after, "before": before}, dataset, 9) == skipped
+    assert fair_episodes.choose({"child": trained_on(dataset, 0, before)}, dataset, 9) == skipped
 
 
 def test_a_mark_by_hand_keeps_a_seen_episode_from_training_and_from_the_score(weeks, tmp_path):

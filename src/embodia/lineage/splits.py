@@ -169,11 +169,23 @@ def without_copies(datasets: Sequence[Dataset], splits: Sequence[Split]) -> list
     return list(splits)
 
 
-def copies_of_others(dataset: Dataset, episodes: Collection[int]) -> set[int]:
-    """Return those of `episodes` whose numbers equal those of an episode that is not among them."""
+def copies_of_others(dataset: Dataset, episodes: Collection[int], trainings: Iterable[Training]) -> set[int]:
+    """Return those of `episodes` whose numbers equal those of another that `trainings` may have seen."""
     checksums = recorded_checksums(dataset)
-    others = set(np.delete(checksums, list(episodes)).tolist())
+    others = set(np.delete(checksums, [*episodes, *_dropped_all_along(dataset, trainings)]).tolist())
     return {episode for episode in episodes if checksums[episode] in others}
+
+
+def _dropped_all_along(dataset: Dataset, trainings: Iterable[Training]) -> set[int]:
+    """Return the dropped episodes that none of the trainings can have seen.
+
+    A record holds only the digest of its edits. If that is not the present one, the drop may have come later.
+    """
+    dropped = set(range(len(dataset.lengths))).difference(dataset.kept.tolist())
+    for training in trainings:
+        with_other_edits = tuple(record for record in training.data if record.edits != dataset.edits.digest)
+        dropped -= exposure([training.model_copy(update={"data": with_other_edits})], dataset).seen
+    return dropped
 
 
 def checksums_to_record(dataset: Dataset) -> str:

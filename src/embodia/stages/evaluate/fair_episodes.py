@@ -49,7 +49,8 @@ def choose(policies: Mapping[str, PolicyRecord], dataset: Dataset, most: int) ->
         notes.append(f"Marked episodes that a policy trained on are not scored: {len(seen_marks)} of them.")
     successes = episode_column(dataset.episodes, "success")
     unwanted = {"failed": {episode for episode in chosen if successes[episode] is False}}
-    unwanted["have a copy among the others"] = splits.copies_of_others(dataset, unseen)
+    trainings = [training for policy in policies.values() for training in policy.trainings()]
+    unwanted["may have been trained on through a copy"] = splits.copies_of_others(dataset, unseen, trainings)
     if filters:
         wanted = np.concatenate([wanted_episodes(dataset, settings) for settings in filters])
         unwanted["are outside every recipe's filters"] = set(chosen).difference(wanted.tolist())
