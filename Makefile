@@ -12,6 +12,7 @@ SLOW := $(addprefix test-,compression demo pick stack nodes reinforce commands d
 .PHONY: $(SLOW) shellcheck FORCE chromium setup demo test test-all test-clone seaweedfs robotwin-stand-in libero isaaclab lint docs docs-serve gpu-check gpu-kit
 
 setup: $(READY)
+	@echo 'Embodia is set up. To use it in this shell, run: . $(BIN)/activate'
 
 # Naming a torch, as in `make setup TORCH=2.11`, sets up again.
 $(READY): pyproject.toml constraints.txt scripts/bootstrap.py src/embodia/version.py $(if $(TORCH),FORCE)

@@ -110,3 +110,4 @@ def test_naming_a_torch_sets_up_a_finished_environment_again(tmp_path):
         return subprocess.check_output(make, cwd=tmp_path, text=True, env={"PATH": os.environ["PATH"]})
 
     assert "bootstrap.py" not in commands() and "bootstrap.py" in commands("TORCH=auto")
+    assert ". .venv/bin/activate" in commands()
