@@ -7,6 +7,7 @@ import pytest
 from PIL import Image
 from pytest import approx
 
+from embodia.cli.inspect import _data_lines
 from embodia.errors import InputError
 from embodia.tools.inspect.recordings import inspect
 from tests.datasets.helpers import RED, contents, convert, episodes, numbered, sample, write_aloha
@@ -43,6 +44,7 @@ def test_findings_agree_between_source_data_set_and_copy(tmp_path):
         summary = inspect(path, out=tmp_path / "page.html")
         found = [{f["name"] for f in summary["findings"] if f["episode"] == n} for n in range(6)]
         assert found == [{*names, *missing} for names in expected]
+        assert "  frames   1,500 at 50 Hz" in _data_lines(summary)
         assert (summary["episodes"], summary["frames"], summary["problems"]) == (6, 6 * STEPS, [])
 
 

@@ -114,7 +114,7 @@ def _robot_lines(summary: dict[str, Any]) -> Iterator[str]:
     action = ", ".join(f"{part.name}: {part}" for part in robot.action)
     tasks = list(summary["tasks"])
     example = f', such as "{tasks[0][:_TASK_CHARACTERS_SHOWN]}"' if tasks else ""
-    yield f"  frames   {summary['frames']} at {robot.fps:g} Hz"
+    yield f"  frames   {summary['frames']:,} at {robot.fps:g} Hz"
     yield f"  robot    {robot.robot}"
     yield f"  cameras  {cameras or 'none'}"
     yield f"  state    {state or 'none'}"
