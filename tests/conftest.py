@@ -8,7 +8,7 @@ from tests.s3 import s3, s3_path  # noqa: F401
 
 SECONDS_FOR_A_SLOW_TEST = 1500  # pyproject.toml has the limit of the others
 # These start first, or one of the two processes would be left to finish them alone.
-LONGEST_FILES = ("test_real_stack.py", "test_levers.py", "test_first_run.py")
+LONGEST_FILES = ("test_real_stack.py", "test_levers.py", "test_first_run.py", "test_view.py")
 
 
 def pytest_addoption(parser):
