@@ -184,7 +184,11 @@ def test_starting_on_a_terminal_asks_nothing_and_writes_only_into_our_cache(tmp_
         **streams,
     )
     os.write(terminal, b"end")
-    assert os.read(ours, 4096) == b"end"
+    shown = b""
+    while not shown.endswith(b"end"):
+        shown += os.read(ours, 4096)
+    # Where colorama is installed, it resets the terminal's colours at exit, which shows nothing.
+    assert shown.replace(b"\x1b[0m", b"") == b"end"
     os.close(ours)
     os.close(terminal)
     written = {path.relative_to(tmp_path).parts[:2] for path in tmp_path.glob("*/*")}
