@@ -99,8 +99,8 @@ class Card(Fillable):
     """
 
     assumed: dict[str, str] = Field(default_factory=dict)
-    """For each dotted key of this card whose value the files do not confirm, a sentence that says what was
-    assumed. `ingest` prints these, and `--set` on such a key removes its sentence.
+    """These sentences say what was assumed, one for each dotted key of this card whose value the files do
+    not confirm. `ingest` prints these, and `--set` on such a key removes its sentence.
     """
 
     ALWAYS_STORED = (

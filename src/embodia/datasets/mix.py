@@ -59,8 +59,8 @@ class DataSettings(Schema):
     """
 
     corrections: bool = False
-    """Of the recordings of `embodia drive`, trains only on the frames in which a person took over from the
-    policy. Ordinary demonstrations are used whole.
+    """If this is true, a recording of `embodia drive` gives only the frames in which a person took over
+    from the policy. Ordinary demonstrations are used whole.
     """
 
     subtasks: float = Field(0, ge=0, le=1)

@@ -52,32 +52,32 @@ class Data(Schema):
     none. The weights replace the recipe's `data.weights`."""
 
     card: str | None = None
-    """With `source` or `dataset`, the card that says what the streams mean. By default it is worked out from
+    """The card says what the streams of a `source` or a `dataset` mean. By default it is worked out from
     the files."""
     set: dict[str, Any] = Field(default_factory=dict)
-    """With `source` or `dataset`, keys of the card to change. With `augment`, the keys of its mode."""
+    """These keys change the card of a `source` or a `dataset`, or the settings of the mode of `augment`."""
     task: str | None = None
-    """With `source`, the instruction for episodes that have none."""
+    """This instruction is given to the episodes of a `source` that have none."""
     limit: PositiveInt | None = None
-    """With `source`, `record` or `augment`, only this many of the first episodes are used. By default, all
-    are."""
+    """The limit keeps only this many of the first episodes of `source`, `record` or `augment`. By default,
+    all are used."""
 
     episodes: PositiveInt | None = None
-    """With `record`, how many episodes to record. It is required unless there is a `replay`."""
+    """This is how many episodes `record` makes. It is required unless there is a `replay`."""
     seed: int = Field(0, ge=0, le=2**31)
-    """With `record`, the seed of the first scene. With `augment`, the seed of the new pictures."""
+    """The seed sets the first scene of `record`, or the new pictures of `augment`."""
     replay: str | None = None
-    """With `record`, the name of a data set above this one, whose demonstrations are replayed in place of
-    the expert, as by `record --from`."""
+    """This names a data set above this one, whose demonstrations `record` replays in place of the expert,
+    as `record --from` does."""
     simulator: dict[str, Any] = Field(default_factory=dict)
-    """With `record`, the simulator's options, as in a suite."""
+    """These are the options of the simulator that `record` uses, as in a suite."""
 
     mode: str | None = None
-    """With `augment`, how the pictures change: `background` or `restyle`."""
+    """The mode says how `augment` changes the pictures: `background` or `restyle`."""
     model: str | None = None
-    """With `augment`, the model of its mode: SAM 2 for `background`, or Cosmos3 for `restyle`."""
+    """This is the model that `augment` uses: SAM 2 for `background`, or Cosmos3 for `restyle`."""
     copies: PositiveInt = 1
-    """With `augment`, how many copies to make of each episode."""
+    """This is how many copies `augment` makes of each episode."""
 
     @model_validator(mode="after")
     def _check(self) -> Self:
