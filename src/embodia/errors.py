@@ -37,8 +37,8 @@ class Unfinished(Exception):
 class Check:
     """A check is one line of `embodia doctor`. What is "absent" is optional, and so no failure."""
 
-    name: str
-    status: Literal["ok", "absent", "failed"]
+    name: str  # what was probed
+    status: Literal["ok", "absent", "failed"]  # how the probe ended
     detail: str  # that of a failure ends with the fix
 
     @property

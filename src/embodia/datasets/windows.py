@@ -78,7 +78,7 @@ class Window:
 
     span: Span  # the pictures that this window shares with its neighbours
     frame: int  # the present frame, counted from the episode's start
-    shape: WindowShape
+    shape: WindowShape  # which frames and how many actions the window holds
     tells_subtask: bool = False  # whether `task` is the subtask's text, at a frame that has one
 
     @property

@@ -20,9 +20,9 @@ class Embodiment(Schema):
 
     robot: str  # the name of the hardware, such as "panda"
     fps: PositiveFloat  # frames, and so actions, per second
-    cameras: tuple[Camera, ...]
+    cameras: tuple[Camera, ...]  # each camera that the robot has
     state: Parts  # empty if the robot reports no state
-    action: Parts = Field(min_length=1)
+    action: Parts = Field(min_length=1)  # what the robot is commanded at each frame
     ALWAYS_STORED = ()
 
     @property

@@ -26,10 +26,10 @@ class Augmentation:
 
     crop: float  # the share of each side that is kept
     top: float  # where the crop lies, from 0 to 1 of the room that it has
-    left: float
+    left: float  # the same, from side to side
     jitter: tuple[tuple[str, float], ...]  # colour adjustments and their amounts, in the order of applying
     dropped: tuple[int, ...]  # the indices of the cameras that turn black; never all of them
-    compiled: bool
+    compiled: bool  # whether the colour adjustments run through `torch.compile`
 
     @classmethod
     def draw(cls, settings: AugmentSettings, cameras: int, rng: np.random.Generator, compiled: bool) -> Self:

@@ -48,8 +48,8 @@ def fingerprint(folder: Path, patterns: Sequence[str]) -> str:
 class FinetunedWeights(Schema):
     """This reference names an earlier checkpoint's trained tensors, which replace the base model's."""
 
-    location: str
-    fingerprint: str
+    location: str  # the folder that holds the tensors
+    fingerprint: str  # a hash of their files, which shows if they have changed
     ALWAYS_STORED = ()
 
     @classmethod
@@ -73,7 +73,7 @@ class BaseModelRef(Schema):
     location: str  # a folder, or a name on the Hugging Face hub
     revision: str | None = None  # the hub's commit
     files: tuple[str, ...]  # patterns of the files that the policy reads
-    fingerprint: str
+    fingerprint: str  # a hash of those files, which shows if they have changed
     overlays: tuple[FinetunedWeights, ...] = ()  # oldest first
     ALWAYS_STORED = ("revision", "overlays")
 

@@ -20,8 +20,8 @@ class Columns(Schema):
     """These are the columns of a state or an action. A range of None is unknown."""
 
     names: tuple[str, ...]  # as in the data set, or else each part's name with a number
-    low: Values | None = None
-    high: Values | None = None
+    low: Values | None = None  # each column's smallest value in the training data
+    high: Values | None = None  # each column's largest value
 
     @classmethod
     def numbered(cls, parts: Parts) -> Self:
@@ -45,14 +45,14 @@ class CameraProfile(Schema):
 class Profile(Schema):
     """A profile sums up the episodes that a policy was trained on, for one robot. None means unknown."""
 
-    state: Columns
-    action: Columns
+    state: Columns  # the names and ranges of the state's columns
+    action: Columns  # the same for the action
     max_step: Values | None = None  # the largest change from one action to the next
     # This is the largest distance between an action and the pose that the state showed at that step.
     max_tracking_error: Values | None = None
     # Nearly all states have at least this magnitude, as `realtime.watcher.magnitude` measures it.
     min_state_magnitude: float | None = None
-    cameras: dict[str, CameraProfile] = Field(default_factory=dict)
+    cameras: dict[str, CameraProfile] = Field(default_factory=dict)  # by each camera's name
     format: str | None = None  # of the recordings
     task: str | None = None  # the instruction, if all episodes have the same
 

@@ -36,8 +36,8 @@ Precision = Literal["float32", "bfloat16"]
 class Robot(Schema):
     """A robot is an embodiment that a policy was trained for, with the way in which the policy sees it."""
 
-    name: str
-    embodiment: Embodiment
+    name: str  # usually that of a data set that shows this robot
+    embodiment: Embodiment  # what it senses, and which commands it takes
     convention: dict[str, Any]  # the policy's transform of it: normalisation, prompt form and the like
     ALWAYS_STORED = ()
 
@@ -45,10 +45,10 @@ class Robot(Schema):
 class PolicySpec(Schema):
     """A spec holds everything about a policy except its trained tensors. Each checkpoint stores one."""
 
-    type: str
-    settings: dict[str, Any]
-    base: BaseModelRef
-    robots: tuple[Robot, ...]
+    type: str  # the name of the policy's kind, as in a recipe's `policy.type`
+    settings: dict[str, Any]  # that kind's own keys
+    base: BaseModelRef  # the weights that training started from
+    robots: tuple[Robot, ...]  # those that it was trained for
     ALWAYS_STORED = ()
 
     @property
@@ -78,13 +78,13 @@ class PolicySpec(Schema):
 class Exported(Schema):
     """This file lies in each export, and holds what is needed besides the weights to drive a robot."""
 
-    FILE: ClassVar[str] = "embodia.json"
+    FILE: ClassVar[str] = "embodia.json"  # the file's name
 
-    version: int = 1
-    step: int
-    settings: dict[str, Any]
-    robots: tuple[Robot, ...]
-    checkpoint: PolicyRecord | None = None
+    version: int = 1  # the version of its format
+    step: int  # the training step of the exported checkpoint
+    settings: dict[str, Any]  # the keys of the policy's kind
+    robots: tuple[Robot, ...]  # those that the policy was trained for
+    checkpoint: PolicyRecord | None = None  # the checkpoint that was exported, and what it was made from
     code: str | None = None  # the version of Embodia that exported it
 
 
@@ -210,7 +210,7 @@ class Policy(Protocol):
     implement `chunks.PredictsChunks`.
     """
 
-    window: WindowShape
+    window: WindowShape  # which frames and how many actions each training sample must hold
 
     def units(self) -> list[Unit]:
         """Return the modules to shard: one that trains, and any that are frozen."""

@@ -22,10 +22,11 @@ class Unit:
     leaves each rank its share of the experts, and returns their parameters, which are then never gathered.
     """
 
-    root: nn.Module
-    blocks: Sequence[nn.Module]
-    trains: bool
-    in_full_precision: Sequence[nn.Module] = ()
+    root: nn.Module  # the module that is called
+    blocks: Sequence[nn.Module]  # its submodules that are gathered one at a time
+    trains: bool  # whether any of its parameters get gradients
+    in_full_precision: Sequence[nn.Module] = ()  # its submodules that compute in fp32
+    # Only a mixture of experts has this.
     spread_experts: Callable[[DeviceMesh, DeviceMesh], Sequence[nn.Parameter]] | None = None
 
     def exact_parameters(self) -> set[nn.Parameter]:

@@ -21,15 +21,15 @@ TRAINING_PER_FORWARD_FLOPS = 3  # the backward pass costs two forward passes
 class Count(NamedTuple):
     """A count gives the number of values in parameters that are gathered together, and how many train."""
 
-    all: int
-    trained: int
+    all: int  # the values in all parameters
+    trained: int  # the values in those that train
 
 
 @dataclass(frozen=True)
 class Shapes:
     """These shapes give each parameter's number of rows, the values in one row, and whether it trains."""
 
-    tensors: tuple[tuple[int, int, bool], ...]
+    tensors: tuple[tuple[int, int, bool], ...]  # one entry for each parameter
 
     @classmethod
     def of(cls, parameters: Iterable[nn.Parameter]) -> Self:
@@ -51,8 +51,8 @@ class Shapes:
 class UnitShapes:
     """These shapes describe a `Unit`: each of its blocks, and the parameters that are in no block."""
 
-    blocks: tuple[Shapes, ...]
-    rest: Shapes
+    blocks: tuple[Shapes, ...]  # in the order of the unit's blocks
+    rest: Shapes  # the parameters outside them
 
     @classmethod
     def of(cls, unit: Unit, without: Container[nn.Parameter] = ()) -> Self:
@@ -105,9 +105,9 @@ class ExpertCost:
 class Workload:
     """A workload is all that the estimates of memory, speed and layout need to know about a policy."""
 
-    trained: UnitShapes
+    trained: UnitShapes  # the unit that holds the parameters that train
     frozen: UnitShapes | None  # a unit that runs once for each load of micro-batches
-    total_parameters: int
+    total_parameters: int  # of the whole model, trained or not
     samples: tuple[SampleCost, ...]  # one for each data set
     resident: int = 0  # bytes of caches, and of modules that are not sharded
     splits_sequences: bool = False  # whether the policy supports sequence parallelism

@@ -16,7 +16,7 @@ type PredictionMode = Literal["forward_dynamics", "policy", "inverse_dynamics"]
 class ChunkRequest:
     """A request asks a world model for one chunk of one episode. Its numbers are in the robot's units."""
 
-    task: str
+    task: str  # the instruction
     frames: np.ndarray  # uint8 [count, 3, height, width]: the present, and for inverse dynamics the chunk too
     state: np.ndarray  # [state_dim], at the present
     actions: np.ndarray | None  # [chunk, action_dim], for forward dynamics
@@ -42,7 +42,7 @@ class WorldModel(Protocol):
     chunk: int  # the steps in one prediction
     cameras: Sequence[str]  # the cameras that it sees, in the order of `compose`
     view_size: tuple[int, int]  # the height and width at which it sees each camera
-    reads_state: bool = True
+    reads_state: bool = True  # whether its predictions depend on the robot's state
     batch_size: int = 1  # the most requests that one call of `predict` should get
 
     def predict(

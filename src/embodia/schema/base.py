@@ -35,6 +35,7 @@ class Schema(BaseModel):
     # other key out while it holds its default, so that adding a key changes no stored hash. None keeps all.
     ALWAYS_STORED: ClassVar[tuple[str, ...] | None] = None
 
+    # A schema also refuses infinities and NaN.
     model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False)
 
     @model_validator(mode="before")

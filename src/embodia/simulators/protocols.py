@@ -155,7 +155,7 @@ class Demonstrator(Protocol):
 class Take:
     """A take is a demonstration to replay, in the scene and under the variation that `origin` names."""
 
-    origin: Origin
+    origin: Origin  # the scene and the variation in which to replay
     actions: np.ndarray  # [steps, action_dim], in the units of the simulator's embodiment
     # The first row of each stream of the recording, by name, which may fix the scene better than a seed does.
     # A demonstration from an ingested data set has none.
@@ -204,7 +204,7 @@ class Segmenter(Protocol):
 class Arm(Protocol):
     """An arm is the robot in one episode that a person drives."""
 
-    instruction: str
+    instruction: str  # the task, as it is shown to the person
     step_limit: int  # that of an evaluation; a person may take longer
 
     def step(self, move: np.ndarray, grip: bool) -> bool:
