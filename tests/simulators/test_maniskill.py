@@ -174,10 +174,18 @@ def test_a_block_on_a_gpu_is_one_environment_and_repeats_exactly():
     assert subprocess.run([sys.executable, "-c", _ON_A_GPU], check=False).returncode == 0
 
 
-def test_it_renders_after_the_systems_ffmpeg_was_loaded():
-    script = "import ctypes.util; ctypes.CDLL(ctypes.util.find_library('avfilter'))\n"
+def test_it_renders_after_the_systems_ffmpeg_and_egl_were_loaded():
+    script = "import ctypes.util\n"
+    script += "for name in ('avfilter', 'EGL_mesa'): ctypes.CDLL(ctypes.util.find_library(name))\n"
     script += f"from embodia.simulators import vulkan; vulkan.select()\n{vulkan._RENDER_PROBE}"
     assert subprocess.run([sys.executable, "-c", script], check=False).returncode == 0
+
+
+@pytest.mark.slow
+def test_it_leaves_mujoco_and_its_opengl_unloaded(tmp_path):
+    (tmp_path / "mujoco.py").write_text("raise SystemExit('MuJoCo was imported')")
+    script = "from embodia.simulators.maniskill import environment; environment.make('PushCube-v1')"
+    assert subprocess.run([sys.executable, "-c", script], cwd=tmp_path, check=False).returncode == 0
 
 
 def test_without_a_driver_the_message_has_the_line_to_run(monkeypatch, tmp_path):

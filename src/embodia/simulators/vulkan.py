@@ -80,9 +80,10 @@ def select() -> None:
     os.environ.update(variables)
     manifest = os.environ.get(_DRIVER_VARIABLE)  # a worker may have inherited it
     if manifest:
-        # If the system's FFmpeg is loaded, so is its older copy of this library, which the driver cannot use.
-        for library in Path(manifest).parent.glob("../../../lib/libxcb-dri3.so.0"):
-            ctypes.CDLL(str(library), os.RTLD_GLOBAL)
+        # The system's FFmpeg and EGL load older copies of these libraries, which the driver cannot use.
+        for name in ("libxcb-dri3.so.0", "libxcb-present.so.0"):
+            for library in Path(manifest).parent.glob(f"../../../lib/{name}"):
+                ctypes.CDLL(str(library), os.RTLD_GLOBAL)
     _check_opencv()
 
 

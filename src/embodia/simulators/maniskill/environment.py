@@ -38,6 +38,9 @@ def registered_tasks() -> dict[str, Any]:
     """
     vulkan.select()
     os.environ.setdefault("GIT_PYTHON_REFRESH", "quiet")  # its recorder imports GitPython, git or no git
+    # ManiSkill does not use this parser, which would import MuJoCo and so load the OpenGL in MUJOCO_GL.
+    # OSMesa's LLVM would then crash the process when a policy imports Triton.
+    sys.modules.setdefault("pytorch_kinematics.mjcf", None)  # type: ignore[arg-type]
     with warnings.catch_warnings(action="ignore"):
         import mani_skill.envs  # noqa: F401 (it registers the tasks)
         from mani_skill.utils.registration import REGISTERED_ENVS
