@@ -7,6 +7,7 @@ import math
 import time
 from collections import defaultdict, deque
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -258,6 +259,9 @@ class WorkerPool:
             elif time.monotonic() - running.pulse_sent > patience:
                 return Fault(WORKER, "its process stopped answering")
         except self._ray.exceptions.RayError as error:
+            # A job's error is in its bulk too, and Ray prints any error that nobody has fetched.
+            with suppress(self._ray.exceptions.RayError):
+                self._ray.get(running.bulk, timeout=_SECONDS_BETWEEN_PULSES)
             return Fault.of_ray_error(WORKER, error)
         return None
 
