@@ -141,6 +141,7 @@ def test_a_second_run_finds_everything_done_and_starts_no_cluster(short):
     assert (short.home / "ray-logs").stat().st_mtime_ns == sessions
 
 
+@pytest.mark.slow
 def test_workers_find_the_users_hub_token_and_cache(tmp_path):
     program = """
 from embodia.platform import cluster

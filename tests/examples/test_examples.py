@@ -138,6 +138,7 @@ def test_a_run_keeps_its_objective(run, data):
             embodia.train(RECIPE, data, run, overrides=overrides)
 
 
+@pytest.mark.slow
 def test_a_critic_trains_and_resumes_on_two_ranks_and_stays_out_of_the_policy(data, tmp_path):
     keys = {"objective": {"type": "critic"}, "optimizer.lr": 0.05, "optimizer.decay_steps": 40}
     whole = support.train(job_of(data, tmp_path / "whole", steps=30, **keys))

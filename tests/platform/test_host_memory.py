@@ -26,6 +26,7 @@ def faults_and_freed_bytes():
 
 
 @pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="only glibc is configured")
+@pytest.mark.slow
 def test_a_freed_array_is_used_again_until_it_is_given_back():
     first, second, freed = support.on_ranks(0, faults_and_freed_bytes)
     assert second < first / 10 and freed > 0.9 * SIZE

@@ -106,6 +106,7 @@ def test_a_survivor_that_cannot_end_keeps_the_next_command_out(tmp_path, monkeyp
 
 
 @pytest.mark.parametrize("place", ["tmp_path", "s3_path"])
+@pytest.mark.slow
 def test_a_job_that_was_queued_for_an_earlier_command_does_not_start(place, request):
     out = request.getfixturevalue(place)
     with claim(out, "train", {}):

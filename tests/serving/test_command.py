@@ -29,6 +29,7 @@ def serve(*arguments):
             process.kill()
 
 
+@pytest.mark.slow
 def test_a_served_run_answers_as_its_last_checkpoint_does_here(trained):
     rng = np.random.default_rng(0)
     pictures = {camera.name: rng.integers(0, 256, (54, 96, 3), np.uint8) for camera in DROID.cameras}

@@ -50,6 +50,7 @@ def run_out_of_memory(monkeypatch, when):
     monkeypatch.setattr(Cosmos3Policy, "loss", limited)
 
 
+@pytest.mark.slow
 def test_after_running_out_of_memory_it_plans_with_less_and_gets_the_same_losses(
     command, monkeypatch, capsys
 ):
@@ -90,6 +91,7 @@ def test_steps_that_wait_for_data_are_reported_once(command, monkeypatch, capsys
     assert "Steps wait for data" in capsys.readouterr().err
 
 
+@pytest.mark.slow
 def test_without_a_compiler_it_says_so_and_plans_for_eager_code(command, monkeypatch, capsys):
     monkeypatch.setenv("PATH", "")
     asked, eager = (

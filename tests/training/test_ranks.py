@@ -117,6 +117,7 @@ def test_a_run_resumes_on_another_number_of_ranks(make_job, alone, tmp_path):
     assert_same_run(support.train_on_ranks(make_job(tmp_path), 2), alone)
 
 
+@pytest.mark.slow
 def test_lora_in_bf16_with_kept_prompts_on_two_ranks(make_job, tmp_path):
     keys = {"policy__lora_rank": 4, "precision": "bfloat16", "policy__prompt_cache_gib": 1, "steps": 2}
     one, two = (support.train_on_ranks(make_job(tmp_path / str(n), **keys), n) for n in (1, 2))
