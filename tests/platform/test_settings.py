@@ -7,6 +7,8 @@ from embodia.training.recipe import Recipe
 
 RECIPE = "model: tiny\nbatch: 4\nsteps: 2\noptimizer:\n  lr: 1e-4\npolicy:\n  chunk: 8\n"
 BOMB = "a0: &a0 {x: 1}\n" + "".join(f"a{n + 1}: &a{n + 1} [{f'*a{n}, ' * 9}]\n" for n in range(30))
+# An earlier test may have raised Python's recursion limit, as torch.compile leaves it at 2,000.
+TOO_DEEP = "a: " + "[" * 10_000
 
 
 def load(tmp_path, text, *assignments):
@@ -65,7 +67,7 @@ def test_overrides_reach_nested_keys(tmp_path):
         (BOMB, [], r"recipe.yaml, line \d+: its aliases"),
         (BOMB.replace("[", "{<<: [").replace("]", "]}"), [], r"line \d+: its aliases"),
         ("a: 1\nb: &b [*b]", [], r"line 2: its aliases"),
-        ("a: " + "[" * 600, [], r"line 1: .*nested"),
+        (TOO_DEEP, [], r"line 1: .*nested"),
         ("a: 1\nb: !!int x", [], r"line 2: this is not valid YAML"),
         ("a: 1\nb: \x00", [], r"line 2: .*UTF-8"),
         ("", [], r"key: value"),
