@@ -18,7 +18,6 @@ from embodia.platform.config.settings import parse_overrides
 
 TASK = "maniskill:PushCube-v1"
 VARIATIONS = ["nominal", "colour"]
-WEIGHTS = [1, 1]  # of the originals and of the copies
 SAVE_EVERY = 100  # steps, so that an interrupted run goes on
 LIGHT_MESHES = {"simulator.light_meshes": True}  # in the recordings and the scores alike
 CHEAP_EPISODES = LIGHT_MESHES | {"simulator.rebuild": False, "end_at_success": True, "videos": 0}
@@ -39,7 +38,7 @@ def train(given, data, out, seed):
     """Return the last checkpoint of one run."""
     keys = parse_overrides(given.set) | {"seed": seed}
     if len(data) > 1:
-        keys["data.weights"] = WEIGHTS
+        keys["data.weights"] = given.weights
     run = embodia.train(
         given.recipe, data, out, steps=given.steps, save_every=SAVE_EVERY, workers=1, overrides=keys
     )
@@ -78,6 +77,7 @@ def parse_arguments():
     parser.add_argument("--seeds", type=int, default=2, help="training seeds of each side")
     parser.add_argument("--demonstrations", type=int, default=200)
     parser.add_argument("--copies", type=int, default=8, help="of each demonstration")
+    parser.add_argument("--weights", type=int, nargs=2, default=[1, 1], help="of originals and of copies")
     parser.add_argument("--episodes", type=int, default=100, help="scenes for each run and variation")
     parser.add_argument("--set", action="append", default=[], metavar="KEY=VALUE", help="changes the recipe")
     return parser.parse_args()
